@@ -1,0 +1,157 @@
+"""Builds the typed graph of `epilogue(alpha * acc + beta * c + bias)`, and settles the result's types."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from .dtypes import BOOL, I16, I32, I64, U16, U64, DType, product_type, widened
+from .errors import EpilogueError
+from .graph import MASK, Graph, GraphBuilder
+from .problem import Scalar
+from .tensors import ArrayArgument, ScalarArgument
+from .tracing import IDENTITY, Trace, constant_value
+
+Input = ArrayArgument | ScalarArgument
+
+
+@dataclass(frozen=True)
+class Fusion:
+    """All that a call asks to have done to the product."""
+
+    alpha: ScalarArgument
+    beta: ScalarArgument | None = None
+    """None if it is zero, so that `c` is not read."""
+    c: Input | None = None
+    bias: Input | None = None
+    trace: Trace = IDENTITY
+    inputs: Mapping[str, Input] = field(default_factory=dict)
+    out_dtypes: Sequence[DType | None] = (None,)
+
+    def named_arrays(self) -> dict[str, ArrayArgument]:
+        named = {"c": self.c, "bias": self.bias} | {f"epilogue input {k!r}": v for k, v in self.inputs.items()}
+        return {name: each for name, each in named.items() if isinstance(each, ArrayArgument)}
+
+
+@dataclass(frozen=True)
+class Fused:
+    accumulator: DType
+    graph: Graph
+    inputs: tuple[ArrayArgument | Scalar, ...]
+    out_dtypes: tuple[DType, ...]
+
+
+AxisIndex = Callable[[GraphBuilder, int], int]
+"""Gives the value that counts along an axis of the result."""
+
+
+def fuse(a: DType, b: DType, k: int, fusion: Fusion, axis_index: AxisIndex) -> Fused:
+    product = product_type(a, b)
+    accumulator = widened(product)
+    # Whoever asks for a 64-bit integer result does so to avoid a sum that wraps at 32.
+    if not product.is_inexact and ({I64, U64} & set(fusion.out_dtypes) or (product is BOOL and k >= 2**31)):
+        accumulator = U64 if a.kind == b.kind == "uint" else I64
+
+    fused = _Assembly(product, accumulator, fusion, axis_index).build(narrow_sum=False)
+    # Narrow sums are kept in 32 bits. If the result is of the narrow type too, it wraps as NumPy's does.
+    if product in (I16, U16, BOOL) and fused.out_dtypes[0] is product:
+        return _Assembly(product, accumulator, fusion, axis_index).build(narrow_sum=True)
+    return fused
+
+
+class _Assembly:
+    def __init__(self, product: DType, accumulator: DType, fusion: Fusion, axis_index: AxisIndex) -> None:
+        casts = [step.detail for step in fusion.trace.steps if step.op in ("cast", "astype")]
+        asked = [accumulator, *casts, *filter(None, fusion.out_dtypes)]
+        self.graph = GraphBuilder(double=any(dtype.needs_f64 for dtype in asked))
+        self.product, self.accumulator, self.fusion, self.axis_index = product, accumulator, fusion, axis_index
+        self.inputs: list[ArrayArgument | Scalar] = []
+
+    def build(self, narrow_sum: bool) -> Fused:
+        graph, trace = self.graph, self.fusion.trace
+        linear = self._linear()
+        if narrow_sum and graph.dtype(linear).is_integer:
+            linear = graph.convert(linear, MASK) if self.product is BOOL else graph.wrap(linear, self.product)
+
+        inputs = list(self.fusion.inputs.values())
+        values: list[int] = []
+        for step in trace.steps:
+            args = [values[arg] for arg in step.args]
+            match step.op:
+                case "acc":
+                    values.append(linear)
+                case "input":
+                    values.append(self._input(inputs[step.detail]))
+                case "constant":
+                    values.append(graph.constant(constant_value(step)))
+                case "row" | "col" | "batch":
+                    values.append(graph.add(step.op, I64))
+                case "axis":
+                    values.append(self.axis_index(graph, step.detail))
+                case "cast":
+                    values.append(graph.convert(args[0], step.detail))
+                case "astype":
+                    values.append(graph.astype(args[0], step.detail))
+                case _:
+                    values.append(graph.apply(step.op, *args))
+
+        out_dtypes = tuple(
+            asked or self._natural_type(trace.steps[output].op, values[output])
+            for asked, output in zip(self.fusion.out_dtypes, trace.outputs, strict=True)
+        )
+        stored = [graph.convert(values[output], dtype) for output, dtype in zip(trace.outputs, out_dtypes, strict=True)]
+        return Fused(self.accumulator, graph.finish(stored), tuple(self.inputs), out_dtypes)
+
+    def _linear(self) -> int:
+        graph, fusion = self.graph, self.fusion
+        total = self._scaled(fusion.alpha, graph.add("acc", self.accumulator))
+        if fusion.c and fusion.beta:
+            total = graph.apply("add", total, self._scaled(fusion.beta, self._input(fusion.c)))
+        if fusion.bias:
+            total = graph.apply("add", total, self._input(fusion.bias))
+        return total
+
+    def _scaled(self, factor: ScalarArgument, value: int) -> int:
+        value = self.graph.to_register(value)
+        dtype = self.graph.dtype(value)
+        if factor.kind in (bool, int):  # takes the type of what it scales, so 1 and 1.0 share a kernel
+            scale = self._scalar(factor, I32 if dtype is MASK else dtype)
+        elif dtype.kind == "complex":
+            scale = self._scalar(factor, dtype)
+        else:
+            scale = self._input(factor)
+        return self.graph.apply("multiply", scale, value)
+
+    def _input(self, given: Input) -> int:
+        graph = self.graph
+        if isinstance(given, ArrayArgument):
+            self.inputs.append(given)
+            return graph.add("input", given.spec.dtype, detail=len(self.inputs) - 1)
+        types: dict[type, DType] = {float: graph.real, complex: graph.complex}
+        value = self._scalar(given, types.get(given.kind, I64))
+        return graph.convert(value, MASK) if given.kind is bool else value
+
+    def _scalar(self, given: ScalarArgument, dtype: DType) -> int:
+        self.inputs.append(Scalar(given.position, dtype))
+        return self.graph.add("input", dtype, detail=len(self.inputs) - 1)
+
+    def _natural_type(self, op: str, value: int) -> DType:
+        dtype = self.graph.dtype(value)
+        if dtype is MASK:
+            return BOOL
+        if op in ("cast", "astype"):
+            return dtype
+        if dtype.kind == "complex" or self.product.kind == "complex":
+            return dtype if dtype.is_inexact else self.graph.real
+        if dtype.is_inexact:
+            return self.product if self.product.is_inexact else dtype
+        return I32 if self.product is BOOL and self.fusion.trace != IDENTITY else self.product
+
+
+def check_inputs_are_used(fusion: Fusion, shape: tuple[int, ...]) -> None:
+    used = {step.detail for step in fusion.trace.steps if step.op == "input"}
+    for position, (name, given) in enumerate(fusion.inputs.items()):
+        if position not in used:
+            own = given.spec.shape if isinstance(given, ArrayArgument) else ()
+            raise EpilogueError(
+                f"epilogue input {name!r} of shape {own} has no effect on the result of shape {shape}; "
+                "use it in the function, or leave it out"
+            )

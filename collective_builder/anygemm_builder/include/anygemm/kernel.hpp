@@ -1,0 +1,41 @@
+// A kernel is a scheduler, a mainloop over two operands, and a sink that holds the epilogue.
+#pragma once
+
+#include <anygemm/platform.hpp>
+
+#include "convert.hpp"
+#include "operands.hpp"
+#include "scheduler.hpp"
+#include "sinks.hpp"
+
+namespace anygemm {
+
+template <class Config, class Scheduler, class Mainloop, class Sink>
+struct GemmKernel {
+  struct Shared {
+    typename Mainloop::Shared mainloop;
+    [[no_unique_address]] typename Sink::Shared sink;
+  };
+
+  template <class Params>
+  AG_DEVICE static void run(const Params& params, const Group& group) {
+    if constexpr (Config::kSharedBytes == 0) {
+      // Nothing is shared, or there is nobody to share it with; and private memory has no size limit.
+      Shared memory;
+      run(params, group, memory);
+    } else {
+      static_assert(sizeof(Shared) <= Config::kSharedBytes, "the builder reserved too little work-group memory");
+      run(params, group, *static_cast<Shared*>(group.memory()));
+    }
+  }
+
+ private:
+  template <class Params>
+  AG_DEVICE static void run(const Params& params, const Group& group, Shared& shared) {
+    Scheduler scheduler(params, group);
+    Sink sink(params, shared.sink);
+    Mainloop::run(params, group, shared.mainloop, scheduler, sink);
+  }
+};
+
+}  // namespace anygemm

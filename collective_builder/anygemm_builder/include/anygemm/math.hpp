@@ -1,0 +1,261 @@
+// The functions that an epilogue may call. All are built from vector arithmetic, so they vectorise on a CPU and
+// ask the platform only for `native_sqrt`. One with fast approximations may add `native_exp2` and
+// `native_reciprocal`, which the activations use. NaN in gives NaN out.
+#pragma once
+
+#include "convert.hpp"
+
+namespace anygemm {
+
+namespace detail {
+
+template <class T>
+constexpr T kInfinity = __builtin_bit_cast(T, Unsigned<T>(2 * kExponentBias<T> + 1) << kMantissaBits<T>);
+template <class T>
+constexpr T kNan = __builtin_bit_cast(T, kSignBit<T> - 1);
+template <class T>
+constexpr T kLog2E = 1.4426950408889634;
+// ln 2 in two parts; the first is short enough that its product with an exponent is exact.
+template <class T>
+constexpr T kLn2High = kSame<T, f32> ? 0.693359375 : 0.6931471803691238;
+template <class T>
+constexpr T kLn2Low = kSame<T, f32> ? -2.12194440054690583e-4 : 1.9082149292705877e-10;
+
+// The polynomial with the first kTerms of a series' coefficients.
+template <class Series, int kTerms, int kFrom = 0, class T, int N>
+AG_DEVICE Vec<T, N> polynomial(const Vec<T, N>& x) {
+  constexpr T kCoefficient = Series::coefficient(kFrom);
+  if constexpr (kFrom + 1 == kTerms) {
+    return kCoefficient;
+  } else {
+    return multiply_add(polynomial<Series, kTerms, kFrom + 1>(x), x, kCoefficient);
+  }
+}
+
+struct ExpSeries {
+  static constexpr double coefficient(int n) { return n == 0 ? 1 : coefficient(n - 1) / n; }
+};
+struct AtanhSeries {  // 2 atanh(x) / x, in x^2
+  static constexpr double coefficient(int n) { return 2.0 / (2 * n + 1); }
+};
+struct ErfSeries {  // erf(x) / x, in x^2
+  static constexpr double coefficient(int n) {
+    return (n % 2 ? -1 : 1) * 1.1283791670955126 * ExpSeries::coefficient(n) / (2 * n + 1);
+  }
+};
+struct TanhSeries {  // tanh(x) / x, in x^2; from tanh' = 1 - tanh^2
+  static constexpr double coefficient(int n) {
+    double terms[16] = {1};
+    for (int i = 1; i <= n; ++i) {
+      for (int j = 0; j < i; ++j) terms[i] -= terms[j] * terms[i - 1 - j] / (2 * i + 1);
+    }
+    return terms[n];
+  }
+};
+
+// Chebyshev interpolants of erfc(z) exp(z^2) / t in 2t - 1, where t = 3 / (3 + z), up to where erfc underflows.
+template <class T>
+struct ErfcFit {
+  static constexpr int kTerms = kSame<T, f32> ? 9 : 21;
+  static constexpr double coefficient(int n) {
+    constexpr double kSingle[] = {0.35800232,    0.294465291,     0.196741389,    0.103477935,  0.0398648536,
+                                  0.00900472594, -0.000532456345, -0.00108722734, 6.31298294e-5};
+    constexpr double kDouble[] = {
+        0.35800230236277999,    0.29446481772329627,    0.19674278570134273,     0.10348908730004174,
+        0.039842587096948643,   0.0089424115450505735,  -0.00040413889824776667, -0.0010113540373609394,
+        -0.00018276967771108735, 9.225946890397035e-5,  3.5852589478937606e-5,   -1.0133130958708861e-5,
+        -5.819243660299961e-6,  1.5829111537235555e-6,  9.1265363067186202e-7,   -3.3005463841632486e-7,
+        -1.2426013367767573e-7, 7.1358217614057441e-8,  7.2440924488148715e-9,   -1.0373387712689504e-8,
+        1.721161241654323e-9};
+    return kSame<T, f32> ? kSingle[n] : kDouble[n];
+  }
+};
+
+template <class T, int N>
+AG_DEVICE Vec<T, N> power_of_two(const Vec<Signed<T>, N>& exponent) {
+  return bit_cast<T>((exponent + kExponentBias<T>) << kMantissaBits<T>);
+}
+
+// exp(x) = mantissa * 2^exponent. For |x| under a few thousand.
+template <class T, int N>
+AG_DEVICE Vec<T, N> exp_mantissa(const Vec<T, N>& x, Vec<Signed<T>, N>& exponent) {
+  constexpr T kShift = u64(3) << (kMantissaBits<T> - 1);  // adding it leaves the rounded number in the low bits
+  const Vec<T, N> shifted = multiply_add(x, kLog2E<T>, kShift), whole = shifted - kShift;
+  exponent = bit_cast<Signed<T>>(shifted) - __builtin_bit_cast(Signed<T>, kShift);
+  const Vec<T, N> rest = multiply_add(whole, -kLn2Low<T>, multiply_add(whole, -kLn2High<T>, x));
+  return polynomial<ExpSeries, kSame<T, f32> ? 8 : 14>(rest);
+}
+
+template <class T, int N>
+AG_DEVICE Vec<T, N> clamp(const Vec<T, N>& x, T limit) {
+  const Vec<T, N> high(limit), low(-limit), capped = select(high < x, high, x);
+  return select(low > capped, low, capped);
+}
+
+// 1 / (1 + exp(x * kScale)), which is 0 where it would be subnormal.
+template <int kScale, class T, int N>
+AG_DEVICE Vec<T, N> logistic_tail(const Vec<T, N>& x) {
+  if constexpr (requires { native_reciprocal(native_exp2(x)); }) {
+    constexpr T kFactor = kScale * kLog2E<T>;
+    return native_reciprocal(native_exp2(x * kFactor) + 1);
+  } else {
+    constexpr T kLimit = (kExponentBias<T> - 1) / kLog2E<T>;
+    Vec<Signed<T>, N> exponent;
+    const Vec<T, N> scaled = x * kScale, mantissa = exp_mantissa(clamp(scaled, kLimit), exponent);
+    return select(~(scaled > kLimit), Vec<T, N>(1) / multiply_add(mantissa, power_of_two<T>(exponent), 1), 0);
+  }
+}
+
+// x * weight, where the weight vanishes as x falls: 0 at minus infinity, not NaN.
+template <class T, int N>
+AG_DEVICE Vec<T, N> gated(const Vec<T, N>& x, const Vec<T, N>& weight) {
+  return select(x > T(-1e30f), x, T(-1e30f)) * weight;
+}
+
+}  // namespace detail
+
+template <class T, int N>
+AG_DEVICE Vec<T, N> minimum(const Vec<T, N>& a, const Vec<T, N>& b) {
+  return select((a < b) | is_nan(a), a, b);
+}
+
+template <class T, int N>
+AG_DEVICE Vec<T, N> maximum(const Vec<T, N>& a, const Vec<T, N>& b) {
+  return select((a > b) | is_nan(a), a, b);
+}
+
+template <class T, int N>
+AG_DEVICE Vec<T, N> floor(const Vec<T, N>& x) {
+  const Vec<T, N> nearest = rint(x);
+  return select(nearest > x, nearest - 1, nearest);
+}
+
+template <class T, int N>
+AG_DEVICE Vec<T, N> trunc(const Vec<T, N>& x) {
+  return with_sign_of(x, floor(abs(x)));
+}
+
+// As NumPy's: rounded towards minus infinity; for integers, 0 if the divisor is.
+template <class T, int N>
+AG_DEVICE Vec<T, N> floor_divide(const Vec<T, N>& a, const Vec<T, N>& b) {
+  if constexpr (kIsFloat<T>) {
+    // The quotient may have been rounded up to a whole number; the fused remainder's sign tells.
+    const Vec<T, N> whole = floor(a / b), rest = multiply_add(-whole, b, a);
+    return select(select(b < 0, rest > 0, rest < 0), whole - 1, whole);
+  } else {
+    // Dividing by 0, or the lowest integer by -1, traps on a CPU.
+    const Mask<N> trivial = kIsSigned<T> ? (b >= T(-1)) & (b <= 0) : equal(b, 0);
+    const Vec<T, N> quotient = a / select(~trivial, b, 1);
+    const Mask<N> rounded_up = ~equal(quotient * b, a) & ((a < 0) ^ (b < 0));
+    return select(trivial, a * b, select(rounded_up, quotient - 1, quotient));
+  }
+}
+
+// With the divisor's sign.
+template <class T, int N>
+AG_DEVICE Vec<T, N> remainder(const Vec<T, N>& a, const Vec<T, N>& b) {
+  const Vec<T, N> rest = multiply_add(-floor_divide(a, b), b, a);
+  return kIsFloat<T> ? rest : select(~equal(b, 0), rest, 0);
+}
+
+template <class T, int N>
+AG_DEVICE Vec<T, N> sqrt(const Vec<T, N>& x) {
+  Vec<T, N> root = x;
+  AG_UNROLL
+  for (int i = 0; i < N; ++i) root.set(i, native_sqrt(x[i]));
+  return root;
+}
+
+template <class T, int N>
+AG_DEVICE Vec<T, N> exp(const Vec<T, N>& x) {
+  using namespace detail;
+  constexpr T kLimit = (kExponentBias<T> + kMantissaBits<T> + 2) / kLog2E<T>;
+  Vec<Signed<T>, N> exponent;
+  const Vec<T, N> mantissa = exp_mantissa(clamp(x, kLimit), exponent);
+  // In two steps, so that results may overflow or be subnormal.
+  const Vec<Signed<T>, N> half = c_cast<Signed<T>>(c_cast<i32>(exponent) >> 1);
+  return mantissa * power_of_two<T>(half) * power_of_two<T>(exponent - half);
+}
+
+template <class T, int N>
+AG_DEVICE Vec<T, N> log(const Vec<T, N>& x) {
+  using namespace detail;
+  using Int = Signed<T>;
+  constexpr int kBits = kMantissaBits<T>;
+  constexpr T kLift = u64(1) << kBits, kRootHalf = 0.7071067811865476;
+  const Mask<N> subnormal = bit_cast<Int>(x) < (Int(1) << kBits);
+  const Vec<Int, N> bits = bit_cast<Int>(select(subnormal, x * kLift, x));
+  // x = mantissa * 2^exponent, with the mantissa between sqrt(1/2) and sqrt(2).
+  const Vec<Int, N> exponent = (bits - __builtin_bit_cast(Int, kRootHalf)) >> kBits;
+  const Vec<T, N> mantissa = bit_cast<T>(bits - (exponent << kBits)), ratio = (mantissa - 1) / (mantissa + 1);
+  const Vec<T, N> scale = c_cast<T>(c_cast<i32>(exponent)) - select(subnormal, Vec<T, N>(kBits), 0);
+  const Vec<T, N> small = ratio * polynomial<AtanhSeries, kSame<T, f32> ? 5 : 11>(ratio * ratio);
+  const Vec<T, N> result = multiply_add(scale, kLn2High<T>, multiply_add(scale, kLn2Low<T>, small));
+  return select(x > 0, select(x < kInfinity<T>, result, x), select(equal(x, 0), Vec<T, N>(-kInfinity<T>), kNan<T>));
+}
+
+// For z >= 0; accurate relative to itself far into the tail.
+template <class T, int N>
+AG_DEVICE Vec<T, N> erfc_of_positive(const Vec<T, N>& z) {
+  using Fit = detail::ErfcFit<T>;
+  const Vec<T, N> t = Vec<T, N>(3) / (z + 3);
+  return detail::polynomial<Fit, Fit::kTerms>(multiply_add(t, 2, -1)) * t * exp(-z * z);
+}
+
+template <class T, int N>
+AG_DEVICE Vec<T, N> erf(const Vec<T, N>& x) {
+  const Vec<T, N> near_zero = x * detail::polynomial<detail::ErfSeries, kSame<T, f32> ? 7 : 13>(x * x);
+  return select(abs(x) < T(0.5f), near_zero, with_sign_of(x, -erfc_of_positive(abs(x)) + 1));
+}
+
+template <class T, int N>
+AG_DEVICE Vec<T, N> sigmoid(const Vec<T, N>& x) {
+  return detail::logistic_tail<-1>(x);
+}
+
+template <class T, int N>
+AG_DEVICE Vec<T, N> tanh(const Vec<T, N>& x) {
+  // Near zero the exponential form cancels.
+  const Vec<T, N> near_zero = x * detail::polynomial<detail::TanhSeries, kSame<T, f32> ? 5 : 12>(x * x);
+  return select(abs(x) < T(0.3125f), near_zero, multiply_add(detail::logistic_tail<2>(x), -2, 1));
+}
+
+template <class T, int N>
+AG_DEVICE Vec<T, N> silu(const Vec<T, N>& x) {
+  return detail::gated(x, sigmoid(x));
+}
+
+template <class T, int N>
+AG_DEVICE Vec<T, N> gelu(const Vec<T, N>& x) {
+  constexpr T kRootHalf = 0.7071067811865476;
+  const Vec<T, N> tail = erfc_of_positive(abs(x) * kRootHalf) * T(0.5f);
+  return detail::gated(x, select(x < 0, tail, -tail + 1));
+}
+
+// (1 + tanh(u)) / 2 is sigmoid(2u), which does not cancel for negative x.
+template <class T, int N>
+AG_DEVICE Vec<T, N> gelu_tanh(const Vec<T, N>& x) {
+  constexpr T kLinear = 0.7978845608028654, kCubic = 0.7978845608028654 * 0.044715;
+  return detail::gated(x, detail::logistic_tail<-2>(x * multiply_add(x * x, kCubic, kLinear)));
+}
+
+template <class Real, int N>
+AG_DEVICE ComplexVec<Real, N> conjugate(const ComplexVec<Real, N>& z) {
+  return {z.re, -z.im};
+}
+
+template <class Real, int N>
+AG_DEVICE Vec<Real, N> modulus(const ComplexVec<Real, N>& z) {
+  const Vec<Real, N> large = maximum(abs(z.re), abs(z.im)), small = minimum(abs(z.re), abs(z.im));
+  const Vec<Real, N> ratio = select(equal(small, large), Vec<Real, N>(1), small / large);  // squares may overflow
+  return large * sqrt(multiply_add(ratio, ratio, 1));
+}
+
+template <class Real, int N>
+AG_DEVICE ComplexVec<Real, N> operator/(const ComplexVec<Real, N>& a, const ComplexVec<Real, N>& b) {
+  const Vec<Real, N> size = modulus(b);
+  const ComplexVec<Real, N> turned = a * conjugate(ComplexVec<Real, N>{b.re / size, b.im / size});
+  return {turned.re / size, turned.im / size};
+}
+
+}  // namespace anygemm

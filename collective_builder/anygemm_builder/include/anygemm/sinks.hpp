@@ -1,0 +1,86 @@
+// Mainloops hand on their accumulators in spans. A sink runs the epilogue on each, and puts the results away.
+#pragma once
+
+#include "tensor.hpp"
+
+namespace anygemm {
+
+// kLanes elements of one row of a tile, in runs of kRun adjacent columns that start kPitch columns apart.
+// It may reach past the tile's edge: there loads give zero and stores do nothing.
+template <class Tile, int kLanes_, int kRun = kLanes_, int kPitch = kRun>
+struct Span {
+  static constexpr int kLanes = kLanes_;
+
+  const Tile& tile;
+  int row, col;
+
+  AG_DEVICE static constexpr int offset(int lane) { return lane / kRun * kPitch + lane % kRun; }
+
+  AG_DEVICE Vec<i64, 1> batch_index() const { return tile.flat_batch; }
+  AG_DEVICE Vec<i64, 1> row_index() const { return tile.rows.first + row; }
+  AG_DEVICE Vec<i64, kLanes> col_index() const { return c_cast<i64>(offsets()) + (tile.cols.first + col); }
+
+  // col_index() < bound, with one 64-bit operation in place of one for each lane.
+  AG_DEVICE Mask<kLanes> col_below(const Vec<i64, 1>& bound) const {
+    const i64 first = tile.cols.first + col;
+    return offsets() < i32(bound[0] <= first ? 0 : least<i64>(bound[0] - first, offset(kLanes)));
+  }
+
+  template <class Tensor>
+  AG_DEVICE auto load(const Tensor& tensor) const {
+    const auto window = tensor.window(tile);
+    Vec<typename Tensor::Element, kLanes> values;
+    const auto read = [&](auto inside) AG_INLINE {
+      AG_UNROLL
+      for (int lane = 0; lane < kLanes; lane += kRun) {
+        splice(values, lane,
+               inside.value ? window.template load_inside<kRun>(row, col + offset(lane))
+                            : window.template load<kRun>(row, col + offset(lane)));
+      }
+    };
+    // One test for all runs lets their loads be in flight together.
+    window.remaining(row, col) > offset(kLanes - 1) ? read(Constant<1>{}) : read(Constant<0>{});
+    return values;
+  }
+
+  // For a tensor that is the same all along a row.
+  template <class Tensor>
+  AG_DEVICE auto load_one(const Tensor& tensor) const {
+    return tensor.window(tile).template load<1>(row, 0);
+  }
+
+  template <class Tensor, class T>
+  AG_DEVICE void store(const Tensor& tensor, const Vec<T, kLanes>& values) const {
+    const auto window = tensor.window(tile);
+    AG_UNROLL
+    for (int lane = 0; lane < kLanes; lane += kRun) window.store(row, col + offset(lane), slice<kRun>(values, lane));
+  }
+
+ private:
+  AG_DEVICE static Vec<i32, kLanes> offsets() {
+    Vec<i32, kLanes> result = zeros<i32, kLanes>();
+    AG_UNROLL
+    for (int lane = 0; lane < kLanes; ++lane) result.set(lane, offset(lane));
+    return result;
+  }
+};
+
+// Writes each output of the epilogue to its tensor.
+template <class Params, class Epilogue>
+class Store {
+ public:
+  using Shared = Nothing;
+
+  AG_DEVICE Store(const Params& params, Shared&) : params_(params) {}
+
+  template <class Span, class Acc>
+  AG_DEVICE void take(const Span& span, const Vec<Acc, Span::kLanes>& acc) const {
+    Epilogue::apply(params_, span, acc,
+                    [&](auto, const auto& tensor, const auto& values) AG_INLINE { span.store(tensor, values); });
+  }
+
+ private:
+  const Params& params_;
+};
+
+}  // namespace anygemm

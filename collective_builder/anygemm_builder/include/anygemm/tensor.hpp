@@ -1,0 +1,106 @@
+// Tiles of work, and the strided arrays that they read and write.
+#pragma once
+
+#include "vec.hpp"
+
+namespace anygemm {
+
+struct Range {
+  i64 first;
+  int count;  // zero or less for a tile that only keeps its cluster company
+};
+
+template <int kBatchRank>
+struct Tile {
+  i64 batch[kBatchRank];
+  i64 flat_batch;
+  int slice;  // which part of a split K
+  Range rows, cols;
+  i64 k_begin, k_end;
+
+  AG_DEVICE int depth_at(i64 k, int limit) const { return least<i64>(limit, k_end - k); }
+};
+
+// A rectangle of elements: `lines` lines of `length` each. Outside it everything reads as zero.
+//
+// kAccess is 0 if the elements of a line lie `step` apart. Otherwise they are adjacent, and every line is
+// aligned to kAccess of them.
+template <class T, int kAccess>
+struct Window {
+  T* data;
+  i64 pitch, step;
+  int lines, length;
+
+  AG_DEVICE T* address(int line, int offset) const {
+    return data + line * pitch + (kAccess ? offset : offset * step);
+  }
+
+  // How many elements exist from here to the end of the line; possibly a negative number.
+  AG_DEVICE int remaining(int line, int offset) const { return line < lines ? length - offset : 0; }
+
+  template <int N>
+  AG_DEVICE Vec<T, N> load_inside(int line, int offset) const {
+    if constexpr (kAccess) {
+      return anygemm::load<N, kAccess>(address(line, offset));
+    } else {
+      return gather_first<N>(N, line, offset);
+    }
+  }
+
+  template <int N>
+  AG_DEVICE Vec<T, N> load(int line, int offset) const {
+    return remaining(line, offset) >= N ? load_inside<N>(line, offset) : gather<N>(line, offset);
+  }
+
+  // As `load`, but always an element at a time.
+  template <int N>
+  AG_DEVICE Vec<T, N> gather(int line, int offset) const {
+    return gather_first<N>(remaining(line, offset), line, offset);
+  }
+
+  template <int N>
+  AG_DEVICE void store(int line, int offset, const Vec<T, N>& values) const {
+    const int count = remaining(line, offset);
+    if constexpr (kAccess) {
+      if (count >= N) return anygemm::store<kAccess>(address(line, offset), values);
+    }
+    AG_UNROLL
+    for (int i = 0; i < N; ++i) {
+      if (i < count) anygemm::store(address(line, offset + i), Vec<T, 1>(values[i]));
+    }
+  }
+
+ private:
+  template <int N>
+  AG_DEVICE Vec<T, N> gather_first(int count, int line, int offset) const {
+    Vec<T, N> values = zeros<T, N>();
+    AG_UNROLL
+    for (int i = 0; i < N; ++i) {
+      if (i < count) values.set(i, anygemm::load<1>(address(line, offset + i))[0]);
+    }
+    return values;
+  }
+};
+
+// A batch of matrices, as a kernel parameter. Strides are in elements, and may be zero or negative.
+template <class T, int kAccess_, int kBatchRank>
+struct Tensor {
+  using Element = T;
+  static constexpr int kAccess = kAccess_;
+
+  T* data;
+  i64 pitch, step, slice_stride, batch_strides[kBatchRank];
+
+  AG_DEVICE Window<T, kAccess> window(const Tile<kBatchRank>& tile, Range lines, Range along) const {
+    i64 origin = tile.slice * slice_stride + lines.first * pitch + along.first * (kAccess ? 1 : step);
+    AG_UNROLL
+    for (int axis = 0; axis < kBatchRank; ++axis) origin += tile.batch[axis] * batch_strides[axis];
+    return {data + origin, pitch, step, lines.count, along.count};
+  }
+
+  AG_DEVICE Window<T, kAccess> window(const Tile<kBatchRank>& tile) const {
+    return window(tile, tile.rows, tile.cols);
+  }
+};
+
+}  // namespace anygemm

@@ -1,0 +1,179 @@
+// Copy policies for a group of one work-item. A core's caches and out-of-order window do what registers do on
+// a GPU, so `fetch` only notes where the slab is.
+//
+// An atom reads a stage in panels of kWidth rows, through a view with these members:
+//   element(row, k);  across<N>(row, k): N rows at one k;  along<N>(row, k): N values of k in one row
+#pragma once
+
+#include "mainloop.hpp"
+
+namespace anygemm::universal {
+
+template <class Operand>
+struct NotedSlab {
+  typename Operand::Window window;
+
+  AG_DEVICE explicit NotedSlab(const Group&) {}
+  AG_DEVICE void fetch(const typename Operand::Window& next) { window = next; }
+};
+
+// A packed panel, whose element (row, k) is at row * kRowStride + k * kDepthStride.
+template <class Acc, int kRowStride, int kDepthStride>
+struct PackedPanel {
+  const Acc* data;
+
+  AG_DEVICE Bits<Acc> element(int row, int k) const { return data[row * kRowStride + k * kDepthStride]; }
+  template <int N>
+  AG_DEVICE Vec<Acc, N> across(int row, int k) const {
+    static_assert(kRowStride == 1);
+    return load<N>(data + row + k * kDepthStride);
+  }
+};
+
+// Copies rows as they are. A's elements are broadcast one by one, so rows that run along K need no transposing.
+template <class Config, class Operand, int kRows, int kWidth>
+struct PackRows : NotedSlab<Operand> {
+  using Acc = typename Config::Accumulator;
+  using NotedSlab<Operand>::NotedSlab;
+  static constexpr int kLanes = Config::kLanes;
+  static constexpr int kPitch = Config::kTileK + 64 / sizeof(Acc);  // keeps a panel's rows in different cache sets
+
+  struct Stage {
+    alignas(64) Acc rows[kRows][kPitch];
+
+    template <class Use>
+    AG_DEVICE void with_panel(int first, Use use) const {
+      use(PackedPanel<Acc, kPitch, 1>{rows[first]});
+    }
+  };
+
+  AG_DEVICE void commit(Stage& stage) const {
+    const auto window = this->window;
+    for (int row = 0; row < ceil_div(window.lines, kWidth) * kWidth; ++row) {
+      int k = 0;
+      for (; kLanes <= window.remaining(row, k); k += kLanes) {
+        store(&stage.rows[row][k], promote<Acc>(window.template load_inside<kLanes>(row, k)));
+      }
+      for (; k < window.length; k += kLanes) store(&stage.rows[row][k], promote<Acc>(window.template load<kLanes>(row, k)));
+    }
+  }
+};
+
+// Packs each panel as kWidth elements for one k after another, which the atom reads as a single stream.
+template <class Config, class Operand, int kRows, int kWidth>
+struct PackPanels : NotedSlab<Operand> {
+  using Acc = typename Config::Accumulator;
+  using NotedSlab<Operand>::NotedSlab;
+  static constexpr int kLanes = Config::kLanes, kVectors = ceil_div(kWidth, kLanes);
+
+  struct Stage {
+    // The slack takes the last vector's overhang, and keeps panels in different cache sets.
+    alignas(64) Acc panels[kRows / kWidth][Config::kTileK * kWidth + 64 / sizeof(Acc)];
+
+    template <class Use>
+    AG_DEVICE void with_panel(int first, Use use) const {
+      use(PackedPanel<Acc, 1, kWidth>{panels[first / kWidth]});
+    }
+  };
+
+  AG_DEVICE void commit(Stage& stage) const {
+    if constexpr (Operand::kAlongK) {
+      transpose_into(stage, this->window);
+    } else {
+      copy_into(stage, this->window);
+    }
+  }
+
+ private:
+  // A few lines at a time: that many streams keep the prefetcher busy, and fill whole cache lines of a panel.
+  AG_DEVICE static void copy_into(Stage& stage, const typename Operand::Window window) {
+    constexpr int kStreams = 8;
+    for (int first_k = 0; first_k < window.lines; first_k += kStreams) {
+      const int end_k = least(first_k + kStreams, window.lines);
+      for (int row = 0; row < window.length; row += kWidth) {
+        Acc* panel = stage.panels[row / kWidth];
+        const auto copy = [&](auto inside) AG_INLINE {
+          for (int k = first_k; k < end_k; ++k) {
+            AG_UNROLL
+            for (int i = 0; i < kWidth; i += kLanes) {  // what overhangs kWidth is overwritten by the next k
+              store(panel + k * kWidth + i, promote<Acc>(read(inside, window, k, row + i)));
+            }
+          }
+        };
+        row + kVectors * kLanes <= window.length ? copy(Constant<1>{}) : copy(Constant<0>{});
+      }
+    }
+  }
+
+  AG_DEVICE static void transpose_into(Stage& stage, const typename Operand::Window window) {
+    static_assert(kWidth % kLanes == 0);
+    for (int row = 0; row < ceil_div(window.lines, kWidth) * kWidth; row += kLanes) {
+      Acc* panel = stage.panels[row / kWidth] + row % kWidth;
+      const auto copy = [&](auto inside, int k) AG_INLINE {
+        Vec<Acc, kLanes> square[kLanes];
+        AG_UNROLL
+        for (int i = 0; i < kLanes; ++i) square[i] = promote<Acc>(read(inside, window, row + i, k));
+        transpose(square);
+        AG_UNROLL
+        for (int i = 0; i < kLanes; ++i) store(panel + (k + i) * kWidth, square[i]);
+      };
+      int k = 0;
+      for (; kLanes <= window.remaining(row + kLanes - 1, k); k += kLanes) copy(Constant<1>{}, k);
+      for (; k < window.length; k += kLanes) copy(Constant<0>{}, k);
+    }
+  }
+
+  template <class Inside>
+  AG_DEVICE static auto read(Inside, const typename Operand::Window& window, int line, int offset) {
+    if constexpr (Inside::value) {
+      return window.template load_inside<kLanes>(line, offset);
+    } else {
+      return window.template load<kLanes>(line, offset);
+    }
+  }
+};
+
+// No copy at all, for an operand that is read too few times to repay one.
+template <class Config, class Operand, int kRows, int kWidth>
+struct InPlace : NotedSlab<Operand> {
+  using Acc = typename Config::Accumulator;
+  using Window = typename Operand::Window;
+  using NotedSlab<Operand>::NotedSlab;
+
+  // Rows past the edge repeat the last one; what they add up to is never stored.
+  template <bool kInside>
+  struct Panel {
+    Window window;  // from the panel's first row on
+
+    AG_DEVICE Bits<Acc> element(int row, int k) const {
+      if (!kInside) row = least(row, (Operand::kAlongK ? window.lines : window.length) - 1);
+      return promote<Acc>(load<1>(Operand::kAlongK ? window.address(row, k) : window.address(k, row)))[0];
+    }
+    template <int N>
+    AG_DEVICE Vec<Acc, N> across(int row, int k) const {
+      static_assert(!Operand::kAlongK);
+      return promote<Acc>(kInside ? window.template load_inside<N>(k, row) : window.template load<N>(k, row));
+    }
+    template <int N>
+    AG_DEVICE Vec<Acc, N> along(int row, int k) const {
+      static_assert(Operand::kAlongK);
+      return promote<Acc>(window.template load_inside<N>(kInside ? row : least(row, window.lines - 1), k));
+    }
+  };
+
+  struct Stage {
+    Window window;
+
+    template <class Use>
+    AG_DEVICE void with_panel(int first, Use use) const {
+      Window rest = window;
+      rest.data = Operand::kAlongK ? window.address(first, 0) : window.address(0, first);
+      const int rows = (Operand::kAlongK ? rest.lines : rest.length) -= first;
+      kWidth == 1 || rows >= kWidth ? use(Panel<true>{rest}) : use(Panel<false>{rest});
+    }
+  };
+
+  AG_DEVICE void commit(Stage& stage) const { stage.window = this->window; }
+};
+
+}  // namespace anygemm::universal

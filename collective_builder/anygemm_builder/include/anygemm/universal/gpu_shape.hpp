@@ -1,0 +1,128 @@
+// The universal mainloop's parts for a group of many work-items, each with a small block of scalar accumulators.
+#pragma once
+
+#include "mainloop.hpp"
+
+namespace anygemm::universal {
+
+// The elements in one 16-byte access to work-group memory.
+template <class Acc>
+constexpr int kRunOf = 16 / sizeof(Acc);
+
+// Brings a slab of kRows rows through registers into a stage whose lines run across the rows.
+template <class Config, class Operand, int kRows>
+class RegisterCopy {
+  using Acc = typename Config::Accumulator;
+  static constexpr int kRun = kRunOf<Acc>, kDepth = Config::kTileK;
+  static constexpr int kRuns = kRows * kDepth / kRun, kRunsPerItem = ceil_div(kRuns, Config::kItems);
+
+ public:
+  struct Stage {
+    alignas(16) Acc lines[kDepth][kRows + kRun];  // padded, so that transposing stores miss each other's banks
+  };
+
+  AG_DEVICE explicit RegisterCopy(const Group& group) : item_(group.item()) {}
+
+  AG_DEVICE void fetch(const typename Operand::Window& window) {
+    if (window.lines * window.length == kRows * kDepth) {
+      each_run([&](int i, int line, int offset) AG_INLINE { held_[i] = window.template load_inside<kRun>(line, offset); });
+    } else {
+      each_run([&](int i, int line, int offset) AG_INLINE { held_[i] = window.template load<kRun>(line, offset); });
+    }
+  }
+
+  AG_DEVICE void commit(Stage& stage) const {
+    each_run([&](int i, int line, int offset) AG_INLINE {
+      const Vec<Acc, kRun> values = promote<Acc>(held_[i]);
+      if constexpr (Operand::kAlongK) {
+        AG_UNROLL
+        for (int k = 0; k < kRun; ++k) store(&stage.lines[offset + k][line], slice<1>(values, k));
+      } else {
+        store<kRun>(&stage.lines[line][offset], values);
+      }
+    });
+  }
+
+ private:
+  template <class Visit>
+  AG_DEVICE void each_run(Visit visit) const {
+    // Along K, two neighbours share a 32-byte sector of a row; more would collide in the stage's banks.
+    constexpr int kAcross = Operand::kAlongK ? 2 : kRows / kRun, kLines = Operand::kAlongK ? kRows : kDepth;
+    __builtin_assume(item_ < Config::kItems);
+    AG_UNROLL
+    for (int i = 0; i < kRunsPerItem; ++i) {
+      const u32 run = item_ + i * Config::kItems;
+      if (run < kRuns) visit(i, run / kAcross % kLines, (run % kAcross + run / (kAcross * kLines) * kAcross) * kRun);
+    }
+  }
+
+  u32 item_;
+  Vec<typename Operand::Element, kRun> held_[kRunsPerItem];
+};
+
+// Each work-item's block is spread over the tile in runs, so that neighbours read adjacent words of a stage.
+template <class Config>
+class ScalarAtom {
+  using Acc = typename Config::Accumulator;
+  static constexpr int kRunM = least(kRunOf<Acc>, Config::kBlockM), kRunN = least(kRunOf<Acc>, Config::kBlockN);
+  static constexpr int kDown = Config::kTileM / Config::kBlockM, kAcross = Config::kTileN / Config::kBlockN;
+  // 32 neighbours that form a 4 x 8 patch read fewer distinct words than they would in a line.
+  static constexpr int kPatch = kAcross % 8 == 0 ? 8 : kAcross;
+  static constexpr int kRunsN = Config::kBlockN / kRunN;
+
+ public:
+  using Memory = Nothing;
+
+  template <class Tile>
+  AG_DEVICE ScalarAtom(const Group& group, Memory&, const Tile&)
+      : row_(group.item() / kPatch % kDown * kRunM),
+        col_((group.item() % kPatch + group.item() / (kPatch * kDown) * kPatch) * kRunN) {
+    AG_UNROLL
+    for (int i = 0; i < Config::kBlockM * kRunsN; ++i) acc_[i / kRunsN][i % kRunsN] = zeros<Acc, kRunN>();
+  }
+
+  // A short last slab is padded with zeros.
+  template <class StageA, class StageB>
+  AG_DEVICE void accumulate(const StageA& stage_a, const StageB& stage_b, int) {
+    AG_UNROLL
+    for (int k = 0; k < Config::kTileK; ++k) {
+      Vec<Acc, kRunN> b[kRunsN];
+      AG_UNROLL
+      for (int j = 0; j < kRunsN; ++j) b[j] = load<kRunN, kRunN>(&stage_b.lines[k][col(j)]);
+      AG_UNROLL
+      for (int first = 0; first < Config::kBlockM; first += kRunM) {
+        const Vec<Acc, kRunM> a = load<kRunM, kRunM>(&stage_a.lines[k][row(first)]);
+        AG_UNROLL
+        for (int i = 0; i < kRunM; ++i) {
+          AG_UNROLL
+          for (int j = 0; j < kRunsN; ++j) acc_[first + i][j] = multiply_add(b[j], a[i], acc_[first + i][j]);
+        }
+      }
+    }
+  }
+
+  template <class Tile, class Sink>
+  AG_DEVICE void drain(const Tile& tile, Sink& sink) {
+    // The rows move up through acc_[0], so the epilogue is compiled once and no register is indexed at run time.
+    AG_NO_UNROLL
+    for (int i = 0; i < Config::kBlockM; ++i) {
+      Vec<Acc, Config::kBlockN> values;
+      AG_UNROLL
+      for (int j = 0; j < kRunsN; ++j) {
+        splice(values, j * kRunN, acc_[0][j]);
+        AG_UNROLL
+        for (int next = 1; next < Config::kBlockM; ++next) acc_[next - 1][j] = acc_[next][j];
+      }
+      sink.take(Span<Tile, Config::kBlockN, kRunN, kAcross * kRunN>{tile, row(i), col_}, values);
+    }
+  }
+
+ private:
+  AG_DEVICE int row(int i) const { return row_ + i / kRunM * kDown * kRunM + i % kRunM; }
+  AG_DEVICE int col(int run) const { return col_ + run * kAcross * kRunN; }
+
+  int row_, col_;
+  Vec<Acc, kRunN> acc_[Config::kBlockM][kRunsN];
+};
+
+}  // namespace anygemm::universal

@@ -1,0 +1,58 @@
+// The two-stage pipeline that runs on every device: one slab of K is multiplied from work-group memory while
+// the next is on its way through registers.
+//
+// A copy policy owns the layout of its stage, packing and conversion:
+//   Stage;  fetch(window);  commit(stage)
+// An atom owns the accumulators:
+//   Memory;  Atom(group, memory, tile);  accumulate(stage_a, stage_b, depth);  drain(sink)
+#pragma once
+
+#include "../kernel.hpp"
+
+namespace anygemm::universal {
+
+template <class Config, class CopyA, class CopyB, class Atom>
+struct Mainloop {
+  struct Shared {
+    typename CopyA::Stage a;
+    typename CopyB::Stage b;
+    [[no_unique_address]] typename Atom::Memory accumulators;
+  };
+
+  template <class Params, class Scheduler, class Sink>
+  AG_DEVICE static void run(const Params& params, const Group& group, Shared& shared, Scheduler& scheduler,
+                            Sink& sink) {
+    group.await_inputs();
+    for (; !scheduler.done(); scheduler.advance()) {
+      const auto tile = scheduler.tile();
+      CopyA copy_a(group);
+      CopyB copy_b(group);
+      Atom atom(group, shared.accumulators, tile);
+
+      const auto fetch = [&](i64 k) AG_INLINE {
+        const Range slab{k, tile.depth_at(k, Config::kTileK)};
+        copy_a.fetch(params.a.window(tile, tile.rows, slab));
+        copy_b.fetch(params.b.window(tile, tile.cols, slab));
+      };
+
+      fetch(tile.k_begin);
+      AG_NO_UNROLL
+      for (i64 k = tile.k_begin; k < tile.k_end; k += Config::kTileK) {
+        barrier(group);  // everyone has read the last slab before it is overwritten
+        copy_a.commit(shared.a);
+        copy_b.commit(shared.b);
+        barrier(group);
+        if (k + Config::kTileK < tile.k_end) fetch(k + Config::kTileK);  // in flight during the multiply
+        atom.accumulate(shared.a, shared.b, tile.depth_at(k, Config::kTileK));
+      }
+      atom.drain(tile, sink);
+    }
+  }
+
+ private:
+  AG_DEVICE static void barrier(const Group& group) {
+    if constexpr (Config::kItems > 1) group.barrier();
+  }
+};
+
+}  // namespace anygemm::universal

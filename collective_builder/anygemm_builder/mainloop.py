@@ -1,0 +1,128 @@
+"""What the builder asks of a mainloop, and the helpers that mainloops share."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Protocol, TypeVar
+
+from .config import Config
+from .dtypes import DType
+from .emitter import KernelParts
+from .params import ceil_div
+from .problem import Problem
+from .target import Target
+from .tensors import Matrix
+from .tiling import Tiling, slice_count
+
+T = TypeVar("T")
+
+
+class Choice(Protocol):
+    """A `Config` with every field filled in."""
+
+    mainloop: str
+    atom: str
+    tile: tuple[int, int, int]
+    block: tuple[int, int]
+    stages: int
+    split_k: int
+    cluster: tuple[int, int]
+    schedule: str
+    loaders: tuple[str, str]
+    store: str
+    repack: tuple[bool, bool]
+    swap: bool
+
+
+@dataclass(frozen=True)
+class Refusal:
+    reason: str
+
+
+Rule = Callable[[Choice, Problem, Target], Refusal | None]
+
+
+class Mainloop(ABC):
+    """A family of kernels. Apart from the first three, its methods see a problem after any swap and repack."""
+
+    name: str
+    atoms: tuple[str, ...]
+    rules: Sequence[Rule] = ()
+    """Applied in order, so a rule may rely on those before it."""
+
+    def refuses(self, problem: Problem, target: Target) -> Refusal | None:
+        """Why no config at all would do."""
+        return None
+
+    def swaps(self, problem: Problem) -> Sequence[bool]:
+        """The values of `Config.swap` worth trying. Kernels write along rows, so by default `out` decides."""
+        return [not problem.outputs[0].row_major]
+
+    def preferred_layout(self, problem: Problem, operand: Matrix) -> tuple[DType, bool]:
+        """What a repack turns an operand into: its type, and whether its lines run along K."""
+        return operand.dtype, operand.row_major
+
+    def gains_from_repack(self, problem: Problem, operand: Matrix) -> bool:
+        return False
+
+    @abstractmethod
+    def configs(self, problem: Problem, target: Target, request: Config) -> Iterable[Config]:
+        """Completions of `request`. They need not be valid: the rules come next."""
+
+    @abstractmethod
+    def seconds(self, config: Choice, problem: Problem, target: Target) -> float:
+        """The estimated time of the main kernel."""
+
+    @abstractmethod
+    def parts(self, config: Choice, problem: Problem, target: Target) -> KernelParts: ...
+
+
+def options(requested: T | None, defaults: Iterable[T]) -> Iterable[T]:
+    return defaults if requested is None else [requested]
+
+
+def split_options(request: Config, k: int, slab: int, tiles: int, slots: int, least_slabs: int = 4) -> Iterator[int]:
+    """No split, and those that fill one or two waves of `slots` when the tiles alone do not."""
+    if request.split_k:
+        yield request.split_k
+        return
+    most = max(1, ceil_div(k, slab) // least_slabs)
+    wanted = {1} | {min(most, max(1, waves * slots // (2 * tiles))) for waves in (1, 2, 4) if tiles < slots}
+    yield from sorted({slice_count(k, slab, split) for split in wanted})
+
+
+def tiling_of(config: Choice, problem: Problem, band: int = 1) -> Tiling:
+    return Tiling((problem.m, problem.n, problem.k), problem.batch, config.tile, config.split_k, config.cluster, band)
+
+
+def tile_constants(config: Choice, problem: Problem) -> dict[str, int | DType]:
+    names = ("kTileM", "kTileN", "kTileK", "kBlockM", "kBlockN")
+    return {"Accumulator": problem.accumulator} | dict(zip(names, (*config.tile, *config.block), strict=True))
+
+
+def one_of(field: str, *allowed: object) -> Rule:
+    """A rule for a field that can take only these values."""
+
+    def rule(config: Choice, problem: Problem, target: Target) -> Refusal | None:
+        value = getattr(config, field)
+        if all(each in allowed for each in (value if field == "loaders" else [value])):
+            return None
+        return Refusal(f"{field} is {value!r}, but can only be {' or '.join(map(repr, allowed))}")
+
+    return rule
+
+
+def blocks_divide_tile(config: Choice, problem: Problem, target: Target) -> Refusal | None:
+    if config.tile[0] % config.block[0] or config.tile[1] % config.block[1]:
+        return Refusal(
+            f"a {config.tile[0]}x{config.tile[1]} tile is not made of whole {config.block[0]}x{config.block[1]} blocks"
+        )
+    return None
+
+
+def within_limits(items: int, shared_bytes: int, target: Target) -> Refusal | None:
+    if shared_bytes > target.shared_bytes:
+        return Refusal(f"needs {shared_bytes} bytes of shared memory; {target.name} has {target.shared_bytes}")
+    if items > target.max_work_items:
+        return Refusal(f"needs {items} work-items in a group; {target.name} allows {target.max_work_items}")
+    return None

@@ -1,0 +1,67 @@
+"""How a problem is cut into work for `TiledScheduler`."""
+
+import math
+from dataclasses import dataclass
+
+from .params import Field, ceil_div, words
+
+MAX_GROUPS = 2**20
+"""Past this, each work-group takes several tiles. Every device can launch so many."""
+
+
+def slice_depth(k: int, slab: int, split_k: int) -> int:
+    """How much of K each part of a split takes: a whole number of slabs."""
+    return max(1, ceil_div(ceil_div(k, slab), split_k)) * slab
+
+
+def slice_count(k: int, slab: int, split_k: int) -> int:
+    return max(1, ceil_div(k, slice_depth(k, slab, split_k)))
+
+
+@dataclass(frozen=True)
+class Tiling:
+    shape: tuple[int, int, int]
+    batch: tuple[int, ...]
+    tile: tuple[int, int, int]
+    split_k: int = 1
+    cluster: tuple[int, int] = (1, 1)
+    band: int = 1
+    """Rows of clusters that are walked together."""
+
+    @property
+    def grid(self) -> tuple[int, int]:
+        """In clusters."""
+        return ceil_div(self.shape[0], self.tile[0] * self.cluster[0]), ceil_div(
+            self.shape[1], self.tile[1] * self.cluster[1]
+        )
+
+    @property
+    def slice_k(self) -> int:
+        return slice_depth(self.shape[2], self.tile[2], self.split_k)
+
+    @property
+    def slices(self) -> int:
+        return slice_count(self.shape[2], self.tile[2], self.split_k)
+
+    @property
+    def clusters(self) -> int:
+        return math.prod(self.grid) * self.slices * math.prod(self.batch)
+
+    @property
+    def tiles(self) -> int:
+        return self.clusters * math.prod(self.cluster)
+
+    def field(self) -> Field:
+        band = min(self.band, self.grid[0])
+        data = words(
+            *self.shape, *self.tile[:2], self.slice_k, *self.grid, self.slices, band, self.clusters, *self.batch
+        )
+        return Field("tiling", f"Tiling<{len(self.batch)}>", data)
+
+    def constants(self) -> dict[str, int]:
+        return {
+            "kBatchRank": len(self.batch),
+            "kClusterM": self.cluster[0],
+            "kClusterN": self.cluster[1],
+            "kWideTileIndex": self.clusters >= 2**31,
+        }

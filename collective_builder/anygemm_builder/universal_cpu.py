@@ -1,0 +1,255 @@
+"""The `universal` mainloop in its CPU shape: one work-item a group, wide vectors, and tiles sized for the caches."""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import cast
+
+from .config import Config
+from .dtypes import BF16, F16
+from .emitter import KernelParts
+from .mainloop import Choice, Mainloop, Refusal, one_of, options, split_options, tile_constants, tiling_of
+from .params import ceil_div, operand_field, round_up
+from .problem import Problem
+from .target import Target
+from .tensors import Matrix
+from .tiling import slice_depth
+
+PACK, IN_PLACE = "pack", "in_place"
+_SLAB = 256
+_STREAMED_SLAB = 8
+"""Rows of B that are read side by side when it is not packed: few enough for the prefetcher to follow."""
+_DOT_SLAB = 8192
+_PRIVATE_BYTES = 8 * 2**20
+"""What a work-item may keep on its stack."""
+
+
+def _lanes(problem: Problem, target: Target) -> int:
+    accumulator = problem.accumulator
+    return target.vector_bytes // (accumulator.size // 2 if accumulator.kind == "complex" else accumulator.size)
+
+
+def _registers(target: Target) -> int:
+    return 16 if target.vector_bytes == 32 else 32
+
+
+def _capacity(block: tuple[int, int], loaders: tuple[str, str], problem: Problem) -> tuple[int, int]:
+    """The largest tile that the builder picks. Smaller ones share its kernel."""
+    side = int(math.sqrt(2.25 * 2**20 / problem.accumulator.size))
+    rows, cols = (side, side) if loaders[1] == PACK else (side // 8, side * 8)
+    return round_up(rows, block[0]), round_up(cols, block[1])
+
+
+def _compiled_tile(config: Choice, problem: Problem) -> tuple[int, int]:
+    rows, cols = _capacity(config.block, config.loaders, problem)
+    if config.tile[0] <= rows and config.tile[1] <= cols:
+        return rows, cols
+    return round_up(config.tile[0], config.block[0]), round_up(config.tile[1], config.block[1])
+
+
+def block_suits_vectors(config: Choice, problem: Problem, target: Target) -> Refusal | None:
+    lanes = _lanes(problem, target)
+    vectors = config.block[0] * config.block[1] // (lanes if config.atom == "vector" else 1)
+    if config.atom == "vector" and config.block[1] % lanes:
+        return Refusal(f"a block's {config.block[1]} columns must be whole vectors of {lanes}")
+    if config.tile[2] % lanes and PACK in config.loaders:
+        return Refusal(f"a slab of {config.tile[2]} must be whole vectors of {lanes}")
+    if vectors > 2 * _registers(target):
+        return Refusal(f"block {config.block} takes {vectors} vector registers; {target.name} has {_registers(target)}")
+    return None
+
+
+def loaders_suit_layout(config: Choice, problem: Problem, target: Target) -> Refusal | None:
+    if config.atom == "dot":
+        if config.loaders != (IN_PLACE, IN_PLACE) or not (problem.a.row_major and problem.b.row_major):
+            return Refusal("the dot atom reads both operands in place, and needs each to be stored along K")
+    elif config.loaders[1] == IN_PLACE and problem.b.row_major and problem.n > 1:
+        return Refusal("vectors run across B's columns, so a B that is stored along K must be packed")
+    return None
+
+
+def fits_private_memory(config: Choice, problem: Problem, target: Target) -> Refusal | None:
+    rows, cols = _compiled_tile(config, problem)
+    packed = sum(side for side, loader in zip((rows, cols), config.loaders, strict=True) if loader == PACK)
+    size = (rows * cols + packed * config.tile[2]) * problem.accumulator.size
+    if size > _PRIVATE_BYTES:
+        return Refusal(f"tile {config.tile} needs {size} bytes of private memory; the limit is {_PRIVATE_BYTES}")
+    return None
+
+
+class UniversalCpu(Mainloop):
+    name = "universal"
+    atoms = ("vector", "dot")
+    rules = (
+        one_of("stages", 2),
+        one_of("cluster", (1, 1)),
+        one_of("schedule", "tiled"),
+        one_of("store", "direct"),
+        one_of("loaders", PACK, IN_PLACE),
+        block_suits_vectors,
+        loaders_suit_layout,
+        fits_private_memory,
+    )
+
+    def refuses(self, problem: Problem, target: Target) -> Refusal | None:
+        return (
+            None
+            if target.vector_bytes
+            else Refusal(f"the vector and dot atoms need SIMD registers; {target.name} has none")
+        )
+
+    def swaps(self, problem: Problem) -> Sequence[bool]:
+        natural = not problem.outputs[0].row_major
+        return [natural, not natural] if min(problem.m, problem.n) <= 32 else [natural]
+
+    def configs(self, problem: Problem, target: Target, request: Config) -> Iterator[Config]:
+        fixed = {"stages": 2, "cluster": (1, 1), "schedule": "tiled", "store": "direct"}
+        base = request.completed(**(fixed | request.given()))
+        for atom, block, loaders, slab in self._kernels(problem, target, request):
+            kernel = base.completed(atom=atom, block=block, loaders=loaders)
+            capacity = _capacity(block, loaders, problem)
+            fewest = problem.count * ceil_div(problem.m, capacity[0]) * ceil_div(problem.n, capacity[1])
+            for split_k in split_options(request, problem.k, slab, fewest, target.compute_units, ceil_div(1024, slab)):
+                tiles = options(
+                    request.tile, _even_tiles(problem, block, capacity, slab, target.compute_units // split_k)
+                )
+                configs = (kernel.completed(tile=tile, split_k=split_k) for tile in tiles)
+                yield min(configs, key=lambda config: self.seconds(cast(Choice, config), problem, target))
+
+    @staticmethod
+    def _kernels(
+        problem: Problem, target: Target, request: Config
+    ) -> Iterator[tuple[str, tuple[int, int], tuple[str, str], int]]:
+        lanes = _lanes(problem, target)
+        wide = 2 if _registers(target) == 32 else 1
+        if problem.accumulator.kind == "complex":
+            square, flat = [(4, lanes * wide)], [(1, 4 * lanes)]
+        else:
+            square, flat = (
+                [(6, 2 * lanes * wide), (4, 3 * lanes * wide), (4, 2 * lanes)],
+                [(1, 8 * lanes), (2, 4 * lanes)],
+            )
+            square += [(12, lanes)] if problem.n <= lanes else []
+        for atom in options(request.atom, ("vector", "dot")):
+            if atom == "dot":
+                for block in options(request.block, [(1, 8), (3, 3)]):
+                    yield atom, block, request.loaders or (IN_PLACE, IN_PLACE), _DOT_SLAB
+                continue
+            for loaders in options(request.loaders, [(PACK, PACK), (IN_PLACE, PACK), (IN_PLACE, IN_PLACE)]):
+                streamed = loaders[1] == IN_PLACE and problem.b.footprint(problem.batch) > problem.count * 2**16
+                for block in options(request.block, square + (flat if loaders[1] == IN_PLACE else [])):
+                    yield (
+                        atom,
+                        block,
+                        loaders,
+                        _STREAMED_SLAB * (1 if PACK not in loaders else 2) if streamed else _SLAB,
+                    )
+
+    def seconds(self, config: Choice, problem: Problem, target: Target) -> float:
+        lanes, (block_m, block_n), slab = _lanes(problem, target), config.block, config.tile[2]
+        rows, cols = min(config.tile[0], problem.m), min(config.tile[1], problem.n)
+        depth = min(problem.k, slice_depth(problem.k, slab, config.split_k))
+        slabs, down, across = ceil_div(depth, slab), ceil_div(rows, block_m), ceil_div(cols, block_n)
+        cost_a, cost_b = _read_cycles(problem.a, problem, lanes), _read_cycles(problem.b, problem, lanes)
+        multiply = 2 if problem.accumulator.kind == "complex" else 0.5 if problem.accumulator.is_inexact else 1
+
+        # A step is bound by two multiply-adds a cycle, by two loads a cycle, or by the multiply-add's latency.
+        if config.atom == "dot":
+            step = max(multiply * block_m * block_n, block_m * cost_a + block_n * cost_b, 4)
+            block = depth / lanes * step + slabs * block_m * block_n * (lanes + depth % lanes) + 30
+        else:
+            vectors = max(1, block_n // lanes)
+            load_a = 0.5 if config.loaders[0] == PACK or problem.a.dtype is problem.accumulator else 2
+            load_b = 0.5 if config.loaders[1] == PACK else cost_b * (1 if cols >= block_n else lanes)
+            loads = block_m * load_a + vectors * load_b
+            step = max(multiply * block_m * vectors, loads, 4.4) + 0.02 * loads + 0.02 * vectors
+            step *= _in_place_penalty(config, problem, across, down)
+            block = depth * step + slabs * (block_m * vectors + 12)
+        cycles = down * across * block
+
+        if config.loaders[0] == PACK:
+            cycles += rows * depth / lanes * (cost_a + (1 if problem.a.row_major else 2))
+        if config.loaders[1] == PACK:
+            cycles += across * block_n * depth / lanes * (cost_b + (2.5 if problem.b.row_major else 1))
+        scattered = lanes * 3 if problem.outputs[0].access == 0 else 0
+        cycles += rows * ceil_div(cols, lanes) * (2 + problem.epilogue_work + scattered) + 200
+
+        # Packing waits for memory with the multiply units idle; an operand read in place arrives behind them.
+        cached = problem.read_bytes < 16 * target.cache_bytes
+        bytes_per_cycle = (2.5 if cached else 1) * target.bandwidth / target.compute_units / target.clock_hz
+        sizes = (rows * problem.a.dtype.size, cols * problem.b.dtype.size)
+        waits = [depth * size / bytes_per_cycle for size in sizes]
+        cycles += sum(wait for wait, loader in zip(waits, config.loaders, strict=True) if loader == PACK)
+        cycles = max(cycles, sum(waits)) + 0.1 * sum(waits)
+
+        tiles = problem.count * ceil_div(problem.m, rows) * ceil_div(problem.n, cols) * ceil_div(problem.k, depth)
+        # Cores do not finish together, which costs more the larger the last tile is.
+        rounds = ceil_div(tiles, target.compute_units) + 0.03
+        return (5e-6 if tiles == 1 else 8e-6) + rounds * cycles / target.clock_hz
+
+    def parts(self, config: Choice, problem: Problem, target: Target) -> KernelParts:
+        rows, cols = _compiled_tile(config, problem)
+        constants = tile_constants(config, problem) | {
+            "kTileM": rows,
+            "kTileN": cols,
+            "kLanes": _lanes(problem, target),
+        }
+        strip = target.cache_bytes // 2 // (config.tile[2] * problem.accumulator.size)
+        constants["kStripN"] = max(1, strip // config.block[1]) * config.block[1]
+
+        b_along_k = problem.b.row_major and (config.loaders[1] == PACK or config.atom == "dot")
+        a_along_k = problem.a.row_major
+        pack_a = "PackRows" if a_along_k else "PackPanels"
+        copy_a, copy_b = (
+            name if loader == PACK else "InPlace"
+            for name, loader in zip((pack_a, "PackPanels"), config.loaders, strict=True)
+        )
+        return KernelParts(
+            headers=["universal/cpu_shape.hpp"],
+            constants=constants,
+            fields=[operand_field("a", problem.a, a_along_k, 1), operand_field("b", problem.b, b_along_k, 1)],
+            mainloop=(
+                "universal::Mainloop<Config,\n"
+                f"    universal::{copy_a}<Config, decltype(Params::a), Config::kTileM, Config::kBlockM>,\n"
+                f"    universal::{copy_b}<Config, decltype(Params::b), Config::kTileN, Config::kBlockN>,\n"
+                f"    universal::{config.atom.title()}Atom<Config>>"
+            ),
+            tiling=tiling_of(config, problem, band=max(1, math.isqrt(target.compute_units))),
+            items=1,
+            simd=True,
+            max_groups=64 * target.compute_units,
+        )
+
+
+def _read_cycles(operand: Matrix, problem: Problem, lanes: int) -> float:
+    """For one vector of an operand, converted."""
+    convert = 0 if operand.dtype is problem.accumulator else 0.5 if operand.dtype in (F16, BF16) else 3
+    return convert + (0.5 if operand.lines(operand.row_major).access else lanes)
+
+
+def _in_place_penalty(config: Choice, problem: Problem, across: int, down: int) -> float:
+    """An operand in place is spread over more cache lines and pages than a packed one, and its rows may collide."""
+    penalty = 1.0
+    if config.loaders[0] == IN_PLACE and problem.a.footprint(problem.batch) > problem.count * 2**17:
+        penalty *= 1.06 if problem.a.row_major else 1.06 + 1 / across
+    if config.loaders[1] == IN_PLACE and down > 1 and problem.b.footprint(problem.batch) > problem.count * 2**15:
+        penalty *= 1.3
+    return penalty
+
+
+def _even_tiles(
+    problem: Problem, block: tuple[int, int], capacity: tuple[int, int], slab: int, cores: int
+) -> set[tuple[int, int, int]]:
+    """Tiles of equal size whose number suits the cores."""
+    down, across = ceil_div(problem.m, capacity[0]), ceil_div(problem.n, capacity[1])
+    share = max(1, cores // problem.count)
+    rounds = ceil_div(down * across, share)
+    grids = {(down, across)}
+    for count in (rounds * share, (rounds + 1) * share):
+        square = round(math.sqrt(count * problem.m / problem.n))
+        for rows in {down, down + 1, square - 1, square, square + 1, 1 << square.bit_length(), count // across}:
+            if rows >= down:
+                grids.add((rows, max(across, count // rows)))
+    return {
+        (round_up(ceil_div(problem.m, rows), block[0]), round_up(ceil_div(problem.n, cols), block[1]), slab)
+        for rows, cols in grids
+    }

@@ -1,0 +1,140 @@
+"""The `universal` mainloop in its GPU shape: many work-items, each with a block of scalar accumulators."""
+
+from collections.abc import Iterator
+
+from .config import Config
+from .emitter import KernelParts
+from .mainloop import (
+    Choice,
+    Mainloop,
+    Refusal,
+    blocks_divide_tile,
+    one_of,
+    options,
+    split_options,
+    tile_constants,
+    tiling_of,
+    within_limits,
+)
+from .params import ceil_div, operand_field
+from .problem import Problem
+from .target import Target
+
+_TILES = ((128, 128), (128, 64), (64, 64), (32, 64), (32, 32), (16, 64), (64, 16), (16, 16), (8, 8))
+_BLOCKS = ((8, 8), (8, 4), (4, 4), (2, 4), (2, 2))
+_REGISTERS = 65536
+"""32-bit registers in one compute unit. A guess for devices other than NVIDIA's, and used only for scoring."""
+
+
+def _run(problem: Problem) -> int:
+    return 16 // problem.accumulator.size
+
+
+def _items(config: Choice) -> int:
+    return config.tile[0] // config.block[0] * (config.tile[1] // config.block[1])
+
+
+def _shared_bytes(config: Choice, problem: Problem) -> int:
+    rows, cols, depth = config.tile
+    return depth * (rows + cols + 2 * _run(problem)) * problem.accumulator.size + 16
+
+
+def _accumulator_words(block: tuple[int, int], problem: Problem) -> int:
+    return block[0] * block[1] * problem.accumulator.size // 4
+
+
+def _registers(config: Choice, problem: Problem) -> int:
+    staged = (config.tile[0] + config.tile[1]) * config.tile[2] // _items(config)
+    return (
+        _accumulator_words(config.block, problem)
+        + (staged + 2 * sum(config.block)) * problem.accumulator.size // 4
+        + 16
+    )
+
+
+def _groups_per_unit(config: Choice, problem: Problem) -> int:
+    return max(1, min(8, _REGISTERS // (_items(config) * max(96, _registers(config, problem)))))
+
+
+def runs_divide_tile(config: Choice, problem: Problem, target: Target) -> Refusal | None:
+    run = _run(problem)
+    if any(side & (side - 1) for side in config.block):
+        return Refusal(f"the sides of block {config.block} must be powers of two")
+    if config.tile[0] % run or config.tile[1] % run or config.tile[2] % (2 * run):
+        return Refusal(f"tile {config.tile} must be a multiple of {(run, run, 2 * run)}, for 16-byte accesses")
+    return None
+
+
+def fits_target(config: Choice, problem: Problem, target: Target) -> Refusal | None:
+    if refusal := within_limits(_items(config), _shared_bytes(config, problem), target):
+        return refusal
+    limit = min(255, _REGISTERS // _items(config))
+    if (registers := _registers(config, problem)) > limit:
+        return Refusal(f"needs about {registers} registers in a work-item; {limit} are available")
+    return None
+
+
+class UniversalGpu(Mainloop):
+    name = "universal"
+    atoms = ("scalar",)
+    rules = (
+        one_of("stages", 2),
+        one_of("cluster", (1, 1)),
+        one_of("schedule", "tiled"),
+        one_of("store", "direct"),
+        one_of("loaders", "registers"),
+        blocks_divide_tile,
+        runs_divide_tile,
+        fits_target,
+    )
+
+    def configs(self, problem: Problem, target: Target, request: Config) -> Iterator[Config]:
+        fixed = {"atom": "scalar", "stages": 2, "cluster": (1, 1), "schedule": "tiled", "store": "direct"}
+        base = request.completed(**(fixed | {"loaders": ("registers", "registers")} | request.given()))
+        depth = max(8, 4 * _run(problem))
+        for tile in options(request.tile, [(*sides, depth) for sides in _TILES]):
+            tiles = problem.count * ceil_div(problem.m, tile[0]) * ceil_div(problem.n, tile[1])
+            for block in options(request.block, [self._block_for(tile, problem)]):
+                for split_k in split_options(request, problem.k, tile[2], tiles, 2 * target.compute_units, 8):
+                    yield base.completed(tile=tile, block=block, split_k=split_k)
+
+    @staticmethod
+    def _block_for(tile: tuple[int, int, int], problem: Problem) -> tuple[int, int]:
+        """The largest block that fits in registers and still leaves 64 work-items."""
+        fitting = (b for b in _BLOCKS if _accumulator_words(b, problem) <= 64 and tile[0] * tile[1] >= 64 * b[0] * b[1])
+        return next(fitting, _BLOCKS[-1])
+
+    def seconds(self, config: Choice, problem: Problem, target: Target) -> float:
+        tiling = tiling_of(config, problem)
+        (rows, cols, slab), (block_m, block_n) = config.tile, config.block
+        words = problem.accumulator.size / 4
+        multiply = rows * cols * words * (2 if problem.accumulator.kind == "complex" else 1)
+        # Issue slots for one k: the multiply-adds, the reads of both stages, and the copy that fills them.
+        slots = multiply + rows * cols * words * (1 / block_m + 1 / block_n) + 6 * (rows + cols)
+        per_unit = ceil_div(tiling.tiles, target.compute_units)
+        if target.kind == "cpu":
+            return 1e-5 + per_unit * slots * tiling.slice_k / (3 * target.clock_hz)
+        resident = min(per_unit, _groups_per_unit(config, problem))
+        busy = resident * (slots * tiling.slice_k + 8 * rows * cols) / 128
+        # A lone group waits out each slab's loads and barriers; several hide them from each other.
+        alone = tiling.slice_k / slab * (400 + max(600, slab * slots / min(128, _items(config) / 2))) + 2000
+        cycles = per_unit / resident * max(busy, alone)
+        memory = problem.read_bytes + problem.count * problem.m * problem.n * problem.element_bytes * tiling.slices
+        return 3e-6 + max(cycles / target.clock_hz, memory / (0.8 * target.bandwidth))
+
+    def parts(self, config: Choice, problem: Problem, target: Target) -> KernelParts:
+        run = _run(problem)
+        copies = [
+            f"universal::RegisterCopy<Config, decltype(Params::{name}), Config::{rows}>"
+            for name, rows in (("a", "kTileM"), ("b", "kTileN"))
+        ]
+        return KernelParts(
+            headers=["universal/gpu_shape.hpp"],
+            constants=tile_constants(config, problem) | {"kGroupsPerUnit": _groups_per_unit(config, problem)},
+            fields=[operand_field(name, x, x.row_major, run) for name, x in (("a", problem.a), ("b", problem.b))],
+            mainloop=f"universal::Mainloop<Config,\n    {copies[0]},\n    {copies[1]},\n    universal::ScalarAtom<Config>>",
+            tiling=tiling_of(config, problem, band=8),
+            items=_items(config),
+            shared_bytes=_shared_bytes(config, problem),
+            run=min(run, config.block[1]),
+        )

@@ -1,0 +1,77 @@
+"""Devices through the driver; compiling through NVRTC."""
+
+import numbers
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from anygemm.backend import Backend, Device, Stream
+from anygemm_builder.errors import BackendError, PlacementError
+from anygemm_builder.mainloop import Mainloop
+from anygemm_builder.target import Target
+from anygemm_builder.universal_gpu import UniversalGpu
+
+from . import driver, nvrtc
+from .arrays import CUDA, CudaArrayInterface, Cupy
+from .sm80 import Sm80
+from .sm90 import Sm90
+from .targets import NAMED, capability_of
+
+
+class CudaBackend(Backend):
+    name = "cuda"
+    package = "anygemm_cuda"
+    kinds = ("gpu",)
+    memory_type = CUDA
+    libraries = (Cupy(), CudaArrayInterface())
+
+    def find_devices(self) -> Sequence[Device]:
+        supported, needed = driver.driver_version() // 1000, nvrtc.version()[0]
+        if supported < needed:
+            raise BackendError(
+                f"the NVIDIA driver supports CUDA {supported}, but NVRTC is version {needed}; install driver 580 or later, "
+                "or in place of the cuda extra, run `pip install 'cuda-bindings[nvrtc]==12.*'`"
+            )
+        if not (targets := driver.find_targets()):
+            raise BackendError("the NVIDIA driver sees no GPU; check nvidia-smi and CUDA_VISIBLE_DEVICES")
+        return [
+            Device(self, ordinal, each.name, each, (CUDA, ordinal), token=ordinal)
+            for ordinal, each in enumerate(targets)
+        ]
+
+    def targets(self) -> Mapping[str, Target]:
+        return NAMED
+
+    def mainloops(self, target: Target) -> Sequence[Mainloop]:
+        return Sm90(), Sm80(), UniversalGpu()
+
+    def compiler_identity(self, target: Target, device: Device | None) -> str:
+        return repr((nvrtc.version(), nvrtc.options(capability_of(device.target if device else target))))
+
+    def compile(self, source: str, target: Target, device: Device | None) -> bytes:
+        compiled = nvrtc.compile_source(source, capability_of(device.target if device else target))
+        return compiled.cubin or compiled.ptx + b"\0"
+
+    def intermediate(self, form: str, source: str, target: Target) -> bytes:
+        if form not in ("ptx", "cubin"):
+            return super().intermediate(form, source, target)
+        compiled = nvrtc.compile_source(source, capability_of(target))
+        return compiled.ptx if form == "ptx" else compiled.cubin
+
+    def stream(self, given: Any, device: Device) -> Stream:
+        if hasattr(given, "__cuda_stream__"):
+            handle = given.__cuda_stream__()[1]
+        else:  # PyTorch's name for it, then CuPy's
+            handle = getattr(given, "cuda_stream", getattr(given, "ptr", given))
+        # 0, 1 and 2 are the default streams; any other handle is a pointer.
+        if (
+            isinstance(handle, bool)
+            or not isinstance(handle, numbers.Integral)
+            or not (int(handle) in (0, 1, 2) or 4096 <= int(handle) < 2**64)
+        ):
+            raise PlacementError(
+                f"the work is on {device!r}, so stream must be a CUDA stream or its handle, not {given!r}"
+            )
+        ordinal = getattr(given, "device_index", getattr(given, "device_id", -1))
+        if ordinal not in (-1, device.index):
+            raise PlacementError(f"the work is on {device!r}, but the stream is on cuda:{ordinal}")
+        return Stream(int(handle), given)

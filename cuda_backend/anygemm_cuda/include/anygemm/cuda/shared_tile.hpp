@@ -1,0 +1,44 @@
+// The layout of a tile in shared memory, which TMA, ldmatrix and wgmma all understand.
+#pragma once
+
+#include <anygemm/kernel.hpp>
+
+namespace anygemm {
+
+AG_DEVICE u32 shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
+AG_DEVICE u32 lane_index() { return threadIdx.x % 32; }
+// Through a shuffle, so that the compiler knows that the whole warp agrees.
+AG_DEVICE u32 warp_index() { return __shfl_sync(~0u, threadIdx.x / 32, 0); }
+
+// kLines lines of kLength elements, cut into blocks up to 128 bytes wide. In a block, each line's 16-byte chunks
+// are permuted by the line's number, so that eight lines of one column fall in different banks.
+template <class T, int kLines_, int kLength_>
+struct alignas(1024) SwizzledTile {
+  using Element = T;
+  static constexpr int kLines = kLines_, kLength = kLength_, kLineBytes = kLength * sizeof(T);
+  static constexpr int kSwizzle = least(128, kLineBytes & -kLineBytes);
+  static constexpr int kBlockLength = kSwizzle / sizeof(T), kBlockBytes = kLines * kSwizzle;
+
+  char bytes[kLines * kLineBytes];
+
+  // Where an element would be without the permutation. Hardware that swizzles wants this.
+  AG_DEVICE static constexpr u32 plain_offset(u32 line, u32 along) {
+    return along / kBlockLength * kBlockBytes + line * kSwizzle + along % kBlockLength * u32(sizeof(T));
+  }
+
+  AG_DEVICE static constexpr u32 offset(u32 line, u32 along) {
+    const u32 chunk_flips = (line * kSwizzle >> 3) & (kSwizzle - 16);
+    return along / kBlockLength * kBlockBytes + line * kSwizzle + (along % kBlockLength * u32(sizeof(T)) ^ chunk_flips);
+  }
+
+  AG_DEVICE T* at(u32 line, u32 along) { return reinterpret_cast<T*>(bytes + offset(line, along)); }
+  AG_DEVICE const T* at(u32 line, u32 along) const { return reinterpret_cast<const T*>(bytes + offset(line, along)); }
+};
+
+// One stage of an operand: kRows rows by a slab of K, with lines that run as they do in global memory.
+template <class T, int kRows, int kDepth, bool kAlongK_>
+struct OperandTile : SwizzledTile<T, kAlongK_ ? kRows : kDepth, kAlongK_ ? kDepth : kRows> {
+  static constexpr bool kAlongK = kAlongK_;
+};
+
+}  // namespace anygemm

@@ -1,0 +1,98 @@
+// Loaders in which kThreads threads fill a stage from an operand's windows. Both CUDA mainloops use them.
+#pragma once
+
+#include "shared_tile.hpp"
+
+namespace anygemm {
+
+// Visits this thread's share of a tile, in runs of kRun elements. Neighbouring threads take neighbouring runs.
+template <class Tile, int kThreads, int kRun, class Visit>
+AG_DEVICE void for_each_run(u32 thread, Visit visit) {
+  constexpr int kAcross = Tile::kBlockLength / kRun, kDown = kThreads / kAcross;
+  const u32 first_line = thread / kAcross, first = thread % kAcross * kRun;
+  AG_UNROLL
+  for (int block = 0; block < Tile::kLength; block += Tile::kBlockLength) {
+    AG_UNROLL
+    for (int line = 0; line < Tile::kLines; line += kDown) {
+      if (line + kDown <= Tile::kLines || line + first_line < Tile::kLines) visit(line + first_line, block + first);
+    }
+  }
+}
+
+// cp.async moves 4, 8 or 16 aligned bytes without passing through registers, and pads a short run with zeros.
+template <class Stage_, int kThreads>
+struct AsyncCopyLoader {
+  using Stage = Stage_;
+  static constexpr int kArrivals = kThreads;
+  static constexpr bool kUsesThreads = true;
+
+  template <class Operand, class Tile>
+  AG_DEVICE static void load(const Operand& operand, const Tile& tile, Range rows, Range k, Stage& stage, u32 thread) {
+    constexpr int kSize = sizeof(typename Operand::Element), kRun = least(Operand::kAccess, 16 / kSize);
+    const auto window = operand.window(tile, rows, k);
+    const u32 base = shared_address(&stage);
+    if (window.lines == Stage::kLines && window.length == Stage::kLength) {
+      for_each_run<Stage, kThreads, kRun>(thread, [&](int line, int along) {
+        copy<kRun * kSize>(base + Stage::offset(line, along), window.address(line, along), kRun * kSize);
+      });
+    } else {
+      for_each_run<Stage, kThreads, kRun>(thread, [&](int line, int along) {
+        const int count = least(greatest(window.remaining(line, along), 0), kRun);
+        copy<kRun * kSize>(base + Stage::offset(line, along), window.address(line, along), count * kSize);
+      });
+    }
+  }
+
+  // Arrives at an mbarrier once this thread's copies have landed.
+  AG_DEVICE static void arrive(u32 barrier) {
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(barrier) : "memory");
+  }
+
+ private:
+  template <int kBytes>
+  AG_DEVICE static void copy(u32 to, const void* from, int present) {
+    if constexpr (kBytes == 16) {
+      asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(present) : "memory");
+    } else {
+      asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;" ::"r"(to), "l"(from), "n"(kBytes), "r"(present)
+                   : "memory");
+    }
+  }
+};
+
+// Through registers: the slowest loader, which takes any strides and converts on the way.
+template <class Stage_, int kThreads>
+struct RegisterLoader {
+  using Stage = Stage_;
+  static constexpr int kArrivals = kThreads;
+  static constexpr bool kUsesThreads = true;
+
+  template <class Operand, class Tile>
+  AG_DEVICE static void load(const Operand& operand, const Tile& tile, Range rows, Range k, Stage& stage, u32 thread) {
+    using T = typename Stage::Element;
+    // A warp's runs are adjacent, so short ones coalesce best where the source is not aligned.
+    constexpr int kRun = greatest<int>(1, 4 / sizeof(T)), kAcross = Stage::kLength / kRun;
+    constexpr int kRuns = Stage::kLines * kAcross, kInFlight = 8 / kRun * 2;
+    const auto window = operand.window(tile, rows, k);
+    AG_NO_UNROLL
+    for (u32 first = thread; first < kRuns; first += kInFlight * kThreads) {
+      Vec<typename Operand::Element, kRun> held[kInFlight];
+      AG_UNROLL
+      for (int i = 0; i < kInFlight; ++i) {
+        const u32 run = first + i * kThreads;
+        held[i] = window.template gather<kRun>(run / kAcross, run % kAcross * kRun);
+      }
+      AG_UNROLL
+      for (int i = 0; i < kInFlight; ++i) {
+        const u32 run = first + i * kThreads;
+        if (run < kRuns) store<kRun>(stage.at(run / kAcross, run % kAcross * kRun), convert<T>(held[i]));
+      }
+    }
+  }
+
+  AG_DEVICE static void arrive(u32 barrier) {
+    asm volatile("{.reg .b64 state; mbarrier.arrive.shared.b64 state, [%0];}" ::"r"(barrier) : "memory");
+  }
+};
+
+}  // namespace anygemm

@@ -1,0 +1,74 @@
+// What the portable headers need from a device, in CUDA.
+#pragma once
+
+#include <anygemm/vec.hpp>
+
+namespace anygemm {
+
+struct Group {
+  AG_DEVICE u32 id() const { return blockIdx.x; }
+  AG_DEVICE u32 count() const { return gridDim.x; }
+  AG_DEVICE u32 item() const { return threadIdx.x; }
+  AG_DEVICE void barrier() const { __syncthreads(); }
+
+  AG_DEVICE void* memory() const {
+    extern __shared__ __align__(1024) char dynamic_memory[];
+    return dynamic_memory;
+  }
+
+  // From SM90 on a kernel may start while the one before it drains. It must call this before it touches memory.
+  AG_DEVICE void await_inputs() const {
+#if __CUDA_ARCH__ >= 900
+    asm volatile("griddepcontrol.wait;" ::: "memory");
+    asm volatile("griddepcontrol.launch_dependents;");
+#endif
+  }
+};
+
+AG_DEVICE f32 native_sqrt(f32 x) { return sqrtf(x); }
+AG_DEVICE f64 native_sqrt(f64 x) { return ::sqrt(x); }
+
+template <int N>
+AG_DEVICE Vec<f32, N> native_exp2(Vec<f32, N> x) {
+  AG_UNROLL
+  for (int i = 0; i < N; ++i) asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x.lanes[i]));
+  return x;
+}
+
+template <int N>
+AG_DEVICE Vec<f32, N> native_reciprocal(Vec<f32, N> x) {
+  AG_UNROLL
+  for (int i = 0; i < N; ++i) asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x.lanes[i]));
+  return x;
+}
+
+template <int N>
+AG_DEVICE Vec<f32, N> native_widen(const Vec<f16, N>& x) {
+  Vec<f32, N> wide;
+  AG_UNROLL
+  for (int i = 0; i < N; ++i) asm("cvt.f32.f16 %0, %1;" : "=f"(wide.lanes[i]) : "h"(x[i]));
+  return wide;
+}
+
+#if __CUDA_ARCH__ >= 800
+// One instruction rounds two values.
+template <int N, class To>
+  requires kOneOf<To, f16, bf16>
+AG_DEVICE Vec<To, N> native_narrow(const Vec<f32, N>& x, To) {
+  Vec<To, N> narrow;
+  AG_UNROLL
+  for (int i = 0; i < N; i += 2) {
+    const int next = least(i + 1, N - 1);
+    u32 pair;
+    if constexpr (kSame<To, f16>) {
+      asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(x[next]), "f"(x[i]));
+    } else {
+      asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(x[next]), "f"(x[i]));
+    }
+    asm("mov.b32 {%0, %1}, %2;" : "=h"(narrow.lanes[i]), "=h"(narrow.lanes[next]) : "r"(pair));
+  }
+  return narrow;
+}
+#endif
+
+}  // namespace anygemm

@@ -1,0 +1,148 @@
+// mma.sync atoms, and the fragments that feed them.
+//
+// Every instruction used here multiplies 16 x 8 words by 8 x 8, where a word is 32 bits of packed elements or one
+// double. So a fragment is the same four words for either operand: of 16 rows and one step of K, lane l holds
+// rows l / 4 and l / 4 + 8, at words l % 4 and l % 4 + 4.
+#pragma once
+
+#include "../cuda/shared_tile.hpp"
+
+namespace anygemm::sm80 {
+
+template <class T>
+struct Fragment {
+  using Word = If<kSame<T, f64>, f64, u32>;
+  static constexpr int kPerWord = sizeof(Word) / sizeof(T), kStepK = 8 * kPerWord;
+
+  Word words[4];
+
+  template <class Stage>
+  AG_DEVICE void load(const Stage& stage, int row, int step) {
+    const u32 lane = lane_index(), k = step * kStepK;
+    if constexpr (Stage::kAlongK && sizeof(Word) == 4) {
+      asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                   : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
+                   : "r"(shared_address(&stage) + Stage::offset(row + lane % 16, k + lane / 16 * kStepK / 2))
+                   : "memory");
+    } else if constexpr (sizeof(T) == 2) {
+      asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+                   : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
+                   : "r"(shared_address(&stage) + Stage::offset(k + lane / 16 * 8 + lane % 8, row + (lane & 8)))
+                   : "memory");
+    } else {
+      AG_UNROLL
+      for (int i = 0; i < 4; ++i) words[i] = read_word(stage, row + lane / 4 + i % 2 * 8, word_k(step, i / 2));
+    }
+  }
+
+ private:
+  // The order of K is free as long as A and B agree. For doubles, this one has no bank conflicts in either layout.
+  AG_DEVICE static u32 word_k(int step, int half) {
+    const u32 quad = lane_index() % 4;
+    if constexpr (kSame<T, f64>) {
+      return step / 2 * 16 + quad / 2 * 8 + (quad ^ (step % 2 * 2 + half)) * 2 + quad % 2;
+    } else {
+      return step * kStepK + (quad + half * 4) * kPerWord;
+    }
+  }
+
+  template <class Stage>
+  AG_DEVICE static Word read_word(const Stage& stage, u32 row, u32 k) {
+    Packet<T, kPerWord> packet;
+    AG_UNROLL
+    for (int i = 0; i < kPerWord; ++i) packet.elements[i] = *(Stage::kAlongK ? stage.at(row, k + i) : stage.at(k + i, row));
+    return __builtin_bit_cast(Word, packet);
+  }
+};
+
+#define AG_MMA(instruction, acc, word)                                                                     \
+  asm(instruction " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"                       \
+      : acc(d[0]), acc(d[1]), acc(d[2]), acc(d[3])                                                         \
+      : word(a.words[0]), word(a.words[1]), word(a.words[2]), word(a.words[3]), word(b.words[half]), \
+        word(b.words[half + 2]))
+
+// d (16 x 8) += a times one half of b's 16 rows.
+template <class Acc, class A, class B>
+AG_DEVICE void mma(Acc* d, const Fragment<A>& a, const Fragment<B>& b, int half) {
+  if constexpr (kSame<A, f16>) {
+    AG_MMA("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32", "+f", "r");
+  } else if constexpr (kSame<A, bf16>) {
+    AG_MMA("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32", "+f", "r");
+  } else if constexpr (kSame<A, f32>) {
+    AG_MMA("mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32", "+f", "r");
+  } else if constexpr (kSame<A, i8> && kSame<B, i8>) {
+    AG_MMA("mma.sync.aligned.m16n8k32.row.col.s32.s8.s8.s32", "+r", "r");
+  } else if constexpr (kSame<A, i8>) {
+    AG_MMA("mma.sync.aligned.m16n8k32.row.col.s32.s8.u8.s32", "+r", "r");
+  } else if constexpr (kSame<B, i8>) {
+    AG_MMA("mma.sync.aligned.m16n8k32.row.col.s32.u8.s8.s32", "+r", "r");
+  } else if constexpr (kSame<A, u8>) {
+    AG_MMA("mma.sync.aligned.m16n8k32.row.col.s32.u8.u8.s32", "+r", "r");
+  } else {
+#if __CUDA_ARCH__ >= 900
+    AG_MMA("mma.sync.aligned.m16n8k8.row.col.f64.f64.f64.f64", "+d", "d");
+#else
+    AG_UNROLL
+    for (int i = 0; i < 4; ++i) {
+      asm("mma.sync.aligned.m8n8k4.row.col.f64.f64.f64.f64 {%0, %1}, {%2}, {%3}, {%0, %1};"
+          : "+d"(d[i % 2 * 2]), "+d"(d[i % 2 * 2 + 1])
+          : "d"(a.words[i]), "d"(b.words[half + i / 2 * 2]));
+    }
+#endif
+  }
+}
+#undef AG_MMA
+
+// The matrix units ignore an f32's last 13 bits. Rounding first keeps that error from adding up.
+AG_DEVICE u32 round_to_tf32(u32 bits) {
+  u32 rounded;
+  asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(rounded) : "f"(__uint_as_float(bits)));
+  return rounded;
+}
+
+// An atom prepares each fragment once, then multiplies pairs of them.
+struct Mma {
+  template <class T>
+  AG_DEVICE static Fragment<T> prepare(Fragment<T> fragment) {
+    if constexpr (kSame<T, f32>) {
+      AG_UNROLL
+      for (u32& word : fragment.words) word = round_to_tf32(word);
+    }
+    return fragment;
+  }
+
+  template <class Acc, class A, class B>
+  AG_DEVICE static void multiply(Acc* d, const Fragment<A>& a, const Fragment<B>& b, int half) {
+    mma(d, a, b, half);
+  }
+};
+
+// Close to f32 accuracy from three tf32 products, of each number's leading bits and of what they leave over.
+struct SplitTf32Mma {
+  struct Parts {
+    Fragment<f32> high, low;
+  };
+
+  AG_DEVICE static Parts prepare(const Fragment<f32>& fragment) {
+    Parts parts;
+    AG_UNROLL
+    for (int i = 0; i < 4; ++i) {
+      const f32 value = __uint_as_float(fragment.words[i]);
+      parts.high.words[i] = fragment.words[i] & ~0x1fffu;
+      parts.low.words[i] = round_to_tf32(__float_as_uint(value - __uint_as_float(parts.high.words[i])));
+    }
+    return parts;
+  }
+
+  // The matrix units truncate as they add, so the running sum is kept outside them.
+  AG_DEVICE static void multiply(f32* d, const Parts& a, const Parts& b, int half) {
+    f32 sum[4] = {};
+    mma(sum, a.low, b.high, half);
+    mma(sum, a.high, b.low, half);
+    mma(sum, a.high, b.high, half);
+    AG_UNROLL
+    for (int i = 0; i < 4; ++i) d[i] += sum[i];
+  }
+};
+
+}  // namespace anygemm::sm80

@@ -1,0 +1,117 @@
+// The Hopper pipeline. A block is persistent, and its warp groups specialise: the first only loads, running as
+// far ahead as the ring allows, and the others only multiply and store.
+//
+// Consumers either split each tile's rows between them, or (ping-pong) take whole tiles in turn, so that one's
+// epilogue runs under the other's multiply.
+#pragma once
+
+#include "../cuda/thread_loaders.hpp"
+#include "ring.hpp"
+#include "tma.hpp"
+#include "wgmma.hpp"
+
+namespace anygemm::sm90 {
+
+template <class Config, class LoaderA, class LoaderB, class Atom>
+struct Mainloop {
+  static constexpr int kStages = Config::kStages, kClusterSize = Config::kClusterM * Config::kClusterN;
+  static constexpr int kConsumers = Config::kItems / 128 - 1;
+  static constexpr bool kThreadsLoad = LoaderA::kUsesThreads || LoaderB::kUsesThreads;
+  using StageRing = Ring<kStages, kClusterSize>;
+
+  struct Shared {
+    typename LoaderA::Stage a[kStages];
+    typename LoaderB::Stage b[kStages];
+    typename StageRing::Barriers barriers;
+  };
+
+  template <class Params, class Scheduler, class Sink>
+  AG_DEVICE static void run(const Params& params, const Group& group, Shared& shared, Scheduler& scheduler,
+                            Sink& sink) {
+    const StageRing ring(shared.barriers);
+    if (group.item() == 0) {
+      if constexpr (!LoaderA::kUsesThreads) prefetch_map(params.a.map);
+      if constexpr (!LoaderB::kUsesThreads) prefetch_map(params.b.map);
+      ring.init(LoaderA::kArrivals + LoaderB::kArrivals, Config::kTileM / Config::kBlockM * 4);
+    }
+    group.barrier();
+    if constexpr (kClusterSize > 1) sync_cluster();
+    group.await_inputs();
+
+    const u32 warp = warp_index();
+    if (warp < 4) {
+      if constexpr (kConsumers > 1) warp_group_shrink_registers<Config::kProducerRegisters>();
+      if (kThreadsLoad || (warp == 0 && elect_one())) produce(params, shared, ring, scheduler, group.item());
+    } else {
+      if constexpr (kConsumers > 1) warp_group_grow_registers<Config::kConsumerRegisters>();
+      consume(shared, ring, scheduler, sink, warp / 4 - 1, warp % 4);
+    }
+  }
+
+ private:
+  template <class Params, class Scheduler>
+  AG_DEVICE static void produce(const Params& params, Shared& shared, StageRing ring, Scheduler& scheduler, u32 thread) {
+    for (; !scheduler.done(); scheduler.advance()) {
+      const auto tile = scheduler.tile();
+      AG_NO_UNROLL
+      for (i64 k = tile.k_begin; k < tile.k_end; k += Config::kTileK, ring.advance()) {
+        const Range slab{k, tile.depth_at(k, Config::kTileK)};
+        ring.await_free();
+        fill<LoaderA>(params.a, tile, tile.rows, slab, shared.a[ring.stage()], ring.full_barrier(), thread);
+        fill<LoaderB>(params.b, tile, tile.cols, slab, shared.b[ring.stage()], ring.full_barrier(), thread);
+      }
+    }
+    // Other blocks arrive at this one's barriers, and copies at its stages: it must not end before they have.
+    if constexpr (kClusterSize > 1 || kThreadsLoad) {
+      for (int stage = 0; stage < kStages; ++stage, ring.advance()) ring.await_free();
+    }
+  }
+
+  template <class Loader, class Operand, class Tile>
+  AG_DEVICE static void fill(const Operand& operand, const Tile& tile, Range rows, Range slab,
+                             typename Loader::Stage& stage, u32 barrier, u32 thread) {
+    if constexpr (Loader::kUsesThreads) {
+      Loader::load(operand, tile, rows, slab, stage, thread);
+      Loader::arrive(barrier);
+    } else if (!kThreadsLoad || thread == 0) {
+      Loader::load(operand, tile, rows, slab, stage, barrier);
+    }
+  }
+
+  template <class Scheduler, class Sink>
+  AG_DEVICE static void consume(Shared& shared, StageRing ring, Scheduler& scheduler, Sink& sink, u32 consumer, u32 warp) {
+    const u32 row = Config::kPingPong ? 0 : consumer * Config::kBlockM;
+    for (u32 turn = 0; !scheduler.done(); ++turn) {
+      const auto tile = scheduler.tile();
+      const u32 slabs = ceil_div<i64>(tile.k_end - tile.k_begin, Config::kTileK);
+      scheduler.advance();
+      if constexpr (Config::kPingPong) {
+        if (turn % 2 != consumer) {
+          ring.skip(slabs);
+          continue;
+        }
+        // A barrier tells only two phases apart, so the other consumer must have caught up with this cursor.
+        if (turn > 0) named_barrier_wait(1 + consumer, 256);
+      }
+
+      Atom atom;
+      u32 previous = 0;
+      AG_NO_UNROLL
+      for (u32 slab = 0; slab < slabs; ++slab, ring.advance()) {
+        ring.await_full();
+        if constexpr (kThreadsLoad) fence_async_proxy();
+        atom.multiply(shared.a[ring.stage()], shared.b[ring.stage()], row, slab == 0);
+        if (!Atom::kOverlapsSlabs || slab > 0) ring.warp_release(Atom::kOverlapsSlabs ? previous : ring.stage());
+        previous = ring.stage();
+      }
+      if (Config::kPingPong && !scheduler.done()) named_barrier_arrive(2 - consumer, 256);
+      atom.finish();
+      if (Atom::kOverlapsSlabs) ring.warp_release(previous);
+
+      drain_strips<Config, 64>(tile, sink, row + 16 * warp, 0, atom.acc);
+    }
+    sink.finish();
+  }
+};
+
+}  // namespace anygemm::sm90

@@ -1,0 +1,245 @@
+"""Candidates for the `sm90` mainloop: TMA, wgmma, and persistent warp groups that specialise."""
+
+import math
+from collections.abc import Iterator, Sequence
+
+from anygemm_builder.config import Config
+from anygemm_builder.dtypes import F32, F64, FP8
+from anygemm_builder.emitter import KernelParts
+from anygemm_builder.mainloop import (
+    Choice,
+    Refusal,
+    blocks_divide_tile,
+    one_of,
+    options,
+    split_options,
+    tile_constants,
+    tiling_of,
+    within_limits,
+)
+from anygemm_builder.params import Field, ceil_div, round_up
+from anygemm_builder.problem import Problem
+from anygemm_builder.target import Target
+from anygemm_builder.tensors import Matrix
+from anygemm_builder.tiling import slice_count
+
+from . import sm90_cost
+from .targets import capability_of
+from .tensor_cores import CP_ASYNC, REGISTERS, THREAD_LOADERS, TMA, TensorCoreMainloop, patch_columns
+from .tensor_map import tma_field, unreachable
+from .wgmma import wgmma_source
+
+COOPERATIVE, PINGPONG = "cooperative", "pingpong"
+_HEIGHTS = (64, 128, 192, 256)
+_WIDTHS = (16, 32, 48, 64, 80, 96, 112, 128, 144, 160, 176, 192, 208, 224, 240, 256)
+_BARRIER_BYTES = 1024
+_MAX_STAGES = 16
+
+
+def _consumers(config: Choice) -> int:
+    return 2 if config.schedule == PINGPONG else config.tile[0] // config.block[0]
+
+
+def _register_budget(consumers: int, loaders: tuple[str, str]) -> tuple[int, int]:
+    """For a thread of the producer and of each consumer. All of a block's share 512 between them."""
+    if consumers == 1:
+        return 255, 255
+    producer = 32 if loaders == (TMA, TMA) else 88
+    consumer = (65536 // (128 * (consumers + 1)) // 8 * 8 * (consumers + 1) - producer) // consumers // 8 * 8
+    return (40 if consumer == 232 else producer), consumer
+
+
+def _patch_bytes(config: Choice, problem: Problem) -> int:
+    """One staging buffer for each consumer warp."""
+    out = problem.outputs[0].dtype
+    return (
+        0
+        if config.store != TMA
+        else 4 * _consumers(config) * round_up(16 * patch_columns(config.tile[1], out) * out.size, 1024)
+    )
+
+
+class Sm90(TensorCoreMainloop):
+    name = "sm90"
+    atoms = ("wgmma",)
+    has_fp8 = True
+
+    def __init__(self) -> None:
+        self.rules = (
+            one_of("schedule", COOPERATIVE, PINGPONG),
+            one_of("store", TMA, "direct"),
+            one_of("loaders", TMA, CP_ASYNC, REGISTERS),
+            one_of("cluster", (1, 1), (2, 1), (1, 2), (2, 2)),
+            blocks_divide_tile,
+            self._shapes_suit_instructions,
+            self._fits_target,
+            self.cp_async_is_aligned,
+            self._tma_reaches,
+        )
+
+    def refuses(self, problem: Problem, target: Target) -> Refusal | None:
+        if capability_of(target) != 90:
+            return Refusal(f"wgmma exists only on SM90; {target.name} is {target.architecture}")
+        dtype = self.stage_type(problem, problem.a)
+        if dtype is F64 or (dtype is F32 and problem.precision == "tf32x3"):
+            return Refusal("wgmma has neither f64 nor tf32x3; the sm80 mainloop has both")
+        return self.refuses_types(problem)
+
+    def swaps(self, problem: Problem) -> Sequence[bool]:
+        # A tile is at least 64 rows high but may be 16 columns wide, so a short side does better as columns.
+        natural = not problem.outputs[0].row_major
+        return [natural, not natural] if (problem.n if natural else problem.m) <= 48 else [natural]
+
+    def along_k(self, problem: Problem, operand: Matrix) -> bool:
+        return operand.row_major or self.stage_type(problem, operand).size != 2  # only 16-bit stages can be read across
+
+    def _tma_obstacle(self, problem: Problem, operand: Matrix) -> str | None:
+        if operand.dtype is not self.stage_type(problem, operand):
+            return "it must be converted"
+        return unreachable(operand.lines(self.along_k(problem, operand)), problem.batch)
+
+    def gains_from_repack(self, problem: Problem, operand: Matrix) -> bool:
+        return self._tma_obstacle(problem, operand) is not None
+
+    def _shapes_suit_instructions(self, config: Choice, problem: Problem, target: Target) -> Refusal | None:
+        (rows, cols, slab), block = config.tile, config.block
+        depth = 128 // self.stage_type(problem, problem.a).size
+        if block[0] % 64 or cols % 16 or max(rows, cols, slab) > 256 or slab % (depth // 2):
+            return Refusal(f"a tile must be a multiple of 64x16x{depth // 2}, and at most 256 each way")
+        if block[1] != cols or (config.schedule == PINGPONG and block[0] != rows):
+            return Refusal("a warp group's block spans the tile's columns, and under pingpong its rows too")
+        return None if 2 <= config.stages <= 64 else Refusal("needs 2 to 64 stages")
+
+    def _fits_target(self, config: Choice, problem: Problem, target: Target) -> Refusal | None:
+        consumers = _consumers(config)
+        if refusal := within_limits(128 * (1 + consumers), self._shared_bytes(config, problem, 1), target):
+            return refusal
+        needed, limit = self._registers(config.block, problem), _register_budget(consumers, config.loaders)[1]
+        return Refusal(f"needs about {needed} registers in a thread; {limit} are available") if needed > limit else None
+
+    def _tma_reaches(self, config: Choice, problem: Problem, target: Target) -> Refusal | None:
+        for name, operand, loader in zip("AB", (problem.a, problem.b), config.loaders, strict=True):
+            if loader == TMA and (obstacle := self._tma_obstacle(problem, operand)):
+                return Refusal(f"TMA cannot load {name}: {obstacle}")
+        if config.cluster != (1, 1) and config.loaders != (TMA, TMA):
+            return Refusal("a cluster shares its loads by multicast, which only TMA can do")
+        if config.store == TMA and (obstacle := unreachable(problem.outputs[0], problem.batch)):
+            return Refusal(f"TMA cannot store the result: {obstacle}")
+        return None
+
+    def _registers(self, block: tuple[int, int], problem: Problem) -> int:
+        partial = block[1] // 2 if problem.a.dtype in FP8 and problem.b.dtype in FP8 else 0
+        return block[0] * block[1] // 128 + max(partial, min(40, 2 * problem.epilogue_work)) + 28
+
+    def _shared_bytes(self, config: Choice, problem: Problem, store_buffers: int) -> int:
+        stages = config.stages * self.stage_bytes(config.tile, problem)
+        return stages + _BARRIER_BYTES + store_buffers * _patch_bytes(config, problem)
+
+    def configs(self, problem: Problem, target: Target, request: Config) -> Iterator[Config]:
+        loaders = request.loaders or tuple(
+            self.thread_loader(problem, operand) if self._tma_obstacle(problem, operand) else TMA
+            for operand in (problem.a, problem.b)
+        )
+        storable = not unreachable(problem.outputs[0], problem.batch)
+        base = request.completed(atom="wgmma", loaders=loaders)
+        slab = 128 // self.stage_type(problem, problem.a).size
+        for tile in options(request.tile, self._tiles(problem, slab)):
+            down, across = ceil_div(problem.m, tile[0]), ceil_div(problem.n, tile[1])
+            tiles, stage_bytes = problem.count * down * across, self.stage_bytes(tile, problem)
+            clusters = [(1, 1)] + [(2, 1)] * (down > 1) + [(1, 2)] * (across > 1) if loaders == (TMA, TMA) else [(1, 1)]
+            schedules = [COOPERATIVE] + [PINGPONG] * (tiles > target.compute_units and tile[0] * tile[1] <= 128 * 208)
+            for split_k in split_options(request, problem.k, tile[2], tiles, target.compute_units):
+                store = request.store or (TMA if storable or slice_count(problem.k, tile[2], split_k) > 1 else "direct")
+                for schedule in options(request.schedule, schedules):
+                    height = tile[0] if schedule == PINGPONG else tile[0] // 2 if tile[0] % 128 == 0 else 64
+                    config = base.completed(
+                        tile=tile,
+                        block=request.block or (height, tile[1]),
+                        split_k=split_k,
+                        store=store,
+                        schedule=schedule,
+                    )
+                    room = target.shared_bytes - _BARRIER_BYTES - 4 * (3 if tile[0] == 192 else 2) * 2048
+                    stages = request.stages or max(2, min(_MAX_STAGES, room // stage_bytes))
+                    for cluster in options(request.cluster, clusters):
+                        yield config.completed(stages=stages, cluster=cluster)
+
+    @staticmethod
+    def _tiles(problem: Problem, slab: int) -> Iterator[tuple[int, int, int]]:
+        for rows in _HEIGHTS:
+            for cols in _WIDTHS:
+                if rows < problem.m + 64 and cols < problem.n + 16 and rows * cols <= 256 * 208:
+                    yield rows, cols, slab
+
+    def seconds(self, config: Choice, problem: Problem, target: Target) -> float:
+        access = self.access_bytes(problem, problem.a), self.access_bytes(problem, problem.b)
+        return sm90_cost.seconds(config, problem, target, self.stage_type(problem, problem.a).size, access)
+
+    def parts(self, config: Choice, problem: Problem, target: Target) -> KernelParts:
+        (cluster_m, cluster_n), consumers, out = config.cluster, _consumers(config), problem.outputs[0]
+        # A wave of tiles that is about square needs the least of A and B at once.
+        band = max(1, round(math.sqrt(target.compute_units * config.tile[1] / config.tile[0]) / cluster_m))
+        tiling = tiling_of(config, problem, band)
+        field_a, loader_a = self._loader(
+            "a", problem.a, config.loaders[0], config.tile[0], cluster_n, cluster_m, config, problem
+        )
+        field_b, loader_b = self._loader(
+            "b", problem.b, config.loaders[1], config.tile[1], cluster_m, 1, config, problem
+        )
+
+        patch = patch_columns(config.tile[1], out.dtype)
+        fields, sink = [field_a, field_b], "PatchSink<Config, Store<Params, Epilogue>>"
+        if config.store == TMA:
+            fields.append(tma_field("out0_map", out, problem.batch, (16, patch), slices=tiling.slices))
+            sink = "sm90::TmaStore<Config, Params, Epilogue>"
+        buffers = next(
+            count for count in (4, 2, 1) if self._shared_bytes(config, problem, count) <= target.shared_bytes
+        )
+
+        types = self.stage_type(problem, problem.a), self.stage_type(problem, problem.b)
+        atom = "PromotingAtom" if types[0] in FP8 else "WgmmaAtom"
+        producer_registers, consumer_registers = _register_budget(consumers, config.loaders)
+        return KernelParts(
+            headers=["sm90/mainloop.hpp"],
+            constants=tile_constants(config, problem)
+            | {
+                "kStages": config.stages,
+                "kPingPong": config.schedule == PINGPONG,
+                "kProducerRegisters": producer_registers,
+                "kConsumerRegisters": consumer_registers,
+                "kPatchN": patch,
+                "kStoreBuffers": buffers,
+            },
+            fields=fields,
+            definitions=wgmma_source(
+                config.tile[1], types, (self.along_k(problem, problem.a), self.along_k(problem, problem.b))
+            ),
+            mainloop=f"sm90::Mainloop<Config,\n    {loader_a},\n    {loader_b},\n    sm90::{atom}<Config, Wgmma>>",
+            tiling=tiling,
+            items=128 * (1 + consumers),
+            shared_bytes=self._shared_bytes(config, problem, buffers),
+            sink=sink,
+            run=2,
+            max_groups=max(target.compute_units, cluster_m * cluster_n),
+        )
+
+    def _loader(
+        self,
+        name: str,
+        operand: Matrix,
+        loader: str,
+        rows: int,
+        sharers: int,
+        spacing: int,
+        config: Choice,
+        problem: Problem,
+    ) -> tuple[Field, str]:
+        stage = self.stage_cpp(problem, operand, "kTileM" if name == "a" else "kTileN")
+        if loader != TMA:
+            return self.thread_operand(name, problem, operand, loader), f"{THREAD_LOADERS[loader]}<{stage}, 128>"
+        along_k, slab = self.along_k(problem, operand), config.tile[2]
+        lines, length = (rows, slab) if along_k else (slab, rows)
+        if along_k and sharers == 1:
+            lines = min(lines, operand.rows)
+        field = tma_field(name, operand.lines(along_k), problem.batch, (lines // sharers, length), multiplied=True)
+        return field, f"sm90::TmaLoader<{stage}, {sharers}, {spacing}>"

@@ -1,0 +1,81 @@
+"""What the `sm80` and `sm90` mainloops share: which types the matrix units take, and how stages are filled."""
+
+from anygemm_builder.dtypes import BF16, F16, F32, F64, FP8, I8, I32, U8, DType, promote
+from anygemm_builder.mainloop import Choice, Mainloop, Refusal
+from anygemm_builder.params import Field, operand_field, round_up
+from anygemm_builder.problem import Problem
+from anygemm_builder.target import Target
+from anygemm_builder.tensors import Matrix
+
+TMA, CP_ASYNC, REGISTERS = "tma", "cp_async", "registers"
+THREAD_LOADERS = {CP_ASYNC: "AsyncCopyLoader", REGISTERS: "RegisterLoader"}
+
+
+class TensorCoreMainloop(Mainloop):
+    has_fp8: bool
+
+    def stage_type(self, problem: Problem, operand: Matrix) -> DType:
+        """What an operand is multiplied as."""
+        pair = {problem.a.dtype, problem.b.dtype}
+        if pair <= {I8, U8}:
+            return operand.dtype
+        if pair <= set(FP8):
+            return operand.dtype if self.has_fp8 else BF16  # which holds both kinds exactly
+        return promote(problem.a.dtype, problem.b.dtype)
+
+    def along_k(self, problem: Problem, operand: Matrix) -> bool:
+        """Whether the lines of an operand's stage run along K."""
+        return operand.row_major
+
+    def refuses_types(self, problem: Problem) -> Refusal | None:
+        dtype = self.stage_type(problem, problem.a)
+        if dtype is F32 and problem.precision == "ieee":
+            return Refusal('matrix units round f32 to tf32; allow that with precision="tf32" or "tf32x3"')
+        if dtype not in (F16, BF16, F32, F64, *FP8) and not (dtype in (I8, U8) and problem.accumulator is I32):
+            return Refusal(
+                f"matrix units cannot multiply {problem.a.dtype} by {problem.b.dtype} into {problem.accumulator}"
+            )
+        return None
+
+    def access_bytes(self, problem: Problem, operand: Matrix) -> int:
+        """How much of a line can be copied as it is, in one aligned access."""
+        if operand.dtype is not self.stage_type(problem, operand):
+            return 0
+        return operand.lines(self.along_k(problem, operand)).access * operand.dtype.size
+
+    def preferred_layout(self, problem: Problem, operand: Matrix) -> tuple[DType, bool]:
+        dtype = self.stage_type(problem, operand)
+        return dtype, operand.row_major or dtype.size == 1 or self.along_k(problem, operand)
+
+    def gains_from_repack(self, problem: Problem, operand: Matrix) -> bool:
+        return (
+            self.access_bytes(problem, operand) < 16 or self.preferred_layout(problem, operand)[1] != operand.row_major
+        )
+
+    def thread_loader(self, problem: Problem, operand: Matrix) -> str:
+        return CP_ASYNC if self.access_bytes(problem, operand) >= 4 else REGISTERS
+
+    def cp_async_is_aligned(self, config: Choice, problem: Problem, target: Target) -> Refusal | None:
+        for name, operand, loader in zip("AB", (problem.a, problem.b), config.loaders, strict=True):
+            if loader == CP_ASYNC and self.access_bytes(problem, operand) < 4:
+                return Refusal(
+                    f"cp.async needs {name}'s lines contiguous, of the multiplied type, and aligned to 4 bytes"
+                )
+        return None
+
+    def stage_bytes(self, tile: tuple[int, int, int], problem: Problem) -> int:
+        size = self.stage_type(problem, problem.a).size
+        return sum(round_up(rows * tile[2] * size, 1024) for rows in tile[:2])
+
+    def stage_cpp(self, problem: Problem, operand: Matrix, rows: str) -> str:
+        along_k = str(self.along_k(problem, operand)).lower()
+        return f"OperandTile<{self.stage_type(problem, operand).cpp}, Config::{rows}, Config::kTileK, {along_k}>"
+
+    def thread_operand(self, name: str, problem: Problem, operand: Matrix, loader: str) -> Field:
+        along_k = self.along_k(problem, operand)
+        return operand_field(name, operand, along_k, operand.lines(along_k).access if loader == CP_ASYNC else 1)
+
+
+def patch_columns(block_n: int, out: DType) -> int:
+    """How much of a warp's strip goes through the epilogue at once: up to a 128-byte line of the output."""
+    return min(64, 128 // out.size, block_n & -block_n)

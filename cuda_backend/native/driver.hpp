@@ -1,0 +1,108 @@
+// The part of the CUDA driver's binary interface that is used here, found at run time.
+#pragma once
+
+#include <dlfcn.h>
+
+#include <cstdint>
+#include <new>
+#include <stdexcept>
+#include <string>
+
+namespace anygemm::driver {
+
+constexpr int kSuccess = 0, kOutOfMemory = 2, kNotReady = 600;
+constexpr int kMaxDynamicSharedBytes = 8;                                    // CUfunction_attribute
+constexpr int kComputeCapabilityMajor = 75, kMemoryPoolsSupported = 115;     // CUdevice_attribute
+constexpr int kClusterDimension = 4, kProgrammaticStreamSerialization = 6;  // CUlaunchAttributeID
+constexpr int kReleaseThreshold = 4;                                         // CUmemPool_attribute
+constexpr int kCaptureRelaxed = 2;                                           // CUstreamCaptureMode
+constexpr unsigned kEventDisableTiming = 2;
+
+struct LaunchAttribute {
+  int id;
+  alignas(8) unsigned value[16];
+};
+
+struct LaunchConfig {
+  unsigned grid[3], block[3], shared_bytes;
+  void* stream;
+  LaunchAttribute* attributes;
+  unsigned attribute_count;
+};
+
+struct PoolProperties {
+  int allocation_type = 1;  // pinned
+  int handle_types = 0;
+  int location_type = 1;  // a device
+  int device = 0;
+  uint64_t reserved[9] = {};
+};
+
+inline void* symbol(const char* name) {
+  static void* library = dlopen("libcuda.so.1", RTLD_NOW);
+  void* found = library ? dlsym(library, name) : nullptr;
+  if (!found) throw std::runtime_error(std::string("the NVIDIA driver lacks ") + name + "; install a newer one");
+  return found;
+}
+
+template <class... Args>
+class Function {
+ public:
+  explicit Function(const char* name) : name_(name), call_(reinterpret_cast<int (*)(Args...)>(symbol(name))) {}
+
+  int status(Args... args) const { return call_(args...); }
+
+  void operator()(Args... args) const { check(call_(args...)); }
+
+  void check(int status) const {
+    if (status == kSuccess) return;
+    if (status == kOutOfMemory) throw std::bad_alloc();
+    const char* text = nullptr;
+    reinterpret_cast<int (*)(int, const char**)>(symbol("cuGetErrorString"))(status, &text);
+    throw std::runtime_error(std::string(name_) + " failed: " + (text ? text : std::to_string(status)));
+  }
+
+ private:
+  const char* name_;
+  int (*call_)(Args...);
+};
+
+struct Api {
+  Function<unsigned> init{"cuInit"};
+  Function<int*, int> get_device{"cuDeviceGet"};
+  Function<int*, int, int> device_attribute{"cuDeviceGetAttribute"};
+  Function<void**, int> retain_context{"cuDevicePrimaryCtxRetain"};
+  Function<void**> current_context{"cuCtxGetCurrent"};
+  Function<void*> push_context{"cuCtxPushCurrent_v2"};
+  Function<void**> pop_context{"cuCtxPopCurrent_v2"};
+  Function<void**, const void*> load_module{"cuModuleLoadData"};
+  Function<void*> unload_module{"cuModuleUnload"};
+  Function<void**, void*, const char*> get_function{"cuModuleGetFunction"};
+  Function<void*, int, int> set_function_attribute{"cuFuncSetAttribute"};
+  Function<const LaunchConfig*, void*, const void**, void**> launch{"cuLaunchKernelEx"};
+  Function<void*, int, unsigned, uint64_t, const uint64_t*, const uint64_t*, const uint32_t*, const uint32_t*, int,
+           int, int, int>
+      encode_tensor_map{"cuTensorMapEncodeTiled"};
+  Function<void**, const PoolProperties*> create_pool{"cuMemPoolCreate"};
+  Function<void*, int, void*> set_pool_attribute{"cuMemPoolSetAttribute"};
+  Function<uint64_t*, size_t, void*, void*> allocate_async{"cuMemAllocFromPoolAsync"};
+  Function<uint64_t, void*> free_async{"cuMemFreeAsync"};
+  Function<uint64_t*, size_t> allocate{"cuMemAlloc_v2"};
+  Function<uint64_t> free{"cuMemFree_v2"};
+  Function<uint64_t, uint64_t, size_t, void*> copy_async{"cuMemcpyAsync"};
+  Function<void*> synchronize_stream{"cuStreamSynchronize"};
+  Function<void*, int*> is_capturing{"cuStreamIsCapturing"};
+  Function<int*> exchange_capture_mode{"cuThreadExchangeStreamCaptureMode"};
+  Function<void**, unsigned> create_event{"cuEventCreate"};
+  Function<void*, void*> record_event{"cuEventRecord"};
+  Function<void*> query_event{"cuEventQuery"};
+  Function<void*> synchronize_event{"cuEventSynchronize"};
+  Function<void*> destroy_event{"cuEventDestroy_v2"};
+};
+
+inline const Api& api() {
+  static const Api functions;
+  return functions;
+}
+
+}  // namespace anygemm::driver

@@ -1,0 +1,53 @@
+"""One matrix-multiply library for every device."""
+
+from anygemm_builder.config import Config
+from anygemm_builder.errors import (
+    ArgumentError,
+    ArgumentTypeError,
+    BackendError,
+    ConfigError,
+    EpilogueError,
+    Error,
+    OutOfMemoryError,
+    PlacementError,
+    ShapeError,
+)
+from anygemm_builder.target import Target
+from anygemm_builder.tensors import TensorSpec
+
+from . import epilogue
+from .array import Array
+from .backend import Device
+from .collective import CollectiveBuilder
+from .matmul import gemm
+from .memory import from_pointer, to_device
+from .plans import Plan, plan
+from .registry import devices, import_plugins
+
+__all__ = [
+    "ArgumentError",
+    "ArgumentTypeError",
+    "Array",
+    "BackendError",
+    "CollectiveBuilder",
+    "Config",
+    "ConfigError",
+    "Device",
+    "EpilogueError",
+    "Error",
+    "OutOfMemoryError",
+    "PlacementError",
+    "Plan",
+    "ShapeError",
+    "Target",
+    "TensorSpec",
+    "devices",
+    "epilogue",
+    "from_pointer",
+    "gemm",
+    "plan",
+    "to_device",
+]
+
+import_plugins()
+del import_plugins

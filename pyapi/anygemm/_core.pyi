@@ -1,0 +1,81 @@
+from collections.abc import Callable, Sequence
+from typing import Any
+
+class View:
+    """Where an array's elements are. Types are coded as `DType.code`, strides are in bytes."""
+
+    address: int
+    dtype: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    memory: tuple[int, int]
+    writable: bool
+    native: bool
+    owner: Any
+    alignment: int
+    def __init__(
+        self,
+        address: int,
+        dtype: int,
+        shape: Sequence[int],
+        strides: Sequence[int],
+        memory: tuple[int, int],
+        *,
+        writable: bool = True,
+        native: bool = True,
+        owner: object = None,
+    ) -> None: ...
+    @staticmethod
+    def from_dlpack(capsule: object) -> View: ...
+    def to_dlpack(self, versioned: bool, /) -> object: ...
+
+class Arguments:
+    """The arrays and scalars of one call: operands, then element-wise inputs, then outputs."""
+
+    key: bytes
+    aliased: bool
+    interleaved: bool
+    def __init__(self, objects: tuple[object, ...], operands: int, outputs: int, /) -> None: ...
+    def __len__(self) -> int: ...
+    def __getitem__(self, position: int, /) -> Any: ...
+    def __setitem__(self, position: int, value: object, /) -> None: ...
+    def view(self, position: int, /) -> View | None: ...
+
+class Device:
+    def __init__(self, library: str, token: int, /) -> None: ...
+    def require_usable(self) -> None: ...
+    def copy(self, stream: int, to: int, source: int, size: int, /) -> None: ...
+    def wait(self, stream: int, /) -> None: ...
+
+class Kernel:
+    def __init__(self, device: Device, image: bytes, shared_bytes: int, /) -> None: ...
+
+class Buffer:
+    """Device memory, released on the default stream when dropped."""
+
+    address: int
+    def __init__(self, device: Device, size: int, stream: int, /) -> None: ...
+
+class Event:
+    """The point that a stream had been filled to when this was made."""
+
+    def __init__(self, device: Device, stream: int, /) -> None: ...
+    def poll(self, block: bool, /) -> bool: ...
+
+class Slot:
+    def __init__(self, offset: int, argument: int, shift: int, scalar: int, recipe: bytes, /) -> None: ...
+
+class Launch:
+    def __init__(
+        self, kernel: Kernel, groups: int, items: int, cluster: int, params: bytes, slots: list[Slot], /
+    ) -> None: ...
+
+class Program:
+    def __init__(self, device: Device, launches: list[Launch], workspace_bytes: int, /) -> None: ...
+    def run(self, arguments: Arguments, stream: int, wait: bool, /) -> None: ...
+
+def set_describer(describe: Callable[[Any, int], View | complex], /) -> None: ...
+def add_numpy_dtype(dtype: object, code: int, /) -> None: ...
+def add_exchange_type(kind: type, guards: list[str], /) -> None: ...
+def begin_exit() -> None:
+    """From now on, destructors leave devices alone."""

@@ -1,0 +1,77 @@
+"""Compiled kernels on disk. Nothing here can fail a call: without the cache, kernels are compiled again.
+
+An entry is the SHA-256 of an image followed by the image, because loading a damaged one can crash a driver.
+"""
+
+import contextlib
+import hashlib
+import os
+import tempfile
+from pathlib import Path
+
+MAX_BYTES = 512 * 2**20
+_SUFFIX = ".kernel"
+
+
+def directory() -> Path:
+    if chosen := os.environ.get("ANYGEMM_CACHE_DIR"):
+        return Path(chosen)
+    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "anygemm"
+
+
+def read(key: str) -> bytes | None:
+    path = directory() / (key + _SUFFIX)
+    try:
+        with path.open("rb") as file:
+            status, stored = os.fstat(file.fileno()), file.read()
+    except OSError:
+        return None
+    # An entry is code that this process will run, so nobody else may have written it.
+    trusted = status.st_uid == os.geteuid() and not status.st_mode & 0o022
+    if not trusted or hashlib.sha256(stored[32:]).digest() != stored[:32]:
+        return None
+    with contextlib.suppress(OSError):
+        os.utime(path)
+    return stored[32:]
+
+
+def write(key: str, image: bytes) -> None:
+    with contextlib.suppress(OSError):
+        directory().mkdir(mode=0o700, parents=True, exist_ok=True)
+        replace_file(directory() / (key + _SUFFIX), hashlib.sha256(image).digest() + image, _SUFFIX)
+        _evict()
+
+
+def replace_file(path: Path, contents: bytes, suffix: str = "") -> None:
+    """Readers see the old file or the new one, even if this process is killed half-way."""
+    handle, temporary = tempfile.mkstemp(dir=path.parent, prefix="partial-", suffix=suffix)
+    try:
+        with os.fdopen(handle, "wb") as file:
+            file.write(contents)
+        os.replace(temporary, path)
+    finally:
+        Path(temporary).unlink(missing_ok=True)
+
+
+def entries() -> dict[Path, os.stat_result]:
+    found = {}
+    for path in directory().glob("*" + _SUFFIX):
+        with contextlib.suppress(OSError):
+            found[path] = path.stat()
+    return found
+
+
+def _evict() -> None:
+    total = 0
+    for path, status in sorted(entries().items(), key=lambda entry: -entry[1].st_mtime):
+        total += status.st_size
+        if total > MAX_BYTES:
+            path.unlink(missing_ok=True)
+
+
+def clear() -> int:
+    """Removes every entry, and nothing else in the folder. Returns how many there were."""
+    found = entries()
+    for path in found:
+        path.unlink(missing_ok=True)
+    return len(found)

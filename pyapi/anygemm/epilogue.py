@@ -1,0 +1,157 @@
+"""The vocabulary of epilogues: Python functions that are fused into the kernel that multiplies.
+
+    def gates(acc, split):
+        return ep.where(ep.col < split, ep.sigmoid(acc), ep.tanh(acc))
+
+Every function here also takes NumPy arrays, and `evaluate` runs a whole epilogue on them.
+"""
+
+import builtins
+from collections.abc import Callable, Sequence
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+
+from anygemm_builder import expression
+from anygemm_builder.dtypes import as_dtype
+from anygemm_builder.errors import EpilogueError
+from anygemm_builder.evaluation import compute, evaluate_expression
+from anygemm_builder.expression import MAX_SIZE, Expr
+
+__all__ = [
+    "MAX_SIZE", "abs", "batch", "cast", "clip", "col", "erf", "evaluate", "exp", "gelu", "gelu_tanh", "leaky_relu", "log",
+    "maximum", "minimum", "regions", "relu", "row", "sigmoid", "silu", "sqrt", "tanh", "where",
+]  # fmt: skip
+
+row = Expr("row")
+"""An element's row of `a`."""
+col = Expr("col")
+"""An element's column of `b`."""
+batch = Expr("batch")
+"""Which matrix of the batch an element is in, counted over all batch axes in row-major order."""
+
+
+def _apply(op: str, *args: Any, detail: Any = None) -> Any:
+    if expression.steps_left.get() is not None or any(isinstance(arg, Expr) for arg in args):
+        return Expr(op, *args, detail=detail)
+    return compute(op, *args, detail=detail)
+
+
+def where(condition: Any, then: Any, otherwise: Any) -> Any:
+    """If the condition does not depend on the accumulator, a costly side is computed only where it is chosen."""
+    return _apply("where", condition, then, otherwise)
+
+
+def minimum(x: Any, y: Any) -> Any:
+    return _apply("minimum", x, y)
+
+
+def maximum(x: Any, y: Any) -> Any:
+    return _apply("maximum", x, y)
+
+
+def clip(x: Any, min: Any = None, max: Any = None) -> Any:
+    x = x if min is None else maximum(x, min)
+    return x if max is None else minimum(x, max)
+
+
+def abs(x: Any) -> Any:
+    return builtins.abs(x)
+
+
+def exp(x: Any) -> Any:
+    return _apply("exp", x)
+
+
+def log(x: Any) -> Any:
+    return _apply("log", x)
+
+
+def sqrt(x: Any) -> Any:
+    return _apply("sqrt", x)
+
+
+def erf(x: Any) -> Any:
+    return _apply("erf", x)
+
+
+def cast(x: Any, dtype: object) -> Any:
+    """Converts as a store does: to the nearest value, and for integers saturating, with NaN as 0."""
+    return _apply("cast", x, detail=as_dtype(dtype))
+
+
+def relu(x: Any) -> Any:
+    return where(x < 0, 0, x)
+
+
+def leaky_relu(x: Any, negative_slope: Any = 0.01) -> Any:
+    return where(x < 0, x * negative_slope, x)
+
+
+def gelu(x: Any) -> Any:
+    """The exact form, with erf."""
+    return _apply("gelu", x)
+
+
+def gelu_tanh(x: Any) -> Any:
+    return _apply("gelu_tanh", x)
+
+
+def silu(x: Any) -> Any:
+    return _apply("silu", x)
+
+
+def sigmoid(x: Any) -> Any:
+    return _apply("sigmoid", x)
+
+
+def tanh(x: Any) -> Any:
+    return _apply("tanh", x)
+
+
+ACTIVATIONS: dict[str, Callable[..., Any]] = {
+    function.__name__: function for function in (relu, leaky_relu, gelu, gelu_tanh, silu, sigmoid, tanh)
+}
+
+
+def regions(
+    x: Any, boundaries: Sequence[Any], functions: Sequence[Callable[[Any], Any] | str | None], axis: int = -1
+) -> Any:
+    """Applies one function to each region along an axis of the result.
+
+    Region i runs from `boundaries[i - 1]` up to, but not including, `boundaries[i]`. A boundary may be a number or
+    an epilogue input. A function may be the name of an activation, or None to leave its region as it is.
+    """
+    if isinstance(boundaries, Expr) or not hasattr(boundaries, "__len__"):
+        raise EpilogueError("regions takes a list of boundaries, as in regions(acc, [split], [sigmoid, tanh])")
+    if len(functions) != len(boundaries) + 1:
+        raise EpilogueError(
+            f"{len(boundaries)} boundaries make {len(boundaries) + 1} regions, but there are {len(functions)} functions"
+        )
+    known = [boundary for boundary in boundaries if not isinstance(boundary, Expr) and np.ndim(boundary) == 0]
+    if any(low > high for low, high in pairwise([0, *known])):
+        raise EpilogueError(f"the boundaries of regions must rise from 0, but they are {known}")
+
+    def value(function: Callable[[Any], Any] | str | None) -> Any:
+        if isinstance(function, str) and function not in ACTIVATIONS:
+            raise EpilogueError(f"there is no activation named {function!r}; there are {', '.join(ACTIVATIONS)}")
+        return x if function is None else (ACTIVATIONS[function] if isinstance(function, str) else function)(x)
+
+    index = Expr("axis", detail=axis)
+    result = value(functions[-1])
+    for boundary, function in zip(reversed(boundaries), reversed(functions[:-1]), strict=True):
+        result = where(index < boundary, value(function), result)
+    eager = isinstance(x, np.ndarray) and isinstance(result, Expr)
+    return evaluate_expression(result, x.shape) if eager else result
+
+
+def evaluate(function: Callable[..., Any] | str, acc: Any, /, **inputs: Any) -> Any:
+    """What an epilogue gives for the accumulators `acc`, computed by NumPy in their precision."""
+    acc = np.asarray(acc)
+    result = (ACTIVATIONS[function] if isinstance(function, str) else function)(acc, **inputs)
+
+    def finish(value: Any) -> Any:
+        return evaluate_expression(expression.as_expr(value), acc.shape)
+
+    return tuple(map(finish, result)) if isinstance(result, tuple | list) else finish(result)

@@ -1,0 +1,70 @@
+"""Reads the fusion keywords that the operations share: `epilogue`, `epilogue_inputs`, `out` and `out_dtype`."""
+
+from collections.abc import Callable, Mapping
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from anygemm_builder.errors import ArgumentError, ArgumentTypeError, EpilogueError
+from anygemm_builder.tracing import SignatureMismatch, Trace, trace
+
+from .epilogue import ACTIVATIONS
+
+Epilogue = str | Callable[..., Any] | None
+
+
+@cache
+def _named(name: str) -> Trace:
+    return trace(ACTIVATIONS[name], ())
+
+
+def traced(epilogue: Epilogue, inputs: Mapping[str, object] | None, shape: Callable[[], object]) -> Trace | None:
+    """A function is traced on every call, because the variables that it captured may have changed."""
+    if inputs is None:
+        inputs = {}
+    elif not isinstance(inputs, Mapping) or not all(isinstance(name, str) for name in inputs):
+        raise ArgumentTypeError(
+            "epilogue_inputs must be a dict from the function's parameter names to arrays or numbers"
+        )
+    if isinstance(epilogue, str):
+        if epilogue not in ACTIVATIONS:
+            raise ArgumentError(
+                f"there is no epilogue named {epilogue!r}; pass a function, or one of {', '.join(ACTIVATIONS)}"
+            )
+        if not inputs:
+            return _named(epilogue)
+        epilogue = ACTIVATIONS[epilogue]
+    elif epilogue is None and not inputs:
+        return None
+    elif epilogue is not None and not callable(epilogue):
+        raise ArgumentTypeError(f"epilogue must be a name or a function, not {type(epilogue).__name__}")
+    try:
+        if epilogue is None:
+            raise SignatureMismatch("there is no epilogue to take epilogue_inputs")
+        return trace(epilogue, tuple(inputs))
+    except SignatureMismatch as mismatch:
+        given = ", ".join(f"{name!r} of shape {shape_of(value)}" for name, value in inputs.items()) or "nothing"
+        raise EpilogueError(f"{mismatch}. The result has shape {shape()}, and epilogue_inputs holds {given}") from None
+
+
+def shape_of(array: Any) -> tuple[int, ...]:
+    return tuple(array.shape) if hasattr(array, "shape") else np.shape(array)
+
+
+def per_output(name: str, value: Any, epilogue: Trace | None) -> tuple[Any, ...]:
+    """`out` or `out_dtype`, with one entry for each value that the epilogue returns."""
+    if epilogue is None or not epilogue.returns_tuple:
+        if isinstance(value, tuple):
+            raise EpilogueError(
+                f"{name} is a tuple, but there is one result; only an epilogue that returns a tuple has more"
+            )
+        return (value,)
+    count = len(epilogue.outputs)
+    if not isinstance(value, tuple | list) and (value is None or name == "out_dtype"):
+        return (value,) * count
+    if not isinstance(value, tuple | list) or len(value) != count:
+        raise EpilogueError(
+            f"the epilogue returns {count} values, so {name} must be a tuple of {count}; an entry may be None"
+        )
+    return tuple(value)

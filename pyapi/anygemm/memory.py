@@ -1,0 +1,50 @@
+"""`to_device` and `from_pointer`."""
+
+import math
+import numbers
+from collections.abc import Iterable
+
+from anygemm_builder.errors import ArgumentError, Error
+from anygemm_builder.tensors import TensorSpec
+
+from . import _core, transfer
+from .array import Array
+from .backend import HOST, Stream
+from .libraries import NUMPY, library_of
+from .placement import DeviceLike, device_holding, device_named
+
+
+def to_device(array: object, device: DeviceLike) -> Array:
+    """Copies any supported array to a device, keeping the order of its axes in memory. Returns when that is done."""
+    destination = device_named(device)
+    try:
+        library = library_of(array)
+        view = library.view(array)
+    except Error as error:
+        raise type(error)(f"array cannot be used: {error}") from None
+    if view.memory != HOST:
+        source = device_holding(view.memory, "array")
+        stream = library.current_stream(array, source)
+        library.acquire(array, source, stream, chosen=False)
+        view = NUMPY.view(transfer.to_numpy(view, source, stream))
+    return Array(transfer.upload(view, destination, Stream()), destination)
+
+
+def from_pointer(
+    address: int,
+    shape: Iterable[int] | int,
+    dtype: object,
+    *,
+    byte_strides: Iterable[int] | None = None,
+    device: DeviceLike,
+    owner: object = None,
+) -> Array:
+    """An array over memory that `device` can reach. Nothing is copied; `owner` lives as long as the array does."""
+    spec, holder = TensorSpec(shape, dtype, byte_strides=byte_strides), device_named(device)
+    if not isinstance(address, numbers.Integral) or not (math.prod(spec.shape) > 0) <= address < 2**64:
+        raise ArgumentError(f"address must be a non-null pointer, given as an integer, not {address!r}")
+    if address % spec.dtype.size:
+        raise ArgumentError(f"address {address:#x} must be a multiple of {spec.dtype}'s {spec.dtype.size} bytes")
+    return Array(
+        _core.View(int(address), spec.dtype.code, spec.shape, spec.byte_strides, holder.memory, owner=owner), holder
+    )

@@ -1,0 +1,92 @@
+"""Finds the installed back ends, their devices and their named targets."""
+
+import contextlib
+import importlib
+from dataclasses import dataclass
+from functools import cache
+from importlib.metadata import EntryPoint, entry_points
+
+from anygemm_builder.errors import ArgumentTypeError, BackendError, PlacementError
+from anygemm_builder.target import Target
+
+from .backend import Backend, Device
+
+
+@dataclass(frozen=True)
+class Status:
+    """A back end's devices, or why it has none."""
+
+    devices: tuple[Device, ...] = ()
+    problem: str | None = None
+
+
+@cache
+def _entry_points() -> dict[str, EntryPoint]:
+    return {point.name: point for point in sorted(entry_points(group="anygemm.backends"), key=lambda point: point.name)}
+
+
+def import_plugins() -> None:
+    """Lets each back end set up the process before any library queries a device. A failure shows in `status`."""
+    for point in _entry_points().values():
+        with contextlib.suppress(Exception):
+            importlib.import_module(point.module.partition(".")[0])
+
+
+def names() -> list[str]:
+    return list(_entry_points())
+
+
+@cache
+def _load(name: str) -> Backend | str:
+    try:
+        backend: Backend = _entry_points()[name].load()()
+    except Exception as error:  # one broken plug-in must not take the others with it
+        return f"its plug-in failed to load: {type(error).__name__}: {error}"
+    return backend
+
+
+def backend_named(name: str) -> Backend:
+    if not isinstance(name, str) or name not in _entry_points():
+        raise PlacementError(f"there is no back end {name!r}; installed are {', '.join(map(repr, names()))}")
+    loaded = _load(name)
+    if isinstance(loaded, str):
+        raise BackendError(f"the {name} back end is unavailable: {loaded}")
+    return loaded
+
+
+def backends() -> list[Backend]:
+    return [loaded for loaded in map(_load, names()) if not isinstance(loaded, str)]
+
+
+_statuses: dict[str, Status] = {}
+
+
+def status(name: str) -> Status:
+    if name not in _statuses:
+        loaded = _load(name)
+        try:
+            found = Status(problem=loaded) if isinstance(loaded, str) else Status(tuple(loaded.find_devices()))
+        except Exception as error:
+            found = Status(problem=str(error) if isinstance(error, BackendError) else repr(error))
+        _statuses.setdefault(name, found)  # of threads that race, all use the first one's devices
+    return _statuses[name]
+
+
+def devices(backend: str | None = None) -> list[Device]:
+    """The devices of one back end, or of all. `anygemm devices` says why a back end has none."""
+    if backend in (None, "auto"):
+        return [device for name in names() for device in status(name).devices]
+    if backend not in names():
+        backend_named(backend)
+    return list(status(backend).devices)
+
+
+def target_named(target: Target | str) -> Target:
+    if isinstance(target, Target):
+        return target
+    if not isinstance(target, str):
+        raise ArgumentTypeError(f"target must be a name or an anygemm.Target, not {type(target).__name__}")
+    known = {name: each for backend in backends() for name, each in backend.targets().items()}
+    if (found := known.get(target.replace("sm_", "sm"))) is None:
+        raise PlacementError(f"there is no target {target!r}; the named ones are {', '.join(known)}")
+    return found

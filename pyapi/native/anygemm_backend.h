@@ -1,0 +1,99 @@
+/* The native half of a back end: a shared library that exports `anygemm_backend`.
+ *
+ * Any thread may call any entry, without Python's global lock. A null `stream` is the device's default
+ * stream, and work on one stream runs in the order it was given.
+ */
+#ifndef ANYGEMM_BACKEND_H_
+#define ANYGEMM_BACKEND_H_
+
+#include <stddef.h>
+#include <stdint.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+#define ANYGEMM_BACKEND_VERSION 1
+#define ANYGEMM_EXPORT __attribute__((visibility("default")))
+
+typedef enum { ANYGEMM_OK, ANYGEMM_FAILED, ANYGEMM_OUT_OF_MEMORY } AnygemmStatus;
+
+typedef struct {
+  uint64_t groups;  /* work-groups, in one dimension */
+  uint32_t items;   /* work-items in each */
+  uint32_t cluster; /* consecutive groups that must run together; 1 for portable kernels */
+} AnygemmGrid;
+
+typedef struct {
+  uint32_t version;
+
+  /* Why this thread's last call failed. */
+  const char* (*error)(void);
+
+  /* `token` is what the back end's Python half put in Device.token. A device is never closed. */
+  AnygemmStatus (*open)(uintptr_t token, void** device);
+
+  /* `image` is what the Python half compiled. Each work-group gets `shared_bytes` of memory. */
+  AnygemmStatus (*load)(void* device, const void* image, size_t size, uint32_t shared_bytes, void** kernel);
+  /* Launches of the kernel may still be queued. */
+  void (*unload)(void* device, void* kernel);
+
+  /* Fills an opaque parameter, such as a tensor map, for the array at `address`. May be null. */
+  AnygemmStatus (*prepare)(void* device, const void* recipe, uint64_t address, void* slot);
+  /* Queues a kernel. `params` may be reused as soon as this returns. */
+  AnygemmStatus (*launch)(void* device, void* stream, void* kernel, const AnygemmGrid* grid,
+                          const void* params, size_t size);
+
+  /* Memory aligned to 256 bytes. Both take effect in stream order. */
+  AnygemmStatus (*allocate)(void* device, void* stream, size_t size, uint64_t* address);
+  AnygemmStatus (*release)(void* device, void* stream, uint64_t address);
+  /* Between host and device memory, in stream order; complete on return. */
+  AnygemmStatus (*copy)(void* device, void* stream, uint64_t to, uint64_t from, size_t size);
+
+  /* Blocks until the stream is idle. */
+  AnygemmStatus (*wait)(void* device, void* stream);
+  /* An event behind the work queued so far; null if there is nothing that could be waited for. */
+  AnygemmStatus (*mark)(void* device, void* stream, void** event);
+  /* Says whether the event has been reached, after waiting for that if `block`. */
+  AnygemmStatus (*poll)(void* device, void* event, int block, int* reached);
+  void (*forget)(void* device, void* event);
+} AnygemmBackend;
+
+ANYGEMM_EXPORT const AnygemmBackend* anygemm_backend(void);
+
+#ifdef __cplusplus
+}
+
+#include <new>
+#include <stdexcept>
+#include <string>
+
+/* For back ends written in C++: Entry<function>::call turns the function's exceptions into a status. */
+namespace anygemm {
+
+inline thread_local std::string last_error;
+inline const char* error_text() { return last_error.c_str(); }
+
+template <auto kFunction>
+struct Entry;
+
+template <class... Args, void (*kFunction)(Args...)>
+struct Entry<kFunction> {
+  static AnygemmStatus call(Args... args) noexcept {
+    try {
+      kFunction(args...);
+      return ANYGEMM_OK;
+    } catch (const std::bad_alloc&) {
+      last_error = "out of memory";
+      return ANYGEMM_OUT_OF_MEMORY;
+    } catch (const std::exception& error) {
+      last_error = error.what();
+      return ANYGEMM_FAILED;
+    }
+  }
+};
+
+}  // namespace anygemm
+#endif
+
+#endif

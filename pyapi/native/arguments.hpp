@@ -1,0 +1,174 @@
+// The arrays and scalars of one call, read without returning to Python in the common cases.
+#pragma once
+
+#include <pybind11/numpy.h>
+#include <pybind11/pybind11.h>
+
+#include <string>
+#include <vector>
+
+#include "view.hpp"
+
+namespace anygemm {
+
+// What the Python half has taught this module about array types.
+struct Importers {
+  struct Exchange {
+    py::object type;
+    const dlpack::ExchangeApi* api;
+    std::vector<py::str> guards;  // attributes or methods; if one is true, Python must look at the array
+  };
+
+  py::dict numpy_dtypes;  // numpy.dtype -> View::dtype
+  std::vector<Exchange> exchanges;
+  py::object describe;  // (object, position) -> View or scalar, for everything else
+
+  static Importers& get() {
+    static auto* importers = new Importers;  // never destroyed: that would need a live interpreter
+    return *importers;
+  }
+
+  void add_exchange(const py::object& type, std::vector<py::str> guards) {
+    const py::object capsule = py::getattr(type, "__dlpack_c_exchange_api__", py::none());
+    if (!PyCapsule_IsValid(capsule.ptr(), dlpack::ExchangeApi::kName)) return;
+    const auto* api = py::capsule(capsule).get_pointer<dlpack::ExchangeApi>();
+    if (api->major == 1 && api->borrow) exchanges.push_back({type, api, std::move(guards)});
+  }
+
+  bool from_numpy(py::handle object, View& view) const {
+    using Api = py::detail::npy_api;
+    if (Py_TYPE(object.ptr()) != Api::get().PyArray_Type_) return false;
+    const auto array = py::reinterpret_borrow<py::array>(object);
+    PyObject* code = PyDict_GetItem(numpy_dtypes.ptr(), array.dtype().ptr());
+    if (!code || !(array.flags() & Api::NPY_ARRAY_ALIGNED_)) return false;
+    view.address = reinterpret_cast<uint64_t>(array.data());
+    view.dtype = PyLong_AsLong(code);
+    view.shape.assign(array.shape(), array.shape() + array.ndim());
+    view.strides.assign(array.strides(), array.strides() + array.ndim());
+    view.writable = array.writeable();
+    view.owner = array;
+    view.normalise();
+    // NumPy asks less of complex numbers than kernels do.
+    uint64_t bits = view.address;
+    for (int64_t stride : view.strides) bits |= stride;
+    return bits % view.item_size() == 0;
+  }
+
+  bool from_exchange(py::handle object, View& view) const {
+    for (const Exchange& exchange : exchanges) {
+      if (!py::type::handle_of(object).is(exchange.type)) continue;
+      for (const py::str& name : exchange.guards) {
+        const py::object guard = object.attr(name);
+        if ((PyBool_Check(guard.ptr()) ? guard : guard()).ptr() != Py_False) return false;
+      }
+      dlpack::Tensor tensor;
+      if (exchange.api->borrow(object.ptr(), &tensor) != 0) {
+        PyErr_Clear();  // Python will find a better message
+        return false;
+      }
+      view = view_of(tensor, object);
+      return true;
+    }
+    return false;
+  }
+};
+
+struct Argument {
+  enum Kind : char { kAbsent, kBool, kInt, kFloat, kComplex, kArray };
+
+  py::object object;  // as the caller gave it, but a scalar is always one of Python's own
+  Kind kind;
+  View view;
+
+  Argument(py::handle given, size_t position)
+      : object(py::reinterpret_borrow<py::object>(given)), kind(kind_of(given)) {
+    if (kind != kArray) return;
+    const Importers& importers = Importers::get();
+    if (importers.from_numpy(given, view) || importers.from_exchange(given, view)) return;
+    const py::object described = importers.describe(given, position);
+    kind = kind_of(described);
+    if (kind == kArray) {
+      view = described.cast<const View&>();
+    } else {
+      object = described;
+    }
+  }
+
+  static Kind kind_of(py::handle object) {
+    PyObject* raw = object.ptr();
+    if (raw == Py_None) return kAbsent;
+    if (PyBool_Check(raw)) return kBool;
+    if (PyLong_Check(raw)) return kInt;
+    if (PyFloat_CheckExact(raw)) return kFloat;
+    return PyComplex_CheckExact(raw) ? kComplex : kArray;
+  }
+};
+
+// In order: the operands of the product, the inputs that are read element for element, and the outputs.
+class Arguments {
+ public:
+  Arguments(const py::tuple& objects, size_t operands, size_t outputs)
+      : operands_(operands), first_output_(objects.size() - outputs) {
+    items_.reserve(objects.size());
+    for (py::handle object : objects) items_.emplace_back(object, items_.size());
+  }
+
+  size_t size() const { return items_.size(); }
+  const Argument& operator[](size_t position) const { return items_.at(position); }
+  void replace(size_t position, py::handle object) { items_.at(position) = Argument(object, position); }
+
+  // Might writing an output change an input before it is read? Reading and then writing one element is safe.
+  bool aliased() const {
+    return any_output([&](const View& output, size_t, size_t other) {
+      return other < first_output_ && output.may_overlap(items_[other].view) &&
+             (other < operands_ || !output.same_elements(items_[other].view));
+    });
+  }
+
+  // Do the address ranges of two outputs meet?
+  bool interleaved() const {
+    return any_output([&](const View& output, size_t position, size_t other) {
+      return other > position && output.may_overlap(items_[other].view);
+    });
+  }
+
+  // Everything that the choice of kernels can depend on. Calls with equal keys run the same program.
+  py::bytes key() const {
+    std::string key;
+    key.reserve(256);
+    const auto add = [&](auto value) { key.append(reinterpret_cast<const char*>(&value), sizeof value); };
+    for (const Argument& item : items_) {
+      add(item.kind);
+      if (item.kind != Argument::kArray) continue;
+      const View& view = item.view;
+      add(Py_TYPE(item.object.ptr()));
+      add(view.dtype);
+      add(view.memory.first);
+      add(view.memory.second);
+      add(static_cast<uint16_t>(view.shape.size() << 8 | view.alignment() << 2 | view.writable << 1 | view.native));
+      for (int64_t extent : view.shape) add(extent);
+      for (int64_t stride : view.strides) add(stride);
+    }
+    add(aliased());
+    add(interleaved());
+    return py::bytes(key);
+  }
+
+ private:
+  template <class Test>
+  bool any_output(Test test) const {
+    for (size_t position = first_output_; position < size(); ++position) {
+      if (items_[position].kind != Argument::kArray) continue;
+      const View& output = items_[position].view;
+      for (size_t other = 0; other < size(); ++other) {
+        if (items_[other].kind == Argument::kArray && test(output, position, other)) return true;
+      }
+    }
+    return false;
+  }
+
+  std::vector<Argument> items_;
+  size_t operands_, first_output_;
+};
+
+}  // namespace anygemm

@@ -1,0 +1,125 @@
+// A back end's function table, and the things it hands out, with C++ lifetimes and exceptions.
+#pragma once
+
+#include <dlfcn.h>
+#include <pthread.h>
+
+#include <atomic>
+#include <memory>
+#include <stdexcept>
+#include <string>
+
+#include "anygemm_backend.h"
+
+namespace anygemm {
+
+struct BackendError : std::runtime_error {
+  using runtime_error::runtime_error;
+};
+struct OutOfMemory : std::runtime_error {
+  using runtime_error::runtime_error;
+};
+
+// Device runtimes survive neither a fork nor their own static destructors.
+inline std::atomic<int> process_generation{0};
+inline std::atomic<bool> exiting{false};
+
+class Device {
+ public:
+  Device(const std::string& library, uintptr_t token) {
+    void* opened = dlopen(library.c_str(), RTLD_NOW | RTLD_LOCAL);
+    void* entry = opened ? dlsym(opened, "anygemm_backend") : nullptr;
+    if (!entry) throw BackendError(dlerror());
+    table_ = reinterpret_cast<decltype(&anygemm_backend)>(entry)();
+    if (table_->version != ANYGEMM_BACKEND_VERSION) {
+      throw BackendError(library + " has version " + std::to_string(table_->version) +
+                         " of the back-end interface; rebuild it for version " +
+                         std::to_string(ANYGEMM_BACKEND_VERSION));
+    }
+    check(table_->open(token, &handle_));
+  }
+
+  void require_usable() const {
+    if (!usable()) {
+      throw BackendError(
+          "this device was opened before the process forked, and its runtime does not survive a fork; "
+          "start worker processes with the 'spawn' or 'forkserver' method");
+    }
+  }
+
+  template <class Function, class... Args>
+  void call(Function AnygemmBackend::* entry, Args... args) const {
+    require_usable();
+    check((table_->*entry)(handle_, args...));
+  }
+
+  // For destructors, which can report nothing.
+  template <class Function, class... Args>
+  void dispose(Function AnygemmBackend::* entry, Args... args) const noexcept {
+    if (usable() && !exiting) (table_->*entry)(handle_, args...);
+  }
+
+  bool usable() const { return generation_ == process_generation; }
+
+ private:
+  void check(AnygemmStatus status) const {
+    if (status == ANYGEMM_OUT_OF_MEMORY) throw OutOfMemory("the device is out of memory; free some arrays");
+    if (status != ANYGEMM_OK) throw BackendError(table_->error());
+  }
+
+  const AnygemmBackend* table_;
+  void* handle_ = nullptr;
+  int generation_ = process_generation;
+};
+
+using DevicePtr = std::shared_ptr<Device>;
+
+inline void* as_stream(uintptr_t handle) { return reinterpret_cast<void*>(handle); }
+
+struct Resource {
+  explicit Resource(DevicePtr owner) : device(std::move(owner)) {}
+  Resource(const Resource&) = delete;
+  const DevicePtr device;
+};
+
+struct Kernel : Resource {
+  Kernel(DevicePtr owner, const std::string& image, uint32_t shared_bytes) : Resource(std::move(owner)) {
+    device->call(&AnygemmBackend::load, image.data(), image.size(), shared_bytes, &handle);
+  }
+  ~Kernel() { device->dispose(&AnygemmBackend::unload, handle); }
+  void* handle = nullptr;
+};
+
+// Device memory, usable in the order of `stream` and released in the order of `release_stream`.
+struct Buffer : Resource {
+  Buffer(DevicePtr owner, size_t size, uintptr_t stream, uintptr_t release_stream)
+      : Resource(std::move(owner)), release_stream_(release_stream) {
+    if (size) device->call(&AnygemmBackend::allocate, as_stream(stream), size, &address);
+  }
+  ~Buffer() {
+    if (address) device->dispose(&AnygemmBackend::release, as_stream(release_stream_), address);
+  }
+  uint64_t address = 0;
+
+ private:
+  uintptr_t release_stream_;
+};
+
+struct Event : Resource {
+  Event(DevicePtr owner, uintptr_t stream) : Resource(std::move(owner)) {
+    device->call(&AnygemmBackend::mark, as_stream(stream), &handle_);
+  }
+  ~Event() {
+    if (handle_) device->dispose(&AnygemmBackend::forget, handle_);
+  }
+  bool poll(bool block) const {
+    int reached = 1;
+    if (handle_ && device->usable()) device->call(&AnygemmBackend::poll, handle_, int{block}, &reached);
+    return reached;
+  }
+
+ private:
+  void* handle_ = nullptr;
+};
+
+}  // namespace anygemm

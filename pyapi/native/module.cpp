@@ -1,0 +1,117 @@
+// anygemm._core: the Python face of the headers beside this file. _core.pyi documents it.
+#include <pybind11/pybind11.h>
+#include <pybind11/stl.h>
+
+#include <optional>
+
+#include "arguments.hpp"
+#include "device.hpp"
+#include "program.hpp"
+#include "view.hpp"
+
+namespace anygemm {
+namespace {
+
+using namespace py::literals;
+using Unlocked = py::call_guard<py::gil_scoped_release>;
+
+void raise(const char* name, const std::exception& error) {
+  py::set_error(py::module_::import("anygemm_builder.errors").attr(name), error.what());
+}
+
+void translate(std::exception_ptr thrown) {
+  try {
+    std::rethrow_exception(thrown);
+  } catch (const BackendError& error) {
+    raise("BackendError", error);
+  } catch (const OutOfMemory& error) {
+    raise("OutOfMemoryError", error);
+  }
+}
+
+void bind_arrays(py::module_& module) {
+  py::class_<View>(module, "View")
+      .def(py::init([](uint64_t address, uint16_t dtype, Extents shape, Extents strides, Memory memory,
+                       bool writable, bool native, py::object owner) {
+             if (shape.size() != strides.size()) throw py::value_error("a view needs one stride for each axis");
+             View view{address, dtype, shape, strides, memory, writable, native, owner};
+             view.normalise();
+             return view;
+           }),
+           "address"_a, "dtype"_a, "shape"_a, "strides"_a, "memory"_a, py::kw_only(), "writable"_a = true,
+           "native"_a = true, "owner"_a = py::none())
+      .def_readonly("address", &View::address)
+      .def_readonly("dtype", &View::dtype)
+      .def_property_readonly("shape", [](const View& view) { return py::tuple(py::cast(view.shape)); })
+      .def_property_readonly("strides", [](const View& view) { return py::tuple(py::cast(view.strides)); })
+      .def_readonly("memory", &View::memory)
+      .def_readwrite("writable", &View::writable)
+      .def_readonly("native", &View::native)
+      .def_readonly("owner", &View::owner)
+      .def_property_readonly("alignment", &View::alignment)
+      .def_static("from_dlpack", &from_dlpack)
+      .def("to_dlpack", [](const View& view, bool versioned) {
+        return versioned ? to_dlpack<dlpack::Versioned>(view) : to_dlpack<dlpack::Legacy>(view);
+      });
+
+  py::class_<Arguments>(module, "Arguments")
+      .def(py::init<const py::tuple&, size_t, size_t>())
+      .def("__len__", &Arguments::size)
+      .def("__getitem__", [](const Arguments& all, size_t position) { return all[position].object; })
+      .def("__setitem__", &Arguments::replace)
+      .def("view",
+           [](const Arguments& all, size_t position) {
+             return all[position].kind == Argument::kArray ? std::optional(all[position].view) : std::nullopt;
+           })
+      .def_property_readonly("key", &Arguments::key)
+      .def_property_readonly("aliased", &Arguments::aliased)
+      .def_property_readonly("interleaved", &Arguments::interleaved);
+
+  module.def("set_describer", [](py::object describe) { Importers::get().describe = describe; });
+  module.def("add_numpy_dtype", [](py::object dtype, int code) { Importers::get().numpy_dtypes[dtype] = code; });
+  module.def("add_exchange_type",
+             [](py::object type, std::vector<py::str> guards) { Importers::get().add_exchange(type, guards); });
+}
+
+void bind_devices(py::module_& module) {
+  py::class_<Device, DevicePtr>(module, "Device")
+      .def(py::init<const std::string&, uintptr_t>())
+      .def("require_usable", &Device::require_usable)
+      .def(
+          "copy",
+          [](const Device& device, uintptr_t stream, uint64_t to, uint64_t from, size_t size) {
+            if (size) device.call(&AnygemmBackend::copy, as_stream(stream), to, from, size);
+          },
+          Unlocked())
+      .def(
+          "wait", [](const Device& device, uintptr_t stream) { device.call(&AnygemmBackend::wait, as_stream(stream)); },
+          Unlocked());
+
+  py::class_<Kernel, std::shared_ptr<Kernel>>(module, "Kernel").def(py::init<DevicePtr, std::string, uint32_t>());
+  py::class_<Buffer>(module, "Buffer")
+      .def(py::init([](DevicePtr device, size_t size, uintptr_t stream) { return new Buffer(device, size, stream, 0); }))
+      .def_readonly("address", &Buffer::address);
+  py::class_<Event>(module, "Event").def(py::init<DevicePtr, uintptr_t>()).def("poll", &Event::poll, Unlocked());
+
+  py::class_<Slot>(module, "Slot").def(py::init<size_t, int, int64_t, uint16_t, std::string>());
+  py::class_<Launch>(module, "Launch")
+      .def(py::init([](std::shared_ptr<Kernel> kernel, uint64_t groups, uint32_t items, uint32_t cluster,
+                       std::string params, std::vector<Slot> slots) {
+        return Launch{kernel, {groups, items, cluster}, params, slots};
+      }));
+  py::class_<Program>(module, "Program")
+      .def(py::init<DevicePtr, std::vector<Launch>, size_t>())
+      .def("run", &Program::run);
+
+  module.def("begin_exit", [] { exiting = true; });
+  pthread_atfork(nullptr, nullptr, [] { ++process_generation; });
+}
+
+}  // namespace
+}  // namespace anygemm
+
+PYBIND11_MODULE(_core, module) {
+  pybind11::register_local_exception_translator(anygemm::translate);
+  anygemm::bind_arrays(module);
+  anygemm::bind_devices(module);
+}

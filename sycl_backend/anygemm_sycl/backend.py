@@ -1,0 +1,162 @@
+"""Devices through dpctl; compiling through the SYCL runtime's own compiler."""
+
+import ctypes
+import platform
+import threading
+from collections.abc import Mapping, Sequence
+from functools import cache, cached_property
+from importlib import metadata
+from typing import Any
+
+from anygemm import registry
+from anygemm.backend import Backend, Device, Stream
+from anygemm_builder.emitter import include_directory
+from anygemm_builder.errors import BackendError, PlacementError
+from anygemm_builder.target import Target
+
+from . import targets
+from .arrays import ONEAPI, UsmArrays, as_stream
+from .runtime import cpu_runtime
+
+_RECEIVER = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_size_t)
+_WHEELS = "dpctl intel-sycl-rt intel-opencl-rt"
+
+
+def _dpctl() -> Any:
+    try:
+        import dpctl
+    except ImportError as error:
+        if platform.machine() != "x86_64":
+            raise BackendError(f"Intel's SYCL wheels exist only for x86-64, and this is {platform.machine()}") from None
+        raise BackendError(f"{error}; run `pip install {_WHEELS}`, then install anygemm again") from None
+    return dpctl
+
+
+@cache
+def _runtime_version() -> str:
+    try:
+        return metadata.version("intel-sycl-rt")
+    except metadata.PackageNotFoundError:
+        return str(_dpctl().__version__)
+
+
+class SyclBackend(Backend):
+    name = "sycl"
+    package = "anygemm_sycl"
+    memory_type = ONEAPI
+    libraries = (UsmArrays(),)
+
+    def __init__(self) -> None:
+        self._compiling = threading.Lock()
+
+    def find_devices(self) -> Sequence[Device]:
+        dpctl = _dpctl()
+        self.native_library()
+        found = [device for device in dpctl.get_devices() if device.has_aspect_usm_device_allocations]
+        if not found and cpu_runtime() is None:
+            raise BackendError("SYCL found no device; for the CPU, run `pip install intel-opencl-rt`")
+        if not found:
+            raise BackendError(
+                "SYCL found no device. If dpctl or dpnp queried devices before anygemm was imported, the CPU stays hidden "
+                "from this process: import anygemm first. Otherwise, check ONEAPI_DEVICE_SELECTOR"
+            )
+        return [
+            Device(
+                self,
+                index,
+                device.name.strip(),
+                targets.target_of(device),
+                memory=(ONEAPI, device.get_device_id()),
+                token=device.addressof_ref(),
+                reads_host_memory=device.is_cpu and device.has_aspect_usm_system_allocations,
+                details=device,
+            )
+            for index, device in enumerate(found)
+        ]
+
+    def targets(self) -> Mapping[str, Target]:
+        return targets.NAMED
+
+    def select(self, text: str) -> Device | None:
+        devices = registry.devices(self.name)
+        try:
+            named = _dpctl().SyclDevice(text) if devices else None
+        except (ValueError, _dpctl().SyclDeviceCreationError):
+            return None
+        return next((device for device in devices if device.details == named), None)
+
+    def stream(self, given: Any, device: Device) -> Stream:
+        if not isinstance(given, _dpctl().SyclQueue):
+            raise PlacementError(f"the work is on {device!r}, so stream must be a dpctl.SyclQueue, not {given!r}")
+        if given.sycl_device != device.details:
+            raise PlacementError(
+                f"the work is on {device!r}, but the queue is for {given.sycl_device.name}; pass device= too"
+            )
+        return as_stream(given)
+
+    def _compiler_device(self, device: Device | None) -> Device:
+        """The compiler runs only for a device that is present; for a target that is not, any will do."""
+        status = registry.status(self.name)
+        if not status.devices:
+            raise BackendError(f"compiling SYCL needs some SYCL device: {status.problem}")
+        return device or status.devices[0]
+
+    @staticmethod
+    def _options(device: Device) -> list[str]:
+        return [
+            "-std=c++20",
+            "-fno-sycl-dead-args-optimization",  # arguments are set by position
+            f"-DAG_NATIVE_F16={int(device.details.has_aspect_fp16)}",
+        ]
+
+    def compiler_identity(self, target: Target, device: Device | None) -> str:
+        device = self._compiler_device(device)
+        about = device.details
+        features = _processor_features() if about.is_cpu else ""
+        return repr(
+            (_runtime_version(), about.name, about.backend, about.driver_version, features, self._options(device))
+        )
+
+    @cached_property
+    def _compile(self) -> Any:
+        function = ctypes.CDLL(str(self.native_library())).anygemm_sycl_compile
+        function.argtypes = [
+            ctypes.c_size_t,
+            ctypes.c_char_p,
+            ctypes.POINTER(ctypes.c_char_p),
+            ctypes.c_size_t,
+            _RECEIVER,
+        ]
+        function.restype = ctypes.c_char_p
+        return function
+
+    def compile(self, source: str, target: Target, device: Device | None) -> bytes:
+        device = self._compiler_device(device)
+        device.native.require_usable()
+        options = [*self._options(device), f"-I{include_directory()}", f"-I{include_directory(self.package)}"]
+        encoded = (ctypes.c_char_p * len(options))(*(option.encode() for option in options))
+        images: list[bytes] = []
+        receive = _RECEIVER(lambda image, size: images.append(ctypes.string_at(image, size)))
+        with self._compiling:
+            failure = self._compile(device.token, source.encode(), encoded, len(options), receive)
+        if failure:
+            log = failure.decode(errors="replace")
+            hint = "It reads the system's C++ headers: install g++. " if "file not found" in log else ""
+            raise BackendError(f"the SYCL compiler failed. {hint}Its log:\n{log}")
+        return images[0]
+
+    def intermediate(self, form: str, source: str, target: Target) -> bytes:
+        if form != "spirv":
+            return super().intermediate(form, source, target)
+        image = self.compile(source, target, None)
+        return image[8 : 8 + int.from_bytes(image[:8], "little")]
+
+
+@cache
+def _processor_features() -> str:
+    """Machines that share a home folder may have processors of one name but of different instruction sets."""
+    try:
+        with open("/proc/cpuinfo") as lines:
+            return next((line for line in lines if line.startswith(("flags", "Features"))), "")
+    except OSError:
+        return ""

@@ -1,0 +1,44 @@
+// What the portable headers need from a device, in SYCL.
+//
+// Only the headers that are used are included: <sycl/sycl.hpp> would add two seconds to every compile.
+#pragma once
+
+#include <anygemm/vec.hpp>
+#include <sycl/group_barrier.hpp>
+#include <sycl/nd_item.hpp>
+
+namespace anygemm {
+
+class Group {
+ public:
+  AG_DEVICE Group(sycl::nd_item<1> item, void* memory) : item_(item), memory_(memory) {}
+
+  AG_DEVICE u32 id() const { return item_.get_group(0); }
+  AG_DEVICE u32 count() const { return item_.get_group_range(0); }
+  AG_DEVICE u32 item() const { return item_.get_local_id(0); }
+  AG_DEVICE void* memory() const { return memory_; }
+  AG_DEVICE void barrier() const { sycl::group_barrier(item_.get_group()); }
+  AG_DEVICE void await_inputs() const {}  // a kernel starts only when the one before it has ended
+
+ private:
+  sycl::nd_item<1> item_;
+  void* memory_;
+};
+
+AG_DEVICE f32 native_sqrt(f32 x) { return __builtin_sqrtf(x); }
+AG_DEVICE f64 native_sqrt(f64 x) { return __builtin_sqrt(x); }
+
+// A device without the fp16 aspect drops any kernel that mentions the type, so there software converts.
+#if AG_NATIVE_F16
+template <int N>
+AG_DEVICE Vec<f32, N> native_widen(const Vec<f16, N>& x) {
+  return c_cast<f32>(bit_cast<_Float16>(x));
+}
+
+template <int N>
+AG_DEVICE Vec<f16, N> native_narrow(const Vec<f32, N>& x, f16) {
+  return bit_cast<f16>(c_cast<_Float16>(x));
+}
+#endif
+
+}  // namespace anygemm

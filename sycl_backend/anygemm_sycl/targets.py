@@ -1,0 +1,50 @@
+"""Targets for SYCL devices, present or named."""
+
+from pathlib import Path
+from typing import Any
+
+from anygemm_builder.target import Target
+
+_BYTES_A_SECOND_A_CORE = 15e9
+_SOCKET_BANDWIDTH = 2e11
+
+
+def _cpu(name: str, cores: int, vector_bytes: int, cache_bytes: int, **limits: Any) -> Target:
+    return Target(
+        name,
+        backend="sycl",
+        architecture=f"cpu{8 * vector_bytes}",
+        kind="cpu",
+        compute_units=cores,
+        vector_bytes=vector_bytes,
+        cache_bytes=cache_bytes,
+        clock_hz=3e9,
+        bandwidth=min(_SOCKET_BANDWIDTH, cores * _BYTES_A_SECOND_A_CORE),
+        **limits,
+    )
+
+
+NAMED = {"avx2": _cpu("avx2", 8, 32, 512 * 1024), "avx512": _cpu("avx512", 32, 64, 1024 * 1024)}
+
+
+def _second_level_cache() -> int:
+    try:
+        return int(Path("/sys/devices/system/cpu/cpu0/cache/index2/size").read_text().strip().removesuffix("K")) * 1024
+    except (OSError, ValueError):
+        return 512 * 1024
+
+
+def target_of(device: Any) -> Target:
+    limits = {
+        "max_work_items": device.max_work_group_size,
+        "shared_bytes": device.local_mem_size,
+        "memory_bytes": device.global_mem_size,
+        "f64": device.has_aspect_fp64,
+    }
+    name = device.name.strip()
+    if device.is_cpu:
+        vector_bytes = min(64, max(16, 4 * device.native_vector_width_float))
+        return _cpu(name, device.max_compute_units, vector_bytes, _second_level_cache(), **limits)
+    # A GPU reports its vector engines; about eight of them share a work-group's memory.
+    units = max(1, device.max_compute_units // 8)
+    return Target(name, backend="sycl", compute_units=units, cache_bytes=max(1, device.global_mem_cache_size), **limits)

@@ -1,0 +1,148 @@
+// The SYCL back end's function table. A token is a sycl::device*, and a stream a sycl::queue*.
+#include <signal.h>
+
+#include <array>
+#include <mutex>
+#include <sycl/sycl.hpp>
+#include <unordered_map>
+
+#include "anygemm_backend.h"
+#include "images.hpp"
+
+namespace anygemm {
+namespace {
+
+// Intel's CPU runtime installs its own signal handlers when it starts. This puts the process's back.
+class KeepSignalHandlers {
+ public:
+  KeepSignalHandlers() {
+    for (size_t number = 1; number < saved_.size(); ++number) sigaction(number, nullptr, &saved_[number]);
+  }
+  ~KeepSignalHandlers() {
+    for (size_t number = 1; number < saved_.size(); ++number) sigaction(number, &saved_[number], nullptr);
+  }
+
+ private:
+  std::array<struct sigaction, 32> saved_{};
+};
+
+// A kernel belongs to a context, and a caller's queue may bring its own.
+class Kernel {
+ public:
+  Kernel(std::string image, uint32_t shared_bytes) : shared_bytes(shared_bytes), image_(std::move(image)) {}
+
+  sycl::kernel on(const sycl::queue& queue) {
+    const sycl::context context = queue.get_context();
+    const std::lock_guard lock(mutex_);
+    auto found = loaded_.find(context);
+    if (found == loaded_.end()) found = loaded_.emplace(context, load_image(context, queue.get_device(), image_)).first;
+    return found->second;
+  }
+
+  const uint32_t shared_bytes;
+
+ private:
+  std::string image_;
+  std::mutex mutex_;
+  std::unordered_map<sycl::context, sycl::kernel> loaded_;
+};
+
+// A device is its default queue.
+sycl::queue& queue_of(void* device, void* stream = nullptr) {
+  return *static_cast<sycl::queue*>(stream ? stream : device);
+}
+
+void keep_order(sycl::queue& queue) {
+  if (!queue.is_in_order()) queue.ext_oneapi_submit_barrier();
+}
+
+sycl::queue make_queue(uintptr_t token) {
+  const KeepSignalHandlers guard;
+  const auto rethrow = [](const sycl::exception_list& errors) {
+    for (const std::exception_ptr& error : errors) std::rethrow_exception(error);
+  };
+  return sycl::queue(*reinterpret_cast<const sycl::device*>(token), rethrow, sycl::property::queue::in_order{});
+}
+
+void open(uintptr_t token, void** device) { *device = new sycl::queue(make_queue(token)); }
+
+void load(void* device, const void* image, size_t size, uint32_t shared_bytes, void** kernel) {
+  auto loaded = std::make_unique<Kernel>(std::string(static_cast<const char*>(image), size), shared_bytes);
+  loaded->on(queue_of(device));
+  *kernel = loaded.release();
+}
+
+void unload(void*, void* kernel) { delete static_cast<Kernel*>(kernel); }
+
+void launch(void* device, void* stream, void* handle, const AnygemmGrid* grid, const void* params, size_t size) {
+  sycl::queue& queue = queue_of(device, stream);
+  auto& kernel = *static_cast<Kernel*>(handle);
+  const sycl::kernel loaded = kernel.on(queue);
+  syclexp::submit(queue, [&](sycl::handler& handler) {
+    handler.set_arg(0, syclexp::raw_kernel_arg(params, size));
+    if (kernel.shared_bytes) {
+      // The compiler passes an accessor as a pointer, two ranges and an offset. A kernel loaded from an
+      // image has no record of that, so the last three are set by hand.
+      const size_t tail[] = {kernel.shared_bytes / 16, kernel.shared_bytes / 16, 0};
+      handler.set_arg(1, sycl::local_accessor<char, 1>(kernel.shared_bytes, handler));
+      for (int i = 0; i < 3; ++i) handler.set_arg(2 + i, syclexp::raw_kernel_arg(&tail[i], sizeof(size_t)));
+    }
+    handler.parallel_for(sycl::nd_range<1>(grid->groups * grid->items, grid->items), loaded);
+  });
+  keep_order(queue);
+}
+
+void allocate(void* device, void* stream, size_t size, uint64_t* address) {
+  *address = reinterpret_cast<uint64_t>(sycl::aligned_alloc_device(256, size, queue_of(device, stream)));
+  if (!*address) throw std::bad_alloc();
+}
+
+void wait(void* device, void* stream) { queue_of(device, stream).wait_and_throw(); }
+
+void release(void* device, void* stream, uint64_t address) {
+  wait(device, stream);  // SYCL has no stream-ordered free
+  sycl::free(reinterpret_cast<void*>(address), queue_of(device, stream));
+}
+
+void copy(void* device, void* stream, uint64_t to, uint64_t from, size_t size) {
+  queue_of(device, stream).memcpy(reinterpret_cast<void*>(to), reinterpret_cast<void*>(from), size).wait_and_throw();
+}
+
+void mark(void* device, void* stream, void** event) {
+  *event = new sycl::event(queue_of(device, stream).ext_oneapi_submit_barrier());
+}
+
+void poll(void*, void* handle, int block, int* reached) {
+  auto& event = *static_cast<sycl::event*>(handle);
+  if (block) event.wait_and_throw();
+  *reached = event.get_info<sycl::info::event::command_execution_status>() == sycl::info::event_command_status::complete;
+}
+
+void forget(void*, void* event) { delete static_cast<sycl::event*>(event); }
+
+using Receiver = void (*)(const char* image, size_t size);
+
+void compile(uintptr_t token, const char* source, const char* const* options, size_t count, Receiver receive) {
+  const std::string image = compile_image(make_queue(token), source, {options, options + count});
+  receive(image.data(), image.size());
+}
+
+}  // namespace
+}  // namespace anygemm
+
+const AnygemmBackend* anygemm_backend() {
+  using namespace anygemm;
+  static const AnygemmBackend table{
+      ANYGEMM_BACKEND_VERSION, error_text, Entry<anygemm::open>::call, Entry<load>::call, unload, nullptr,
+      Entry<launch>::call, Entry<allocate>::call, Entry<release>::call, Entry<copy>::call,
+      Entry<anygemm::wait>::call, Entry<mark>::call, Entry<poll>::call, forget};
+  return &table;
+}
+
+// Called by the Python half. Returns the compiler's complaint, or null after handing the image to `receive`.
+extern "C" ANYGEMM_EXPORT const char* anygemm_sycl_compile(uintptr_t token, const char* source,
+                                                           const char* const* options, size_t count,
+                                                           anygemm::Receiver receive) {
+  using namespace anygemm;
+  return Entry<compile>::call(token, source, options, count, receive) == ANYGEMM_OK ? nullptr : error_text();
+}
