@@ -32,7 +32,6 @@ struct alignas(1024) SwizzledTile {
   }
 
   AG_DEVICE T* at(u32 line, u32 along) { return reinterpret_cast<T*>(bytes + offset(line, along)); }
-  AG_DEVICE const T* at(u32 line, u32 along) const { return reinterpret_cast<const T*>(bytes + offset(line, along)); }
 };
 
 // One stage of an operand: kRows rows by a slab of K, with lines that run as they do in global memory.

@@ -5,20 +5,6 @@
 
 namespace anygemm {
 
-// Visits this thread's share of a tile, in runs of kRun elements. Neighbouring threads take neighbouring runs.
-template <class Tile, int kThreads, int kRun, class Visit>
-AG_DEVICE void for_each_run(u32 thread, Visit visit) {
-  constexpr int kAcross = Tile::kBlockLength / kRun, kDown = kThreads / kAcross;
-  const u32 first_line = thread / kAcross, first = thread % kAcross * kRun;
-  AG_UNROLL
-  for (int block = 0; block < Tile::kLength; block += Tile::kBlockLength) {
-    AG_UNROLL
-    for (int line = 0; line < Tile::kLines; line += kDown) {
-      if (line + kDown <= Tile::kLines || line + first_line < Tile::kLines) visit(line + first_line, block + first);
-    }
-  }
-}
-
 // cp.async moves 4, 8 or 16 aligned bytes without passing through registers, and pads a short run with zeros.
 template <class Stage_, int kThreads>
 struct AsyncCopyLoader {
@@ -28,18 +14,12 @@ struct AsyncCopyLoader {
 
   template <class Operand, class Tile>
   AG_DEVICE static void load(const Operand& operand, const Tile& tile, Range rows, Range k, Stage& stage, u32 thread) {
-    constexpr int kSize = sizeof(typename Operand::Element), kRun = least(Operand::kAccess, 16 / kSize);
     const auto window = operand.window(tile, rows, k);
-    const u32 base = shared_address(&stage);
+    constexpr int kRun = least<int>(Operand::kAccess, 16 / sizeof(typename Operand::Element));
     if (window.lines == Stage::kLines && window.length == Stage::kLength) {
-      for_each_run<Stage, kThreads, kRun>(thread, [&](int line, int along) {
-        copy<kRun * kSize>(base + Stage::offset(line, along), window.address(line, along), kRun * kSize);
-      });
+      copy_window<kRun, true>(window, shared_address(&stage), thread);
     } else {
-      for_each_run<Stage, kThreads, kRun>(thread, [&](int line, int along) {
-        const int count = least(greatest(window.remaining(line, along), 0), kRun);
-        copy<kRun * kSize>(base + Stage::offset(line, along), window.address(line, along), count * kSize);
-      });
+      copy_window<kRun, false>(window, shared_address(&stage), thread);
     }
   }
 
@@ -49,6 +29,25 @@ struct AsyncCopyLoader {
   }
 
  private:
+  // Neighbouring threads take neighbouring runs of a block's lines, and each steps down by the same number of lines.
+  template <int kRun, bool kWhole, class Window>
+  AG_DEVICE static void copy_window(const Window& window, u32 stage, u32 thread) {
+    constexpr int kSize = sizeof(*window.data), kAcross = Stage::kBlockLength / kRun, kDown = kThreads / kAcross;
+    const u32 first_line = thread / kAcross, first = thread % kAcross * kRun;
+    const auto* from = window.address(first_line, first);
+    AG_UNROLL
+    for (int line = 0; line < Stage::kLines; line += kDown, from += kDown * window.pitch) {
+      if (line + kDown > Stage::kLines && line + first_line >= Stage::kLines) break;
+      AG_UNROLL
+      for (int block = 0; block < Stage::kLength; block += Stage::kBlockLength) {
+        const int count = kWhole ? kRun : least(greatest(window.remaining(first_line + line, first + block), 0), kRun);
+        // The swizzle repeats every eight lines, so most of this is a constant.
+        const u32 offset = Stage::offset(first_line + line % 8, first) + Stage::plain_offset(line / 8 * 8, block);
+        copy<kRun * kSize>(stage + offset, from + block, count * kSize);
+      }
+    }
+  }
+
   template <int kBytes>
   AG_DEVICE static void copy(u32 to, const void* from, int present) {
     if constexpr (kBytes == 16) {

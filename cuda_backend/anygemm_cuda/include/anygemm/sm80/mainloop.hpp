@@ -70,8 +70,8 @@ struct Mainloop {
   }
 
  private:
-  using FragmentA = Fragment<typename LoaderA::Stage::Element>;
-  using FragmentB = Fragment<typename LoaderB::Stage::Element>;
+  using FragmentA = Fragment<typename LoaderA::Stage::Element, false>;
+  using FragmentB = Fragment<typename LoaderB::Stage::Element, true>;
   static constexpr int kSteps = Config::kTileK / FragmentA::kStepK;
   static constexpr int kDown = Config::kBlockM / 16, kAcross = Config::kBlockN / 16;
   static_assert(kSteps % 2 == 0, "the two sets of fragments must alternate");

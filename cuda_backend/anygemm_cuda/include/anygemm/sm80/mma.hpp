@@ -1,41 +1,48 @@
 // mma.sync atoms, and the fragments that feed them.
 //
 // Every instruction used here multiplies 16 x 8 words by 8 x 8, where a word is 32 bits of packed elements or one
-// double. So a fragment is the same four words for either operand: of 16 rows and one step of K, lane l holds
-// rows l / 4 and l / 4 + 8, at words l % 4 and l % 4 + 4.
+// double. So a fragment is four words for either operand: of 16 rows and one step of K, lane l holds rows l / 4
+// and l / 4 + 8, at words l % 4 and l % 4 + 4. A's are ordered rows first; B's are K first, as two 8 x 8 halves.
 #pragma once
 
 #include "../cuda/shared_tile.hpp"
 
 namespace anygemm::sm80 {
 
-template <class T>
+template <class T, bool kIsB>
 struct Fragment {
   using Word = If<kSame<T, f64>, f64, u32>;
   static constexpr int kPerWord = sizeof(Word) / sizeof(T), kStepK = 8 * kPerWord;
 
   Word words[4];
 
+  // `row` is a multiple of 16.
   template <class Stage>
-  AG_DEVICE void load(const Stage& stage, int row, int step) {
-    const u32 lane = lane_index(), k = step * kStepK;
+  AG_DEVICE void load(const Stage& stage, u32 row, int step) {
+    // For ldmatrix, each eight lanes give the lines of one word's 8 x 8 matrix.
+    const u32 lane = lane_index(), rows = row_half(lane / 8) * 8, k = k_half(lane / 8) * kStepK / 2;
     if constexpr (Stage::kAlongK && sizeof(Word) == 4) {
+      const u32 offset = Stage::offset(rows + lane % 8, step * kStepK + k) + Stage::plain_offset(row, 0);
       asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
                    : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
-                   : "r"(shared_address(&stage) + Stage::offset(row + lane % 16, k + lane / 16 * kStepK / 2))
+                   : "r"(shared_address(&stage) + offset)
                    : "memory");
     } else if constexpr (sizeof(T) == 2) {
+      const u32 offset = Stage::offset(k + lane % 8, row + rows) + Stage::plain_offset(step * kStepK, 0);
       asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
                    : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
-                   : "r"(shared_address(&stage) + Stage::offset(k + lane / 16 * 8 + lane % 8, row + (lane & 8)))
+                   : "r"(shared_address(&stage) + offset)
                    : "memory");
     } else {
       AG_UNROLL
-      for (int i = 0; i < 4; ++i) words[i] = read_word(stage, row + lane / 4 + i % 2 * 8, word_k(step, i / 2));
+      for (int i = 0; i < 4; ++i) words[i] = read_word(stage, row + row_half(i) * 8, word_k(step, k_half(i)));
     }
   }
 
  private:
+  AG_DEVICE static u32 row_half(u32 word) { return kIsB ? word / 2 : word % 2; }
+  AG_DEVICE static u32 k_half(u32 word) { return kIsB ? word % 2 : word / 2; }
+
   // The order of K is free as long as A and B agree. For doubles, this one has no bank conflicts in either layout.
   AG_DEVICE static u32 word_k(int step, int half) {
     const u32 quad = lane_index() % 4;
@@ -47,10 +54,15 @@ struct Fragment {
   }
 
   template <class Stage>
-  AG_DEVICE static Word read_word(const Stage& stage, u32 row, u32 k) {
+  AG_DEVICE static Word read_word(const Stage& stage, u32 rows, u32 k) {
+    const u32 row = lane_index() / 4;
     Packet<T, kPerWord> packet;
     AG_UNROLL
-    for (int i = 0; i < kPerWord; ++i) packet.elements[i] = *(Stage::kAlongK ? stage.at(row, k + i) : stage.at(k + i, row));
+    for (int i = 0; i < kPerWord; ++i) {
+      const u32 offset =
+          Stage::kAlongK ? Stage::offset(row, k + i) + Stage::plain_offset(rows, 0) : Stage::offset(k + i, rows + row);
+      packet.elements[i] = *reinterpret_cast<const T*>(stage.bytes + offset);
+    }
     return __builtin_bit_cast(Word, packet);
   }
 };
@@ -58,12 +70,12 @@ struct Fragment {
 #define AG_MMA(instruction, acc, word)                                                                     \
   asm(instruction " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"                       \
       : acc(d[0]), acc(d[1]), acc(d[2]), acc(d[3])                                                         \
-      : word(a.words[0]), word(a.words[1]), word(a.words[2]), word(a.words[3]), word(b.words[half]), \
-        word(b.words[half + 2]))
+      : word(a.words[0]), word(a.words[1]), word(a.words[2]), word(a.words[3]), word(b.words[2 * half]), \
+        word(b.words[2 * half + 1]))
 
 // d (16 x 8) += a times one half of b's 16 rows.
 template <class Acc, class A, class B>
-AG_DEVICE void mma(Acc* d, const Fragment<A>& a, const Fragment<B>& b, int half) {
+AG_DEVICE void mma(Acc* d, const Fragment<A, false>& a, const Fragment<B, true>& b, int half) {
   if constexpr (kSame<A, f16>) {
     AG_MMA("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32", "+f", "r");
   } else if constexpr (kSame<A, bf16>) {
@@ -86,7 +98,7 @@ AG_DEVICE void mma(Acc* d, const Fragment<A>& a, const Fragment<B>& b, int half)
     for (int i = 0; i < 4; ++i) {
       asm("mma.sync.aligned.m8n8k4.row.col.f64.f64.f64.f64 {%0, %1}, {%2}, {%3}, {%0, %1};"
           : "+d"(d[i % 2 * 2]), "+d"(d[i % 2 * 2 + 1])
-          : "d"(a.words[i]), "d"(b.words[half + i / 2 * 2]));
+          : "d"(a.words[i]), "d"(b.words[2 * half + i / 2]));
     }
 #endif
   }
@@ -102,8 +114,8 @@ AG_DEVICE u32 round_to_tf32(u32 bits) {
 
 // An atom prepares each fragment once, then multiplies pairs of them.
 struct Mma {
-  template <class T>
-  AG_DEVICE static Fragment<T> prepare(Fragment<T> fragment) {
+  template <class T, bool kIsB>
+  AG_DEVICE static Fragment<T, kIsB> prepare(Fragment<T, kIsB> fragment) {
     if constexpr (kSame<T, f32>) {
       AG_UNROLL
       for (u32& word : fragment.words) word = round_to_tf32(word);
@@ -112,19 +124,21 @@ struct Mma {
   }
 
   template <class Acc, class A, class B>
-  AG_DEVICE static void multiply(Acc* d, const Fragment<A>& a, const Fragment<B>& b, int half) {
+  AG_DEVICE static void multiply(Acc* d, const Fragment<A, false>& a, const Fragment<B, true>& b, int half) {
     mma(d, a, b, half);
   }
 };
 
 // Close to f32 accuracy from three tf32 products, of each number's leading bits and of what they leave over.
 struct SplitTf32Mma {
+  template <bool kIsB>
   struct Parts {
-    Fragment<f32> high, low;
+    Fragment<f32, kIsB> high, low;
   };
 
-  AG_DEVICE static Parts prepare(const Fragment<f32>& fragment) {
-    Parts parts;
+  template <bool kIsB>
+  AG_DEVICE static Parts<kIsB> prepare(const Fragment<f32, kIsB>& fragment) {
+    Parts<kIsB> parts;
     AG_UNROLL
     for (int i = 0; i < 4; ++i) {
       const f32 value = __uint_as_float(fragment.words[i]);
@@ -135,7 +149,7 @@ struct SplitTf32Mma {
   }
 
   // The matrix units truncate as they add, so the running sum is kept outside them.
-  AG_DEVICE static void multiply(f32* d, const Parts& a, const Parts& b, int half) {
+  AG_DEVICE static void multiply(f32* d, const Parts<false>& a, const Parts<true>& b, int half) {
     f32 sum[4] = {};
     mma(sum, a.low, b.high, half);
     mma(sum, a.high, b.low, half);

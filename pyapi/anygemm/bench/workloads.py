@@ -1,0 +1,119 @@
+"""What is timed."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from itertools import product
+
+import numpy as np
+
+from anygemm_builder.config import Config
+from anygemm_builder.dtypes import BF16, E4M3, F16, F32, F64, I8, DType
+
+LAYOUTS = {"nn": "A @ B", "nt": "A @ B.T", "tn": "A.T @ B", "tt": "A.T @ B.T"}
+EPILOGUES = ("gelu_tanh", "regions")
+
+
+@dataclass(frozen=True)
+class Workload:
+    m: int
+    n: int
+    k: int
+    dtype: DType
+    layout: str = "nn"
+    batch: int = 1
+    epilogue: str | None = None
+    """After a bias: "gelu_tanh", or "regions" for sigmoid on the first three quarters of the columns and tanh after."""
+    precision: str = "ieee"
+    config: Config | None = None
+
+    @property
+    def flops(self) -> int:
+        return 2 * self.batch * self.m * self.n * self.k
+
+    @property
+    def split(self) -> int:
+        return 3 * self.n // 4
+
+    def __str__(self) -> str:
+        batch = f"{self.batch} of " if self.batch > 1 else ""
+        parts = (
+            f"{batch}{self.m}x{self.n}x{self.k}",
+            str(self.dtype) if self.precision == "ieee" else self.precision,
+            self.layout,
+            self.epilogue,
+            self.config and self.config.mainloop,
+        )
+        return " ".join(str(part) for part in parts if part)
+
+
+_ALIGNED = (
+    *((side, side, side) for side in (1024, 2048, 4096, 8192)),
+    (4096, 14336, 4096),
+    (4096, 4096, 14336),
+    (1, 4096, 4096),
+    (16, 14336, 4096),
+    (128, 4096, 4096),
+    (256, 256, 65536),
+    (8192, 8192, 128),
+)
+
+
+def _cube(side: int, dtype: DType, layout: str = "nt") -> Workload:
+    return Workload(side, side, side, dtype, layout)
+
+
+def _squares(gpu: bool) -> list[Workload]:
+    if gpu:
+        return [_cube(side, BF16) for side in (4096, 8192)] + [_cube(4096, F32, layout) for layout in ("nn", "nt")]
+    return [_cube(side, *rest) for *rest, side in product((F32, F64), ("nn", "nt", "tn"), (512, 1024, 2048, 4096))]  # type: ignore[arg-type]
+
+
+def _shapes(gpu: bool) -> list[Workload]:
+    if gpu:
+        return [Workload(*shape, dtype, layout) for dtype, layout, shape in product((BF16, F16), ("nt", "nn"), _ALIGNED)]
+    shapes = ((1, 4096, 4096), (16, 4096, 4096), (4096, 16, 4096), (64, 64, 65536))
+    skinny = [Workload(*shape, dtype, layout) for dtype, layout, shape in product((F32, F64), ("nn", "nt"), shapes)]
+    return [*skinny, *(Workload(32, 32, 32, dtype, batch=4096) for dtype in (F32, F64)), _cube(64, F32, "nn")]
+
+
+def _types(gpu: bool) -> list[Workload]:
+    if not gpu:
+        return [_cube(side, dtype, layout) for dtype, side, layout in product((F16, BF16), (1024, 4096), ("nn", "nt"))]
+    return [
+        *(_cube(4096, dtype) for dtype in (E4M3, I8, F64)),
+        *(replace(_cube(4096, F32), precision=precision) for precision in ("tf32", "tf32x3")),
+        replace(_cube(4096, BF16), config=Config(mainloop="sm80")),
+    ]
+
+
+def _odd(gpu: bool) -> list[Workload]:
+    shapes = ((4097, 4095, 4093), (2048, 50257, 768)) if gpu else ((1025, 1023, 1021), (256, 50257, 768))
+    return [Workload(*shape, BF16 if gpu else F32, layout) for shape, layout in product(shapes, ("nt", "nn"))]
+
+
+def _epilogues(gpu: bool) -> list[Workload]:
+    base = Workload(8192, 4096, 1024, BF16, "nt") if gpu else Workload(4096, 2048, 256, F32, "nt")
+    return [replace(base, epilogue=epilogue) for epilogue in (None, *EPILOGUES)]
+
+
+def _random(gpu: bool) -> list[Workload]:
+    """Extents that are multiples of 8, spread evenly on a logarithmic scale from 16 up."""
+    generator = np.random.default_rng(2026)
+    shapes = 8 * np.rint(np.exp2(generator.uniform(4, 14 if gpu else 12, (40, 3))) / 8).astype(int)
+    return [Workload(m, n, k, BF16 if gpu else F32, ("nt", "nn")[i % 2]) for i, (m, n, k) in enumerate(shapes.tolist())]
+
+
+SUITES: dict[str, Callable[[bool], list[Workload]]] = {
+    "quick": lambda gpu: [_cube(side, BF16 if gpu else F32, "nn") for side in ((2048, 4096) if gpu else (1024, 2048))],
+    "squares": _squares,
+    "shapes": _shapes,
+    "types": _types,
+    "odd": _odd,
+    "epilogues": _epilogues,
+    "random": _random,
+}
+
+
+def suite(name: str, kind: str) -> list[Workload]:
+    """A suite's workloads for a "cpu" or a "gpu"."""
+    return SUITES[name](kind == "gpu")

@@ -1,0 +1,29 @@
+"""The kernel tests, as stages that run on any device and mainloop.
+
+for subject in subjects(device):
+    for stage in STAGES.values():
+        stage(subject)  # raises Failure
+"""
+
+from collections.abc import Callable
+
+from . import epilogues, known_cases, products
+from .accuracy import Failure
+from .subject import Subject, subjects
+
+STAGES: dict[str, Callable[[Subject], None]] = {
+    "gemm": products.layouts,
+    "edges": products.edges,
+    "strides": products.random_strides,
+    "types": products.types,
+    "split_k": products.split_k,
+    "candidates": products.candidates,
+    "sizes": known_cases.sizes,
+    "layout": known_cases.layout,
+    "precision": known_cases.precision,
+    "epilogue": epilogues.known_cases,
+    "activations": epilogues.activations,
+    "expressions": epilogues.random_expressions,
+}
+
+__all__ = ["STAGES", "Failure", "Subject", "subjects"]

@@ -1,0 +1,67 @@
+"""Device arrays in any layout, with poison in every byte around and between their elements."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from ..backend import Device
+from ..memory import from_pointer, to_device
+from .accuracy import Array, Failure
+
+_GUARD_BYTES = 1024
+_POISON = 0xFF
+"""Repeated, it is a NaN in every float type."""
+
+
+@dataclass(frozen=True)
+class Layout:
+    column_major: bool = False
+    multiple: int = 16
+    """Lines are padded to a multiple of this many elements..."""
+    extra: int = 0
+    """...and then by this many more."""
+    offset: int = 0
+    """Elements from an aligned address to the lowest one."""
+    step: int = 1
+    """Between the elements of a line."""
+    reversed: bool = False
+    """Whether the lines run backwards through memory."""
+
+
+ROWS, COLUMNS, DENSE = Layout(), Layout(column_major=True), Layout(multiple=1)
+
+
+class Guarded:
+    def __init__(self, values: Array, layout: Layout, device: Device, poisoned: bool = False) -> None:
+        """A copy of `values`; or if `poisoned`, only room for it."""
+        turned = layout.column_major and values.ndim >= 2
+        *outer, length = values.swapaxes(-1, -2).shape if turned else values.shape
+        pitch = -(-length * layout.step // layout.multiple) * layout.multiple + layout.extra
+        start = _GUARD_BYTES + layout.offset * values.itemsize
+        size = math.prod(outer) * pitch * values.itemsize
+        self._bytes = np.full(start + size + _GUARD_BYTES, _POISON, np.uint8)
+
+        view = self._bytes[start : start + size].view(values.dtype).reshape(*outer, pitch)
+        view = view[..., : length * layout.step : layout.step]
+        view = view[..., ::-1, :] if layout.reversed and outer else view
+        self._view = view.swapaxes(-1, -2) if turned else view
+        if not poisoned:
+            self._view[...] = values
+
+        self._storage = to_device(self._bytes, device)
+        address = self._storage.address + (self._view.ctypes.data - self._bytes.ctypes.data if size else 0)
+        self.array = from_pointer(address, values.shape, values.dtype, byte_strides=self._view.strides, device=device, owner=self._storage)
+
+    def read(self, what: str) -> Array:
+        """The elements as they are now, after checking that nothing else has changed."""
+        self.array.numpy()  # waits for the kernel
+        self._bytes[...] = self._storage.numpy()
+        values = self._view.copy()
+        self._view[...] = np.full(values.itemsize, _POISON, np.uint8).view(values.dtype)[0]
+        if self._view.dtype == bool:
+            self._view.view(np.uint8)[...] = _POISON
+        if (damaged := np.flatnonzero(self._bytes != _POISON)).size:
+            first = self._view.ctypes.data - self._bytes.ctypes.data
+            raise Failure(f"{what}: {damaged.size} bytes outside the result were written, from {damaged[0] - first} bytes on")
+        return values
