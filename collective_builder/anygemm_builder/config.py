@@ -41,7 +41,7 @@ class Config:
     loaders: tuple[str, str] | None = None
     """"pack" or "in_place" on a CPU; "registers", "cp_async" or "tma" on a GPU."""
     store: str | None = None
-    """"direct", or in `sm90` "tma"."""
+    """"direct", or in `sm90` "staged" or "tma"."""
     repack: tuple[bool, bool] | None = None
     """Whether an operand is first copied to an aligned layout."""
     swap: bool | None = None

@@ -149,6 +149,11 @@ def epilogue_source(graph: Graph, inputs: Sequence[Matrix | Scalar]) -> str:
             "  AG_DEVICE static void apply(const Params& params, const Span& span, const Vec<Acc, N>& acc, Put put) {",
             *(f"    {line}" for line in lines),
             "  }",
+            "",
+            "  template <class Visit>",
+            "  AG_DEVICE static void for_each_input(const Params& params, Visit visit) {",
+            *(f"    visit(params.in{index});" for index, each in enumerate(inputs) if isinstance(each, Matrix)),
+            "  }",
             "};",
         ]
     )

@@ -1,7 +1,7 @@
 """Helper passes. Each is the portable map kernel with an epilogue: a copy, a repack, or the sum of a split K."""
 
 import math
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from .dtypes import DType, widened
 from .emitter import KernelParts, Launch, emit
@@ -54,31 +54,54 @@ def sum_pass(purpose: str, problem: Problem, partials: Matrix, slices: int, targ
     return _map_pass(purpose, problem, replace(partials, dtype=problem.accumulator), slices, target)
 
 
+@dataclass(frozen=True)
+class _MapShape:
+    items: int
+    down: int
+    """How many of the work-items lie along a column."""
+    lanes: int
+    run: int
+    tile: tuple[int, int]
+
+
+def _cpu_shape(source: Matrix, target: Target) -> _MapShape:
+    lanes = max(2, target.vector_bytes // widened(source.dtype).size)
+    cols = min(round_up(source.cols, lanes), 4096 if source.row_major else 64)
+    return _MapShape(1, 1, lanes, lanes, (ceil_div(16384, cols), cols))
+
+
+def _gpu_shape(problem: Problem, source: Matrix, sums: bool, target: Target) -> _MapShape:
+    items = min(128 if sums else 256, 2 ** int(math.log2(target.max_work_items)))
+    run = lanes = max(1, 16 // (source.dtype if sums else problem.outputs[0].dtype).size)
+    down = max(1, items // 32) if source.row_major else min(32, items)
+    if source.row_major and not sums:
+        # Where the source is read an element at a time, short runs keep neighbouring work-items in one cache line.
+        lanes, run = min(16, 2 * lanes), run if source.access * source.dtype.size >= 16 else max(1, run // 4)
+    crowded = source.rows * source.cols * problem.count >= 32 * target.compute_units * items * lanes
+    return _MapShape(items, down, lanes, run, (down * (4 if crowded else 1), items // down * lanes))
+
+
 def _map_pass(purpose: str, problem: Problem, source: Matrix, slices: int | None, target: Target) -> Launch:
-    out = problem.outputs[0]
-    down_first = not source.row_major
-    if simd := target.vector_bytes > 0:
-        items, down, lanes = 1, 1, max(2, target.vector_bytes // widened(source.dtype).size)
-        cols = min(round_up(out.cols, lanes), 64 if down_first else 4096)
-        tile = (ceil_div(16384, cols), cols)
-    else:
-        items = min(256, 2 ** int(math.log2(target.max_work_items)))
-        lanes = max(1, 16 // (out.dtype if slices is None else source.dtype).size)
-        down = min(32, items) if down_first else max(1, items // 32)
-        crowded = out.rows * out.cols * problem.count >= 32 * target.compute_units * items * lanes
-        tile = (down * (4 if crowded else 1), items // down * lanes)
-    run = 1 if simd else lanes
+    simd, sums = target.vector_bytes > 0, slices is not None
+    shape = _cpu_shape(source, target) if simd else _gpu_shape(problem, source, sums, target)
+    access = 1 if simd else shape.run
     parts = KernelParts(
         headers=["map.hpp"],
-        constants={"kLanes": lanes, "kItemsDown": down, "kDownFirst": down_first, "kSum": slices is not None},
+        constants={
+            "kLanes": shape.lanes,
+            "kRun": shape.run,
+            "kItemsDown": shape.down,
+            "kDownFirst": not source.row_major,
+            "kSum": sums,
+        },
         fields=[
-            tensor_field("source", source, min(run, max(1, 16 // source.dtype.size))),
+            tensor_field("source", source, min(access, max(1, 16 // source.dtype.size))),
             Field("source_slices", "i64", words(slices or 0)),
         ],
         mainloop="MapMainloop<Config>",
-        tiling=Tiling((out.rows, out.cols, 1), problem.batch, (*tile, 1)),
-        items=items,
-        run=run,
+        tiling=Tiling((source.rows, source.cols, 1), problem.batch, (*shape.tile, 1)),
+        items=shape.items,
+        run=access,
         simd=simd,
     )
     return emit(purpose, problem, parts)

@@ -21,7 +21,7 @@ from anygemm_builder.problem import Problem
 from anygemm_builder.target import Target
 
 from .targets import capability_of
-from .tensor_cores import CP_ASYNC, REGISTERS, THREAD_LOADERS, TensorCoreMainloop, patch_columns
+from .tensor_cores import CP_ASYNC, REGISTERS, THREAD_LOADERS, TensorCoreMainloop, patch_columns, rolls_epilogue
 
 _TILES = ((128, 256), (256, 128), (128, 128), (128, 64), (64, 128), (64, 64), (32, 64), (16, 64), (64, 32), (32, 32))
 _BLOCKS = ((64, 64), (64, 32), (32, 32), (16, 32), (16, 16))
@@ -92,7 +92,7 @@ class Sm80(TensorCoreMainloop):
             "loaders": (self.thread_loader(problem, problem.a), self.thread_loader(problem, problem.b)),
         }
         base = request.completed(**(defaults | request.given()))
-        for tile in options(request.tile, [(*sides, 128 // dtype.size) for sides in _TILES]):
+        for tile in options(request.tile, [(*sides, max(32, 128 // dtype.size)) for sides in _TILES]):
             block = request.block or self._block_for(tile, base.atom or "", problem)
             # A group of four warps needs company on its multiprocessor, so it gets half the shared memory.
             room = target.shared_bytes // (2 if tile[0] * tile[1] <= 4 * block[0] * block[1] else 1)
@@ -163,6 +163,7 @@ class Sm80(TensorCoreMainloop):
             | {
                 "kStages": config.stages,
                 "kPatchN": min(32, patch_columns(config.block[1], problem.outputs[0].dtype)),
+                "kRollsEpilogue": rolls_epilogue(problem),
                 "kGroupsPerUnit": self._groups_per_unit(config, problem, target),
             },
             fields=[
@@ -173,6 +174,6 @@ class Sm80(TensorCoreMainloop):
             tiling=tiling_of(config, problem, band=max(1, 2048 // config.tile[0])),
             items=_threads(config),
             shared_bytes=config.stages * self.stage_bytes(config.tile, problem),
-            sink="PatchSink<Config, Store<Params, Epilogue>>",
+            sink="DirectStore<Config, Params, Epilogue>",
             run=2,
         )

@@ -21,15 +21,17 @@ from anygemm_builder.params import Field, ceil_div, round_up
 from anygemm_builder.problem import Problem
 from anygemm_builder.target import Target
 from anygemm_builder.tensors import Matrix
-from anygemm_builder.tiling import slice_count
+from anygemm_builder.tiling import Tiling, slice_count
 
 from . import sm90_cost
 from .targets import capability_of
-from .tensor_cores import CP_ASYNC, REGISTERS, THREAD_LOADERS, TMA, TensorCoreMainloop, patch_columns
-from .tensor_map import tma_field, unreachable
+from .tensor_cores import CP_ASYNC, REGISTERS, THREAD_LOADERS, TMA, TensorCoreMainloop, patch_columns, rolls_epilogue
+from .tensor_map import tma_field, unreachable, unwritable
 from .wgmma import wgmma_source
 
 COOPERATIVE, PINGPONG = "cooperative", "pingpong"
+STAGED, DIRECT = "staged", "direct"
+_SINKS = {TMA: "sm90::TmaStore", STAGED: "StagedStore", DIRECT: "DirectStore"}
 _HEIGHTS = (64, 128, 192, 256)
 _WIDTHS = (16, 32, 48, 64, 80, 96, 112, 128, 144, 160, 176, 192, 208, 224, 240, 256)
 _BARRIER_BYTES = 1024
@@ -54,7 +56,7 @@ def _patch_bytes(config: Choice, problem: Problem) -> int:
     out = problem.outputs[0].dtype
     return (
         0
-        if config.store != TMA
+        if config.store == DIRECT
         else 4 * _consumers(config) * round_up(16 * patch_columns(config.tile[1], out) * out.size, 1024)
     )
 
@@ -67,7 +69,7 @@ class Sm90(TensorCoreMainloop):
     def __init__(self) -> None:
         self.rules = (
             one_of("schedule", COOPERATIVE, PINGPONG),
-            one_of("store", TMA, "direct"),
+            one_of("store", *_SINKS),
             one_of("loaders", TMA, CP_ASYNC, REGISTERS),
             one_of("cluster", (1, 1), (2, 1), (1, 2), (2, 2)),
             blocks_divide_tile,
@@ -111,9 +113,12 @@ class Sm90(TensorCoreMainloop):
         return None if 2 <= config.stages <= 64 else Refusal("needs 2 to 64 stages")
 
     def _fits_target(self, config: Choice, problem: Problem, target: Target) -> Refusal | None:
-        consumers = _consumers(config)
+        if (consumers := _consumers(config)) > 3:
+            return Refusal(f"needs {consumers} consumer warp groups; there are registers for 3")
         if refusal := within_limits(128 * (1 + consumers), self._shared_bytes(config, problem, 1), target):
             return refusal
+        if consumers > 2 and config.tile[1] > 192:
+            return Refusal("one wgmma must fit in the registers that a thread starts with, before any are moved")
         needed, limit = self._registers(config.block, problem), _register_budget(consumers, config.loaders)[1]
         return Refusal(f"needs about {needed} registers in a thread; {limit} are available") if needed > limit else None
 
@@ -123,8 +128,10 @@ class Sm90(TensorCoreMainloop):
                 return Refusal(f"TMA cannot load {name}: {obstacle}")
         if config.cluster != (1, 1) and config.loaders != (TMA, TMA):
             return Refusal("a cluster shares its loads by multicast, which only TMA can do")
-        if config.store == TMA and (obstacle := unreachable(problem.outputs[0], problem.batch)):
+        if config.store == TMA and (obstacle := unwritable(problem.outputs[0], problem.batch)):
             return Refusal(f"TMA cannot store the result: {obstacle}")
+        if config.store == STAGED and not problem.outputs[0].access:
+            return Refusal("a staged store needs the result's rows contiguous")
         return None
 
     def _registers(self, block: tuple[int, int], problem: Problem) -> int:
@@ -140,7 +147,8 @@ class Sm90(TensorCoreMainloop):
             self.thread_loader(problem, operand) if self._tma_obstacle(problem, operand) else TMA
             for operand in (problem.a, problem.b)
         )
-        storable = not unreachable(problem.outputs[0], problem.batch)
+        out = problem.outputs[0]
+        best_store = TMA if not unwritable(out, problem.batch) else STAGED if out.access else DIRECT
         base = request.completed(atom="wgmma", loaders=loaders)
         slab = 128 // self.stage_type(problem, problem.a).size
         for tile in options(request.tile, self._tiles(problem, slab)):
@@ -149,7 +157,7 @@ class Sm90(TensorCoreMainloop):
             clusters = [(1, 1)] + [(2, 1)] * (down > 1) + [(1, 2)] * (across > 1) if loaders == (TMA, TMA) else [(1, 1)]
             schedules = [COOPERATIVE] + [PINGPONG] * (tiles > target.compute_units and tile[0] * tile[1] <= 128 * 208)
             for split_k in split_options(request, problem.k, tile[2], tiles, target.compute_units):
-                store = request.store or (TMA if storable or slice_count(problem.k, tile[2], split_k) > 1 else "direct")
+                store = request.store or (TMA if slice_count(problem.k, tile[2], split_k) > 1 else best_store)
                 for schedule in options(request.schedule, schedules):
                     height = tile[0] if schedule == PINGPONG else tile[0] // 2 if tile[0] % 128 == 0 else 64
                     config = base.completed(
@@ -176,27 +184,19 @@ class Sm90(TensorCoreMainloop):
         return sm90_cost.seconds(config, problem, target, self.stage_type(problem, problem.a).size, access)
 
     def parts(self, config: Choice, problem: Problem, target: Target) -> KernelParts:
-        (cluster_m, cluster_n), consumers, out = config.cluster, _consumers(config), problem.outputs[0]
-        # A wave of tiles that is about square needs the least of A and B at once.
-        band = max(1, round(math.sqrt(target.compute_units * config.tile[1] / config.tile[0]) / cluster_m))
-        tiling = tiling_of(config, problem, band)
-        field_a, loader_a = self._loader(
-            "a", problem.a, config.loaders[0], config.tile[0], cluster_n, cluster_m, config, problem
-        )
-        field_b, loader_b = self._loader(
-            "b", problem.b, config.loaders[1], config.tile[1], cluster_m, 1, config, problem
-        )
-
-        patch = patch_columns(config.tile[1], out.dtype)
-        fields, sink = [field_a, field_b], "PatchSink<Config, Store<Params, Epilogue>>"
+        consumers, out = _consumers(config), problem.outputs[0]
+        tiling = tiling_of(config, problem, _band(config, target))
+        streamed = _streamed(tiling, problem, target)
+        field_a, loader_a = self._loader(0, config, problem, streamed[0])
+        field_b, loader_b = self._loader(1, config, problem, streamed[1])
+        fields, patch = [field_a, field_b], patch_columns(config.tile[1], out.dtype)
         if config.store == TMA:
-            fields.append(tma_field("out0_map", out, problem.batch, (16, patch), slices=tiling.slices))
-            sink = "sm90::TmaStore<Config, Params, Epilogue>"
-        buffers = next(
-            count for count in (4, 2, 1) if self._shared_bytes(config, problem, count) <= target.shared_bytes
-        )
+            fields.append(tma_field("out0_map", out, problem.batch, (16, patch), streamed[2], slices=tiling.slices))
+        wanted = (4, 2, 1) if config.store == TMA else (1,)
+        buffers = next(count for count in wanted if self._shared_bytes(config, problem, count) <= target.shared_bytes)
 
         types = self.stage_type(problem, problem.a), self.stage_type(problem, problem.b)
+        along_k = self.along_k(problem, problem.a), self.along_k(problem, problem.b)
         atom = "PromotingAtom" if types[0] in FP8 else "WgmmaAtom"
         producer_registers, consumer_registers = _register_budget(consumers, config.loaders)
         return KernelParts(
@@ -208,38 +208,46 @@ class Sm90(TensorCoreMainloop):
                 "kProducerRegisters": producer_registers,
                 "kConsumerRegisters": consumer_registers,
                 "kPatchN": patch,
+                "kRollsEpilogue": rolls_epilogue(problem),
+                "kStoringWarps": 4 * consumers,
                 "kStoreBuffers": buffers,
             },
             fields=fields,
-            definitions=wgmma_source(
-                config.tile[1], types, (self.along_k(problem, problem.a), self.along_k(problem, problem.b))
-            ),
+            definitions=wgmma_source(config.tile[1], types, along_k),
             mainloop=f"sm90::Mainloop<Config,\n    {loader_a},\n    {loader_b},\n    sm90::{atom}<Config, Wgmma>>",
             tiling=tiling,
             items=128 * (1 + consumers),
             shared_bytes=self._shared_bytes(config, problem, buffers),
-            sink=sink,
+            sink=f"{_SINKS[config.store]}<Config, Params, Epilogue>",
             run=2,
-            max_groups=max(target.compute_units, cluster_m * cluster_n),
+            max_groups=_groups(tiling, target),
         )
 
-    def _loader(
-        self,
-        name: str,
-        operand: Matrix,
-        loader: str,
-        rows: int,
-        sharers: int,
-        spacing: int,
-        config: Choice,
-        problem: Problem,
-    ) -> tuple[Field, str]:
-        stage = self.stage_cpp(problem, operand, "kTileM" if name == "a" else "kTileN")
+    def _loader(self, side: int, config: Choice, problem: Problem, streamed: bool) -> tuple[Field, str]:
+        """The parameter and the C++ loader of A (side 0) or B (side 1)."""
+        name, operand, loader = "ab"[side], (problem.a, problem.b)[side], config.loaders[side]
+        stage = self.stage_cpp(problem, operand, ("kTileM", "kTileN")[side])
         if loader != TMA:
             return self.thread_operand(name, problem, operand, loader), f"{THREAD_LOADERS[loader]}<{stage}, 128>"
-        along_k, slab = self.along_k(problem, operand), config.tile[2]
+        # A cluster's members are numbered down its columns. Those in a row share A, and those in a column B.
+        sharers, spacing = (config.cluster[0], 1) if side else config.cluster[::-1]
+        along_k, rows, slab = self.along_k(problem, operand), config.tile[side], config.tile[2]
         lines, length = (rows, slab) if along_k else (slab, rows)
         if along_k and sharers == 1:
             lines = min(lines, operand.rows)
-        field = tma_field(name, operand.lines(along_k), problem.batch, (lines // sharers, length), multiplied=True)
+        field = tma_field(name, operand.lines(along_k), problem.batch, (lines // sharers, length), streamed, multiplied=True)
         return field, f"sm90::TmaLoader<{stage}, {sharers}, {spacing}>"
+
+
+def _band(config: Choice, target: Target) -> int:
+    """A wave of tiles that is about square needs the least of A and B at once."""
+    return max(1, round(math.sqrt(target.compute_units * config.tile[1] / config.tile[0]) / config.cluster[0]))
+
+
+def _groups(tiling: Tiling, target: Target) -> int:
+    size = math.prod(tiling.cluster)
+    return max(1, target.compute_units // size) * size
+
+
+def _streamed(tiling: Tiling, problem: Problem, target: Target) -> tuple[bool, bool, bool]:
+    return False, False, False

@@ -79,3 +79,8 @@ class TensorCoreMainloop(Mainloop):
 def patch_columns(block_n: int, out: DType) -> int:
     """How much of a warp's strip goes through the epilogue at once: up to a 128-byte line of the output."""
     return min(64, 128 // out.size, block_n & -block_n)
+
+
+def rolls_epilogue(problem: Problem) -> bool:
+    """Whether the epilogue is long enough to be compiled as a loop over patches."""
+    return problem.epilogue_work > 10 or len(problem.outputs) > 1

@@ -5,7 +5,7 @@ import struct
 
 from anygemm_builder.dtypes import F32
 from anygemm_builder.params import Field, Slot, words
-from anygemm_builder.tensors import Matrix
+from anygemm_builder.tensors import WORKSPACE, Matrix
 
 _UNSIGNED = {1: 0, 2: 1, 4: 2, 8: 4}
 """CUtensorMapDataType by size: a copy needs no more than that."""
@@ -37,8 +37,14 @@ def unreachable(lines: Matrix, batch: tuple[int, ...]) -> str | None:
     return None
 
 
+def unwritable(lines: Matrix, batch: tuple[int, ...]) -> str | None:
+    if lines.cols * lines.dtype.size % 16 and lines.argument != WORKSPACE:  # whose lines are padded
+        return "its lines must be whole multiples of 16 bytes, or the bytes after each would be overwritten"
+    return unreachable(lines, batch)
+
+
 def tma_field(
-    name: str, lines: Matrix, batch: tuple[int, ...], box: tuple[int, int], *, slices: int = 1, multiplied: bool = False
+    name: str, lines: Matrix, batch: tuple[int, ...], box: tuple[int, int], streamed: bool, *, slices: int = 1, multiplied: bool = False
 ) -> Field:
     """A `TmaTensor` for a `SwizzledTile` of `box`: so many lines, of so many elements."""
     size = lines.dtype.size
@@ -54,4 +60,4 @@ def tma_field(
         _PROMOTE_TO_256_BYTES,
     )
     slot = Slot(lines.argument, lines.offset, recipe=recipe)
-    return Field(name, f"sm90::TmaTensor<{len(batch)}>", bytes(128) + words(box[0], *steps), 128, slot)
+    return Field(name, f"sm90::TmaTensor<{len(batch)}>", bytes(128) + words(box[0], streamed, *steps), 128, slot)

@@ -37,7 +37,13 @@ def _devices(options: argparse.Namespace) -> None:
     devices = registry.devices()
     missing = {name: status.problem for name, status in statuses.items() if status.problem}
     facts = [
-        {"device": str(each), "backend": each.backend, "kind": each.kind, "name": each.name, "target": asdict(each.target)}
+        {
+            "device": str(each),
+            "backend": each.backend,
+            "kind": each.kind,
+            "name": each.name,
+            "target": asdict(each.target),
+        }
         for each in devices
     ]
     lines = [f"{each!s:8}{each.kind}  {each.name} ({each.target.compute_units} compute units)" for each in devices]
@@ -48,7 +54,9 @@ def _devices(options: argparse.Namespace) -> None:
 def _shape(text: str) -> tuple[int, ...]:
     parts = text.lower().split("x")
     if len(parts) not in (1, 3) or not all(part.isdecimal() and int(part) > 0 for part in parts):
-        raise argparse.ArgumentTypeError(f"{text!r} is not a shape; write MxNxK in positive integers, such as 4096x4096x1024")
+        raise argparse.ArgumentTypeError(
+            f"{text!r} is not a shape; write MxNxK in positive integers, such as 4096x4096x1024"
+        )
     return tuple(map(int, parts)) * (3 // len(parts))
 
 
@@ -75,7 +83,11 @@ def _plan(shape: tuple[int, ...], options: argparse.Namespace, target: str | Non
         strides = (*[rows * cols] * len(batch), *((1, rows) if order == "t" else (cols, 1)))
         return TensorSpec((*batch, rows, cols), dtype, byte_strides=[stride * dtype.size for stride in strides])
 
-    keywords = {"config": _config(options), "precision": options.precision, "device": None if target else _device(options)}
+    keywords = {
+        "config": _config(options),
+        "precision": options.precision,
+        "device": None if target else _device(options),
+    }
     return Plan(gemm, (spec(m, k, options.layout[0]), spec(k, n, options.layout[1])), keywords, target)
 
 

@@ -3,12 +3,14 @@
 import importlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 from .. import epilogue as ep
 from ..backend import Device
 from ..conformance.accuracy import Array
 from ..matmul import gemm
+from ..plans import plan
 from .workloads import Workload
 
 Run = Callable[[], Any]
@@ -42,14 +44,21 @@ class Contest(ABC):
 
     def keywords(self) -> dict[str, Any]:
         workload = self.workload
-        keywords = {"device": self.device, "config": workload.config, "precision": workload.precision, "bias": self.bias}
+        keywords = {
+            "device": self.device,
+            "config": workload.config,
+            "precision": workload.precision,
+            "bias": self.bias,
+        }
         if workload.epilogue == "regions":
             return keywords | {"epilogue": gates, "epilogue_inputs": {"split": workload.split}}
         return keywords | {"epilogue": workload.epilogue}
 
     def ours(self) -> Run:
         a, b, keywords = self.a, self.b, self.keywords()
-        return lambda: gemm(a, b, **keywords)
+        if self.workload.call:
+            return partial(plan(gemm, a, b) if self.workload.call == "plan" else gemm, a, b)
+        return partial(gemm, a, b, **keywords)
 
     @abstractmethod
     def random(self, shape: tuple[int, ...]) -> Any:
@@ -69,7 +78,7 @@ class Contest(ABC):
 
 def torch_run(torch: Any, workload: Workload, a: Any, b: Any, bias: Any) -> Run:
     if workload.epilogue is None:
-        return lambda: torch.matmul(a, b)
+        return partial(torch.mm if a.ndim == 2 else torch.bmm, a, b)
     if workload.epilogue == "gelu_tanh" and a.is_cuda:  # cuBLASLt's fused kernel
         return lambda: torch._addmm_activation(bias, a, b, use_gelu=True)
     if workload.epilogue == "gelu_tanh":

@@ -1,6 +1,7 @@
 """Contests on PyTorch's GPU tensors, against cuBLAS, by device time with the L2 cache flushed."""
 
 import statistics
+import timeit
 from collections.abc import Iterator
 from typing import Any
 
@@ -12,6 +13,8 @@ from .contest import Contest, Run, installed, torch_run
 from .workloads import Workload
 
 _SAMPLES_A_ROUND = 8
+_QUEUED_CALLS = 200
+"""Few enough that the launch queue never fills and holds the host up."""
 _FLUSH_BYTES = 512 * 2**20
 """Several times any L2 cache. Writing it also takes long enough for the host to queue the timed call behind it."""
 
@@ -22,7 +25,9 @@ def torch_device(device: Device) -> Any:
     if torch is None or not torch.cuda.is_available():
         return None
     named = (torch.device("cuda", index) for index in range(torch.cuda.device_count()))
-    return next((each for each in named if tuple(torch.empty(1, device=each).__dlpack_device__()) == device.memory), None)
+    return next(
+        (each for each in named if tuple(torch.empty(1, device=each).__dlpack_device__()) == device.memory), None
+    )
 
 
 class DeviceContest(Contest):
@@ -33,7 +38,11 @@ class DeviceContest(Contest):
 
     def random(self, shape: tuple[int, ...]) -> Any:
         torch, dtype, source = self.torch, self.workload.dtype, {"device": self._where, "generator": self._generator}
-        values = torch.randn(shape, **source) if dtype.is_inexact else torch.randint(-128 if dtype.kind == "int" else 0, 128, shape, **source)
+        values = (
+            torch.randn(shape, **source)
+            if dtype.is_inexact
+            else torch.randint(-128 if dtype.kind == "int" else 0, 128, shape, **source)
+        )
         return values.to(getattr(torch, dtype.numpy_name))
 
     def peers(self) -> Iterator[tuple[str, Run]]:
@@ -52,10 +61,15 @@ class DeviceContest(Contest):
     def to_numpy(self, array: Any, rows: Any, cols: Any) -> Array:
         matrix = array[-1] if array.ndim == 3 else array
         matrix = matrix.float() if matrix.dtype.itemsize == 1 else matrix
-        part: Array = matrix[rows][:, cols].to(self.torch.complex128 if matrix.is_complex() else self.torch.float64).cpu().numpy()
+        part: Array = (
+            matrix[rows][:, cols].to(self.torch.complex128 if matrix.is_complex() else self.torch.float64).cpu().numpy()
+        )
         return part
 
     def time(self, runs: list[Run], rounds: int) -> list[float]:
+        if self.workload.call:
+            samples = [[self._host_seconds(run) for run in runs] for _ in range(rounds * _SAMPLES_A_ROUND)]
+            return [statistics.median(taken) for taken in zip(*samples, strict=True)]
         cuda = self.torch.cuda
         flush = self.torch.empty(_FLUSH_BYTES, dtype=self.torch.int8, device=self._where)
         spans: list[list[tuple[Any, Any]]] = [[] for _ in runs]
@@ -71,3 +85,7 @@ class DeviceContest(Contest):
                     taken.append((start, end))
             cuda.synchronize()
         return [statistics.median(start.elapsed_time(end) for start, end in taken) / 1e3 for taken in spans]
+
+    def _host_seconds(self, run: Run) -> float:
+        self.torch.cuda.synchronize(self._where)
+        return timeit.timeit(run, number=_QUEUED_CALLS) / _QUEUED_CALLS

@@ -58,7 +58,9 @@ def check(contest: Contest, result: Any) -> None:
     workload, everything = contest.workload, slice(None)
     rows, cols = (np.unique(np.linspace(0, extent - 1, 64).astype(int)) for extent in (workload.m, workload.n))
     bias = contest.to_numpy(contest.bias[None], everything, cols) if workload.epilogue else 0
-    reference = Reference.of(contest.to_numpy(contest.a, rows, everything), contest.to_numpy(contest.b, everything, cols), added=bias)
+    reference = Reference.of(
+        contest.to_numpy(contest.a, rows, everything), contest.to_numpy(contest.b, everything, cols), added=bias
+    )
     found, out = contest.to_numpy(result, rows, cols), as_dtype(result.dtype)
     if not workload.epilogue:
         units = "fp8" if workload.dtype in FP8 else "exact" if workload.precision == "ieee" else workload.precision
@@ -70,7 +72,12 @@ def check(contest: Contest, result: Any) -> None:
         expected = ep.evaluate(workload.epilogue, reference.value)
     # These activations have a slope of at most 1.13, and add a few roundings of their own.
     inherited = 1.2 * (workload.k + 16) * limits(widened(workload.dtype))[0] * reference.magnitude
-    require(abs(found - expected) <= inherited + limits(out)[0] * abs(expected) + limits(out)[1], found, expected, str(workload))
+    require(
+        abs(found - expected) <= inherited + limits(out)[0] * abs(expected) + limits(out)[1],
+        found,
+        expected,
+        str(workload),
+    )
 
 
 def measure(workload: Workload, device: Device, rounds: int = 5) -> Result:

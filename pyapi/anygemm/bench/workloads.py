@@ -25,6 +25,8 @@ class Workload:
     """After a bias: "gelu_tanh", or "regions" for sigmoid on the first three quarters of the columns and tanh after."""
     precision: str = "ieee"
     config: Config | None = None
+    call: str | None = None
+    """Set to time the host's part of a call in place of the device's: through "gemm", or through a "plan"."""
 
     @property
     def flops(self) -> int:
@@ -42,6 +44,7 @@ class Workload:
             self.layout,
             self.epilogue,
             self.config and self.config.mainloop,
+            self.call and f"host time of {self.call}",
         )
         return " ".join(str(part) for part in parts if part)
 
@@ -70,10 +73,12 @@ def _squares(gpu: bool) -> list[Workload]:
 
 def _shapes(gpu: bool) -> list[Workload]:
     if gpu:
-        return [Workload(*shape, dtype, layout) for dtype, layout, shape in product((BF16, F16), ("nt", "nn"), _ALIGNED)]
+        return [
+            Workload(*shape, dtype, layout) for dtype, layout, shape in product((BF16, F16), ("nt", "nn"), _ALIGNED)
+        ]
     shapes = ((1, 4096, 4096), (16, 4096, 4096), (4096, 16, 4096), (64, 64, 65536))
     skinny = [Workload(*shape, dtype, layout) for dtype, layout, shape in product((F32, F64), ("nn", "nt"), shapes)]
-    return [*skinny, *(Workload(32, 32, 32, dtype, batch=4096) for dtype in (F32, F64)), _cube(64, F32, "nn")]
+    return [*skinny, *(Workload(32, 32, 32, dtype, batch=4096) for dtype in (F32, F64))]
 
 
 def _types(gpu: bool) -> list[Workload]:
@@ -111,6 +116,7 @@ SUITES: dict[str, Callable[[bool], list[Workload]]] = {
     "odd": _odd,
     "epilogues": _epilogues,
     "random": _random,
+    "calls": lambda gpu: [Workload(64, 64, 64, BF16 if gpu else F32, call=call) for call in ("gemm", "plan")],
 }
 
 

@@ -34,7 +34,9 @@ def known_cases(subject: Subject) -> None:
 
         for split in (3, 0, 64, 129, 1000):
             what = f"regions at {split} along axis {axis} of {shape}, {layout}"
-            found = subject.multiply(a, b, room(shape, F32, layout), what, bias=bias, epilogue=gates, epilogue_inputs={"split": split})
+            found = subject.multiply(
+                a, b, room(shape, F32, layout), what, bias=bias, epilogue=gates, epilogue_inputs={"split": split}
+            )
             _require_close(found, np.where(np.indices(shape)[axis] < split, sigmoid, tanh), 3e-7, f"{subject}, {what}")
 
     halves, ones = put(np.repeat([[1, -1]], 4096, axis=1)), put(np.ones((8192, 8)))
@@ -64,7 +66,9 @@ def _inputs_and_coordinates(subject: Subject) -> None:
     def function(acc: Any, rows: Any, cols: Any, whole: Any, keep: Any, shift: Any) -> Any:
         return ep.where(keep, whole, acc * rows * cols) + shift, ep.batch * 1_000_000 + ep.row * 1000 + ep.col
 
-    expected = np.where(values["keep"], wide(values["whole"]), wide(a) @ wide(b) * wide(values["rows"]) * values["cols"]) + 0.5
+    expected = (
+        np.where(values["keep"], wide(values["whole"]), wide(a) @ wide(b) * wide(values["rows"]) * values["cols"]) + 0.5
+    )
     for layout in (ROWS, COLUMNS):
         inputs = {name: subject.put(values[name], dtype) for name, (_, dtype) in shapes.items()} | {"shift": 0.5}
         outs = subject.room((count, m, n), F32, layout), subject.room((count, m, n), I32)
@@ -75,7 +79,9 @@ def _inputs_and_coordinates(subject: Subject) -> None:
         require_equal(outs[1].read(what), np.tensordot([1_000_000, 1000, 1], np.indices((count, m, n)), 1), what)
 
 
-def _through(subject: Subject, function: Callable[[Any], Any], x: Array, dtype: DType, out_types: tuple[DType, ...]) -> list[Array]:
+def _through(
+    subject: Subject, function: Callable[[Any], Any], x: Array, dtype: DType, out_types: tuple[DType, ...]
+) -> list[Array]:
     """Passes any values through an epilogue, as the `c` of a product of zeros."""
     rows, cols = x.shape
     a, b = subject.put(np.zeros((rows, 16))), subject.put(np.zeros((16, cols)))
@@ -89,7 +95,9 @@ def _whole_range(dtype: DType) -> Array:
     info, generator = np.finfo(dtype.numpy), np.random.default_rng(5)
     special = [0, np.inf, np.nan, info.max, info.tiny, info.smallest_subnormal, 1, 0.5]
     everywhere = np.exp2(generator.uniform(info.minexp - 10, info.maxexp - 1, 1016))
-    magnitudes = np.concatenate([special, everywhere, np.linspace(0, 12, 2048), np.linspace(12, 0.8 * info.maxexp, 1024)])
+    magnitudes = np.concatenate(
+        [special, everywhere, np.linspace(0, 12, 2048), np.linspace(12, 0.8 * info.maxexp, 1024)]
+    )
     return np.concatenate([magnitudes, -magnitudes]).astype(dtype.numpy).reshape(64, 128)
 
 
@@ -134,7 +142,9 @@ def activations(subject: Subject) -> None:
         with np.errstate(all="ignore"):
             references = _references(wide(x))
         names = list(references)
-        results = _through(subject, lambda acc: tuple(getattr(ep, name)(acc) for name in names), x, dtype, (dtype,) * len(names))  # noqa: B023
+        results = _through(
+            subject, lambda acc: tuple(getattr(ep, name)(acc) for name in names), x, dtype, (dtype,) * len(names)
+        )  # noqa: B023
         for found, (name, (expected, exponent)) in zip(results, references.items(), strict=True):
             amplified = 8 + 2 * np.clip(np.nan_to_num(-np.asarray(exponent)), 0, 800)
             flushed = 4000 * float(np.finfo(dtype.numpy).tiny) if np.ndim(exponent) else limits(dtype)[1]
@@ -146,7 +156,10 @@ def _random_tree(generator: np.random.Generator, depth: int) -> Callable[[Any, d
     """A function of a vocabulary (`ep` or NumPy) and the leaves. It neither amplifies errors nor branches on them."""
 
     def leaf() -> Callable[[Any, dict[str, Any]], Any]:
-        name, number = generator.choice(["acc", "acc", "x", "row", "col", "number"]), generator.integers(-8, 9).item() / 4
+        name, number = (
+            generator.choice(["acc", "acc", "x", "row", "col", "number"]),
+            generator.integers(-8, 9).item() / 4,
+        )
         return lambda xp, leaves: leaves[name] / 64 if name != "number" else number
 
     if depth == 0:
@@ -178,7 +191,14 @@ def random_expressions(subject: Subject) -> None:
             return tuple(tree(ep, {"acc": acc, "x": x, "row": ep.row, "col": ep.col}) + x for tree in trees)
 
         config = subject.config(subject.dtype, subject.dtype)
-        results = gemm(subject.put(a), subject.put(b), epilogue=function, epilogue_inputs={"x": subject.put(x)}, out_dtype=F32, config=config)
+        results = gemm(
+            subject.put(a),
+            subject.put(b),
+            epilogue=function,
+            epilogue_inputs={"x": subject.put(x)},
+            out_dtype=F32,
+            config=config,
+        )
         for tree, result in zip(trees, results, strict=True):
             expected = tree(np, {"acc": wide(a) @ wide(b), "x": wide(x), "row": row, "col": col}) + wide(x)
             _require_close(result.numpy(), expected, 1e-5, f"{subject}, random expressions {seed}")

@@ -51,7 +51,9 @@ class Guarded:
 
         self._storage = to_device(self._bytes, device)
         address = self._storage.address + (self._view.ctypes.data - self._bytes.ctypes.data if size else 0)
-        self.array = from_pointer(address, values.shape, values.dtype, byte_strides=self._view.strides, device=device, owner=self._storage)
+        self.array = from_pointer(
+            address, values.shape, values.dtype, byte_strides=self._view.strides, device=device, owner=self._storage
+        )
 
     def read(self, what: str) -> Array:
         """The elements as they are now, after checking that nothing else has changed."""
@@ -63,5 +65,7 @@ class Guarded:
             self._view.view(np.uint8)[...] = _POISON
         if (damaged := np.flatnonzero(self._bytes != _POISON)).size:
             first = self._view.ctypes.data - self._bytes.ctypes.data
-            raise Failure(f"{what}: {damaged.size} bytes outside the result were written, from {damaged[0] - first} bytes on")
+            raise Failure(
+                f"{what}: {damaged.size} bytes outside the result were written, from {damaged[0] - first} bytes on"
+            )
         return values

@@ -25,7 +25,9 @@ def sizes(subject: Subject) -> None:
     n = 65537 * (tile[1] if tile else 1)
     subject.expect("over 65535 column tiles", 1, put(ones((1, 1))), put(ones((1, n), np.int8)), room((1, n)))
     poison = put(np.full((129, 129), np.nan), F32)
-    subject.expect("beta = 0 and C = NaN", 2, put(ones((129, 2))), put(ones((2, 129))), room((129, 129)), c=poison, beta=0)
+    subject.expect(
+        "beta = 0 and C = NaN", 2, put(ones((129, 2))), put(ones((2, 129))), room((129, 129)), c=poison, beta=0
+    )
     extras = {"c": put(ones((2, 3)), F32), "beta": 2, "bias": put(ones(3), F32)}
     subject.expect("K = 0", 3, put(ones((2, 0))), put(ones((0, 3))), room((2, 3)), **extras)
     for m, n in ((0, 3), (2, 0)):
@@ -43,12 +45,16 @@ def _offsets_past_32_bits(subject: Subject) -> None:
 
     def spread(first: int, shape: tuple[int, ...]) -> Array:
         strides = (pitch, *[2] * (len(shape) - 1))
-        return from_pointer(memory.address + first, shape, F16, byte_strides=strides[: len(shape)], device=device, owner=memory)
+        return from_pointer(
+            memory.address + first, shape, F16, byte_strides=strides[: len(shape)], device=device, owner=memory
+        )
 
     b = subject.put(np.ones((8, 8)), F16)
     subject.expect("a row stride of 2^30", 8 * rows, spread(0, (3, 8)), b, subject.room((3, 8), F16))
     batched = subject.put(np.ones((3, 8, 8)), F16)
-    subject.expect("a batch stride of 2^30", 8 * rows[:, None], spread(0, (3, 1, 8)), batched, subject.room((3, 1, 8), F16))
+    subject.expect(
+        "a batch stride of 2^30", 8 * rows[:, None], spread(0, (3, 1, 8)), batched, subject.room((3, 1, 8), F16)
+    )
     gemm(subject.put(rows, F16), b, out=spread(16, (3, 8)), config=subject.config(F16, F16))
     found = np.stack([spread(16 + index * pitch, (1, 8)).numpy()[0] for index in range(3)])
     require_equal(found, 8 * rows, f"{subject}, a row stride of 2^30 in out")
@@ -62,7 +68,9 @@ def layout(subject: Subject) -> None:
     subject.expect("a column-major out", [[2, 3], [6, 11]], square, square, room((2, 2), layout=COLUMNS))
     backwards = put([[3, 4], [1, 2]], layout=Layout(reversed=True))
     subject.expect("a negative stride", [[3, 4], [1, 2]], backwards, put(np.eye(2)), room((2, 2)))
-    shared = from_pointer(square.address, (3, 2, 2), square.dtype, byte_strides=(0, *square.byte_strides), device=subject.device)
+    shared = from_pointer(
+        square.address, (3, 2, 2), square.dtype, byte_strides=(0, *square.byte_strides), device=subject.device
+    )
     scales = np.arange(1, 4)[:, None, None]
     subject.expect("a batch stride of 0", scales * [[0, 1], [2, 3]], shared, put(scales * np.eye(2)), room((3, 2, 2)))
 
@@ -86,6 +94,8 @@ def precision(subject: Subject) -> None:
     scaled, identity = (subject.put(scale * np.eye(128), F32) for scale in (1 + 2.0**-12, 1))
     for allowed in ("ieee", "tf32x3"):
         if subject.kernel(F32, F32, allowed):
-            subject.expect(allowed, 1.000244140625 * np.eye(128), scaled, identity, subject.room((128, 128)), precision=allowed)
+            subject.expect(
+                allowed, 1.000244140625 * np.eye(128), scaled, identity, subject.room((128, 128)), precision=allowed
+            )
     # Left to choose, the builder must not take the faster units either.
     require_equal(gemm(scaled, identity).numpy(), 1.000244140625 * np.eye(128), f"{subject}, f32 with no config")

@@ -8,7 +8,7 @@ import numpy as np
 
 from anygemm_builder import dtypes
 from anygemm_builder.config import Config
-from anygemm_builder.dtypes import BF16, E4M3, E5M2, F16, F32, I8, U8
+from anygemm_builder.dtypes import BF16, E4M3, E5M2, F16, F32, I8, U8, DType
 from anygemm_builder.tiling import slice_count
 
 from ..collective import CollectiveBuilder
@@ -84,11 +84,32 @@ def random_strides(subject: Subject) -> None:
         subject.check(case)
 
 
-def types(subject: Subject) -> None:
-    """Every type that the mainloop takes, and some mixtures."""
-    pairs = [(dtype, dtype) for dtype in dtypes.ALL] + [(U8, I8), (E4M3, E5M2), (I8, BF16), (F16, F32)]
-    asked = [(pair, "ieee") for pair in pairs] + [((F32, F32), "tf32"), ((F32, F32), "tf32x3")]
-    for (a, b), precision in asked:
+def floats(subject: Subject) -> None:
+    _types(subject, [(each, each) for each in dtypes.ALL if each.is_inexact and each.size > 1])
+
+
+def integers(subject: Subject) -> None:
+    _types(subject, [(each, each) for each in dtypes.ALL if not each.is_inexact] + [(U8, I8)])
+
+
+def fp8(subject: Subject) -> None:
+    _types(subject, [(E4M3, E4M3), (E5M2, E4M3)])
+    if subject.kernel(E4M3, E4M3):  # matrix units alone would stop counting at 2^14
+        ones = np.ones((16, 2**16))
+        subject.expect(
+            "a long sum", 2**16, subject.put(ones, E4M3), subject.put(ones.T, E4M3, COLUMNS), subject.room((16, 16))
+        )
+
+
+def mixed_types(subject: Subject) -> None:
+    _types(subject, [(I8, BF16), (F16, F32)])
+    for precision in ("tf32", "tf32x3"):
+        _types(subject, [(F32, F32)], precision)
+
+
+def _types(subject: Subject, pairs: list[tuple[DType, DType]], precision: str = "ieee") -> None:
+    """Those of the pairs that the mainloop takes."""
+    for a, b in pairs:
         if not subject.kernel(a, b, precision):
             continue
         # Matrix units read some types differently in each layout; elsewhere, layout and type are independent.
@@ -123,7 +144,16 @@ def candidates(subject: Subject) -> None:
             if candidate.refusal or (subject.atom and subject.atom not in candidate.mainloop.atoms):
                 continue
             split = slice_count(k, config.tile[2], config.split_k) > 1
-            kind = (config.atom, config.schedule, config.cluster, config.loaders, config.store, config.repack, config.swap, split)
+            kind = (
+                config.atom,
+                config.schedule,
+                config.cluster,
+                config.loaders,
+                config.store,
+                config.repack,
+                config.swap,
+                split,
+            )
             if kind not in seen:
                 seen.add(kind)
                 out = subject.room((m, n), dtype)

@@ -77,7 +77,9 @@ class Subject:
     def room(self, shape: tuple[int, ...], dtype: DType = F32, layout: Layout = ROWS) -> Guarded:
         return Guarded(np.empty(shape, dtype.numpy), layout, self.device, poisoned=True)
 
-    def multiply(self, a: Any, b: Any, out: Guarded, what: str, overrides: Config | None = None, **keywords: Any) -> Array:
+    def multiply(
+        self, a: Any, b: Any, out: Guarded, what: str, overrides: Config | None = None, **keywords: Any
+    ) -> Array:
         config = self.config(as_dtype(a.dtype), as_dtype(b.dtype), keywords.get("precision", "ieee"), overrides)
         gemm(a, b, out=out.array, config=config, **keywords)
         return out.read(f"{self}, {what}")
@@ -112,7 +114,9 @@ class Subject:
         if case.exact:
             require_equal(found, reference.value, what)
         else:
-            reference.check(found, widened(product_type(a_type, b_type)), out_type, what, self._units(a_type, b_type, case))
+            reference.check(
+                found, widened(product_type(a_type, b_type)), out_type, what, self._units(a_type, b_type, case)
+            )
         return found
 
     def _units(self, a: DType, b: DType, case: Case) -> str:
@@ -133,7 +137,9 @@ def _pinned(subject: Subject, a: DType, b: DType, precision: str) -> Config | No
     except (ConfigError, ArgumentTypeError):
         return None
     # A CPU's tile would take large cases to cross its edges.
-    rows, cols = (side if side <= 256 else 128 // block * block for side, block in zip(best.tile, best.block, strict=False))
+    rows, cols = (
+        side if side <= 256 else 128 // block * block for side, block in zip(best.tile, best.block, strict=False)
+    )
     packs = best.loaders if best.loaders == ("pack", "pack") else None
     block = best.block if subject.mainloop == "universal" else None
     return replace(family, tile=(rows, cols, best.tile[2]), block=block, loaders=packs)

@@ -12,38 +12,42 @@ struct MapMainloop {
 
   template <class Params, class Scheduler, class Sink>
   AG_DEVICE static void run(const Params& params, const Group& group, Shared&, Scheduler& scheduler, Sink& sink) {
-    constexpr int kLanes = Config::kLanes, kDown = Config::kItemsDown, kAcross = Config::kItems / kDown;
+    constexpr int kLanes = Config::kLanes, kRun = Config::kRun, kDown = Config::kItemsDown, kAcross = Config::kItems / kDown;
     // Neighbouring work-items read neighbouring elements, even if that is down a column.
     const int first_row = Config::kDownFirst ? group.item() % kDown : group.item() / kAcross;
     const int first_col = Config::kDownFirst ? group.item() / kDown : group.item() % kAcross;
 
-    group.await_inputs();
     for (; !scheduler.done(); scheduler.advance()) {
       const auto tile = scheduler.tile();
+      group.await_inputs();  // as late as possible: these passes are mostly start-up
+      AG_NO_UNROLL
       for (int row = first_row; row < tile.rows.count; row += kDown) {
-        for (int col = first_col * kLanes; col < tile.cols.count; col += kAcross * kLanes) {
-          sink.take(Span<decltype(tile), kLanes>{tile, row, col}, read(params, tile, row, col));
+        AG_NO_UNROLL
+        for (int col = first_col * kRun; col < tile.cols.count; col += kAcross * kLanes) {
+          const Span<decltype(tile), kLanes, kRun, kAcross * kRun> span{tile, row, col};
+          if constexpr (Config::kSum) {
+            sink.take(span, sum_slices(params, span));
+          } else {
+            sink.take(span, span.load(params.source));
+          }
         }
       }
     }
   }
 
  private:
-  template <class Params, class Tile>
-  AG_DEVICE static auto read(const Params& params, const Tile& tile, int row, int col) {
-    auto window = params.source.window(tile);
-    if constexpr (Config::kSum) {
-      // Always in the same order, so that the result has the same bits on every run. The slices' rows are padded
-      // to whole vectors, and with no edge to test for, many loads can be in flight.
-      auto sum = zeros<typename decltype(params.source)::Element, Config::kLanes>();
-      AG_UNROLL_BY_8
-      for (int slice = 0; slice < params.source_slices; ++slice, window.data += params.source.slice_stride) {
-        sum = sum + window.template load_inside<Config::kLanes>(row, col);
-      }
-      return sum;
-    } else {
-      return window.template load<Config::kLanes>(row, col);
+  // Always in the same order, so that the result has the same bits on every run. The slices' rows are padded to
+  // whole vectors, and with no edge to test for, many loads can be in flight.
+  template <class Params, class Span>
+  AG_DEVICE static auto sum_slices(const Params& params, const Span& span) {
+    static_assert(Config::kRun == Config::kLanes);
+    auto window = params.source.window(span.tile);
+    auto sum = zeros<typename decltype(params.source)::Element, Config::kLanes>();
+    AG_UNROLL_BY_8
+    for (int slice = 0; slice < params.source_slices; ++slice, window.data += params.source.slice_stride) {
+      sum = sum + window.template load_inside<Config::kLanes>(span.row, span.col);
     }
+    return sum;
   }
 };
 

@@ -20,32 +20,48 @@ AG_DEVICE void for_each_span(const Tile& tile, int row, int col, const Acc* frag
   }
 }
 
-// Lets any portable sink take patches.
-template <class Config, class Sink>
-struct PatchSink : Sink {
-  using Sink::Sink;
-
-  template <class Tile, class Acc>
-  AG_DEVICE void take_patch(const Tile& tile, int row, int col, const Acc* fragments) {
-    for_each_span<Config::kPatchN>(tile, row, col, fragments,
-                                   [&](const auto& span, const auto& values) { this->take(span, values); });
+// Calls visit(patch) with a constant, by bisection.
+template <int kFirst, int kEnd, class Visit>
+AG_DEVICE void pick_patch(int patch, Visit visit) {
+  constexpr int kMiddle = (kFirst + kEnd) / 2;
+  if constexpr (kMiddle == kFirst) {
+    visit(kFirst);
+  } else if (patch < kMiddle) {
+    pick_patch<kFirst, kMiddle>(patch, visit);
+  } else {
+    pick_patch<kMiddle, kEnd>(patch, visit);
   }
+}
 
-  AG_DEVICE void finish() {}
-};
+// Plain copies in several branches would be merged into one from an array in local memory.
+AG_DEVICE void move_register(f32& to, f32 from) { asm volatile("mov.b32 %0, %1;" : "=f"(to) : "f"(from)); }
+AG_DEVICE void move_register(i32& to, i32 from) { asm volatile("mov.b32 %0, %1;" : "=r"(to) : "r"(from)); }
+AG_DEVICE void move_register(f64& to, f64 from) { asm volatile("mov.b64 %0, %1;" : "=d"(to) : "d"(from)); }
 
-// Hands on a warp's kStrips strips of 16 rows, kStripPitch rows apart, in patches.
+// Hands a warp's kStrips strips of 16 rows, kStripPitch rows apart, to the sink in patches.
 template <class Config, int kStripPitch, class Tile, class Sink, class Acc, int kStrips, int kCount>
 AG_DEVICE void drain_strips(const Tile& tile, Sink& sink, int row, int col, const Acc (&strips)[kStrips][kCount]) {
-  AG_UNROLL
-  for (int strip = 0; strip < kStrips; ++strip) {
-    AG_UNROLL
-    for (int first = 0; first < 2 * kCount; first += Config::kPatchN) {
-      const int top = row + strip * kStripPitch;
-      if (top < tile.rows.count && col + first < tile.cols.count) {
-        sink.take_patch(tile, top, col + first, &strips[strip][first / 2]);
-      }
+  constexpr int kFragments = Config::kPatchN / 2, kAcross = kCount / kFragments, kPatches = kStrips * kAcross;
+  const auto fragments_of = [&](int patch) { return &strips[patch / kAcross][patch % kAcross * kFragments]; };
+  const auto hand_on = [&](int patch, const Acc* fragments) {
+    const int top = row + patch / kAcross * kStripPitch, left = col + patch % kAcross * Config::kPatchN;
+    if (top < tile.rows.count && left < tile.cols.count) sink.take_patch(tile, top, left, fragments);
+  };
+
+  if constexpr (Config::kRollsEpilogue) {
+    // A long epilogue is compiled once, so that it stays in the instruction cache, and each patch is moved to it.
+    AG_NO_UNROLL
+    for (int patch = 0; patch < kPatches; ++patch) {
+      Acc fragments[kFragments];
+      pick_patch<0, kPatches>(patch, [&](int chosen) {
+        AG_UNROLL
+        for (int i = 0; i < kFragments; ++i) move_register(fragments[i], fragments_of(chosen)[i]);
+      });
+      hand_on(patch, fragments);
     }
+  } else {
+    AG_UNROLL
+    for (int patch = 0; patch < kPatches; ++patch) hand_on(patch, fragments_of(patch));
   }
 }
 

@@ -14,12 +14,32 @@ struct AsyncCopyLoader {
 
   template <class Operand, class Tile>
   AG_DEVICE static void load(const Operand& operand, const Tile& tile, Range rows, Range k, Stage& stage, u32 thread) {
+    constexpr int kSize = sizeof(typename Operand::Element), kRun = least(Operand::kAccess, 16 / kSize);
+    // Neighbouring threads take neighbouring runs of a block's lines, and all step down by the same number of lines.
+    constexpr int kAcross = Stage::kBlockLength / kRun, kDown = kThreads / kAcross;
+    const u32 first_line = thread / kAcross, first = thread % kAcross * kRun, base = shared_address(&stage);
     const auto window = operand.window(tile, rows, k);
-    constexpr int kRun = least<int>(Operand::kAccess, 16 / sizeof(typename Operand::Element));
+    const auto* from = window.address(first_line, first);
+    const auto copy_line = [&](int line, auto count_at) {
+      AG_UNROLL
+      for (int block = 0; block < Stage::kLength; block += Stage::kBlockLength) {
+        // The swizzle repeats every eight lines, so most of this is a constant.
+        const u32 offset = Stage::offset(first_line + line % 8, first) + Stage::plain_offset(line / 8 * 8, block);
+        copy<kRun * kSize>(base + offset, from + block, count_at(first + block) * kSize);
+      }
+      from += kDown * window.pitch;
+    };
+
     if (window.lines == Stage::kLines && window.length == Stage::kLength) {
-      copy_window<kRun, true>(window, shared_address(&stage), thread);
+      AG_UNROLL
+      for (int line = 0; line < Stage::kLines; line += kDown) {
+        if (line + kDown <= Stage::kLines || line + first_line < Stage::kLines) copy_line(line, [](int) { return kRun; });
+      }
     } else {
-      copy_window<kRun, false>(window, shared_address(&stage), thread);
+      AG_NO_UNROLL  // or the compiler would fold both paths into one, and whole tiles would pay for edges
+      for (int line = 0; line + first_line < Stage::kLines; line += kDown) {
+        copy_line(line, [&](int along) { return least(greatest(window.remaining(first_line + line, along), 0), kRun); });
+      }
     }
   }
 
@@ -29,25 +49,6 @@ struct AsyncCopyLoader {
   }
 
  private:
-  // Neighbouring threads take neighbouring runs of a block's lines, and each steps down by the same number of lines.
-  template <int kRun, bool kWhole, class Window>
-  AG_DEVICE static void copy_window(const Window& window, u32 stage, u32 thread) {
-    constexpr int kSize = sizeof(*window.data), kAcross = Stage::kBlockLength / kRun, kDown = kThreads / kAcross;
-    const u32 first_line = thread / kAcross, first = thread % kAcross * kRun;
-    const auto* from = window.address(first_line, first);
-    AG_UNROLL
-    for (int line = 0; line < Stage::kLines; line += kDown, from += kDown * window.pitch) {
-      if (line + kDown > Stage::kLines && line + first_line >= Stage::kLines) break;
-      AG_UNROLL
-      for (int block = 0; block < Stage::kLength; block += Stage::kBlockLength) {
-        const int count = kWhole ? kRun : least(greatest(window.remaining(first_line + line, first + block), 0), kRun);
-        // The swizzle repeats every eight lines, so most of this is a constant.
-        const u32 offset = Stage::offset(first_line + line % 8, first) + Stage::plain_offset(line / 8 * 8, block);
-        copy<kRun * kSize>(stage + offset, from + block, count * kSize);
-      }
-    }
-  }
-
   template <int kBytes>
   AG_DEVICE static void copy(u32 to, const void* from, int present) {
     if constexpr (kBytes == 16) {

@@ -2,7 +2,7 @@
 // and the fragments of the next step are in flight to registers, while one step is multiplied.
 #pragma once
 
-#include "../cuda/fragments.hpp"
+#include "../cuda/sinks.hpp"
 #include "../cuda/thread_loaders.hpp"
 #include "mma.hpp"
 
@@ -43,6 +43,7 @@ struct Mainloop {
 
       AG_NO_UNROLL
       for (int stage = 0; stage < kStages - 1; ++stage) start_load(stage);
+      sink.anticipate(tile, group.item(), Config::kItems);
       await_oldest_load();
 
       Accumulators acc = {};

@@ -15,7 +15,7 @@ namespace anygemm::sm90 {
 template <class Config, class LoaderA, class LoaderB, class Atom>
 struct Mainloop {
   static constexpr int kStages = Config::kStages, kClusterSize = Config::kClusterM * Config::kClusterN;
-  static constexpr int kConsumers = Config::kItems / 128 - 1;
+  static constexpr int kConsumers = Config::kItems / 128 - 1, kWarpsOnTile = Config::kTileM / Config::kBlockM * 4;
   static constexpr bool kThreadsLoad = LoaderA::kUsesThreads || LoaderB::kUsesThreads;
   using StageRing = Ring<kStages, kClusterSize>;
 
@@ -32,7 +32,7 @@ struct Mainloop {
     if (group.item() == 0) {
       if constexpr (!LoaderA::kUsesThreads) prefetch_map(params.a.map);
       if constexpr (!LoaderB::kUsesThreads) prefetch_map(params.b.map);
-      ring.init(LoaderA::kArrivals + LoaderB::kArrivals, Config::kTileM / Config::kBlockM * 4);
+      ring.init(LoaderA::kArrivals + LoaderB::kArrivals, kWarpsOnTile);
     }
     group.barrier();
     if constexpr (kClusterSize > 1) sync_cluster();
@@ -85,14 +85,13 @@ struct Mainloop {
       const auto tile = scheduler.tile();
       const u32 slabs = ceil_div<i64>(tile.k_end - tile.k_begin, Config::kTileK);
       scheduler.advance();
-      if constexpr (Config::kPingPong) {
-        if (turn % 2 != consumer) {
-          ring.skip(slabs);
-          continue;
-        }
-        // A barrier tells only two phases apart, so the other consumer must have caught up with this cursor.
-        if (turn > 0) named_barrier_wait(1 + consumer, 256);
+      if (Config::kPingPong && turn % 2 != consumer) {
+        ring.skip(slabs);
+        continue;
       }
+      sink.anticipate(tile, (row / Config::kBlockM * 4 + warp) * 32 + lane_index(), kWarpsOnTile * 32);
+      // A barrier tells only two phases apart, so the other consumer must have caught up with this cursor.
+      if (Config::kPingPong && turn > 0) named_barrier_wait(1 + consumer, 256);
 
       Atom atom;
       u32 previous = 0;

@@ -74,27 +74,35 @@ AG_DEVICE void fence_async_proxy() { asm volatile("fence.proxy.async.shared::cta
 
 AG_DEVICE void prefetch_map(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map)); }
 
-AG_DEVICE void tma_load(u32 to, const TensorMap& map, int along, int line, int matrix, u32 barrier) {
+AG_DEVICE u64 cache_policy(bool evict_first) {
+  u64 first, normal;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(first));
+  asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(normal));
+  return evict_first ? first : normal;
+}
+
+AG_DEVICE void tma_load(u32 to, const TensorMap& map, int along, int line, int matrix, u64 policy, u32 barrier) {
   asm volatile(
-      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3, %4}], [%5];" ::"r"(to),
-      "l"(&map), "r"(along), "r"(line), "r"(matrix), "r"(barrier)
+      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+      " [%0], [%1, {%2, %3, %4}], [%5], %6;" ::"r"(to),
+      "l"(&map), "r"(along), "r"(line), "r"(matrix), "r"(barrier), "l"(policy)
       : "memory");
 }
 
 // To the same address, and the same barrier, in every block that `members` has a bit for.
-AG_DEVICE void tma_multicast(u32 to, const TensorMap& map, int along, int line, int matrix, u32 barrier, u16 members) {
+AG_DEVICE void tma_multicast(u32 to, const TensorMap& map, int along, int line, int matrix, u64 policy, u32 barrier, u16 members) {
   asm volatile(
-      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
-      " [%0], [%1, {%2, %3, %4}], [%5], %6;" ::"r"(to),
-      "l"(&map), "r"(along), "r"(line), "r"(matrix), "r"(barrier), "h"(members)
+      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster.L2::cache_hint"
+      " [%0], [%1, {%2, %3, %4}], [%5], %6, %7;" ::"r"(to),
+      "l"(&map), "r"(along), "r"(line), "r"(matrix), "r"(barrier), "h"(members), "l"(policy)
       : "memory");
 }
 
-AG_DEVICE void tma_store(const TensorMap& map, int along, int line, int matrix, u32 from) {
+AG_DEVICE void tma_store(const TensorMap& map, int along, int line, int matrix, u64 policy, u32 from) {
   asm volatile(
-      "cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [%0, {%1, %2, %3}], [%4];\n"
+      "cp.async.bulk.tensor.3d.global.shared::cta.bulk_group.L2::cache_hint [%0, {%1, %2, %3}], [%4], %5;\n"
       "cp.async.bulk.commit_group;" ::"l"(&map),
-      "r"(along), "r"(line), "r"(matrix), "r"(from)
+      "r"(along), "r"(line), "r"(matrix), "r"(from), "l"(policy)
       : "memory");
 }
 

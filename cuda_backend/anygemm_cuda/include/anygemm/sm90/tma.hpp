@@ -1,7 +1,8 @@
-// The tensor memory accelerator as a loader and as a sink. It clips at a matrix's edges by itself.
+// The tensor memory accelerator as a loader and as a sink. It clips at a matrix's edges by itself: loads to
+// the element, but stores only to 16 bytes.
 #pragma once
 
-#include "../cuda/fragments.hpp"
+#include "../cuda/sinks.hpp"
 #include "ptx.hpp"
 
 namespace anygemm::sm90 {
@@ -10,7 +11,9 @@ namespace anygemm::sm90 {
 template <int kBatchRank>
 struct TmaTensor {
   TensorMap map;
-  i64 box_lines, slice_step, batch_steps[kBatchRank];
+  i64 box_lines;
+  i64 streamed;  // whether it is used too briefly to be worth what it would push out of L2
+  i64 slice_step, batch_steps[kBatchRank];
 
   AG_DEVICE int matrix(const Tile<kBatchRank>& tile) const {
     int index = tile.slice * int(slice_step);
@@ -40,63 +43,35 @@ struct TmaLoader {
     for (int block = 0; block < Stage::kLength; block += Stage::kBlockLength) {
       const u32 to = shared_address(&stage) + Stage::plain_offset(first_line, block);
       if constexpr (kSharers == 1) {
-        tma_load(to, tensor.map, along + block, line, tensor.matrix(tile), barrier);
+        tma_load(to, tensor.map, along + block, line, tensor.matrix(tile), cache_policy(tensor.streamed), barrier);
       } else {
         constexpr u32 kMembers = ((1 << kSharers * kSpacing) - 1) / ((1 << kSpacing) - 1);
-        tma_multicast(to, tensor.map, along + block, line, tensor.matrix(tile), barrier,
+        tma_multicast(to, tensor.map, along + block, line, tensor.matrix(tile), cache_policy(tensor.streamed), barrier,
                       kMembers << (cluster_member() - share * kSpacing));
       }
     }
   }
 };
 
-// Each warp stages its own patches of the first output and sends them off, so no warp waits for another, and the
-// writes drain behind the next tile's multiply.
+// The writes drain behind the next tile's multiply.
 template <class Config, class Params, class Epilogue>
-class TmaStore {
-  using Patch = SwizzledTile<typename decltype(Params::out0)::Element, 16, Config::kPatchN>;
-  static constexpr int kBuffers = Config::kStoreBuffers, kProducerWarps = 4;
-
- public:
-  struct Shared {
-    Patch patches[Config::kItems / 32 - kProducerWarps][kBuffers];
-  };
-
-  AG_DEVICE TmaStore(const Params& params, Shared& shared)
-      : params_(params), shared_(shared), warp_(warp_index() - kProducerWarps) {}
+struct TmaStore : StagingSink<Config, Params, Epilogue> {
+  using StagingSink<Config, Params, Epilogue>::StagingSink;
 
   template <class Tile, class Acc>
   AG_DEVICE void take_patch(const Tile& tile, int row, int col, const Acc* fragments) {
-    Patch& patch = shared_.patches[warp_][sent_++ % kBuffers];
-    wait_tma_stores<kBuffers - 1>();
-    __syncwarp();
-    for_each_span<Config::kPatchN>(tile, row, col, fragments, [&](const auto& span, const auto& acc) {
-      Epilogue::apply(params_, span, acc, [&](auto output, const auto& tensor, const auto& values) {
-        if constexpr (decltype(output)::value == 0) {
-          AG_UNROLL
-          for (int lane = 0; lane < span.kLanes; lane += 2) {
-            store<2>(patch.at(span.row - row, span.col - col + span.offset(lane)), slice<2>(values, lane));
-          }
-        } else {
-          span.store(tensor, values);
-        }
-      });
-    });
+    wait_tma_stores<Config::kStoreBuffers - 1>();
+    const u32 patch = shared_address(&this->stage(tile, row, col, fragments));
     fence_async_proxy();
     __syncwarp();
     if (lane_index() == 0) {
-      const auto& out = params_.out0_map;
-      tma_store(out.map, tile.cols.first + col, tile.rows.first + row, out.matrix(tile), shared_address(&patch));
+      const auto& out = this->params.out0_map;
+      tma_store(out.map, tile.cols.first + col, tile.rows.first + row, out.matrix(tile), cache_policy(out.streamed), patch);
     }
   }
 
   // Shared memory must outlive the stores that read it.
-  AG_DEVICE void finish() { wait_tma_stores<0>(); }
-
- private:
-  const Params& params_;
-  Shared& shared_;
-  u32 warp_, sent_ = 0;
+  AG_DEVICE void finish() const { wait_tma_stores<0>(); }
 };
 
 }  // namespace anygemm::sm90
