@@ -8,6 +8,13 @@ import anygemm as ag
 from anygemm import registry
 
 
+@pytest.fixture(autouse=True)
+def tuning_file(tmp_path, monkeypatch):
+    """No test sees the user's tuning store, or another test's."""
+    monkeypatch.setenv("ANYGEMM_TUNING_FILE", str(tmp_path / "tuning.json"))
+    return tmp_path / "tuning.json"
+
+
 @pytest.fixture(params=registry.names())
 def device(request):
     """The first device of each back end."""

@@ -69,6 +69,13 @@ class CollectiveBuilder:
             )
         return candidates[0]
 
+    def accepts(self, problem: Problem, config: Config) -> Candidate | None:
+        """The best completion of `config`, or None if there is none."""
+        try:
+            return self.choose(problem, config)
+        except ConfigError:
+            return None
+
     def schedule(self, problem: Problem, candidate: Candidate) -> Schedule:
         return lower(problem, candidate.mainloop, cast(Choice, candidate.config), self.target)
 

@@ -45,8 +45,8 @@ class DType:
     def __repr__(self) -> str:
         return self.name
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return as_dtype, (self.name,)
+    def __reduce__(self) -> str | tuple[Any, ...]:
+        return "MASK" if self is MASK else (as_dtype, (self.name,))
 
 
 F64 = DType("f64", "float64", "f64", "float", 8, 2)
@@ -60,6 +60,8 @@ C128 = DType("complex128", "complex128", "c128", "complex", 16, 5)
 I8, I16, I32, I64 = (DType(f"int{n}", f"int{n}", f"i{n}", "int", n // 8, 0) for n in (8, 16, 32, 64))
 U8, U16, U32, U64 = (DType(f"uint{n}", f"uint{n}", f"u{n}", "uint", n // 8, 1) for n in (8, 16, 32, 64))
 BOOL = DType("bool", "bool", "b8", "bool", 1, 6)
+MASK = DType("mask", "bool", "mask", "bool", 4, 6)
+"""A bool while it is in a register. No array has this type."""
 
 ALL = (F64, F32, F16, BF16, E4M3, E5M2, C64, C128, I8, I16, I32, I64, U8, U16, U32, U64, BOOL)
 FP8 = (E4M3, E5M2)

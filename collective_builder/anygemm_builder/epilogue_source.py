@@ -6,9 +6,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from .dtypes import F32, DType, as_dtype
+from .dtypes import F32, MASK, DType, as_dtype
 from .expression import TRANSCENDENTAL
-from .graph import MASK, Graph, Node
+from .graph import Graph, Node
 from .problem import Scalar
 from .tensors import Matrix
 
@@ -117,7 +117,7 @@ class _Writer:
                 source = self.inputs[node.detail]
                 if isinstance(source, Scalar):
                     return f"Vec<{node.dtype.cpp}, 1>(params.in{node.detail})"
-                return f"span.{'load' if _varies_along_rows(source) else 'load_one'}(params.in{node.detail})"
+                return f"inputs.in{node.detail}{'.values()' if _varies_along_rows(source) else ''}"
             case "row" | "col" | "batch":
                 return f"span.{node.op}_index()"
             case "convert" | "wrap":
@@ -136,24 +136,49 @@ def _varies_along_rows(matrix: Matrix) -> bool:
     return matrix.col_stride != 0 or matrix.cols == 1
 
 
+_TEMPLATE = """\
+struct Epilogue {{
+  template <class Span>
+  struct Inputs {{{members}
+  }};
+
+  // `above` may hold the inputs of the same columns in an earlier row.
+  template <class Span>
+  AG_DEVICE static Inputs<Span> fetch(const Params& params, const Span& span, const Inputs<Span>* above = nullptr) {{
+    return {{{fetches}}};
+  }}
+
+  template <class Visit>
+  AG_DEVICE static void for_each_input(const Params& params, Visit visit) {{{visits}
+  }}
+
+  template <class Span, class Acc, int N, class Put>
+  AG_DEVICE static void apply(const Params& params, const Span& span, const Vec<Acc, N>& acc,
+                              const Inputs<Span>& inputs, Put put) {{{body}
+  }}
+}};"""
+
+
 def epilogue_source(graph: Graph, inputs: Sequence[Matrix | Scalar]) -> str:
     writer = _Writer(graph, inputs)
-    lines = writer.body() + [
+    body = writer.body() + [
         f"put(Constant<{index}>{{}}, params.out{index}, {writer.value(output, wide=True)});"
         for index, output in enumerate(graph.outputs)
     ]
-    return "\n".join(
-        [
-            "struct Epilogue {",
-            "  template <class Span, class Acc, int N, class Put>",
-            "  AG_DEVICE static void apply(const Params& params, const Span& span, const Vec<Acc, N>& acc, Put put) {",
-            *(f"    {line}" for line in lines),
-            "  }",
-            "",
-            "  template <class Visit>",
-            "  AG_DEVICE static void for_each_input(const Params& params, Visit visit) {",
-            *(f"    visit(params.in{index});" for index, each in enumerate(inputs) if isinstance(each, Matrix)),
-            "  }",
-            "};",
-        ]
+    members, fetches, visits = [], [], []
+    for index, matrix in enumerate(inputs):
+        if isinstance(matrix, Matrix):
+            name, element, varies = f"in{index}", matrix.dtype.cpp, _varies_along_rows(matrix)
+            members.append(
+                f"typename Span::template Fetched<{element}> {name};" if varies else f"Vec<{element}, 1> {name};"
+            )
+            fetch = f"span.{'fetch' if varies else 'fetch_one'}(params.{name})"
+            fetches.append(fetch if matrix.row_stride else f"above ? above->{name} : {fetch}")
+            visits.append(f"visit(params.{name});")
+
+    def indented(lines: list[str]) -> str:
+        return "".join(f"\n    {line}" for line in lines)
+
+    return _TEMPLATE.format(
+        members=indented(members), fetches=", ".join(fetches), visits=indented(visits), body=indented(body)
     )

@@ -3,9 +3,9 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from .dtypes import BOOL, I16, I32, I64, U16, U64, DType, product_type, widened
+from .dtypes import BOOL, I16, I32, I64, MASK, U16, U64, DType, product_type, widened
 from .errors import EpilogueError
-from .graph import MASK, Graph, GraphBuilder
+from .graph import Graph, GraphBuilder
 from .problem import Scalar
 from .tensors import ArrayArgument, ScalarArgument
 from .tracing import IDENTITY, Trace, constant_value

@@ -4,12 +4,9 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from .dtypes import BOOL, C64, C128, F32, F64, I32, I64, U64, DType, widened
+from .dtypes import C64, C128, F32, F64, I32, I64, MASK, U64, DType, widened
 from .errors import EpilogueError
 from .expression import TRANSCENDENTAL
-
-MASK = DType("mask", "bool", "mask", "bool", 4, BOOL.dlpack)
-"""A bool while it is in a register."""
 
 
 class Node(NamedTuple):

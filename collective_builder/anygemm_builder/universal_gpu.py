@@ -52,10 +52,6 @@ def _registers(config: Choice, problem: Problem) -> int:
     )
 
 
-def _groups_per_unit(config: Choice, problem: Problem) -> int:
-    return max(1, min(8, _REGISTERS // (_items(config) * max(96, _registers(config, problem)))))
-
-
 def runs_divide_tile(config: Choice, problem: Problem, target: Target) -> Refusal | None:
     run = _run(problem)
     if any(side & (side - 1) for side in config.block):
@@ -88,6 +84,14 @@ class UniversalGpu(Mainloop):
         fits_target,
     )
 
+    def __init__(self, spare_registers: int = 0) -> None:
+        """A back end whose compiler needs more registers than estimated gives up some occupancy for them."""
+        self.spare_registers = spare_registers
+
+    def _groups_per_unit(self, config: Choice, problem: Problem) -> int:
+        registers = max(96, _registers(config, problem)) + self.spare_registers
+        return max(1, min(8, _REGISTERS // (_items(config) * registers)))
+
     def configs(self, problem: Problem, target: Target, request: Config) -> Iterator[Config]:
         fixed = {"atom": "scalar", "stages": 2, "cluster": (1, 1), "schedule": "tiled", "store": "direct"}
         base = request.completed(**(fixed | {"loaders": ("registers", "registers")} | request.given()))
@@ -114,7 +118,7 @@ class UniversalGpu(Mainloop):
         per_unit = ceil_div(tiling.tiles, target.compute_units)
         if target.kind == "cpu":
             return 1e-5 + per_unit * slots * tiling.slice_k / (3 * target.clock_hz)
-        resident = min(per_unit, _groups_per_unit(config, problem))
+        resident = min(per_unit, self._groups_per_unit(config, problem))
         busy = resident * (slots * tiling.slice_k + 8 * rows * cols) / 128
         # A lone group waits out each slab's loads and barriers; several hide them from each other.
         alone = tiling.slice_k / slab * (400 + max(600, slab * slots / min(128, _items(config) / 2))) + 2000
@@ -130,7 +134,7 @@ class UniversalGpu(Mainloop):
         ]
         return KernelParts(
             headers=["universal/gpu_shape.hpp"],
-            constants=tile_constants(config, problem) | {"kGroupsPerUnit": _groups_per_unit(config, problem)},
+            constants=tile_constants(config, problem) | {"kGroupsPerUnit": self._groups_per_unit(config, problem)},
             fields=[operand_field(name, x, x.row_major, run) for name, x in (("a", problem.a), ("b", problem.b))],
             mainloop=f"universal::Mainloop<Config,\n    {copies[0]},\n    {copies[1]},\n    universal::ScalarAtom<Config>>",
             tiling=tiling_of(config, problem, band=8),

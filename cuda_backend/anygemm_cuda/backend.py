@@ -42,7 +42,8 @@ class CudaBackend(Backend):
         return NAMED
 
     def mainloops(self, target: Target) -> Sequence[Mainloop]:
-        return Sm90(), Sm80(), UniversalGpu()
+        # The largest tile fits in 128 registers on SM90, but spills on other generations.
+        return Sm90(), Sm80(), UniversalGpu(spare_registers=0 if capability_of(target) == 90 else 32)
 
     def compiler_identity(self, target: Target, device: Device | None) -> str:
         return repr((nvrtc.version(), nvrtc.options(capability_of(device.target if device else target))))

@@ -24,7 +24,7 @@ from .targets import capability_of
 from .tensor_cores import CP_ASYNC, REGISTERS, THREAD_LOADERS, TensorCoreMainloop, patch_columns, rolls_epilogue
 
 _TILES = ((128, 256), (256, 128), (128, 128), (128, 64), (64, 128), (64, 64), (32, 64), (16, 64), (64, 32), (32, 32))
-_BLOCKS = ((64, 64), (64, 32), (32, 32), (16, 32), (16, 16))
+_BLOCKS = ((64, 64), (32, 64), (32, 32), (16, 32), (16, 16))
 
 
 def _threads(config: Choice) -> int:

@@ -31,9 +31,10 @@ from .wgmma import wgmma_source
 
 COOPERATIVE, PINGPONG = "cooperative", "pingpong"
 STAGED, DIRECT = "staged", "direct"
-_SINKS = {TMA: "sm90::TmaStore", STAGED: "StagedStore", DIRECT: "DirectStore"}
+_SINKS = {TMA: "sm90::TmaStore", STAGED: "sm90::StagedStore", DIRECT: "DirectStore"}
 _HEIGHTS = (64, 128, 192, 256)
-_WIDTHS = (16, 32, 48, 64, 80, 96, 112, 128, 144, 160, 176, 192, 208, 224, 240, 256)
+_WIDTHS = (16, 32, 64, 96, 112, 128, 160, 192, 224, 256)
+_CLUSTERS = ((1, 1), (2, 1), (1, 2), (2, 2), (4, 1), (1, 4))
 _BARRIER_BYTES = 1024
 _MAX_STAGES = 16
 
@@ -71,7 +72,7 @@ class Sm90(TensorCoreMainloop):
             one_of("schedule", COOPERATIVE, PINGPONG),
             one_of("store", *_SINKS),
             one_of("loaders", TMA, CP_ASYNC, REGISTERS),
-            one_of("cluster", (1, 1), (2, 1), (1, 2), (2, 2)),
+            one_of("cluster", *_CLUSTERS),
             blocks_divide_tile,
             self._shapes_suit_instructions,
             self._fits_target,
@@ -128,6 +129,8 @@ class Sm90(TensorCoreMainloop):
                 return Refusal(f"TMA cannot load {name}: {obstacle}")
         if config.cluster != (1, 1) and config.loaders != (TMA, TMA):
             return Refusal("a cluster shares its loads by multicast, which only TMA can do")
+        if config.tile[1] % (8 * config.cluster[0]) and self.along_k(problem, problem.b):
+            return Refusal("each member of a cluster must load a multiple of 8 of B's columns")
         if config.store == TMA and (obstacle := unwritable(problem.outputs[0], problem.batch)):
             return Refusal(f"TMA cannot store the result: {obstacle}")
         if config.store == STAGED and not problem.outputs[0].access:
@@ -154,7 +157,7 @@ class Sm90(TensorCoreMainloop):
         for tile in options(request.tile, self._tiles(problem, slab)):
             down, across = ceil_div(problem.m, tile[0]), ceil_div(problem.n, tile[1])
             tiles, stage_bytes = problem.count * down * across, self.stage_bytes(tile, problem)
-            clusters = [(1, 1)] + [(2, 1)] * (down > 1) + [(1, 2)] * (across > 1) if loaders == (TMA, TMA) else [(1, 1)]
+            clusters = [c for c in _CLUSTERS if c[0] <= down and c[1] <= across] if loaders == (TMA, TMA) else [(1, 1)]
             schedules = [COOPERATIVE] + [PINGPONG] * (tiles > target.compute_units and tile[0] * tile[1] <= 128 * 208)
             for split_k in split_options(request, problem.k, tile[2], tiles, target.compute_units):
                 store = request.store or (TMA if slice_count(problem.k, tile[2], split_k) > 1 else best_store)
@@ -176,8 +179,9 @@ class Sm90(TensorCoreMainloop):
     def _tiles(problem: Problem, slab: int) -> Iterator[tuple[int, int, int]]:
         for rows in _HEIGHTS:
             for cols in _WIDTHS:
-                if rows < problem.m + 64 and cols < problem.n + 16 and rows * cols <= 256 * 208:
-                    yield rows, cols, slab
+                if rows < problem.m + 64 and (cols < 2 * problem.n or cols == 16) and rows * cols <= 256 * 192:
+                    # Each slab has a fixed cost in barriers, which a small tile must spread over more of K.
+                    yield rows, cols, slab * (2 if rows + cols <= 128 and problem.k > 4 * slab else 1)
 
     def seconds(self, config: Choice, problem: Problem, target: Target) -> float:
         access = self.access_bytes(problem, problem.a), self.access_bytes(problem, problem.b)
@@ -235,7 +239,9 @@ class Sm90(TensorCoreMainloop):
         lines, length = (rows, slab) if along_k else (slab, rows)
         if along_k and sharers == 1:
             lines = min(lines, operand.rows)
-        field = tma_field(name, operand.lines(along_k), problem.batch, (lines // sharers, length), streamed, multiplied=True)
+        field = tma_field(
+            name, operand.lines(along_k), problem.batch, (lines // sharers, length), streamed, multiplied=True
+        )
         return field, f"sm90::TmaLoader<{stage}, {sharers}, {spacing}>"
 
 
@@ -245,9 +251,17 @@ def _band(config: Choice, target: Target) -> int:
 
 
 def _groups(tiling: Tiling, target: Target) -> int:
+    """The fewest that need no more waves. Multiprocessors that would idle in the last only cost power before it."""
     size = math.prod(tiling.cluster)
-    return max(1, target.compute_units // size) * size
+    waves = ceil_div(tiling.clusters, sm90_cost.resident_clusters(size, target))
+    return ceil_div(tiling.clusters, waves) * size
 
 
 def _streamed(tiling: Tiling, problem: Problem, target: Target) -> tuple[bool, bool, bool]:
-    return False, False, False
+    """Which of A, B and the result should leave L2 first: what one wave alone reads, and what could not stay anyway."""
+    one_wave, (down, across) = tiling.tiles <= target.compute_units, tiling.grid
+    a, b = (
+        one_wave or (uses == 1 and x.copies(problem.batch) == problem.count)
+        for x, uses in ((problem.a, across), (problem.b, down))
+    )
+    return a, b, problem.outputs[0].footprint(problem.batch) > target.cache_bytes

@@ -12,7 +12,8 @@ _UNSIGNED = {1: 0, 2: 1, 4: 2, 8: 4}
 _TF32 = 11
 """As this type, a load rounds f32 for the matrix units, which would truncate it."""
 _SWIZZLE = {16: 0, 32: 1, 64: 2, 128: 3}
-_PROMOTE_TO_256_BYTES = 3
+_PROMOTE_TO_128_BYTES = 2
+"""What L2 fetches at a time. 256 costs up to 14% where lines are not aligned to it."""
 _COORDINATE_LIMIT = 2**31 - 2**10
 
 
@@ -44,7 +45,14 @@ def unwritable(lines: Matrix, batch: tuple[int, ...]) -> str | None:
 
 
 def tma_field(
-    name: str, lines: Matrix, batch: tuple[int, ...], box: tuple[int, int], streamed: bool, *, slices: int = 1, multiplied: bool = False
+    name: str,
+    lines: Matrix,
+    batch: tuple[int, ...],
+    box: tuple[int, int],
+    streamed: bool,
+    *,
+    slices: int = 1,
+    multiplied: bool = False,
 ) -> Field:
     """A `TmaTensor` for a `SwizzledTile` of `box`: so many lines, of so many elements."""
     size = lines.dtype.size
@@ -57,7 +65,7 @@ def tma_field(
         *(swizzle // size, box[0], 1),
         _TF32 if multiplied and lines.dtype is F32 else _UNSIGNED[size],
         _SWIZZLE[swizzle],
-        _PROMOTE_TO_256_BYTES,
+        _PROMOTE_TO_128_BYTES,
     )
     slot = Slot(lines.argument, lines.offset, recipe=recipe)
     return Field(name, f"sm90::TmaTensor<{len(batch)}>", bytes(128) + words(box[0], streamed, *steps), 128, slot)

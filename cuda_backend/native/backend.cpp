@@ -116,7 +116,8 @@ void prepare(void* device, const void* packed, uint64_t address, void* slot) {
   const uint32_t element_strides[] = {1, 1, 1};
   constexpr int kNoInterleave = 0, kFillWithZeros = 0;
   api().encode_tensor_map(slot, recipe.data_type, 3, address, recipe.extents, recipe.byte_strides, recipe.box,
-                          element_strides, kNoInterleave, recipe.swizzle, recipe.l2_promotion, kFillWithZeros);
+                          element_strides, kNoInterleave, recipe.swizzle, recipe.l2_promotion,
+                          kFillWithZeros);
 }
 
 void launch(void* device, void* stream, void* handle, const AnygemmGrid* grid, const void* params, size_t) {
@@ -128,8 +129,12 @@ void launch(void* device, void* stream, void* handle, const AnygemmGrid* grid, c
   if (grid->cluster > 1) attributes[count++] = {driver::kClusterDimension, {grid->cluster, 1, 1}};
   // The kernel may start while the one before it drains; Group::await_inputs keeps their memory apart.
   if (current.device.overlaps_launches) attributes[count++] = {driver::kProgrammaticStreamSerialization, {1}};
-  const driver::LaunchConfig config{
-      {static_cast<unsigned>(grid->groups), 1, 1}, {grid->items, 1, 1}, kernel.shared_bytes, stream, attributes, count};
+  const driver::LaunchConfig config{{static_cast<unsigned>(grid->groups), 1, 1},
+                                    {grid->items, 1, 1},
+                                    kernel.shared_bytes,
+                                    stream,
+                                    attributes,
+                                    count};
   api().launch(&config, kernel.function, &params, nullptr);
 }
 
@@ -151,7 +156,8 @@ void release(void* device, void* stream, uint64_t address) {
 void copy(void* device, void* stream, uint64_t to, uint64_t from, size_t size) {
   const Current current(device);
   if (capturing(stream)) {
-    throw std::runtime_error("a host array cannot be copied while a CUDA graph is captured; move it to the device first");
+    throw std::runtime_error(
+        "a host array cannot be copied while a CUDA graph is captured; move it to the device first");
   }
   api().copy_async(to, from, size, stream);
   api().synchronize_stream(stream);
@@ -188,9 +194,19 @@ void forget(void*, void* event) { api().destroy_event.status(event); }
 
 const AnygemmBackend* anygemm_backend() {
   using namespace anygemm;
-  static const AnygemmBackend table{
-      ANYGEMM_BACKEND_VERSION, error_text, Entry<anygemm::open>::call, Entry<load>::call, unload, Entry<prepare>::call,
-      Entry<launch>::call, Entry<allocate>::call, Entry<release>::call, Entry<copy>::call,
-      Entry<anygemm::wait>::call, Entry<mark>::call, Entry<poll>::call, forget};
+  static const AnygemmBackend table{ANYGEMM_BACKEND_VERSION,
+                                    error_text,
+                                    Entry<anygemm::open>::call,
+                                    Entry<load>::call,
+                                    unload,
+                                    Entry<prepare>::call,
+                                    Entry<launch>::call,
+                                    Entry<allocate>::call,
+                                    Entry<release>::call,
+                                    Entry<copy>::call,
+                                    Entry<anygemm::wait>::call,
+                                    Entry<mark>::call,
+                                    Entry<poll>::call,
+                                    forget};
   return &table;
 }

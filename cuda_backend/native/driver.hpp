@@ -11,11 +11,11 @@
 namespace anygemm::driver {
 
 constexpr int kSuccess = 0, kOutOfMemory = 2, kNotReady = 600;
-constexpr int kMaxDynamicSharedBytes = 8;                                    // CUfunction_attribute
-constexpr int kComputeCapabilityMajor = 75, kMemoryPoolsSupported = 115;     // CUdevice_attribute
+constexpr int kMaxDynamicSharedBytes = 8;                                   // CUfunction_attribute
+constexpr int kComputeCapabilityMajor = 75, kMemoryPoolsSupported = 115;    // CUdevice_attribute
 constexpr int kClusterDimension = 4, kProgrammaticStreamSerialization = 6;  // CUlaunchAttributeID
-constexpr int kReleaseThreshold = 4;                                         // CUmemPool_attribute
-constexpr int kCaptureRelaxed = 2;                                           // CUstreamCaptureMode
+constexpr int kReleaseThreshold = 4;                                        // CUmemPool_attribute
+constexpr int kCaptureRelaxed = 2;                                          // CUstreamCaptureMode
 constexpr unsigned kEventDisableTiming = 2;
 
 struct LaunchAttribute {
@@ -41,14 +41,16 @@ struct PoolProperties {
 inline void* symbol(const char* name) {
   static void* library = dlopen("libcuda.so.1", RTLD_NOW);
   void* found = library ? dlsym(library, name) : nullptr;
-  if (!found) throw std::runtime_error(std::string("the NVIDIA driver lacks ") + name + "; install a newer one");
+  if (!found)
+    throw std::runtime_error(std::string("the NVIDIA driver lacks ") + name + "; install a newer one");
   return found;
 }
 
 template <class... Args>
 class Function {
  public:
-  explicit Function(const char* name) : name_(name), call_(reinterpret_cast<int (*)(Args...)>(symbol(name))) {}
+  explicit Function(const char* name)
+      : name_(name), call_(reinterpret_cast<int (*)(Args...)>(symbol(name))) {}
 
   int status(Args... args) const { return call_(args...); }
 
@@ -80,8 +82,8 @@ struct Api {
   Function<void**, void*, const char*> get_function{"cuModuleGetFunction"};
   Function<void*, int, int> set_function_attribute{"cuFuncSetAttribute"};
   Function<const LaunchConfig*, void*, const void**, void**> launch{"cuLaunchKernelEx"};
-  Function<void*, int, unsigned, uint64_t, const uint64_t*, const uint64_t*, const uint32_t*, const uint32_t*, int,
-           int, int, int>
+  Function<void*, int, unsigned, uint64_t, const uint64_t*, const uint64_t*, const uint32_t*, const uint32_t*,
+           int, int, int, int>
       encode_tensor_map{"cuTensorMapEncodeTiled"};
   Function<void**, const PoolProperties*> create_pool{"cuMemPoolCreate"};
   Function<void*, int, void*> set_pool_attribute{"cuMemPoolSetAttribute"};

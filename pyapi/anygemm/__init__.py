@@ -23,6 +23,7 @@ from .matmul import gemm
 from .memory import from_pointer, to_device
 from .plans import Plan, plan
 from .registry import devices, import_plugins
+from .tuning_store import TuningStoreWarning
 
 __all__ = [
     "ArgumentError",
@@ -41,6 +42,7 @@ __all__ = [
     "ShapeError",
     "Target",
     "TensorSpec",
+    "TuningStoreWarning",
     "devices",
     "epilogue",
     "from_pointer",

@@ -104,7 +104,8 @@ class Library(ABC):
 class Shortcut(NamedTuple):
     allocators: Sequence[Callable[[], Any]]
     """One for each spec."""
-    stream_handle: Callable[[], int]
+    stream_handle: Callable[[], int] | None = None
+    """None for host arrays."""
     written: Callable[[Any], object] | None = None
     """To be told of each `out` that was written."""
 

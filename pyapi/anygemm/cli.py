@@ -16,16 +16,13 @@ from anygemm_builder.config import Config
 from anygemm_builder.dtypes import as_dtype
 from anygemm_builder.errors import ArgumentError, Error
 from anygemm_builder.problem import PRECISIONS
-from anygemm_builder.tensors import TensorSpec
 
-from . import bench, disk_cache, registry
+from . import bench, disk_cache, registry, tuning_store
 from .backend import Device
 from .bench import report
 from .bench.workloads import EPILOGUES, LAYOUTS
 from .conformance import Failure
-from .matmul import gemm
 from .placement import device_named
-from .plans import Plan
 
 
 def _show(options: argparse.Namespace, facts: object, text: object) -> None:
@@ -71,28 +68,29 @@ def _device(options: argparse.Namespace) -> Device:
     return device_named(int(given) if given and given.isdecimal() else given, options.backend)
 
 
-def _config(options: argparse.Namespace) -> Config | None:
-    return Config.from_json(options.config) if options.config else None
+def _workload(shape: tuple[int, ...], options: argparse.Namespace, default_dtype: str) -> bench.Workload:
+    dtype = as_dtype(options.dtype or default_dtype, "--dtype")
+    if options.epilogue and (options.batch > 1 or dtype.kind != "float" or dtype.size == 1):
+        raise ArgumentError("--epilogue takes one product of f64, f32, f16 or bf16")
+    config = Config.from_json(options.config) if options.config else None
+    m, n, k = shape
+    return bench.Workload(m, n, k, dtype, options.layout, options.batch, options.epilogue, options.precision, config)
 
 
-def _plan(shape: tuple[int, ...], options: argparse.Namespace, target: str | None = None) -> Plan:
-    (m, n, k), dtype = shape, as_dtype(options.dtype or "f32", "--dtype")
-    batch = (options.batch,) if options.batch > 1 else ()
-
-    def spec(rows: int, cols: int, order: str) -> TensorSpec:
-        strides = (*[rows * cols] * len(batch), *((1, rows) if order == "t" else (cols, 1)))
-        return TensorSpec((*batch, rows, cols), dtype, byte_strides=[stride * dtype.size for stride in strides])
-
-    keywords = {
-        "config": _config(options),
-        "precision": options.precision,
-        "device": None if target else _device(options),
-    }
-    return Plan(gemm, (spec(m, k, options.layout[0]), spec(k, n, options.layout[1])), keywords, target)
+def _workloads(options: argparse.Namespace, device: Device) -> list[bench.Workload]:
+    if options.suite and (options.shapes or options.dtype or options.config or options.epilogue):
+        raise ArgumentError("a suite has its own shapes and types; give either --suite or those")
+    if options.suite:
+        return [each for name in options.suite for each in bench.suite(name, device.kind)]
+    quick = bench.suite("quick", device.kind)
+    shapes = options.shapes or [(each.m, each.n, each.k) for each in quick]
+    return [_workload(shape, options, quick[0].dtype.name) for shape in shapes]
 
 
 def _explain(options: argparse.Namespace) -> None:
-    planned = _plan(options.shape, options, options.target)
+    planned = _workload(options.shape, options, "f32").plan(
+        None if options.target else _device(options), options.target
+    )
     if not options.emit:
         explanation = planned.explain()
         _show(options, explanation.facts, explanation)
@@ -109,15 +107,7 @@ def _explain(options: argparse.Namespace) -> None:
 
 def _bench(options: argparse.Namespace) -> None:
     device, errors = _device(options), Console(stderr=True)
-    dtype = as_dtype(options.dtype or ("bf16" if device.kind == "gpu" else "f32"), "--dtype")
-    details = (dtype, options.layout, options.batch, options.epilogue, options.precision, _config(options))
-    if options.suite and (options.shapes or options.dtype or options.config or options.epilogue):
-        raise ArgumentError("a suite has its own shapes and types; give either --suite or those")
-    if options.epilogue and (options.batch > 1 or dtype.kind != "float"):
-        raise ArgumentError("--epilogue is timed on one product of a float type")
-    shapes = options.shapes or [(each.m, each.n, each.k) for each in bench.suite("quick", device.kind)]
-    workloads = [each for name in options.suite for each in bench.suite(name, device.kind)]
-    workloads = workloads or [bench.Workload(m, n, k, *details) for m, n, k in shapes]
+    workloads = _workloads(options, device)
     if options.plot:
         report.require_plotting(options.plot)
     for name in {"OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE"} & os.environ.keys():
@@ -133,6 +123,19 @@ def _bench(options: argparse.Namespace) -> None:
         Console(width=None if sys.stdout.isatty() else 120).print(report.table(results, device.name))
     if options.plot:
         report.plot(results, device.name, options.plot)
+
+
+def _tune(options: argparse.Namespace) -> None:
+    device = _device(options)
+    if not options.shapes and not options.suite:
+        raise ArgumentError("tune needs a shape, such as 4096x4096x1024, or a --suite")
+    tuned = {str(each): each.plan(device).tune(options.candidates) for each in _workloads(options, device)}
+    facts = {"store": str(tuning_store.path()), "configs": {name: config.given() for name, config in tuned.items()}}
+    _show(
+        options,
+        facts,
+        "\n".join([*(f"{name}: {config}" for name, config in tuned.items()), f"store: {facts['store']}"]),
+    )
 
 
 def _cache(options: argparse.Namespace) -> None:
@@ -151,8 +154,15 @@ def _parser() -> argparse.ArgumentParser:
     problem.add_argument("--batch", type=_positive, default=1)
     problem.add_argument("--precision", choices=PRECISIONS, default="ieee")
     problem.add_argument("--config", help='fields of a Config as JSON, such as \'{"mainloop": "sm80"}\'')
+    problem.add_argument("--epilogue", choices=EPILOGUES, help="applied after a bias")
     problem.add_argument("--backend", default="auto")
     problem.add_argument("--device", help="cpu, gpu, or a name from `anygemm devices`")
+
+    several = argparse.ArgumentParser(add_help=False, parents=[problem])
+    several.add_argument("shapes", type=_shape, nargs="*", help="MxNxK")
+    several.add_argument(
+        "--suite", choices=bench.SUITES, action="append", default=[], help="may be given several times"
+    )
 
     parser = argparse.ArgumentParser(prog="anygemm", description="One matrix-multiply library for every device.")
     commands = parser.add_subparsers(required=True, metavar="command")
@@ -170,10 +180,10 @@ def _parser() -> argparse.ArgumentParser:
     explain.add_argument("--target", help="plan for a device that need not be present, such as sm90")
     explain.add_argument("--emit", choices=("source", "ptx", "cubin", "spirv"), help="print the kernel instead")
 
-    timing = command(_bench, "time anygemm beside the fastest peer that is installed", problem)
-    timing.add_argument("shapes", type=_shape, nargs="*", help="MxNxK")
-    timing.add_argument("--suite", choices=bench.SUITES, action="append", default=[], help="may be given several times")
-    timing.add_argument("--epilogue", choices=EPILOGUES, help="applied after a bias")
+    tune = command(_tune, "time the best candidates for a product, and keep the fastest for later calls", several)
+    tune.add_argument("--candidates", type=_positive, default=12, help="how many to time")
+
+    timing = command(_bench, "time anygemm beside the fastest peer that is installed", several)
     timing.add_argument("--rounds", type=_positive, default=5, help="turns that each contender takes")
     timing.add_argument("--plot", type=Path, nargs="?", const=Path("bench.png"), help="also draw a chart to this file")
 

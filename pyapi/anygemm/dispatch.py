@@ -1,48 +1,42 @@
-"""The path of a plain call: read the arrays, find or build the variant, run it."""
+"""The path of a plain call: find the request's dispatcher, which does the rest."""
 
 import contextlib
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 from anygemm_builder.errors import ArgumentTypeError
 
+from . import _core
+from .blueprint import Blueprint
 from .request import Request
-from .variant import Blueprint, Variant
+from .variant import Variant
 
-Key = TypeVar("Key")
-
-
-class Variants(dict[Key, Variant], Generic[Key]):
-    """Forgets its oldest entry when it is full."""
-
-    LIMIT = 1024
-
-    def add(self, key: Key, variant: Variant) -> Variant:
-        with contextlib.suppress(KeyError, RuntimeError):  # another thread got there first
-            while len(self) >= self.LIMIT:
-                del self[next(iter(self))]
-        self[key] = variant
-        return variant
+_MAX_REQUESTS = 256
+_dispatchers: dict[tuple[Any, ...], _core.Dispatcher] = {}
 
 
-variants: Variants[tuple[Request, bytes]] = Variants()
-
-
-def dispatch(request: Request, objects: tuple[object, ...], stream: object) -> Any:
-    arguments = request.arguments(objects)
-    key = (request, arguments.key)
+def dispatch(fields: tuple[Any, ...], objects: tuple[object, ...], stream: object) -> Any:
     try:
-        variant = variants.get(key)
-    except TypeError:
-        raise _unhashable(request) from None
-    if variant is None:
-        variant = variants.add(key, Variant(Blueprint(request, arguments, None, runnable=True), arguments))
-    return variant(arguments, stream)
+        dispatcher = _dispatchers[fields]
+    except (KeyError, TypeError):
+        dispatcher = None
+    return (dispatcher or _add(Request(*fields))).call(objects, stream, _build)
 
 
-def _unhashable(request: Request) -> ArgumentTypeError:
-    options = (
-        request._asdict() | {"out_dtypes": None} | {f"out_dtype[{i}]": d for i, d in enumerate(request.out_dtypes)}
-    )
-    name, value = next((name, value) for name, value in options.items() if value.__hash__ is None)
-    hint = "; use anygemm.Config(...)" if name == "config" else ""
-    return ArgumentTypeError(f"{name} cannot be a {type(value).__name__}{hint}")
+def forget() -> None:
+    """Makes later calls choose their kernels again."""
+    _dispatchers.clear()
+
+
+def _build(request: Request, arguments: _core.Arguments) -> Variant:
+    return Variant(Blueprint(request, arguments, None, runnable=True), arguments)
+
+
+def _add(request: Request) -> _core.Dispatcher:
+    for name, value in (*request._asdict().items(), *(("out_dtype", each) for each in request.out_dtypes)):
+        if value.__hash__ is None:
+            hint = "; use anygemm.Config(...)" if name == "config" else ""
+            raise ArgumentTypeError(f"{name} cannot be a {type(value).__name__}{hint}")
+    with contextlib.suppress(KeyError, RuntimeError):  # another thread got there first
+        while len(_dispatchers) >= _MAX_REQUESTS:
+            del _dispatchers[next(iter(_dispatchers))]
+    return _dispatchers.setdefault(request, request.dispatcher())

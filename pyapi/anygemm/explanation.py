@@ -3,7 +3,7 @@
 from collections import Counter
 from typing import Any
 
-from .variant import Blueprint
+from .blueprint import Blueprint
 
 _SHOWN = 5
 
@@ -31,7 +31,7 @@ def explain(blueprint: Blueprint) -> Explanation:
     lines = [
         f"problem    {blueprint.problem}",
         f"target     {blueprint.builder.target.name}",
-        f"config     {chosen.config}",
+        f"config     {chosen.config}{', from the tuning store' * blueprint.tuned}",
         f"estimate   {(chosen.score or 0) * 1e6:.1f} us",
         f"workspace  {schedule.workspace_bytes} bytes",
         "launches",
@@ -52,6 +52,7 @@ def explain(blueprint: Blueprint) -> Explanation:
         "problem": str(blueprint.problem),
         "target": blueprint.builder.target.name,
         "config": chosen.config.given(),
+        "tuned": blueprint.tuned,
         "estimated_seconds": chosen.score,
         "workspace_bytes": schedule.workspace_bytes,
         "launches": [

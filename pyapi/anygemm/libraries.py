@@ -10,7 +10,7 @@ import numpy as np
 
 from anygemm_builder.dtypes import BY_CODE, as_dtype
 from anygemm_builder.errors import ArgumentError, ArgumentTypeError
-from anygemm_builder.tensors import TensorSpec
+from anygemm_builder.tensors import TensorSpec, dense_strides
 
 from . import _core, registry
 from .array import Array, Exporter, OwnArrays
@@ -53,7 +53,7 @@ class Numpy(Library):
     def shortcut(self, like: Any, specs: Sequence[TensorSpec]) -> Shortcut | None:
         if not all(spec.shape for spec in specs):
             return None
-        return Shortcut([partial(np.empty, spec.shape, spec.dtype.numpy) for spec in specs], int)
+        return Shortcut([partial(np.empty, spec.shape, spec.dtype.numpy) for spec in specs])
 
     def deliver(self, result: Any, like: Any) -> Any:
         return result if result.ndim else result[()]
@@ -69,7 +69,7 @@ class Torch(Library):
         import torch
 
         for kind in (torch.Tensor, torch.nn.Parameter):
-            _core.add_exchange_type(kind, ["requires_grad", "is_conj", "is_neg"])
+            _core.add_exchange_type(kind, "requires_grad", "is_neg", "is_conj")
         return torch
 
     def view(self, array: Any) -> _core.View:
@@ -88,7 +88,12 @@ class Torch(Library):
 
     def _allocator(self, spec: TensorSpec, like: Any) -> Any:
         torch = self._torch()
-        return partial(torch.empty, spec.shape, dtype=getattr(torch, spec.dtype.numpy_name), device=like.device)
+        dtype = getattr(torch, spec.dtype.numpy_name)
+        # What PyTorch's own generated code calls. It skips the dispatcher, but knows only the current device.
+        direct = getattr(getattr(getattr(torch._C, "_dynamo", None), "guards", None), "_empty_strided_cuda", None)
+        if direct and like.is_cuda and torch.cuda.device_count() == 1 and spec.nbytes:
+            return partial(direct, spec.shape, dense_strides(spec.shape, 1), dtype)
+        return partial(torch.empty, spec.shape, dtype=dtype, device=like.device)
 
     def empty(self, spec: TensorSpec, like: Any, device: Device, stream: Stream) -> Any:
         cuda = self._torch().cuda
@@ -111,7 +116,7 @@ class Torch(Library):
         raw = getattr(torch._C, "_cuda_getCurrentRawStream", lambda index: torch.cuda.current_stream(index).cuda_stream)
         allocators = [self._allocator(spec, like) for spec in specs]
         return Shortcut(
-            allocators, partial(raw, index) if like.is_cuda else int, torch.autograd.graph.increment_version
+            allocators, partial(raw, index) if like.is_cuda else None, torch.autograd.graph.increment_version
         )
 
     def current_stream(self, array: Any, device: Device) -> Stream:

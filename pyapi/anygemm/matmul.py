@@ -17,7 +17,7 @@ from anygemm_builder.tracing import IDENTITY
 from .dispatch import dispatch
 from .fused import Epilogue, per_output, shape_of, traced
 from .placement import DeviceLike
-from .request import Described, Operation, Request
+from .request import Described, Operation, Parsed, Request
 
 
 def gemm(
@@ -92,19 +92,26 @@ def _parse(
     stream: object = None,
     config: Config | None = None,
     precision: str = "ieee",
-) -> tuple[Request, tuple[object, ...], object]:
+) -> Parsed:
     if c is not None or beta is not None:
         beta = _nonzero_beta(c, beta)
     if epilogue is None and epilogue_inputs is None and type(out) is not tuple:
         return (
-            Request(GEMM, None, (), (out_dtype,), backend, device, config, precision),
+            (GEMM, None, (), (out_dtype,), backend, device, config, precision),
             (a, b, alpha, beta, c, bias, out),
             stream,
         )
     trace = traced(epilogue, epilogue_inputs, lambda: Product.of(shape_of(a), shape_of(b)).shape)
     inputs = epilogue_inputs or {}
-    request = Request(
-        GEMM, trace, tuple(inputs), per_output("out_dtype", out_dtype, trace), backend, device, config, precision
+    request = (
+        GEMM,
+        trace,
+        tuple(inputs),
+        per_output("out_dtype", out_dtype, trace),
+        backend,
+        device,
+        config,
+        precision,
     )
     return request, (a, b, alpha, beta, c, bias, *inputs.values(), *per_output("out", out, trace)), stream
 
@@ -162,7 +169,10 @@ class Gemm(Operation):
         bias: Any = None,
         epilogue_inputs: Mapping[str, Any] | None = None,
         out: Any = None,
+        **fixed_by_plan: Any,
     ) -> tuple[object, ...]:
+        if fixed_by_plan:
+            raise ArgumentTypeError(f"a plan's call takes only arrays, numbers and stream, not {min(fixed_by_plan)}")
         alpha = planned[2] if alpha is None else alpha
         beta = planned[3] if beta is None else _nonzero_beta(c, beta)
         fixed = (a, b, alpha, beta, planned[4] if c is None else c, planned[5] if bias is None else bias)

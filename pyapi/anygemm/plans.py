@@ -1,6 +1,7 @@
 """`plan`: the choice and the compile of a call, done ahead of it and open to inspection."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from anygemm_builder.config import Config
@@ -10,14 +11,14 @@ from anygemm_builder.problem import Problem
 from anygemm_builder.target import Target
 from anygemm_builder.tensors import TensorSpec
 
-from . import _core, kernels, registry
+from . import _core, dispatch, kernels, registry
 from .backend import Backend, Device
-from .dispatch import Variants
+from .blueprint import Blueprint, views_of
 from .explanation import Explanation, explain
 from .matmul import GEMM, gemm
 from .placement import default_device
 from .request import Operation, Request, stand_in
-from .variant import Blueprint, Variant
+from .variant import Variant
 
 OPERATIONS: dict[Callable[..., Any], Operation] = {gemm: GEMM}
 
@@ -33,7 +34,10 @@ def plan(operation: Callable[..., Any], *args: Any, target: Target | str | None 
 
 
 class Plan:
-    """An operation with its shapes, strides, types and epilogue fixed. Call it with arrays like the planned ones."""
+    """An operation with its shapes, strides, types and epilogue fixed. Call it with arrays like the planned ones.
+
+    `plan` makes one. Made directly, it chooses its kernels but compiles none until it is called.
+    """
 
     def __init__(
         self,
@@ -48,21 +52,22 @@ class Plan:
         if len(args) > OPERATIONS[operation].operands:
             raise ArgumentTypeError(f"{operation.__name__} takes all but its operands by keyword")
         try:
-            self._request, objects, self._stream = OPERATIONS[operation].parse(*args, **keywords)
+            fields, objects, self._stream = OPERATIONS[operation].parse(*args, **keywords)
         except TypeError as error:
-            raise (
-                ArgumentTypeError(str(error).replace("_parse()", operation.__name__))
-                if type(error) is TypeError
-                else error
-            ) from None
+            if str(error).startswith("_parse()"):
+                raise ArgumentTypeError(str(error).replace("_parse()", operation.__name__)) from None
+            raise
+        self._request = Request(*fields)
         self._target = None if target is None else registry.target_named(target)
         arguments = self._request.arguments(tuple(map(stand_in, objects, range(len(objects)))))
         self._blueprint = Blueprint(self._request, arguments, self._target, runnable=False)
-        views, self._blueprint.views = self._blueprint.views, {}  # a plan keeps no array alive
+        views = views_of(arguments)
         self._layouts = {position: _layout(view) for position, view in views.items()}
         self._numbers = tuple(None if position in views else arguments[position] for position in range(len(objects)))
-        self._variants: Variants[bytes] = Variants()
-        self._rebind = self._request.operation.rebind
+        self._operands = self._request.operation.operands
+        self._rest = self._numbers[self._operands :]
+        self._dispatcher = self._request.dispatcher()
+        self._objects = partial(self._request.operation.rebind, self._request, self._numbers)
 
     @property
     def problem(self) -> Problem:
@@ -108,37 +113,40 @@ class Plan:
         return registry.backend_named(self.target.backend) if self.target.backend else default_device().plugin
 
     def __call__(self, *args: Any, stream: Any = None, **keywords: Any) -> Any:
-        arguments = self._request.arguments(self._rebind(self._request, self._numbers, *args, **keywords))
-        variant = self._variants.get(arguments.key) or self._add_variant(arguments)
-        return variant(arguments, self._stream if stream is None else stream)
+        # With the operands alone, everything else is as planned.
+        plain = not keywords and len(args) == self._operands
+        objects = args + self._rest if plain else self._objects(*args, **keywords)
+        return self._dispatcher.call(objects, self._stream if stream is None else stream, self._build)
 
     def bind(self, *args: Any, stream: Any = None, **keywords: Any) -> Callable[[], Any]:
         """A function that makes this call, again and again. It keeps the arrays alive, and reads their latest contents."""
-        objects = self._rebind(self._request, self._numbers, *args, **keywords)
-        arguments = self._request.arguments(objects)
-        if arguments.key not in self._variants:
-            self._add_variant(arguments)
+        objects = self._objects(*args, **keywords)
+        self._dispatcher.prepare(objects, self._build)
+        return partial(self._dispatcher.call, objects, self._stream if stream is None else stream, self._build)
 
-        def run() -> Any:
-            # Read again, because a library may give an array new memory.
-            arguments = self._request.arguments(objects)
-            variant = self._variants.get(arguments.key) or self._add_variant(arguments)
-            return variant(arguments, self._stream if stream is None else stream)
+    def tune(self, candidates: int = 12, *, progress: bool = True) -> Config:
+        """Times the most promising candidates on scratch buffers, and keeps the fastest, here and in the tuning store."""
+        from .tuning import tune  # it draws with a library that is slow to import
 
-        return run
+        tune(self._blueprint, self._numbers, candidates, progress)
+        self._dispatcher.clear()
+        dispatch.forget()
+        return self.config
 
-    def _add_variant(self, arguments: _core.Arguments) -> Variant:
+    def _build(self, request: Request, arguments: _core.Arguments) -> Variant:
         self._check_fit(arguments)
-        request = self._request._replace(out_dtypes=tuple(spec.dtype for spec in self._blueprint.results))
-        blueprint = Blueprint(self._request, arguments, self._target, runnable=True)
-        for name, planned, found in zip(
-            request.names[-len(request.out_dtypes) :], request.out_dtypes, blueprint.results, strict=True
+        blueprint = Blueprint(request, arguments, self._target, runnable=True)
+        for position, planned, found in zip(
+            blueprint.output_positions, self._blueprint.results, blueprint.results, strict=True
         ):
-            if found.dtype is not planned:
+            if found.dtype is not planned.dtype:
                 raise ArgumentTypeError(
-                    f"the plan's {name} is {planned}, but this call's is {found.dtype}; make a new plan"
+                    f"the plan's {request.names[position]} is {planned.dtype}, but this call's is {found.dtype}; make a new plan"
                 )
-        return self._variants.add(arguments.key, Variant(blueprint, arguments))
+        # What `config` shows is what runs, whatever the tuning store has learnt since; unless the arrays rule it out.
+        if blueprint.problem == self.problem and blueprint.device is self.device:
+            blueprint.choose(self._blueprint.candidate, self._blueprint.tuned)
+        return Variant(blueprint, arguments)
 
     def _check_fit(self, arguments: _core.Arguments) -> None:
         for position, name in enumerate(self._request.names):

@@ -23,7 +23,7 @@ NOWHERE = (0, 0)
 
 
 class Request(NamedTuple):
-    """All of a call but its arrays, numbers and stream. It is hashed on every call, so it is a plain tuple."""
+    """All of a call but its arrays, numbers and stream."""
 
     operation: "Operation"
     trace: Trace | None
@@ -47,10 +47,14 @@ class Request(NamedTuple):
         return self.trace is not None and self.trace.returns_tuple
 
     def arguments(self, objects: tuple[object, ...]) -> _core.Arguments:
-        try:
-            return _core.Arguments(objects, self.operation.operands, len(self.out_dtypes))
-        except Unusable as unusable:
-            raise unusable.named(self) from None
+        return _core.Arguments(self, objects, self.operation.operands, len(self.out_dtypes))
+
+    def dispatcher(self) -> _core.Dispatcher:
+        return _core.Dispatcher(self, self.operation.operands, len(self.out_dtypes))
+
+
+Parsed = tuple[tuple[Any, ...], tuple[object, ...], object]
+"""The fields of a `Request` as a plain tuple, which is quicker to make; the arrays and numbers; and the stream."""
 
 
 class Operation(ABC):
@@ -60,8 +64,8 @@ class Operation(ABC):
     """Of the arguments before the epilogue's inputs and the outputs."""
     operands: int
     """How many of those come first and are multiplied."""
-    parse: Callable[..., tuple[Request, tuple[object, ...], object]]
-    """Takes the function's own arguments, and gives the request, the arrays and numbers, and the stream."""
+    parse: Callable[..., Parsed]
+    """Takes the function's own arguments."""
 
     @abstractmethod
     def problem(
@@ -74,17 +78,7 @@ class Operation(ABC):
         """The arrays and numbers of a plan's call. Numbers that are left out keep their planned values."""
 
 
-class Unusable(Exception):
-    """Carries an argument's fault out through the native module, which does not know its name."""
-
-    def __init__(self, position: int, error: Error) -> None:
-        self.position, self.error = position, error
-
-    def named(self, request: Request) -> Error:
-        return type(self.error)(f"{request.names[self.position]} cannot be used: {self.error}")
-
-
-def describe(given: Any, position: int) -> _core.View | complex:
+def describe(request: Request, position: int, given: Any) -> _core.View | complex:
     """What the native module asks for each argument that it cannot read by itself."""
     try:
         if isinstance(given, _core.View):
@@ -97,7 +91,7 @@ def describe(given: Any, position: int) -> _core.View | complex:
             raise ArgumentTypeError("it is a TensorSpec, which has no contents and serves only anygemm.plan")
         return library_of(given).view(given)
     except Error as error:
-        raise Unusable(position, error) from None
+        raise type(error)(f"{request.names[position]} cannot be used: {error}") from None
 
 
 def stand_in(given: object, position: int) -> object:

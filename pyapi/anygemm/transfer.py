@@ -40,6 +40,13 @@ def span_bytes(spec: TensorSpec) -> int:
     return reach + spec.dtype.size if math.prod(spec.shape) else 0
 
 
+def bytes_below(spec: TensorSpec) -> int:
+    """From the lowest element to the first."""
+    return sum(
+        -stride * (extent - 1) for extent, stride in zip(spec.shape, spec.byte_strides, strict=True) if stride < 0
+    )
+
+
 def allocate(spec: TensorSpec, device: Device, stream: Stream) -> _core.View:
     size = span_bytes(spec)
     inflight.collect()
@@ -93,9 +100,7 @@ def download(copy: _core.View, view: _core.View, device: Device, stream: Stream)
 def to_numpy(view: _core.View, device: Device, stream: Stream) -> NumpyArray:
     """A host copy of device memory of any layout. The gaps between its elements travel too."""
     spec = spec_of(view)
-    below = sum(
-        -stride * (extent - 1) for extent, stride in zip(spec.shape, spec.byte_strides, strict=True) if stride < 0
-    )
+    below = bytes_below(spec)
     raw = np.empty(span_bytes(spec), np.uint8)
     device.native.copy(stream.handle, raw.ctypes.data, view.address - below, raw.nbytes)
     array: NumpyArray = np.ndarray(spec.shape, spec.dtype.numpy, raw, below, spec.byte_strides)

@@ -14,6 +14,7 @@ extern "C" {
 #endif
 
 #define ANYGEMM_BACKEND_VERSION 1
+#define ANYGEMM_PREPARED_BYTES 128
 #define ANYGEMM_EXPORT __attribute__((visibility("default")))
 
 typedef enum { ANYGEMM_OK, ANYGEMM_FAILED, ANYGEMM_OUT_OF_MEMORY } AnygemmStatus;
@@ -38,7 +39,8 @@ typedef struct {
   /* Launches of the kernel may still be queued. */
   void (*unload)(void* device, void* kernel);
 
-  /* Fills an opaque parameter, such as a tensor map, for the array at `address`. May be null. */
+  /* Fills an opaque parameter of ANYGEMM_PREPARED_BYTES, such as a tensor map, for the array at `address`.
+   * The result must depend on nothing else, as it is reused. May be null. */
   AnygemmStatus (*prepare)(void* device, const void* recipe, uint64_t address, void* slot);
   /* Queues a kernel. `params` may be reused as soon as this returns. */
   AnygemmStatus (*launch)(void* device, void* stream, void* kernel, const AnygemmGrid* grid,

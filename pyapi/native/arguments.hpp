@@ -16,23 +16,24 @@ struct Importers {
   struct Exchange {
     py::object type;
     const dlpack::ExchangeApi* api;
-    std::vector<py::str> guards;  // attributes or methods; if one is true, Python must look at the array
+    // An attribute and two methods. If one is true, the memory is not the whole story, and Python must look.
+    py::str tracked, negated, conjugated;
   };
 
   py::dict numpy_dtypes;  // numpy.dtype -> View::dtype
   std::vector<Exchange> exchanges;
-  py::object describe;  // (object, position) -> View or scalar, for everything else
+  py::object describe;  // (request, position, object) -> View or scalar, for everything else
 
   static Importers& get() {
     static auto* importers = new Importers;  // never destroyed: that would need a live interpreter
     return *importers;
   }
 
-  void add_exchange(const py::object& type, std::vector<py::str> guards) {
+  void add_exchange(const py::object& type, py::str tracked, py::str negated, py::str conjugated) {
     const py::object capsule = py::getattr(type, "__dlpack_c_exchange_api__", py::none());
     if (!PyCapsule_IsValid(capsule.ptr(), dlpack::ExchangeApi::kName)) return;
     const auto* api = py::capsule(capsule).get_pointer<dlpack::ExchangeApi>();
-    if (api->major == 1 && api->borrow) exchanges.push_back({type, api, std::move(guards)});
+    if (api->major == 1 && api->borrow) exchanges.push_back({type, api, tracked, negated, conjugated});
   }
 
   bool from_numpy(py::handle object, View& view) const {
@@ -54,22 +55,30 @@ struct Importers {
     return bits % view.item_size() == 0;
   }
 
-  bool from_exchange(py::handle object, View& view) const {
+  // A `fresh` array has just been allocated, so it is plain.
+  bool from_exchange(py::handle object, bool fresh, View& view) const {
     for (const Exchange& exchange : exchanges) {
       if (!py::type::handle_of(object).is(exchange.type)) continue;
-      for (const py::str& name : exchange.guards) {
-        const py::object guard = object.attr(name);
-        if ((PyBool_Check(guard.ptr()) ? guard : guard()).ptr() != Py_False) return false;
-      }
       dlpack::Tensor tensor;
       if (exchange.api->borrow(object.ptr(), &tensor) != 0) {
         PyErr_Clear();  // Python will find a better message
         return false;
       }
       view = view_of(tensor, object);
-      return true;
+      return fresh || !(is_set(object.attr(exchange.tracked)) || is_lazy(object, exchange.negated) ||
+                        (tensor.type_code == dlpack::kComplex && is_lazy(object, exchange.conjugated)));
     }
     return false;
+  }
+
+ private:
+  static bool is_set(const py::object& flag) { return flag.ptr() != Py_False; }
+
+  static bool is_lazy(py::handle object, const py::str& method) {
+    const auto answer =
+        py::reinterpret_steal<py::object>(PyObject_CallMethodNoArgs(object.ptr(), method.ptr()));
+    if (!answer) throw py::error_already_set();
+    return is_set(answer);
   }
 };
 
@@ -80,12 +89,12 @@ struct Argument {
   Kind kind;
   View view;
 
-  Argument(py::handle given, size_t position)
+  Argument(py::handle request, size_t position, py::handle given, bool fresh)
       : object(py::reinterpret_borrow<py::object>(given)), kind(kind_of(given)) {
     if (kind != kArray) return;
     const Importers& importers = Importers::get();
-    if (importers.from_numpy(given, view) || importers.from_exchange(given, view)) return;
-    const py::object described = importers.describe(given, position);
+    if (importers.from_numpy(given, view) || importers.from_exchange(given, fresh, view)) return;
+    const py::object described = importers.describe(request, position, given);
     kind = kind_of(described);
     if (kind == kArray) {
       view = described.cast<const View&>();
@@ -107,15 +116,18 @@ struct Argument {
 // In order: the operands of the product, the inputs that are read element for element, and the outputs.
 class Arguments {
  public:
-  Arguments(const py::tuple& objects, size_t operands, size_t outputs)
-      : operands_(operands), first_output_(objects.size() - outputs) {
+  // `request` is only handed back to Python, for the names in its errors.
+  Arguments(py::object request, const py::tuple& objects, size_t operands, size_t outputs)
+      : request_(std::move(request)), operands_(operands), first_output_(objects.size() - outputs) {
     items_.reserve(objects.size());
-    for (py::handle object : objects) items_.emplace_back(object, items_.size());
+    for (py::handle object : objects) items_.emplace_back(request_, items_.size(), object, false);
   }
 
   size_t size() const { return items_.size(); }
   const Argument& operator[](size_t position) const { return items_.at(position); }
-  void replace(size_t position, py::handle object) { items_.at(position) = Argument(object, position); }
+  void replace(size_t position, py::handle object, bool fresh) {
+    items_.at(position) = Argument(request_, position, object, fresh);
+  }
 
   // Might writing an output change an input before it is read? Reading and then writing one element is safe.
   bool aliased() const {
@@ -133,7 +145,7 @@ class Arguments {
   }
 
   // Everything that the choice of kernels can depend on. Calls with equal keys run the same program.
-  py::bytes key() const {
+  std::string key() const {
     std::string key;
     key.reserve(256);
     const auto add = [&](auto value) { key.append(reinterpret_cast<const char*>(&value), sizeof value); };
@@ -145,13 +157,14 @@ class Arguments {
       add(view.dtype);
       add(view.memory.first);
       add(view.memory.second);
-      add(static_cast<uint16_t>(view.shape.size() << 8 | view.alignment() << 2 | view.writable << 1 | view.native));
+      add(static_cast<uint16_t>(view.shape.size() << 8 | view.alignment() << 2 | view.writable << 1 |
+                                view.native));
       for (int64_t extent : view.shape) add(extent);
       for (int64_t stride : view.strides) add(stride);
     }
     add(aliased());
     add(interleaved());
-    return py::bytes(key);
+    return key;
   }
 
  private:
@@ -167,6 +180,7 @@ class Arguments {
     return false;
   }
 
+  py::object request_;
   std::vector<Argument> items_;
   size_t operands_, first_output_;
 };

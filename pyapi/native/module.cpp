@@ -6,6 +6,7 @@
 
 #include "arguments.hpp"
 #include "device.hpp"
+#include "dispatcher.hpp"
 #include "program.hpp"
 #include "view.hpp"
 
@@ -33,7 +34,8 @@ void bind_arrays(py::module_& module) {
   py::class_<View>(module, "View")
       .def(py::init([](uint64_t address, uint16_t dtype, Extents shape, Extents strides, Memory memory,
                        bool writable, bool native, py::object owner) {
-             if (shape.size() != strides.size()) throw py::value_error("a view needs one stride for each axis");
+             if (shape.size() != strides.size())
+               throw py::value_error("a view needs one stride for each axis");
              View view{address, dtype, shape, strides, memory, writable, native, owner};
              view.normalise();
              return view;
@@ -55,22 +57,24 @@ void bind_arrays(py::module_& module) {
       });
 
   py::class_<Arguments>(module, "Arguments")
-      .def(py::init<const py::tuple&, size_t, size_t>())
+      .def(py::init<py::object, const py::tuple&, size_t, size_t>())
       .def("__len__", &Arguments::size)
       .def("__getitem__", [](const Arguments& all, size_t position) { return all[position].object; })
-      .def("__setitem__", &Arguments::replace)
+      .def("__setitem__",
+           [](Arguments& all, size_t position, py::handle object) { all.replace(position, object, false); })
       .def("view",
            [](const Arguments& all, size_t position) {
              return all[position].kind == Argument::kArray ? std::optional(all[position].view) : std::nullopt;
            })
-      .def_property_readonly("key", &Arguments::key)
       .def_property_readonly("aliased", &Arguments::aliased)
       .def_property_readonly("interleaved", &Arguments::interleaved);
 
   module.def("set_describer", [](py::object describe) { Importers::get().describe = describe; });
-  module.def("add_numpy_dtype", [](py::object dtype, int code) { Importers::get().numpy_dtypes[dtype] = code; });
-  module.def("add_exchange_type",
-             [](py::object type, std::vector<py::str> guards) { Importers::get().add_exchange(type, guards); });
+  module.def("add_numpy_dtype",
+             [](py::object dtype, int code) { Importers::get().numpy_dtypes[dtype] = code; });
+  module.def("add_exchange_type", [](py::object type, py::str tracked, py::str negated, py::str conjugated) {
+    Importers::get().add_exchange(type, tracked, negated, conjugated);
+  });
 }
 
 void bind_devices(py::module_& module) {
@@ -84,14 +88,22 @@ void bind_devices(py::module_& module) {
           },
           Unlocked())
       .def(
-          "wait", [](const Device& device, uintptr_t stream) { device.call(&AnygemmBackend::wait, as_stream(stream)); },
+          "wait",
+          [](const Device& device, uintptr_t stream) {
+            device.call(&AnygemmBackend::wait, as_stream(stream));
+          },
           Unlocked());
 
-  py::class_<Kernel, std::shared_ptr<Kernel>>(module, "Kernel").def(py::init<DevicePtr, std::string, uint32_t>());
+  py::class_<Kernel, std::shared_ptr<Kernel>>(module, "Kernel")
+      .def(py::init<DevicePtr, std::string, uint32_t>());
   py::class_<Buffer>(module, "Buffer")
-      .def(py::init([](DevicePtr device, size_t size, uintptr_t stream) { return new Buffer(device, size, stream, 0); }))
+      .def(py::init([](DevicePtr device, size_t size, uintptr_t stream) {
+        return new Buffer(device, size, stream, 0);
+      }))
       .def_readonly("address", &Buffer::address);
-  py::class_<Event>(module, "Event").def(py::init<DevicePtr, uintptr_t>()).def("poll", &Event::poll, Unlocked());
+  py::class_<Event>(module, "Event")
+      .def(py::init<DevicePtr, uintptr_t>())
+      .def("poll", &Event::poll, Unlocked());
 
   py::class_<Slot>(module, "Slot").def(py::init<size_t, int, int64_t, uint16_t, std::string>());
   py::class_<Launch>(module, "Launch")
@@ -99,9 +111,20 @@ void bind_devices(py::module_& module) {
                        std::string params, std::vector<Slot> slots) {
         return Launch{kernel, {groups, items, cluster}, params, slots};
       }));
-  py::class_<Program>(module, "Program")
+  py::class_<Program, std::shared_ptr<Program>>(module, "Program")
       .def(py::init<DevicePtr, std::vector<Launch>, size_t>())
       .def("run", &Program::run);
+
+  py::class_<DirectCall>(module, "DirectCall")
+      .def(py::init<std::shared_ptr<Program>, std::vector<std::pair<size_t, py::object>>, std::vector<size_t>,
+                    py::object, py::object, py::object, bool, bool>(),
+           "program"_a, "allocators"_a, "given"_a, "stream_handle"_a, "written"_a, "allocation_failed"_a,
+           "synchronous"_a, "returns_tuple"_a);
+  py::class_<Dispatcher>(module, "Dispatcher")
+      .def(py::init<py::object, size_t, size_t>())
+      .def("call", &Dispatcher::call)
+      .def("prepare", &Dispatcher::prepare)
+      .def("clear", &Dispatcher::clear);
 
   module.def("begin_exit", [] { exiting = true; });
   pthread_atfork(nullptr, nullptr, [] { ++process_generation; });

@@ -1,7 +1,7 @@
-// An ordered list of launches. A call patches its addresses and scalars into their parameters and queues them.
+// An ordered list of launches. A call patches its addresses and scalars into their parameters and queues
+// them.
 #pragma once
 
-#include <complex>
 #include <cstring>
 #include <memory>
 #include <string>
@@ -15,11 +15,12 @@ namespace anygemm {
 struct Slot {
   static constexpr int kWorkspace = -1;
 
-  size_t offset;       // in the parameters
-  int argument;        // a position in Arguments, or kWorkspace
-  int64_t shift;       // added to an address
-  uint16_t scalar;     // the type to write a scalar as, coded as View::dtype; 0 for an address
-  std::string recipe;  // if not empty, the back end's `prepare` fills the slot from this and the address
+  size_t offset;          // in the parameters
+  int argument;           // a position in Arguments, or kWorkspace
+  int64_t shift;          // added to an address
+  uint16_t scalar;        // the type to write a scalar as, coded as View::dtype; 0 for an address
+  std::string recipe;     // if not empty, the back end's `prepare` fills the slot from this and the address
+  uint64_t prepared = 0;  // the address that it last did that for
 };
 
 struct Launch {
@@ -31,72 +32,64 @@ struct Launch {
 
 class Program {
  public:
-  static constexpr size_t kMaxParamBytes = 4096;
-
   Program(DevicePtr device, std::vector<Launch> launches, size_t workspace_bytes)
       : device_(std::move(device)), launches_(std::move(launches)), workspace_bytes_(workspace_bytes) {
     for (const Launch& launch : launches_) {
-      if (launch.params.size() > kMaxParamBytes) throw BackendError("a kernel has over 4096 bytes of parameters");
-      slots_ += launch.slots.size();
+      if (launch.params.size() > sizeof(Params))
+        throw BackendError("a kernel has over 4096 bytes of parameters");
     }
   }
 
-  void run(const Arguments& arguments, uintptr_t stream, bool wait) const {
-    // Everything that needs Python, or can be the caller's fault, comes before the first launch.
-    std::vector<Value> values;
-    values.reserve(slots_);
-    for (const Launch& launch : launches_) {
-      for (const Slot& slot : launch.slots) values.push_back(read(slot, arguments));
+  void run(const Arguments& arguments, uintptr_t stream, bool wait) {
+    // Everything that needs Python, or can be the caller's fault, comes before the first launch. The global
+    // lock is still held, so each launch's own parameters can remember what has been prepared.
+    Params few[kFewLaunches];
+    std::vector<Params> many(launches_.size() > kFewLaunches ? launches_.size() : 0);
+    Params* const copies = many.empty() ? few : many.data();
+    for (size_t i = 0; i < launches_.size(); ++i) {
+      Launch& launch = launches_[i];
+      for (Slot& slot : launch.slots) {
+        if (slot.argument != Slot::kWorkspace) patch(slot, arguments[slot.argument], launch.params);
+      }
+      std::memcpy(copies[i].bytes, launch.params.data(), launch.params.size());
     }
 
     py::gil_scoped_release unlocked;
     const Buffer workspace(device_, workspace_bytes_, stream, stream);
-    const Value* value = values.data();
-    for (const Launch& launch : launches_) {
-      alignas(128) char params[kMaxParamBytes];
-      std::memcpy(params, launch.params.data(), launch.params.size());
-      for (const Slot& slot : launch.slots) patch(slot, *value++, workspace.address, params + slot.offset);
-      device_->call(&AnygemmBackend::launch, as_stream(stream), launch.kernel->handle, &launch.grid, params,
-                    launch.params.size());
+    for (size_t i = 0; i < launches_.size(); ++i) {
+      const Launch& launch = launches_[i];
+      for (const Slot& slot : launch.slots) {
+        if (slot.argument == Slot::kWorkspace)
+          write_address(slot, workspace.address, copies[i].bytes + slot.offset);
+      }
+      device_->call(&AnygemmBackend::launch, as_stream(stream), launch.kernel->handle, &launch.grid,
+                    copies[i].bytes, launch.params.size());
     }
     if (wait) device_->call(&AnygemmBackend::wait, as_stream(stream));
   }
 
  private:
-  union Value {
-    uint64_t integer;
-    float f32[2];
-    double f64[2];
+  static constexpr size_t kFewLaunches = 4;
+  struct alignas(128) Params {
+    char bytes[4096];
   };
 
-  static Value read(const Slot& slot, const Arguments& arguments) {
-    Value value{};
-    if (slot.argument == Slot::kWorkspace) return value;
-    const Argument& argument = arguments[slot.argument];
-    const int code = slot.scalar >> 8, bits = slot.scalar & 0xff;
-    constexpr int kUnsigned = 1, kComplex = 5;
-    if (!slot.scalar) {
-      value.integer = argument.view.address;
-    } else if (code <= kUnsigned) {
-      value.integer = PyLong_AsUnsignedLongLongMask(argument.object.ptr());
-    } else {
-      const Py_complex number = PyComplex_AsCComplex(argument.object.ptr());
-      if (bits == (code == kComplex ? 64 : 32)) {
-        value.f32[0] = number.real, value.f32[1] = number.imag;
-      } else {
-        value.f64[0] = number.real, value.f64[1] = number.imag;
-      }
+  void patch(Slot& slot, const Argument& argument, std::string& params) const {
+    char* field = params.data() + slot.offset;
+    if (slot.scalar) {
+      write_scalar(slot.scalar, argument.object.ptr(), field);
+    } else if (slot.recipe.empty()) {
+      write_address(slot, argument.view.address, field);
+    } else if (slot.prepared != argument.view.address) {
+      alignas(128) char aligned[ANYGEMM_PREPARED_BYTES];
+      write_address(slot, argument.view.address, aligned);
+      std::memcpy(field, aligned, sizeof aligned);
+      slot.prepared = argument.view.address;
     }
-    if (PyErr_Occurred()) throw py::error_already_set();
-    return value;
   }
 
-  void patch(const Slot& slot, const Value& value, uint64_t workspace, char* field) const {
-    if (slot.scalar) {
-      std::memcpy(field, &value, (slot.scalar & 0xff) / 8);
-      return;
-    }
-    const uint64_t address = (slot.argument == Slot::kWorkspace ? workspace : value.integer) + slot.shift;
+  void write_address(const Slot& slot, uint64_t base, char* field) const {
+    const uint64_t address = base + slot.shift;
     if (slot.recipe.empty()) {
       std::memcpy(field, &address, sizeof address);
     } else {
@@ -104,9 +97,25 @@ class Program {
     }
   }
 
+  static void write_scalar(uint16_t type, PyObject* number, char* field) {
+    const int code = type >> 8, size = (type & 0xff) / 8;
+    if (code <= dlpack::kUnsigned) {
+      const uint64_t integer = PyLong_AsUnsignedLongLongMask(number);
+      std::memcpy(field, &integer, size);
+    } else {
+      const Py_complex value =
+          PyLong_Check(number) ? Py_complex{PyLong_AsDouble(number), 0} : PyComplex_AsCComplex(number);
+      const double wide[] = {value.real, value.imag};
+      const float narrow[] = {static_cast<float>(value.real), static_cast<float>(value.imag)};
+      std::memcpy(field, size == (code == dlpack::kComplex ? 8 : 4) ? static_cast<const void*>(narrow) : wide,
+                  size);
+    }
+    if (PyErr_Occurred()) throw py::error_already_set();
+  }
+
   DevicePtr device_;
   std::vector<Launch> launches_;
-  size_t workspace_bytes_, slots_ = 0;
+  size_t workspace_bytes_;
 };
 
 }  // namespace anygemm

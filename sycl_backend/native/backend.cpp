@@ -35,7 +35,8 @@ class Kernel {
     const sycl::context context = queue.get_context();
     const std::lock_guard lock(mutex_);
     auto found = loaded_.find(context);
-    if (found == loaded_.end()) found = loaded_.emplace(context, load_image(context, queue.get_device(), image_)).first;
+    if (found == loaded_.end())
+      found = loaded_.emplace(context, load_image(context, queue.get_device(), image_)).first;
     return found->second;
   }
 
@@ -61,7 +62,8 @@ sycl::queue make_queue(uintptr_t token) {
   const auto rethrow = [](const sycl::exception_list& errors) {
     for (const std::exception_ptr& error : errors) std::rethrow_exception(error);
   };
-  return sycl::queue(*reinterpret_cast<const sycl::device*>(token), rethrow, sycl::property::queue::in_order{});
+  return sycl::queue(*reinterpret_cast<const sycl::device*>(token), rethrow,
+                     sycl::property::queue::in_order{});
 }
 
 void open(uintptr_t token, void** device) { *device = new sycl::queue(make_queue(token)); }
@@ -74,7 +76,8 @@ void load(void* device, const void* image, size_t size, uint32_t shared_bytes, v
 
 void unload(void*, void* kernel) { delete static_cast<Kernel*>(kernel); }
 
-void launch(void* device, void* stream, void* handle, const AnygemmGrid* grid, const void* params, size_t size) {
+void launch(void* device, void* stream, void* handle, const AnygemmGrid* grid, const void* params,
+            size_t size) {
   sycl::queue& queue = queue_of(device, stream);
   auto& kernel = *static_cast<Kernel*>(handle);
   const sycl::kernel loaded = kernel.on(queue);
@@ -105,7 +108,9 @@ void release(void* device, void* stream, uint64_t address) {
 }
 
 void copy(void* device, void* stream, uint64_t to, uint64_t from, size_t size) {
-  queue_of(device, stream).memcpy(reinterpret_cast<void*>(to), reinterpret_cast<void*>(from), size).wait_and_throw();
+  queue_of(device, stream)
+      .memcpy(reinterpret_cast<void*>(to), reinterpret_cast<void*>(from), size)
+      .wait_and_throw();
 }
 
 void mark(void* device, void* stream, void** event) {
@@ -115,14 +120,16 @@ void mark(void* device, void* stream, void** event) {
 void poll(void*, void* handle, int block, int* reached) {
   auto& event = *static_cast<sycl::event*>(handle);
   if (block) event.wait_and_throw();
-  *reached = event.get_info<sycl::info::event::command_execution_status>() == sycl::info::event_command_status::complete;
+  *reached = event.get_info<sycl::info::event::command_execution_status>() ==
+             sycl::info::event_command_status::complete;
 }
 
 void forget(void*, void* event) { delete static_cast<sycl::event*>(event); }
 
 using Receiver = void (*)(const char* image, size_t size);
 
-void compile(uintptr_t token, const char* source, const char* const* options, size_t count, Receiver receive) {
+void compile(uintptr_t token, const char* source, const char* const* options, size_t count,
+             Receiver receive) {
   const std::string image = compile_image(make_queue(token), source, {options, options + count});
   receive(image.data(), image.size());
 }
@@ -132,10 +139,20 @@ void compile(uintptr_t token, const char* source, const char* const* options, si
 
 const AnygemmBackend* anygemm_backend() {
   using namespace anygemm;
-  static const AnygemmBackend table{
-      ANYGEMM_BACKEND_VERSION, error_text, Entry<anygemm::open>::call, Entry<load>::call, unload, nullptr,
-      Entry<launch>::call, Entry<allocate>::call, Entry<release>::call, Entry<copy>::call,
-      Entry<anygemm::wait>::call, Entry<mark>::call, Entry<poll>::call, forget};
+  static const AnygemmBackend table{ANYGEMM_BACKEND_VERSION,
+                                    error_text,
+                                    Entry<anygemm::open>::call,
+                                    Entry<load>::call,
+                                    unload,
+                                    nullptr,
+                                    Entry<launch>::call,
+                                    Entry<allocate>::call,
+                                    Entry<release>::call,
+                                    Entry<copy>::call,
+                                    Entry<anygemm::wait>::call,
+                                    Entry<mark>::call,
+                                    Entry<poll>::call,
+                                    forget};
   return &table;
 }
 

@@ -38,18 +38,20 @@ inline std::string opencl_binary(const sycl::kernel& kernel) {
   OPENCL(clGetProgramInfo)(program, CL_PROGRAM_BINARY_SIZES, sizeof size, &size, nullptr);
   std::string binary(size, '\0');
   char* data = binary.data();
-  if (size && OPENCL(clGetProgramInfo)(program, CL_PROGRAM_BINARIES, sizeof data, &data, nullptr)) binary.clear();
+  if (size && OPENCL(clGetProgramInfo)(program, CL_PROGRAM_BINARIES, sizeof data, &data, nullptr))
+    binary.clear();
   OPENCL(clReleaseKernel)(native);
   return binary;
 }
 
-inline std::optional<sycl::kernel> from_opencl_binary(const sycl::context& context, const sycl::device& device,
-                                                      std::string_view binary) {
+inline std::optional<sycl::kernel> from_opencl_binary(const sycl::context& context,
+                                                      const sycl::device& device, std::string_view binary) {
   const cl_device_id id = sycl::get_native<sycl::backend::opencl>(device);
   const cl_context native_context = sycl::get_native<sycl::backend::opencl>(context);
   const auto* data = reinterpret_cast<const unsigned char*>(binary.data());
   const size_t size = binary.size();
-  const cl_program program = OPENCL(clCreateProgramWithBinary)(native_context, 1, &id, &size, &data, nullptr, nullptr);
+  const cl_program program =
+      OPENCL(clCreateProgramWithBinary)(native_context, 1, &id, &size, &data, nullptr, nullptr);
   OPENCL(clReleaseContext)(native_context);
   if (!program) return std::nullopt;
   OPENCL(clBuildProgram)(program, 1, &id, "", nullptr, nullptr);
@@ -65,8 +67,10 @@ inline std::optional<sycl::kernel> from_opencl_binary(const sycl::context& conte
 
 inline std::string compile_image(const sycl::queue& queue, const std::string& source,
                                  const std::vector<std::string>& options) {
-  auto text = syclexp::create_kernel_bundle_from_source(queue.get_context(), syclexp::source_language::sycl, source);
-  auto bundle = syclexp::build(text, {queue.get_device()}, syclexp::properties{syclexp::build_options{options}});
+  auto text =
+      syclexp::create_kernel_bundle_from_source(queue.get_context(), syclexp::source_language::sycl, source);
+  auto bundle =
+      syclexp::build(text, {queue.get_device()}, syclexp::properties{syclexp::build_options{options}});
   const sycl::kernel kernel = bundle.ext_oneapi_get_kernel(kEntryPoint);
   const std::vector<std::byte> spirv = bundle.begin()->ext_oneapi_get_backend_content();
   const uint64_t size = spirv.size();
@@ -76,7 +80,8 @@ inline std::string compile_image(const sycl::queue& queue, const std::string& so
   return image;
 }
 
-inline sycl::kernel load_image(const sycl::context& context, const sycl::device& device, std::string_view image) {
+inline sycl::kernel load_image(const sycl::context& context, const sycl::device& device,
+                               std::string_view image) {
   uint64_t size;
   std::memcpy(&size, image.data(), sizeof size);
   const std::string_view binary = image.substr(sizeof size + size);

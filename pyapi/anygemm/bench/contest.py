@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
-from .. import epilogue as ep
 from ..backend import Device
 from ..conformance.accuracy import Array
 from ..matmul import gemm
@@ -21,10 +20,6 @@ def installed(module: str) -> Any:
         return importlib.import_module(module)
     except ImportError:
         return None
-
-
-def gates(acc: Any, split: Any) -> Any:
-    return ep.regions(acc, [split], [ep.sigmoid, ep.tanh])
 
 
 class Contest(ABC):
@@ -43,16 +38,7 @@ class Contest(ABC):
         return self.random((*shape[:-2], shape[-1], shape[-2])).swapaxes(-1, -2) if transposed else self.random(shape)
 
     def keywords(self) -> dict[str, Any]:
-        workload = self.workload
-        keywords = {
-            "device": self.device,
-            "config": workload.config,
-            "precision": workload.precision,
-            "bias": self.bias,
-        }
-        if workload.epilogue == "regions":
-            return keywords | {"epilogue": gates, "epilogue_inputs": {"split": workload.split}}
-        return keywords | {"epilogue": workload.epilogue}
+        return self.workload.keywords(self.bias) | {"device": self.device}
 
     def ours(self) -> Run:
         a, b, keywords = self.a, self.b, self.keywords()

@@ -11,12 +11,10 @@ from anygemm_builder.dtypes import FP8, as_dtype, widened
 from .. import epilogue as ep
 from ..backend import Device
 from ..conformance.accuracy import Reference, limits, require
-from ..matmul import gemm
-from ..plans import Plan
-from .contest import Contest, gates
+from .contest import Contest
 from .device import DeviceContest, torch_device
 from .host import HostContest
-from .workloads import Workload
+from .workloads import Workload, gates
 
 
 @dataclass(frozen=True)
@@ -88,5 +86,4 @@ def measure(workload: Workload, device: Device, rounds: int = 5) -> Result:
     for run in peers.values():
         run()
     seconds, *others = contest.time([ours, *peers.values()], rounds)
-    config = Plan(gemm, (contest.a, contest.b), contest.keywords(), None).config
-    return Result(workload, config, seconds, dict(zip(peers, others, strict=True)))
+    return Result(workload, workload.plan(device).config, seconds, dict(zip(peers, others, strict=True)))

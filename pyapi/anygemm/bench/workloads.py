@@ -3,14 +3,25 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from itertools import product
+from typing import Any
 
 import numpy as np
 
 from anygemm_builder.config import Config
 from anygemm_builder.dtypes import BF16, E4M3, F16, F32, F64, I8, DType
+from anygemm_builder.tensors import TensorSpec
+
+from .. import epilogue as ep
+from ..backend import Device
+from ..matmul import gemm
+from ..plans import Plan
 
 LAYOUTS = {"nn": "A @ B", "nt": "A @ B.T", "tn": "A.T @ B", "tt": "A.T @ B.T"}
 EPILOGUES = ("gelu_tanh", "regions")
+
+
+def gates(acc: Any, split: Any) -> Any:
+    return ep.regions(acc, [split], [ep.sigmoid, ep.tanh])
 
 
 @dataclass(frozen=True)
@@ -35,6 +46,28 @@ class Workload:
     @property
     def split(self) -> int:
         return 3 * self.n // 4
+
+    def specs(self) -> tuple[TensorSpec, TensorSpec]:
+        batch = (self.batch,) if self.batch > 1 else ()
+
+        def spec(rows: int, cols: int, order: str) -> TensorSpec:
+            strides = (*[rows * cols] * len(batch), *((1, rows) if order == "t" else (cols, 1)))
+            return TensorSpec(
+                (*batch, rows, cols), self.dtype, byte_strides=[each * self.dtype.size for each in strides]
+            )
+
+        return spec(self.m, self.k, self.layout[0]), spec(self.k, self.n, self.layout[1])
+
+    def keywords(self, bias: Any) -> dict[str, Any]:
+        """For `gemm`. `bias` is used only with an epilogue."""
+        keywords = {"config": self.config, "precision": self.precision}
+        if self.epilogue == "regions":
+            return keywords | {"bias": bias, "epilogue": gates, "epilogue_inputs": {"split": self.split}}
+        return keywords | {"bias": bias, "epilogue": self.epilogue} if self.epilogue else keywords
+
+    def plan(self, device: Device | None, target: str | None = None) -> Plan:
+        """Nothing is compiled yet."""
+        return Plan(gemm, self.specs(), self.keywords(TensorSpec(self.n, self.dtype)) | {"device": device}, target)
 
     def __str__(self) -> str:
         batch = f"{self.batch} of " if self.batch > 1 else ""

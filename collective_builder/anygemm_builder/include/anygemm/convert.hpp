@@ -72,7 +72,8 @@ AG_DEVICE Vec<f32, N> widen(const Vec<T, N>& x) {
   } else {
     const Vec<u32, N> bits = c_cast<u32>(x), code = bits & (kSignBit<T> - 1);
     const Vec<u32, N> normal = (code << (23 - kMantissaBits<T>)) + ((127 - kExponentBias<T>) << 23);
-    const auto subnormal = bit_cast<f32>(code | kSubnormalUnit<T>) - __builtin_bit_cast(f32, kSubnormalUnit<T>);
+    const auto subnormal =
+        bit_cast<f32>(code | kSubnormalUnit<T>) - __builtin_bit_cast(f32, kSubnormalUnit<T>);
     Vec<u32, N> result = select(code < (1 << kMantissaBits<T>), bit_cast<u32>(subnormal), normal);
     result = select(code >= kTopCode<T>, normal | 0x7f800000, result);
     return bit_cast<f32>(result | ((bits ^ code) << (32 - 8 * sizeof(T))));
@@ -89,7 +90,8 @@ AG_DEVICE Vec<To, N> narrow(const Vec<f32, N>& x) {
     const Vec<u32, N> bits = bit_cast<u32>(abs(x));
     Vec<u32, N> code = (bits - kRebias + ((1 << (kDropped - 1)) - 1) + ((bits >> kDropped) & 1)) >> kDropped;
     if constexpr (kRebias != 0) {
-      const auto subnormal = bit_cast<u32>(abs(x) + __builtin_bit_cast(f32, kSubnormalUnit<To>)) - kSubnormalUnit<To>;
+      const auto subnormal =
+          bit_cast<u32>(abs(x) + __builtin_bit_cast(f32, kSubnormalUnit<To>)) - kSubnormalUnit<To>;
       code = select(bits < kRebias + (1 << 23), subnormal, select(code < kTopCode<To>, code, kTopCode<To>));
     }
     code = select(~is_nan(x), code, kSignBit<To> - 1);
@@ -102,7 +104,7 @@ template <class From, int N>
 AG_DEVICE Vec<f32, N> round_to_odd(const Vec<From, N>& x) {
   const Vec<f32, N> nearest = c_cast<f32>(x);
   const Vec<From, N> back = convert<From>(nearest);
-  const Mask<N> outwards = select(x < 0, back < x, back > x);
+  const Mask<N> outwards = select(x < 0, back<x, back> x);
   const Vec<i32, N> truncated = bit_cast<i32>(nearest) + c_cast<i32>(outwards);
   return bit_cast<f32>(select(equal(back, x), truncated, truncated | 1));
 }

@@ -24,7 +24,8 @@ struct GemmKernel {
       Shared memory;
       run(params, group, memory);
     } else {
-      static_assert(sizeof(Shared) <= Config::kSharedBytes, "the builder reserved too little work-group memory");
+      static_assert(sizeof(Shared) <= Config::kSharedBytes,
+                    "the builder reserved too little work-group memory");
       run(params, group, *static_cast<Shared*>(group.memory()));
     }
   }

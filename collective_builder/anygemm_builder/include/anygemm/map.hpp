@@ -11,8 +11,10 @@ struct MapMainloop {
   using Shared = Nothing;
 
   template <class Params, class Scheduler, class Sink>
-  AG_DEVICE static void run(const Params& params, const Group& group, Shared&, Scheduler& scheduler, Sink& sink) {
-    constexpr int kLanes = Config::kLanes, kRun = Config::kRun, kDown = Config::kItemsDown, kAcross = Config::kItems / kDown;
+  AG_DEVICE static void run(const Params& params, const Group& group, Shared&, Scheduler& scheduler,
+                            Sink& sink) {
+    constexpr int kLanes = Config::kLanes, kRun = Config::kRun, kDown = Config::kItemsDown,
+                  kAcross = Config::kItems / kDown;
     // Neighbouring work-items read neighbouring elements, even if that is down a column.
     const int first_row = Config::kDownFirst ? group.item() % kDown : group.item() / kAcross;
     const int first_col = Config::kDownFirst ? group.item() / kDown : group.item() % kAcross;
@@ -28,7 +30,7 @@ struct MapMainloop {
           if constexpr (Config::kSum) {
             sink.take(span, sum_slices(params, span));
           } else {
-            sink.take(span, span.load(params.source));
+            sink.take(span, span.fetch(params.source).values());
           }
         }
       }
@@ -36,16 +38,23 @@ struct MapMainloop {
   }
 
  private:
-  // Always in the same order, so that the result has the same bits on every run. The slices' rows are padded to
-  // whole vectors, and with no edge to test for, many loads can be in flight.
+  // Always in the same order, so that the result has the same bits on every run. The slices' rows are padded
+  // to whole vectors, and with no edge to test for, many loads can be in flight.
   template <class Params, class Span>
   AG_DEVICE static auto sum_slices(const Params& params, const Span& span) {
     static_assert(Config::kRun == Config::kLanes);
     auto window = params.source.window(span.tile);
-    auto sum = zeros<typename decltype(params.source)::Element, Config::kLanes>();
-    AG_UNROLL_BY_8
-    for (int slice = 0; slice < params.source_slices; ++slice, window.data += params.source.slice_stride) {
-      sum = sum + window.template load_inside<Config::kLanes>(span.row, span.col);
+    const auto zero = zeros<typename decltype(params.source)::Element, Config::kLanes>();
+    auto sum = zero;
+    constexpr int kInFlight = AG_SIMD ? 1 : 16;
+    for (int left = params.source_slices; left > 0; left -= kInFlight) {
+      decltype(sum) parts[kInFlight];
+      AG_UNROLL
+      for (int i = 0; i < kInFlight; ++i, window.data += params.source.slice_stride) {
+        parts[i] = i < left ? window.template load_inside<Config::kLanes>(span.row, span.col) : zero;
+      }
+      AG_UNROLL
+      for (const auto& part : parts) sum = sum + part;
     }
     return sum;
   }

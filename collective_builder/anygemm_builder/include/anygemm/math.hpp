@@ -1,5 +1,5 @@
-// The functions that an epilogue may call. All are built from vector arithmetic, so they vectorise on a CPU and
-// ask the platform only for `native_sqrt`. One with fast approximations may add `native_exp2` and
+// The functions that an epilogue may call. All are built from vector arithmetic, so they vectorise on a CPU
+// and ask the platform only for `native_sqrt`. One with fast approximations may add `native_exp2` and
 // `native_reciprocal`, which the activations use. NaN in gives NaN out.
 #pragma once
 
@@ -53,20 +53,21 @@ struct TanhSeries {  // tanh(x) / x, in x^2; from tanh' = 1 - tanh^2
   }
 };
 
-// Chebyshev interpolants of erfc(z) exp(z^2) / t in 2t - 1, where t = 3 / (3 + z), up to where erfc underflows.
+// Chebyshev interpolants of erfc(z) exp(z^2) / t in 2t - 1, where t = 3 / (3 + z), up to where erfc
+// underflows.
 template <class T>
 struct ErfcFit {
   static constexpr int kTerms = kSame<T, f32> ? 9 : 21;
   static constexpr double coefficient(int n) {
     constexpr double kSingle[] = {0.35800232,    0.294465291,     0.196741389,    0.103477935,  0.0398648536,
                                   0.00900472594, -0.000532456345, -0.00108722734, 6.31298294e-5};
-    constexpr double kDouble[] = {
-        0.35800230236277999,    0.29446481772329627,    0.19674278570134273,     0.10348908730004174,
-        0.039842587096948643,   0.0089424115450505735,  -0.00040413889824776667, -0.0010113540373609394,
-        -0.00018276967771108735, 9.225946890397035e-5,  3.5852589478937606e-5,   -1.0133130958708861e-5,
-        -5.819243660299961e-6,  1.5829111537235555e-6,  9.1265363067186202e-7,   -3.3005463841632486e-7,
-        -1.2426013367767573e-7, 7.1358217614057441e-8,  7.2440924488148715e-9,   -1.0373387712689504e-8,
-        1.721161241654323e-9};
+    constexpr double kDouble[] = {0.35800230236277999,     0.29446481772329627,    0.19674278570134273,
+                                  0.10348908730004174,     0.039842587096948643,   0.0089424115450505735,
+                                  -0.00040413889824776667, -0.0010113540373609394, -0.00018276967771108735,
+                                  9.225946890397035e-5,    3.5852589478937606e-5,  -1.0133130958708861e-5,
+                                  -5.819243660299961e-6,   1.5829111537235555e-6,  9.1265363067186202e-7,
+                                  -3.3005463841632486e-7,  -1.2426013367767573e-7, 7.1358217614057441e-8,
+                                  7.2440924488148715e-9,   -1.0373387712689504e-8, 1.721161241654323e-9};
     return kSame<T, f32> ? kSingle[n] : kDouble[n];
   }
 };
@@ -79,7 +80,8 @@ AG_DEVICE Vec<T, N> power_of_two(const Vec<Signed<T>, N>& exponent) {
 // exp(x) = mantissa * 2^exponent. For |x| under a few thousand.
 template <class T, int N>
 AG_DEVICE Vec<T, N> exp_mantissa(const Vec<T, N>& x, Vec<Signed<T>, N>& exponent) {
-  constexpr T kShift = u64(3) << (kMantissaBits<T> - 1);  // adding it leaves the rounded number in the low bits
+  constexpr T kShift =
+      u64(3) << (kMantissaBits<T> - 1);  // adding it leaves the rounded number in the low bits
   const Vec<T, N> shifted = multiply_add(x, kLog2E<T>, kShift), whole = shifted - kShift;
   exponent = bit_cast<Signed<T>>(shifted) - __builtin_bit_cast(Signed<T>, kShift);
   const Vec<T, N> rest = multiply_add(whole, -kLn2Low<T>, multiply_add(whole, -kLn2High<T>, x));
@@ -191,7 +193,8 @@ AG_DEVICE Vec<T, N> log(const Vec<T, N>& x) {
   const Vec<T, N> scale = c_cast<T>(c_cast<i32>(exponent)) - select(subnormal, Vec<T, N>(kBits), 0);
   const Vec<T, N> small = ratio * polynomial<AtanhSeries, kSame<T, f32> ? 5 : 11>(ratio * ratio);
   const Vec<T, N> result = multiply_add(scale, kLn2High<T>, multiply_add(scale, kLn2Low<T>, small));
-  return select(x > 0, select(x < kInfinity<T>, result, x), select(equal(x, 0), Vec<T, N>(-kInfinity<T>), kNan<T>));
+  return select(x > 0, select(x < kInfinity<T>, result, x),
+                select(equal(x, 0), Vec<T, N>(-kInfinity<T>), kNan<T>));
 }
 
 // For z >= 0; accurate relative to itself far into the tail.
@@ -247,7 +250,8 @@ AG_DEVICE ComplexVec<Real, N> conjugate(const ComplexVec<Real, N>& z) {
 template <class Real, int N>
 AG_DEVICE Vec<Real, N> modulus(const ComplexVec<Real, N>& z) {
   const Vec<Real, N> large = maximum(abs(z.re), abs(z.im)), small = minimum(abs(z.re), abs(z.im));
-  const Vec<Real, N> ratio = select(equal(small, large), Vec<Real, N>(1), small / large);  // squares may overflow
+  const Vec<Real, N> ratio =
+      select(equal(small, large), Vec<Real, N>(1), small / large);  // squares may overflow
   return large * sqrt(multiply_add(ratio, ratio, 1));
 }
 

@@ -10,12 +10,13 @@ struct Tiling {
   i64 m, n, k;
   i64 tile_m, tile_n, slice_k;
   u64 clusters_m, clusters_n, slices;  // a cluster is a block of tiles that run together; often 1 x 1
-  u64 band;                            // cluster rows that are walked together, so that B is reused from cache
-  u64 count;                           // of clusters, over all slices and batches
+  u64 band;   // cluster rows that are walked together, so that B is reused from cache
+  u64 count;  // of clusters, over all slices and batches
   u64 batch[kBatchRank];
 };
 
-// Work-groups take tiles in turn. With as many groups as tiles each takes one; with fewer they are persistent.
+// Work-groups take tiles in turn. With as many groups as tiles each takes one; with fewer they are
+// persistent.
 template <class Config>
 class TiledScheduler {
   static constexpr int kRank = Config::kBatchRank;
@@ -53,7 +54,8 @@ class TiledScheduler {
     Index place = take_digit(index, down * across);
     Index in_band = take_digit(place, band * across);
     const Index row = place * band + take_digit(in_band, least(band, down - place * band));
-    const Index col = place % 2 ? across - 1 - in_band : in_band;  // turn round: the last of B is still cached
+    const Index col =
+        place % 2 ? across - 1 - in_band : in_band;  // turn round: the last of B is still cached
 
     Tile tile;
     tile.rows = cut(i64(row) * Config::kClusterM + member_ % Config::kClusterM, tiling_.tile_m, tiling_.m);

@@ -5,6 +5,24 @@
 
 namespace anygemm {
 
+// Values as they came from memory. Short ones stay packed, so that a GPU need not wait for them until they
+// are used.
+template <class T, int kLanes, int kRun>
+struct Fetched {
+  using Run = Vec<T, kRun>;
+  using Word = If<(kRun > 1 && sizeof(Run) == 4 && !AG_SIMD), u32, Run>;
+
+  Word words[kLanes / kRun];
+
+  AG_DEVICE Vec<T, kLanes> values() const {
+    Vec<T, kLanes> all;
+    AG_UNROLL
+    for (int run = 0; run < kLanes / kRun; ++run)
+      splice(all, run * kRun, __builtin_bit_cast(Run, words[run]));
+    return all;
+  }
+};
+
 // kLanes elements of one row of a tile, in runs of kRun adjacent columns that start kPitch columns apart.
 // It may reach past the tile's edge: there loads give zero and stores do nothing.
 template <class Tile, int kLanes_, int kRun = kLanes_, int kPitch = kRun>
@@ -26,26 +44,36 @@ struct Span {
     return offsets() < i32(bound[0] <= first ? 0 : least<i64>(bound[0] - first, offset(kLanes)));
   }
 
+  template <class T>
+  using Fetched = anygemm::Fetched<T, kLanes, kRun>;
+
   template <class Tensor>
-  AG_DEVICE auto load(const Tensor& tensor) const {
+  AG_DEVICE auto fetch(const Tensor& tensor) const {
+    using Result = Fetched<typename Tensor::Element>;
     const auto window = tensor.window(tile);
-    Vec<typename Tensor::Element, kLanes> values;
+    Result result;
     const auto read = [&](auto inside) AG_INLINE {
       AG_UNROLL
       for (int lane = 0; lane < kLanes; lane += kRun) {
-        splice(values, lane,
-               inside.value ? window.template load_inside<kRun>(row, col + offset(lane))
-                            : window.template load<kRun>(row, col + offset(lane)));
+        const int at = col + offset(lane);
+        using Word = typename Result::Word;
+        if constexpr (decltype(inside)::value && kSame<Word, u32> && Tensor::kAccess >= kRun) {
+          result.words[lane / kRun] = *reinterpret_cast<const Word*>(window.address(row, at));
+        } else {
+          const auto run =
+              inside.value ? window.template load_inside<kRun>(row, at) : window.template load<kRun>(row, at);
+          result.words[lane / kRun] = __builtin_bit_cast(Word, run);
+        }
       }
     };
     // One test for all runs lets their loads be in flight together.
     window.remaining(row, col) > offset(kLanes - 1) ? read(Constant<1>{}) : read(Constant<0>{});
-    return values;
+    return result;
   }
 
   // For a tensor that is the same all along a row.
   template <class Tensor>
-  AG_DEVICE auto load_one(const Tensor& tensor) const {
+  AG_DEVICE auto fetch_one(const Tensor& tensor) const {
     return tensor.window(tile).template load<1>(row, 0);
   }
 
@@ -53,7 +81,8 @@ struct Span {
   AG_DEVICE void store(const Tensor& tensor, const Vec<T, kLanes>& values) const {
     const auto window = tensor.window(tile);
     AG_UNROLL
-    for (int lane = 0; lane < kLanes; lane += kRun) window.store(row, col + offset(lane), slice<kRun>(values, lane));
+    for (int lane = 0; lane < kLanes; lane += kRun)
+      window.store(row, col + offset(lane), slice<kRun>(values, lane));
   }
 
  private:
@@ -73,10 +102,17 @@ class Store {
 
   AG_DEVICE Store(const Params& params, Shared&) : params_(params) {}
 
+  // `inputs` may have been fetched well before.
+  template <class Span, class Acc, class Inputs>
+  AG_DEVICE void take(const Span& span, const Vec<Acc, Span::kLanes>& acc, const Inputs& inputs) const {
+    Epilogue::apply(params_, span, acc, inputs, [&](auto, const auto& tensor, const auto& values) AG_INLINE {
+      span.store(tensor, values);
+    });
+  }
+
   template <class Span, class Acc>
   AG_DEVICE void take(const Span& span, const Vec<Acc, Span::kLanes>& acc) const {
-    Epilogue::apply(params_, span, acc,
-                    [&](auto, const auto& tensor, const auto& values) AG_INLINE { span.store(tensor, values); });
+    take(span, acc, Epilogue::fetch(params_, span));
   }
 
  private:

@@ -1,4 +1,5 @@
-// Vec<T, N>: a few values handled as one. It is a SIMD register where AG_SIMD is set, and N scalars elsewhere.
+// Vec<T, N>: a few values handled as one. It is a SIMD register where AG_SIMD is set, and N scalars
+// elsewhere.
 #pragma once
 
 #include "types.hpp"
@@ -111,13 +112,15 @@ using Wrapping = If<kIsSigned<T>, Unsigned<T>, T>;
 template <class T, int N>
 using Like = If<true, Vec<T, N>, void>;
 
-#define AG_OPERATOR(op, As)                                                                                  \
-  template <class T, int N>                                                                                  \
-    requires(!kIsComplex<T>)                                                                                 \
-  AG_DEVICE Vec<T, N> operator op(const Vec<T, N>& a, const Like<T, N>& b) {                                 \
-    const auto apply = [](auto x, auto y) AG_INLINE { return x op y; };                                      \
-    if constexpr (kSame<As, T>) return lanewise<T>(apply, a, b);                                             \
-    else return c_cast<T>(lanewise<As>(apply, c_cast<As>(a), c_cast<As>(b)));                                \
+#define AG_OPERATOR(op, As)                                                  \
+  template <class T, int N>                                                  \
+    requires(!kIsComplex<T>)                                                 \
+  AG_DEVICE Vec<T, N> operator op(const Vec<T, N>& a, const Like<T, N>& b) { \
+    const auto apply = [](auto x, auto y) AG_INLINE { return x op y; };      \
+    if constexpr (kSame<As, T>)                                              \
+      return lanewise<T>(apply, a, b);                                       \
+    else                                                                     \
+      return c_cast<T>(lanewise<As>(apply, c_cast<As>(a), c_cast<As>(b)));   \
   }
 AG_OPERATOR(+, Wrapping<T>)
 AG_OPERATOR(-, Wrapping<T>)

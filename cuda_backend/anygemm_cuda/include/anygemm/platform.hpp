@@ -16,7 +16,8 @@ struct Group {
     return dynamic_memory;
   }
 
-  // From SM90 on a kernel may start while the one before it drains. It must call this before it touches memory.
+  // From SM90 on a kernel may start while the one before it drains. It must call this before it touches
+  // memory.
   AG_DEVICE void await_inputs() const {
 #if __CUDA_ARCH__ >= 900
     asm volatile("griddepcontrol.wait;" ::: "memory");
@@ -67,6 +68,14 @@ AG_DEVICE Vec<To, N> native_narrow(const Vec<f32, N>& x, To) {
     }
     asm("mov.b32 {%0, %1}, %2;" : "=h"(narrow.lanes[i]), "=h"(narrow.lanes[next]) : "r"(pair));
   }
+  return narrow;
+}
+#else
+template <int N>
+AG_DEVICE Vec<f16, N> native_narrow(const Vec<f32, N>& x, f16) {
+  Vec<f16, N> narrow;
+  AG_UNROLL
+  for (int i = 0; i < N; ++i) asm("cvt.rn.f16.f32 %0, %1;" : "=h"(narrow.lanes[i]) : "f"(x[i]));
   return narrow;
 }
 #endif

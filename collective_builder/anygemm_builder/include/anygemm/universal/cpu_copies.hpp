@@ -30,13 +30,15 @@ struct PackedPanel {
   }
 };
 
-// Copies rows as they are. A's elements are broadcast one by one, so rows that run along K need no transposing.
+// Copies rows as they are. A's elements are broadcast one by one, so rows that run along K need no
+// transposing.
 template <class Config, class Operand, int kRows, int kWidth>
 struct PackRows : NotedSlab<Operand> {
   using Acc = typename Config::Accumulator;
   using NotedSlab<Operand>::NotedSlab;
   static constexpr int kLanes = Config::kLanes;
-  static constexpr int kPitch = Config::kTileK + 64 / sizeof(Acc);  // keeps a panel's rows in different cache sets
+  static constexpr int kPitch =
+      Config::kTileK + 64 / sizeof(Acc);  // keeps a panel's rows in different cache sets
 
   struct Stage {
     alignas(64) Acc rows[kRows][kPitch];
@@ -54,7 +56,8 @@ struct PackRows : NotedSlab<Operand> {
       for (; kLanes <= window.remaining(row, k); k += kLanes) {
         store(&stage.rows[row][k], promote<Acc>(window.template load_inside<kLanes>(row, k)));
       }
-      for (; k < window.length; k += kLanes) store(&stage.rows[row][k], promote<Acc>(window.template load<kLanes>(row, k)));
+      for (; k < window.length; k += kLanes)
+        store(&stage.rows[row][k], promote<Acc>(window.template load<kLanes>(row, k)));
     }
   }
 };
@@ -100,7 +103,7 @@ struct PackPanels : NotedSlab<Operand> {
             }
           }
         };
-        row + kVectors * kLanes <= window.length ? copy(Constant<1>{}) : copy(Constant<0>{});
+        row + kVectors* kLanes <= window.length ? copy(Constant<1>{}) : copy(Constant<0>{});
       }
     }
   }

@@ -104,7 +104,8 @@ class VectorAtom : public TileInMemory<Config> {
   }
 };
 
-// Inner products: vectors along K from both operands, in place. For a few rows against a matrix stored by rows.
+// Inner products: vectors along K from both operands, in place. For a few rows against a matrix stored by
+// rows.
 template <class Config>
 class DotAtom : public TileInMemory<Config> {
   using Base = TileInMemory<Config>;

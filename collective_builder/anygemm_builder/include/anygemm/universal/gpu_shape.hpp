@@ -1,4 +1,5 @@
-// The universal mainloop's parts for a group of many work-items, each with a small block of scalar accumulators.
+// The universal mainloop's parts for a group of many work-items, each with a small block of scalar
+// accumulators.
 #pragma once
 
 #include "mainloop.hpp"
@@ -18,16 +19,19 @@ class RegisterCopy {
 
  public:
   struct Stage {
-    alignas(16) Acc lines[kDepth][kRows + kRun];  // padded, so that transposing stores miss each other's banks
+    alignas(
+        16) Acc lines[kDepth][kRows + kRun];  // padded, so that transposing stores miss each other's banks
   };
 
   AG_DEVICE explicit RegisterCopy(const Group& group) : item_(group.item()) {}
 
   AG_DEVICE void fetch(const typename Operand::Window& window) {
     if (window.lines * window.length == kRows * kDepth) {
-      each_run([&](int i, int line, int offset) AG_INLINE { held_[i] = window.template load_inside<kRun>(line, offset); });
+      each_run([&](int i, int line, int offset)
+                   AG_INLINE { held_[i] = window.template load_inside<kRun>(line, offset); });
     } else {
-      each_run([&](int i, int line, int offset) AG_INLINE { held_[i] = window.template load<kRun>(line, offset); });
+      each_run([&](int i, int line, int offset)
+                   AG_INLINE { held_[i] = window.template load<kRun>(line, offset); });
     }
   }
 
@@ -52,7 +56,8 @@ class RegisterCopy {
     AG_UNROLL
     for (int i = 0; i < kRunsPerItem; ++i) {
       const u32 run = item_ + i * Config::kItems;
-      if (run < kRuns) visit(i, run / kAcross % kLines, (run % kAcross + run / (kAcross * kLines) * kAcross) * kRun);
+      if (run < kRuns)
+        visit(i, run / kAcross % kLines, (run % kAcross + run / (kAcross * kLines) * kAcross) * kRun);
     }
   }
 
@@ -64,7 +69,8 @@ class RegisterCopy {
 template <class Config>
 class ScalarAtom {
   using Acc = typename Config::Accumulator;
-  static constexpr int kRunM = least(kRunOf<Acc>, Config::kBlockM), kRunN = least(kRunOf<Acc>, Config::kBlockN);
+  static constexpr int kRunM = least(kRunOf<Acc>, Config::kBlockM),
+                       kRunN = least(kRunOf<Acc>, Config::kBlockN);
   static constexpr int kDown = Config::kTileM / Config::kBlockM, kAcross = Config::kTileN / Config::kBlockN;
   // 32 neighbours that form a 4 x 8 patch read fewer distinct words than they would in a line.
   static constexpr int kPatch = kAcross % 8 == 0 ? 8 : kAcross;
@@ -103,7 +109,8 @@ class ScalarAtom {
 
   template <class Tile, class Sink>
   AG_DEVICE void drain(const Tile& tile, Sink& sink) {
-    // The rows move up through acc_[0], so the epilogue is compiled once and no register is indexed at run time.
+    // The rows move up through acc_[0], so the epilogue is compiled once and no register is indexed at run
+    // time.
     AG_NO_UNROLL
     for (int i = 0; i < Config::kBlockM; ++i) {
       Vec<Acc, Config::kBlockN> values;

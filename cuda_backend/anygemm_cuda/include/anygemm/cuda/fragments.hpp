@@ -1,35 +1,45 @@
-// From the accumulator layout of the matrix instructions to spans.
+// From the accumulator layout of the matrix instructions to patches and spans.
 //
-// A warp holds 16 rows. Lane l has rows l / 4 and l / 4 + 8, and of every eight columns the two from 2 * (l % 4).
+// A warp holds strips of 16 rows. Lane l has rows l / 4 and l / 4 + 8, and of every eight columns the two
+// from 2 * (l % 4). A patch is kCols columns of a strip, so a lane's share of it is two spans.
 #pragma once
 
 #include "shared_tile.hpp"
 
 namespace anygemm {
 
-// Calls visit(span, values) for this lane's two rows of the 16 x kCols patch that starts at (row, col).
-template <int kCols, class Tile, class Acc, class Visit>
-AG_DEVICE void for_each_span(const Tile& tile, int row, int col, const Acc* fragments, Visit visit) {
-  constexpr int kLanes = kCols / 4;
-  AG_UNROLL
-  for (int half = 0; half < 2; ++half) {
-    Vec<Acc, kLanes> values;
-    AG_UNROLL
-    for (int i = 0; i < kLanes; ++i) values.set(i, fragments[i / 2 * 4 + half * 2 + i % 2]);
-    visit(Span<Tile, kLanes, 2, 8>{tile, int(row + half * 8 + lane_index() / 4), int(col + lane_index() % 4 * 2)}, values);
-  }
-}
+template <class Tile, int kCols>
+struct Patch {
+  using Span = anygemm::Span<Tile, kCols / 4, 2, 8>;
 
-// Calls visit(patch) with a constant, by bisection.
+  const Tile& tile;
+  int row, col;
+
+  AG_DEVICE bool exists() const { return row < tile.rows.count && col < tile.cols.count; }
+
+  AG_DEVICE Span span(int half) const {
+    return {tile, int(row + half * 8 + lane_index() / 4), int(col + lane_index() % 4 * 2)};
+  }
+
+  template <class Acc>
+  AG_DEVICE static Vec<Acc, kCols / 4> values(const Acc* fragments, int half) {
+    Vec<Acc, kCols / 4> result;
+    AG_UNROLL
+    for (int i = 0; i < kCols / 4; ++i) result.set(i, fragments[i / 2 * 4 + half * 2 + i % 2]);
+    return result;
+  }
+};
+
+// Calls visit(index) with a constant, by bisection.
 template <int kFirst, int kEnd, class Visit>
-AG_DEVICE void pick_patch(int patch, Visit visit) {
+AG_DEVICE void with_constant(int index, Visit visit) {
   constexpr int kMiddle = (kFirst + kEnd) / 2;
   if constexpr (kMiddle == kFirst) {
     visit(kFirst);
-  } else if (patch < kMiddle) {
-    pick_patch<kFirst, kMiddle>(patch, visit);
+  } else if (index < kMiddle) {
+    with_constant<kFirst, kMiddle>(index, visit);
   } else {
-    pick_patch<kMiddle, kEnd>(patch, visit);
+    with_constant<kMiddle, kEnd>(index, visit);
   }
 }
 
@@ -38,30 +48,42 @@ AG_DEVICE void move_register(f32& to, f32 from) { asm volatile("mov.b32 %0, %1;"
 AG_DEVICE void move_register(i32& to, i32 from) { asm volatile("mov.b32 %0, %1;" : "=r"(to) : "r"(from)); }
 AG_DEVICE void move_register(f64& to, f64 from) { asm volatile("mov.b64 %0, %1;" : "=d"(to) : "d"(from)); }
 
-// Hands a warp's kStrips strips of 16 rows, kStripPitch rows apart, to the sink in patches.
+// Hands a warp's kStrips strips, kStripPitch rows apart, to the sink. While one patch is sent off, the
+// epilogue's inputs for the next are on their way: with the matrix units busy, either takes hundreds of
+// cycles.
 template <class Config, int kStripPitch, class Tile, class Sink, class Acc, int kStrips, int kCount>
-AG_DEVICE void drain_strips(const Tile& tile, Sink& sink, int row, int col, const Acc (&strips)[kStrips][kCount]) {
+AG_DEVICE void drain_strips(const Tile& tile, Sink& sink, int row, int col,
+                            const Acc (&strips)[kStrips][kCount]) {
   constexpr int kFragments = Config::kPatchN / 2, kAcross = kCount / kFragments, kPatches = kStrips * kAcross;
-  const auto fragments_of = [&](int patch) { return &strips[patch / kAcross][patch % kAcross * kFragments]; };
-  const auto hand_on = [&](int patch, const Acc* fragments) {
-    const int top = row + patch / kAcross * kStripPitch, left = col + patch % kAcross * Config::kPatchN;
-    if (top < tile.rows.count && left < tile.cols.count) sink.take_patch(tile, top, left, fragments);
+  const auto fragments_of = [&](int index) { return &strips[index / kAcross][index % kAcross * kFragments]; };
+  const auto patch_at = [&](int index) {
+    return Patch<Tile, Config::kPatchN>{tile, row + index / kAcross * kStripPitch,
+                                        col + index % kAcross * Config::kPatchN};
+  };
+
+  auto inputs = sink.fetch(patch_at(0));
+  const auto hand_on = [&](int index, const Acc* fragments) {
+    const auto patch = patch_at(index);
+    if (patch.exists()) sink.take(patch, fragments, inputs);
+    if (index + 1 < kPatches) inputs = sink.fetch(patch_at(index + 1));
+    if (patch.exists()) sink.send(patch);
   };
 
   if constexpr (Config::kRollsEpilogue) {
-    // A long epilogue is compiled once, so that it stays in the instruction cache, and each patch is moved to it.
+    // A long epilogue is compiled once, so that it stays in the instruction cache, and each patch is moved to
+    // it.
     AG_NO_UNROLL
-    for (int patch = 0; patch < kPatches; ++patch) {
+    for (int index = 0; index < kPatches; ++index) {
       Acc fragments[kFragments];
-      pick_patch<0, kPatches>(patch, [&](int chosen) {
+      with_constant<0, kPatches>(index, [&](int chosen) {
         AG_UNROLL
         for (int i = 0; i < kFragments; ++i) move_register(fragments[i], fragments_of(chosen)[i]);
       });
-      hand_on(patch, fragments);
+      hand_on(index, fragments);
     }
   } else {
     AG_UNROLL
-    for (int patch = 0; patch < kPatches; ++patch) hand_on(patch, fragments_of(patch));
+    for (int index = 0; index < kPatches; ++index) hand_on(index, fragments_of(index));
   }
 }
 

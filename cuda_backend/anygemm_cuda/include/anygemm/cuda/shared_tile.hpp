@@ -10,8 +10,8 @@ AG_DEVICE u32 lane_index() { return threadIdx.x % 32; }
 // Through a shuffle, so that the compiler knows that the whole warp agrees.
 AG_DEVICE u32 warp_index() { return __shfl_sync(~0u, threadIdx.x / 32, 0); }
 
-// kLines lines of kLength elements, cut into blocks up to 128 bytes wide. In a block, each line's 16-byte chunks
-// are permuted by the line's number, so that eight lines of one column fall in different banks.
+// kLines lines of kLength elements, cut into blocks up to 128 bytes wide. In a block, each line's 16-byte
+// chunks are permuted by the line's number, so that eight lines of one column fall in different banks.
 template <class T, int kLines_, int kLength_>
 struct alignas(1024) SwizzledTile {
   using Element = T;
@@ -28,7 +28,8 @@ struct alignas(1024) SwizzledTile {
 
   AG_DEVICE static constexpr u32 offset(u32 line, u32 along) {
     const u32 chunk_flips = (line * kSwizzle >> 3) & (kSwizzle - 16);
-    return along / kBlockLength * kBlockBytes + line * kSwizzle + (along % kBlockLength * u32(sizeof(T)) ^ chunk_flips);
+    return along / kBlockLength * kBlockBytes + line * kSwizzle +
+           (along % kBlockLength * u32(sizeof(T)) ^ chunk_flips);
   }
 
   AG_DEVICE T* at(u32 line, u32 along) { return reinterpret_cast<T*>(bytes + offset(line, along)); }

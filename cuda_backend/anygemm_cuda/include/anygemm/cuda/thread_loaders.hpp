@@ -13,9 +13,11 @@ struct AsyncCopyLoader {
   static constexpr bool kUsesThreads = true;
 
   template <class Operand, class Tile>
-  AG_DEVICE static void load(const Operand& operand, const Tile& tile, Range rows, Range k, Stage& stage, u32 thread) {
+  AG_DEVICE static void load(const Operand& operand, const Tile& tile, Range rows, Range k, Stage& stage,
+                             u32 thread) {
     constexpr int kSize = sizeof(typename Operand::Element), kRun = least(Operand::kAccess, 16 / kSize);
-    // Neighbouring threads take neighbouring runs of a block's lines, and all step down by the same number of lines.
+    // Neighbouring threads take neighbouring runs of a block's lines, and all step down by the same number of
+    // lines.
     constexpr int kAcross = Stage::kBlockLength / kRun, kDown = kThreads / kAcross;
     const u32 first_line = thread / kAcross, first = thread % kAcross * kRun, base = shared_address(&stage);
     const auto window = operand.window(tile, rows, k);
@@ -24,7 +26,8 @@ struct AsyncCopyLoader {
       AG_UNROLL
       for (int block = 0; block < Stage::kLength; block += Stage::kBlockLength) {
         // The swizzle repeats every eight lines, so most of this is a constant.
-        const u32 offset = Stage::offset(first_line + line % 8, first) + Stage::plain_offset(line / 8 * 8, block);
+        const u32 offset =
+            Stage::offset(first_line + line % 8, first) + Stage::plain_offset(line / 8 * 8, block);
         copy<kRun * kSize>(base + offset, from + block, count_at(first + block) * kSize);
       }
       from += kDown * window.pitch;
@@ -33,12 +36,15 @@ struct AsyncCopyLoader {
     if (window.lines == Stage::kLines && window.length == Stage::kLength) {
       AG_UNROLL
       for (int line = 0; line < Stage::kLines; line += kDown) {
-        if (line + kDown <= Stage::kLines || line + first_line < Stage::kLines) copy_line(line, [](int) { return kRun; });
+        if (line + kDown <= Stage::kLines || line + first_line < Stage::kLines)
+          copy_line(line, [](int) { return kRun; });
       }
     } else {
       AG_NO_UNROLL  // or the compiler would fold both paths into one, and whole tiles would pay for edges
       for (int line = 0; line + first_line < Stage::kLines; line += kDown) {
-        copy_line(line, [&](int along) { return least(greatest(window.remaining(first_line + line, along), 0), kRun); });
+        copy_line(line, [&](int along) {
+          return least(greatest(window.remaining(first_line + line, along), 0), kRun);
+        });
       }
     }
   }
@@ -52,9 +58,11 @@ struct AsyncCopyLoader {
   template <int kBytes>
   AG_DEVICE static void copy(u32 to, const void* from, int present) {
     if constexpr (kBytes == 16) {
-      asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(present) : "memory");
+      asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(present)
+                   : "memory");
     } else {
-      asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;" ::"r"(to), "l"(from), "n"(kBytes), "r"(present)
+      asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;" ::"r"(to), "l"(from), "n"(kBytes),
+                   "r"(present)
                    : "memory");
     }
   }
@@ -68,7 +76,8 @@ struct RegisterLoader {
   static constexpr bool kUsesThreads = true;
 
   template <class Operand, class Tile>
-  AG_DEVICE static void load(const Operand& operand, const Tile& tile, Range rows, Range k, Stage& stage, u32 thread) {
+  AG_DEVICE static void load(const Operand& operand, const Tile& tile, Range rows, Range k, Stage& stage,
+                             u32 thread) {
     using T = typename Stage::Element;
     // A warp's runs are adjacent, so short ones coalesce best where the source is not aligned.
     constexpr int kRun = greatest<int>(1, 4 / sizeof(T)), kAcross = Stage::kLength / kRun;

@@ -1,5 +1,5 @@
-// The Ampere pipeline: every warp both loads and multiplies. Several slabs of K are in flight to shared memory,
-// and the fragments of the next step are in flight to registers, while one step is multiplied.
+// The Ampere pipeline: every warp both loads and multiplies. Several slabs of K are in flight to shared
+// memory, and the fragments of the next step are in flight to registers, while one step is multiplied.
 #pragma once
 
 #include "../cuda/sinks.hpp"
@@ -21,8 +21,10 @@ struct Mainloop {
   AG_DEVICE static void run(const Params& params, const Group& group, Shared& shared, Scheduler& scheduler,
                             Sink& sink) {
     constexpr int kWarpsDown = Config::kTileM / Config::kBlockM;
-    const int row = warp_index() % kWarpsDown * Config::kBlockM, col = warp_index() / kWarpsDown * Config::kBlockN;
+    const int row = warp_index() % kWarpsDown * Config::kBlockM,
+              col = warp_index() / kWarpsDown * Config::kBlockN;
 
+    sink.start();
     group.await_inputs();
     for (; !scheduler.done(); scheduler.advance()) {
       const auto tile = scheduler.tile();

@@ -1,8 +1,9 @@
 // mma.sync atoms, and the fragments that feed them.
 //
-// Every instruction used here multiplies 16 x 8 words by 8 x 8, where a word is 32 bits of packed elements or one
-// double. So a fragment is four words for either operand: of 16 rows and one step of K, lane l holds rows l / 4
-// and l / 4 + 8, at words l % 4 and l % 4 + 4. A's are ordered rows first; B's are K first, as two 8 x 8 halves.
+// Every instruction used here multiplies 16 x 8 words by 8 x 8, where a word is 32 bits of packed elements or
+// one double. So a fragment is four words for either operand: of 16 rows and one step of K, lane l holds rows
+// l / 4 and l / 4 + 8, at words l % 4 and l % 4 + 4. A's are ordered rows first; B's are K first, as two 8 x
+// 8 halves.
 #pragma once
 
 #include "../cuda/shared_tile.hpp"
@@ -43,7 +44,8 @@ struct Fragment {
   AG_DEVICE static u32 row_half(u32 word) { return kIsB ? word / 2 : word % 2; }
   AG_DEVICE static u32 k_half(u32 word) { return kIsB ? word % 2 : word / 2; }
 
-  // The order of K is free as long as A and B agree. For doubles, this one has no bank conflicts in either layout.
+  // The order of K is free as long as A and B agree. For doubles, this one has no bank conflicts in either
+  // layout.
   AG_DEVICE static u32 word_k(int step, int half) {
     const u32 quad = lane_index() % 4;
     if constexpr (kSame<T, f64>) {
@@ -59,17 +61,17 @@ struct Fragment {
     Packet<T, kPerWord> packet;
     AG_UNROLL
     for (int i = 0; i < kPerWord; ++i) {
-      const u32 offset =
-          Stage::kAlongK ? Stage::offset(row, k + i) + Stage::plain_offset(rows, 0) : Stage::offset(k + i, rows + row);
+      const u32 offset = Stage::kAlongK ? Stage::offset(row, k + i) + Stage::plain_offset(rows, 0)
+                                        : Stage::offset(k + i, rows + row);
       packet.elements[i] = *reinterpret_cast<const T*>(stage.bytes + offset);
     }
     return __builtin_bit_cast(Word, packet);
   }
 };
 
-#define AG_MMA(instruction, acc, word)                                                                     \
-  asm(instruction " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"                       \
-      : acc(d[0]), acc(d[1]), acc(d[2]), acc(d[3])                                                         \
+#define AG_MMA(instruction, acc, word)                                                                   \
+  asm(instruction " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"                     \
+      : acc(d[0]), acc(d[1]), acc(d[2]), acc(d[3])                                                       \
       : word(a.words[0]), word(a.words[1]), word(a.words[2]), word(a.words[3]), word(b.words[2 * half]), \
         word(b.words[2 * half + 1]))
 

@@ -1,12 +1,13 @@
-// The Hopper pipeline. A block is persistent, and its warp groups specialise: the first only loads, running as
-// far ahead as the ring allows, and the others only multiply and store.
+// The Hopper pipeline. A block is persistent, and its warp groups specialise: the first only loads, running
+// as far ahead as the ring allows, and the others only multiply and store.
 //
-// Consumers either split each tile's rows between them, or (ping-pong) take whole tiles in turn, so that one's
-// epilogue runs under the other's multiply.
+// Consumers either split each tile's rows between them, or (ping-pong) take whole tiles in turn, so that
+// one's epilogue runs under the other's multiply.
 #pragma once
 
 #include "../cuda/thread_loaders.hpp"
 #include "ring.hpp"
+#include "staged_sinks.hpp"
 #include "tma.hpp"
 #include "wgmma.hpp"
 
@@ -15,7 +16,8 @@ namespace anygemm::sm90 {
 template <class Config, class LoaderA, class LoaderB, class Atom>
 struct Mainloop {
   static constexpr int kStages = Config::kStages, kClusterSize = Config::kClusterM * Config::kClusterN;
-  static constexpr int kConsumers = Config::kItems / 128 - 1, kWarpsOnTile = Config::kTileM / Config::kBlockM * 4;
+  static constexpr int kConsumers = Config::kItems / 128 - 1,
+                       kWarpsOnTile = Config::kTileM / Config::kBlockM * 4;
   static constexpr bool kThreadsLoad = LoaderA::kUsesThreads || LoaderB::kUsesThreads;
   using StageRing = Ring<kStages, kClusterSize>;
 
@@ -29,16 +31,19 @@ struct Mainloop {
   AG_DEVICE static void run(const Params& params, const Group& group, Shared& shared, Scheduler& scheduler,
                             Sink& sink) {
     const StageRing ring(shared.barriers);
-    if (group.item() == 0) {
+    const u32 warp = warp_index();
+    if (warp == 0) {
       if constexpr (!LoaderA::kUsesThreads) prefetch_map(params.a.map);
       if constexpr (!LoaderB::kUsesThreads) prefetch_map(params.b.map);
-      ring.init(LoaderA::kArrivals + LoaderB::kArrivals, kWarpsOnTile);
+    } else if (warp == 1) {
+      ring.warp_init(LoaderA::kArrivals + LoaderB::kArrivals, kWarpsOnTile);
+    } else if (warp == 2) {
+      sink.start();
     }
     group.barrier();
     if constexpr (kClusterSize > 1) sync_cluster();
     group.await_inputs();
 
-    const u32 warp = warp_index();
     if (warp < 4) {
       if constexpr (kConsumers > 1) warp_group_shrink_registers<Config::kProducerRegisters>();
       if (kThreadsLoad || (warp == 0 && elect_one())) produce(params, shared, ring, scheduler, group.item());
@@ -50,7 +55,8 @@ struct Mainloop {
 
  private:
   template <class Params, class Scheduler>
-  AG_DEVICE static void produce(const Params& params, Shared& shared, StageRing ring, Scheduler& scheduler, u32 thread) {
+  AG_DEVICE static void produce(const Params& params, Shared& shared, StageRing ring, Scheduler& scheduler,
+                                u32 thread) {
     for (; !scheduler.done(); scheduler.advance()) {
       const auto tile = scheduler.tile();
       AG_NO_UNROLL
@@ -79,7 +85,8 @@ struct Mainloop {
   }
 
   template <class Scheduler, class Sink>
-  AG_DEVICE static void consume(Shared& shared, StageRing ring, Scheduler& scheduler, Sink& sink, u32 consumer, u32 warp) {
+  AG_DEVICE static void consume(Shared& shared, StageRing ring, Scheduler& scheduler, Sink& sink,
+                                u32 consumer, u32 warp) {
     const u32 row = Config::kPingPong ? 0 : consumer * Config::kBlockM;
     for (u32 turn = 0; !scheduler.done(); ++turn) {
       const auto tile = scheduler.tile();
@@ -100,7 +107,8 @@ struct Mainloop {
         ring.await_full();
         if constexpr (kThreadsLoad) fence_async_proxy();
         atom.multiply(shared.a[ring.stage()], shared.b[ring.stage()], row, slab == 0);
-        if (!Atom::kOverlapsSlabs || slab > 0) ring.warp_release(Atom::kOverlapsSlabs ? previous : ring.stage());
+        if (!Atom::kOverlapsSlabs || slab > 0)
+          ring.warp_release(Atom::kOverlapsSlabs ? previous : ring.stage());
         previous = ring.stage();
       }
       if (Config::kPingPong && !scheduler.done()) named_barrier_arrive(2 - consumer, 256);

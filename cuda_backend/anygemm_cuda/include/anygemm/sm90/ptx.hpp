@@ -25,7 +25,9 @@ AG_DEVICE void wait_barrier(u32 barrier, u32 parity) {
       : "memory");
 }
 
-AG_DEVICE void arrive(u32 barrier) { asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(barrier) : "memory"); }
+AG_DEVICE void arrive(u32 barrier) {
+  asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(barrier) : "memory");
+}
 
 // At the barrier with this address in another block of the cluster.
 AG_DEVICE void arrive_at_member(u32 barrier, u32 member) {
@@ -37,7 +39,8 @@ AG_DEVICE void arrive_at_member(u32 barrier, u32 member) {
 }
 
 AG_DEVICE void arrive_expecting(u32 barrier, u32 bytes) {
-  asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes) : "memory");
+  asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes)
+               : "memory");
 }
 
 AG_DEVICE void sync_cluster() {
@@ -57,8 +60,12 @@ AG_DEVICE bool elect_one() {
   return elected;
 }
 
-AG_DEVICE void named_barrier_wait(u32 name, u32 threads) { asm volatile("bar.sync %0, %1;" ::"r"(name), "r"(threads) : "memory"); }
-AG_DEVICE void named_barrier_arrive(u32 name, u32 threads) { asm volatile("bar.arrive %0, %1;" ::"r"(name), "r"(threads) : "memory"); }
+AG_DEVICE void named_barrier_wait(u32 name, u32 threads) {
+  asm volatile("bar.sync %0, %1;" ::"r"(name), "r"(threads) : "memory");
+}
+AG_DEVICE void named_barrier_arrive(u32 name, u32 threads) {
+  asm volatile("bar.arrive %0, %1;" ::"r"(name), "r"(threads) : "memory");
+}
 
 template <int kCount>
 AG_DEVICE void warp_group_shrink_registers() {
@@ -72,39 +79,54 @@ AG_DEVICE void warp_group_grow_registers() {
 // Orders ordinary accesses to shared memory before those of TMA and wgmma.
 AG_DEVICE void fence_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
-AG_DEVICE void prefetch_map(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map)); }
-
-AG_DEVICE u64 cache_policy(bool evict_first) {
-  u64 first, normal;
-  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(first));
-  asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(normal));
-  return evict_first ? first : normal;
+AG_DEVICE void prefetch_map(const TensorMap& map) {
+  if (lane_index() == 0) asm volatile("prefetch.tensormap [%0];" ::"l"(&map));
 }
 
-AG_DEVICE void tma_load(u32 to, const TensorMap& map, int along, int line, int matrix, u64 policy, u32 barrier) {
-  asm volatile(
-      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
-      " [%0], [%1, {%2, %3, %4}], [%5], %6;" ::"r"(to),
-      "l"(&map), "r"(along), "r"(line), "r"(matrix), "r"(barrier), "l"(policy)
-      : "memory");
+using FourWords = Vec<u32, 4>;
+
+// Each word is a lane's share of an 8 x 8 matrix of 16-bit elements; each eight lanes give the lines of one.
+AG_DEVICE void store_four_matrices(u32 to, const FourWords& words) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(to), "r"(words[0]),
+               "r"(words[1]), "r"(words[2]), "r"(words[3])
+               : "memory");
 }
+
+AG_DEVICE u64 evict_first() {
+  u64 policy;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+  return policy;
+}
+
+// A copy that is not `streamed` takes no hint at all: an explicit evict_normal measures up to 20% slower.
+#define AG_TMA(streamed, instruction, operands, hint, ...)                                               \
+  if (streamed) {                                                                                        \
+    asm volatile(instruction ".L2::cache_hint " operands ", " hint ";" ::__VA_ARGS__, "l"(evict_first()) \
+                 : "memory");                                                                            \
+  } else {                                                                                               \
+    asm volatile(instruction " " operands ";" ::__VA_ARGS__ : "memory");                                 \
+  }
+
+AG_DEVICE void tma_load(u32 to, const TensorMap& map, int along, int line, int matrix, bool streamed,
+                        u32 barrier){
+    AG_TMA(streamed, "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes",
+           "[%0], [%1, {%2, %3, %4}], [%5]", "%6", "r"(to), "l"(&map), "r"(along), "r"(line), "r"(matrix),
+           "r"(barrier))}
 
 // To the same address, and the same barrier, in every block that `members` has a bit for.
-AG_DEVICE void tma_multicast(u32 to, const TensorMap& map, int along, int line, int matrix, u64 policy, u32 barrier, u16 members) {
-  asm volatile(
-      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster.L2::cache_hint"
-      " [%0], [%1, {%2, %3, %4}], [%5], %6, %7;" ::"r"(to),
-      "l"(&map), "r"(along), "r"(line), "r"(matrix), "r"(barrier), "h"(members), "l"(policy)
-      : "memory");
-}
+AG_DEVICE void tma_multicast(u32 to, const TensorMap& map, int along, int line, int matrix, bool streamed,
+                             u32 barrier, u16 members){
+    AG_TMA(streamed,
+           "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster",
+           "[%0], [%1, {%2, %3, %4}], [%5], %6", "%7", "r"(to), "l"(&map), "r"(along), "r"(line), "r"(matrix),
+           "r"(barrier), "h"(members))}
 
-AG_DEVICE void tma_store(const TensorMap& map, int along, int line, int matrix, u64 policy, u32 from) {
-  asm volatile(
-      "cp.async.bulk.tensor.3d.global.shared::cta.bulk_group.L2::cache_hint [%0, {%1, %2, %3}], [%4], %5;\n"
-      "cp.async.bulk.commit_group;" ::"l"(&map),
-      "r"(along), "r"(line), "r"(matrix), "r"(from), "l"(policy)
-      : "memory");
+AG_DEVICE void tma_store(const TensorMap& map, int along, int line, int matrix, bool streamed, u32 from) {
+  AG_TMA(streamed, "cp.async.bulk.tensor.3d.global.shared::cta.bulk_group", "[%0, {%1, %2, %3}], [%4]", "%5",
+         "l"(&map), "r"(along), "r"(line), "r"(matrix), "r"(from))
+  asm volatile("cp.async.bulk.commit_group;" ::: "memory");
 }
+#undef AG_TMA
 
 // Until all but this thread's last kPending stores have read their source.
 template <int kPending>

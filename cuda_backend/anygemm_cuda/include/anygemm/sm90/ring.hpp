@@ -16,8 +16,8 @@ class Ring {
 
   AG_DEVICE explicit Ring(Barriers& barriers) : base_(shared_address(&barriers)) {}
 
-  AG_DEVICE void init(u32 producer_arrivals, u32 consumer_warps) const {
-    for (int stage = 0; stage < kStages; ++stage) {
+  AG_DEVICE void warp_init(u32 producer_arrivals, u32 consumer_warps) const {
+    for (u32 stage = lane_index(); stage < kStages; stage += 32) {
       init_barrier(full(stage), producer_arrivals);
       init_barrier(free(stage), consumer_warps * kClusterSize);
     }

@@ -1,8 +1,7 @@
-// The tensor memory accelerator as a loader and as a sink. It clips at a matrix's edges by itself: loads to
+// The tensor memory accelerator as a loader. It clips at a matrix's edges by itself: loads to
 // the element, but stores only to 16 bytes.
 #pragma once
 
-#include "../cuda/sinks.hpp"
 #include "ptx.hpp"
 
 namespace anygemm::sm90 {
@@ -23,7 +22,8 @@ struct TmaTensor {
   }
 };
 
-// kSharers blocks of the cluster, kSpacing apart, need the same stage. Each loads a share of its lines for all.
+// kSharers blocks of the cluster, kSpacing apart, need the same stage. Each loads a share of its lines for
+// all.
 template <class Stage_, int kSharers, int kSpacing>
 struct TmaLoader {
   using Stage = Stage_;
@@ -31,47 +31,28 @@ struct TmaLoader {
   static constexpr bool kUsesThreads = false;
 
   template <class Tensor, class Tile>
-  AG_DEVICE static void load(const Tensor& tensor, const Tile& tile, Range rows, Range k, Stage& stage, u32 barrier) {
+  AG_DEVICE static void load(const Tensor& tensor, const Tile& tile, Range rows, Range k, Stage& stage,
+                             u32 barrier) {
     const u32 share = kSharers == 1 ? 0 : cluster_member() / kSpacing % kSharers;
     const u32 first_line = share * (Stage::kLines / kSharers);
     const int along = Stage::kAlongK ? k.first : rows.first;
     const int line = (Stage::kAlongK ? rows.first : k.first) + first_line;
 
-    // A matrix with fewer rows than the tile has a shorter box. The rest of the stage reaches no stored result.
+    // A matrix with fewer rows than the tile has a shorter box. The rest of the stage reaches no stored
+    // result.
     arrive_expecting(barrier, u32(tensor.box_lines) * kSharers * Stage::kLineBytes);
     AG_UNROLL
     for (int block = 0; block < Stage::kLength; block += Stage::kBlockLength) {
       const u32 to = shared_address(&stage) + Stage::plain_offset(first_line, block);
       if constexpr (kSharers == 1) {
-        tma_load(to, tensor.map, along + block, line, tensor.matrix(tile), cache_policy(tensor.streamed), barrier);
+        tma_load(to, tensor.map, along + block, line, tensor.matrix(tile), tensor.streamed, barrier);
       } else {
         constexpr u32 kMembers = ((1 << kSharers * kSpacing) - 1) / ((1 << kSpacing) - 1);
-        tma_multicast(to, tensor.map, along + block, line, tensor.matrix(tile), cache_policy(tensor.streamed), barrier,
+        tma_multicast(to, tensor.map, along + block, line, tensor.matrix(tile), tensor.streamed, barrier,
                       kMembers << (cluster_member() - share * kSpacing));
       }
     }
   }
-};
-
-// The writes drain behind the next tile's multiply.
-template <class Config, class Params, class Epilogue>
-struct TmaStore : StagingSink<Config, Params, Epilogue> {
-  using StagingSink<Config, Params, Epilogue>::StagingSink;
-
-  template <class Tile, class Acc>
-  AG_DEVICE void take_patch(const Tile& tile, int row, int col, const Acc* fragments) {
-    wait_tma_stores<Config::kStoreBuffers - 1>();
-    const u32 patch = shared_address(&this->stage(tile, row, col, fragments));
-    fence_async_proxy();
-    __syncwarp();
-    if (lane_index() == 0) {
-      const auto& out = this->params.out0_map;
-      tma_store(out.map, tile.cols.first + col, tile.rows.first + row, out.matrix(tile), cache_policy(out.streamed), patch);
-    }
-  }
-
-  // Shared memory must outlive the stores that read it.
-  AG_DEVICE void finish() const { wait_tma_stores<0>(); }
 };
 
 }  // namespace anygemm::sm90

@@ -9,7 +9,8 @@ namespace anygemm::sm90 {
 template <class Stage>
 AG_DEVICE u64 describe(const Stage& stage, u32 row, u32 k) {
   constexpr u32 kSwizzleCode = Stage::kSwizzle == 128 ? 1 : Stage::kSwizzle == 64 ? 2 : 3;
-  constexpr u32 kBetweenBlocks = Stage::kAlongK ? 16 : Stage::kBlockBytes, kBetweenEightLines = 8 * Stage::kSwizzle;
+  constexpr u32 kBetweenBlocks = Stage::kAlongK ? 16 : Stage::kBlockBytes,
+                kBetweenEightLines = 8 * Stage::kSwizzle;
   constexpr u32 kHigh = kSwizzleCode << 30 | kBetweenEightLines / 16;
   const u32 offset = Stage::kAlongK ? Stage::plain_offset(row, k) : Stage::plain_offset(k, row);
   const u32 low = (shared_address(&stage) & 0x3ffff) / 16 + offset / 16 + (kBetweenBlocks / 16 << 16);
@@ -45,7 +46,8 @@ struct WgmmaAtom {
   }
 };
 
-// For fp8 the matrix units keep only about 14 bits of a sum, so each slab's is added to the total in real f32.
+// For fp8 the matrix units keep only about 14 bits of a sum, so each slab's is added to the total in real
+// f32.
 template <class Config, class Wgmma>
 struct PromotingAtom {
   static constexpr int kStrips = Config::kBlockM / 64, kCount = Config::kTileN / 2;

@@ -1,0 +1,37 @@
+# Each target sets up all that it needs in .venv.
+PYTHON ?= python3
+BIN := .venv/bin
+# The install is editable, so only native code and packaging call for another.
+BUILD_INPUTS := pyproject.toml CMakeLists.txt $(wildcard */native/*)
+NATIVE_SOURCES = $(shell find collective_builder pyapi sycl_backend cuda_backend -name '*.hpp' -o -name '*.cpp' -o -name '*.h')
+unexport OPENBLAS_CORETYPE OPENBLAS_L2_SIZE
+
+.PHONY: demo test lint format
+
+demo: .venv/with-cuda
+	$(BIN)/anygemm devices
+	$(BIN)/python examples/quick_start.py
+	$(BIN)/anygemm bench --rounds 3
+
+test: .venv/with-test
+	$(BIN)/pytest -n auto --maxprocesses 16
+
+lint: .venv/with-test .venv/with-lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/clang-format --dry-run --Werror $(NATIVE_SOURCES)
+	$(BIN)/lint-imports --no-cache
+
+format: .venv/with-lint
+	$(BIN)/ruff check --fix-only .
+	$(BIN)/ruff format .
+	$(BIN)/clang-format -i $(NATIVE_SOURCES)
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+.PRECIOUS: .venv/with-%
+.venv/with-%: $(BUILD_INPUTS) | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --editable ".[$*]"
+	touch $@

@@ -1,0 +1,121 @@
+// Sinks that gather each patch of the first output in shared memory, and write it out in whole lines.
+#pragma once
+
+#include "../cuda/sinks.hpp"
+#include "ptx.hpp"
+
+namespace anygemm::sm90 {
+
+// Each warp has buffers of its own, so none waits for another.
+template <class Config, class Params, class Epilogue>
+class StagingSink : public PatchSink<Params, Epilogue> {
+  using Element = typename decltype(Params::out0)::Element;
+  using Buffer = SwizzledTile<Element, 16, Config::kPatchN>;
+
+ public:
+  struct Shared {
+    Buffer buffers[Config::kStoringWarps][Config::kStoreBuffers];
+  };
+
+  AG_DEVICE StagingSink(const Params& params, Shared& shared)
+      : PatchSink<Params, Epilogue>{params}, buffers_(shared.buffers[warp_index() % Config::kStoringWarps]) {}
+
+  template <class Patch, class Acc, class Inputs>
+  AG_DEVICE void take(const Patch& patch, const Acc* fragments, const Inputs& inputs) {
+    ++taken_;
+    __syncwarp();  // the buffer's last contents have left
+    AG_UNROLL
+    for (int half = 0; half < 2; ++half) {
+      const auto span = patch.span(half);
+      Epilogue::apply(this->params, span, patch.values(fragments, half), inputs.halves[half],
+                      [&](auto output, const auto& tensor, const auto& values) {
+                        if constexpr (decltype(output)::value == 0) {
+                          stage(half, values);
+                        } else {
+                          span.store(tensor, values);
+                        }
+                      });
+    }
+  }
+
+ protected:
+  AG_DEVICE Buffer& buffer() const { return buffers_[taken_ % Config::kStoreBuffers]; }
+
+ private:
+  template <int N>
+  AG_DEVICE void stage(int half, const Vec<Element, N>& values) const {
+    const u32 lane = lane_index();
+    if constexpr (sizeof(Element) == 2 && N % 8 == 0) {
+      AG_UNROLL
+      for (int first = 0; first < N; first += 8) {
+        const u32 to =
+            shared_address(&buffer()) + Buffer::offset(half * 8 + lane % 8, first * 4 + lane / 8 * 8);
+        store_four_matrices(to, __builtin_bit_cast(FourWords, slice<8>(values, first)));
+      }
+    } else {
+      AG_UNROLL
+      for (int first = 0; first < N; first += 2) {
+        store<2>(buffer().at(half * 8 + lane / 4, first * 4 + lane % 4 * 2), slice<2>(values, first));
+      }
+    }
+  }
+
+  Buffer* buffers_;
+  u32 taken_ = 0;
+};
+
+// The writes drain behind the next tile's multiply.
+template <class Config, class Params, class Epilogue>
+struct TmaStore : StagingSink<Config, Params, Epilogue> {
+  using Base = StagingSink<Config, Params, Epilogue>;
+  using Base::Base;
+
+  template <class... Args>
+  AG_DEVICE void take(const Args&... args) {
+    wait_tma_stores<Config::kStoreBuffers - 1>();
+    Base::take(args...);
+  }
+
+  template <class Patch>
+  AG_DEVICE void send(const Patch& patch) const {
+    fence_async_proxy();
+    __syncwarp();
+    if (lane_index() == 0) {
+      const auto& out = this->params.out0_map;
+      const auto& tile = patch.tile;
+      tma_store(out.map, tile.cols.first + patch.col, tile.rows.first + patch.row, out.matrix(tile),
+                out.streamed, shared_address(&this->buffer()));
+    }
+  }
+
+  AG_DEVICE void start() const { prefetch_map(this->params.out0_map.map); }
+
+  // Shared memory must outlive the stores that read it.
+  AG_DEVICE void finish() const { wait_tma_stores<0>(); }
+};
+
+// For an output of any alignment. From the registers, one instruction would touch eight rows; from here, one.
+template <class Config, class Params, class Epilogue>
+struct StagedStore : StagingSink<Config, Params, Epilogue> {
+  using StagingSink<Config, Params, Epilogue>::StagingSink;
+
+  template <class Patch>
+  AG_DEVICE void send(const Patch& patch) const {
+    constexpr int kAcross = least(32, Config::kPatchN), kDown = 32 / kAcross;
+    __syncwarp();
+    const auto window = this->params.out0.window(patch.tile);
+    const int first_line = lane_index() / kAcross, first = lane_index() % kAcross;
+    const int lines = window.lines - patch.row - first_line, length = window.length - patch.col - first;
+    auto* to = window.address(patch.row + first_line, patch.col + first);
+    AG_UNROLL_BY_8
+    for (int line = 0; line < 16; line += kDown, to += kDown * window.pitch) {
+      AG_UNROLL
+      for (int along = 0; along < Config::kPatchN; along += kAcross) {
+        const auto value = load<1>(this->buffer().at(first_line + line, first + along));
+        if (line < lines && along < length) store(to + along, value);
+      }
+    }
+  }
+};
+
+}  // namespace anygemm::sm90

@@ -1,0 +1,101 @@
+// The whole of a repeated call: read the arrays, look up the variant, allocate the results and launch.
+#pragma once
+
+#include <deque>
+#include <memory>
+#include <optional>
+#include <string>
+#include <unordered_map>
+#include <utility>
+#include <vector>
+
+#include "arguments.hpp"
+#include "program.hpp"
+
+namespace anygemm {
+
+// A variant that needs nothing but its program run.
+struct DirectCall {
+  std::shared_ptr<Program> program;
+  std::vector<std::pair<size_t, py::object>> allocators;  // for the outputs that the caller left out
+  std::vector<size_t> given;                              // the other outputs
+  py::object stream_handle;                               // None for the default stream
+  py::object written;                                     // None, or to be called on each given output
+  py::object allocation_failed;                           // (position, exception); may raise a better one
+  bool synchronous, returns_tuple;
+
+  py::object operator()(Arguments& arguments) const {
+    for (const auto& [position, allocate] : allocators) {
+      try {
+        arguments.replace(position, allocate(), /*fresh=*/true);
+      } catch (py::error_already_set& error) {
+        allocation_failed(position, error.value());
+        throw;
+      }
+    }
+    program->run(arguments, stream_handle.is_none() ? 0 : stream_handle().cast<uintptr_t>(), synchronous);
+    if (!written.is_none()) {
+      for (size_t position : given) written(arguments[position].object);
+    }
+    if (!returns_tuple) return arguments[arguments.size() - 1].object;
+    py::tuple results(allocators.size() + given.size());
+    for (size_t i = 0; i < results.size(); ++i)
+      results[i] = arguments[arguments.size() - results.size() + i].object;
+    return results;
+  }
+};
+
+// The variants of one request, by Arguments::key. Python's global lock guards the table.
+class Dispatcher {
+ public:
+  static constexpr size_t kMaxVariants = 1024;
+
+  Dispatcher(py::object request, size_t operands, size_t outputs)
+      : request_(std::move(request)), operands_(operands), outputs_(outputs) {}
+
+  // `build(request, arguments)` makes a variant that is missing. It is not kept, as it may refer to this
+  // object.
+  py::object call(const py::tuple& objects, py::handle stream, py::handle build) {
+    Arguments arguments(request_, objects, operands_, outputs_);
+    const std::shared_ptr<const Variant> variant = find(arguments, build);
+    if (variant->direct && stream.is_none()) return (*variant->direct)(arguments);
+    return variant->general(std::move(arguments), stream);
+  }
+
+  void prepare(const py::tuple& objects, py::handle build) {
+    find(Arguments(request_, objects, operands_, outputs_), build);
+  }
+
+  void clear() {
+    const auto dropped = std::exchange(variants_, {});  // their destructors may run Python code
+    order_.clear();
+  }
+
+ private:
+  struct Variant {
+    py::object general;
+    std::optional<DirectCall> direct;
+  };
+
+  std::shared_ptr<const Variant> find(const Arguments& arguments, py::handle build) {
+    std::string key = arguments.key();
+    if (const auto found = variants_.find(key); found != variants_.end()) return found->second;
+
+    const py::object general = build(request_, Arguments(arguments));
+    const auto variant = std::make_shared<const Variant>(
+        Variant{general, general.attr("direct").cast<std::optional<DirectCall>>()});
+    if (variants_.emplace(key, variant).second) order_.push_back(std::move(key));
+    if (order_.size() > kMaxVariants) {
+      const auto dropped = variants_.extract(order_.front());
+      order_.pop_front();
+    }
+    return variant;
+  }
+
+  py::object request_;
+  size_t operands_, outputs_;
+  std::unordered_map<std::string, std::shared_ptr<const Variant>> variants_;
+  std::deque<std::string> order_;  // oldest first
+};
+
+}  // namespace anygemm

@@ -1,0 +1,128 @@
+"""dpnp arrays and queues, and the ways of Intel's CPU runtime."""
+
+import numpy as np
+import pytest
+
+import anygemm as ag
+
+
+@pytest.fixture
+def dpnp(cpu):
+    return pytest.importorskip("dpnp")
+
+
+def test_dpnp_results_stay_on_the_arrays_queue(dpnp):
+    import dpctl
+
+    queue = dpctl.SyclQueue("cpu")
+    a = dpnp.arange(48, dtype="f4", sycl_queue=queue).reshape(6, 8)[::-1, 1:]
+    result = ag.gemm(a, a.T)
+    assert isinstance(result, dpnp.ndarray)
+    assert result.sycl_queue == queue
+    np.testing.assert_array_equal(result.asnumpy(), a.asnumpy() @ a.asnumpy().T)
+
+
+@pytest.mark.parametrize("own_queue", [True, False])
+def test_work_is_ordered_between_dpnp_kernels(dpnp, own_queue):
+    import dpctl
+
+    x, b = dpnp.zeros((700, 700), dtype="f4"), dpnp.eye(700, dtype="f4")
+    keywords = {"config": ag.Config(split_k=2)} if own_queue else {"stream": dpctl.SyclQueue("cpu")}
+    for _ in range(10):
+        x = ag.gemm(x + 1, b, **keywords) + 1
+    assert (x.asnumpy() == 20).all()
+
+
+def test_a_queue_with_its_own_context(dpnp, cpu):
+    import dpctl
+
+    queue = dpctl.SyclQueue(dpctl.SyclContext([cpu.details]), cpu.details)
+    a = dpnp.ones((40, 40), dtype="f4", sycl_queue=queue)
+    assert (ag.gemm(a, a).asnumpy() == 40).all()
+    with pytest.raises(ag.PlacementError, match="contexts"):
+        ag.gemm(a, dpnp.ones((40, 40), dtype="f4"))
+
+
+def test_a_read_only_dpnp_out_is_refused(dpnp):
+    a, out = dpnp.ones((4, 4), dtype="f4"), dpnp.zeros((4, 4), dtype="f4")
+    assert (ag.gemm(a, a, out=out).asnumpy() == 4).all()
+    out.flags.writable = False
+    with pytest.raises(ag.ArgumentError, match="read-only"):
+        ag.gemm(a, a, out=out)
+
+
+def test_every_way_to_name_the_device(cpu):
+    for name in ("cpu", "sycl", "sycl:0", "opencl:cpu", cpu.details, cpu):
+        assert ag.to_device([1.0], name).device is cpu
+
+
+def test_pointers_and_dlpack_share_memory(cpu):
+    image = np.arange(40, dtype=np.float32).reshape(4, 10)
+    pitched = ag.from_pointer(image.ctypes.data, (4, 6), "f32", byte_strides=(40, 4), device="cpu", owner=image)
+    assert np.shares_memory(np.from_dlpack(pitched), image)
+    np.testing.assert_array_equal(np.from_dlpack(ag.gemm(pitched, pitched.T)), image[:, :6] @ image[:, :6].T)
+
+
+def test_operands_are_not_copied(cpu, python):
+    script = """
+import numpy as np, anygemm as ag
+a, out = np.ones((8192, 8192), np.float32), np.ones((8192, 8192), np.float32)
+plan = ag.plan(ag.gemm, a.T, a.T, out=out)
+open("/proc/self/clear_refs", "w").write("5")  # resets the peak
+def kib(name):
+    return int(next(line for line in open("/proc/self/status") if line.startswith(name)).split()[1])
+before = kib("VmRSS")
+assert plan(a.T, a.T, out=out)[-1, -1] == 8192
+print(kib("VmHWM") - before)
+"""
+    assert int(python(script)) < 64 * 1024
+
+
+def test_signal_handlers_survive_and_exit_is_clean_with_work_in_flight(dpnp, python, tmp_path):
+    script = """
+import os, signal, time, numpy as np, anygemm as ag
+caught = []
+for number in (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT):
+    signal.signal(number, lambda number, frame: caught.append(number))
+ag.gemm(np.ones((9, 9), np.float32), np.ones((9, 9), np.float32))
+for number in (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT):
+    os.kill(os.getpid(), number)
+print(len(caught))
+import dpnp
+a = dpnp.ones((2000, 2000), dtype="f4")
+ag.gemm(a, a)
+"""
+    assert int(python(script, ANYGEMM_CACHE_DIR=str(tmp_path))) == 3
+
+
+def test_a_fork_works_before_first_use_and_raises_after(cpu, python):
+    script = """
+import os, numpy as np, anygemm as ag
+a = np.ones((9, 9), np.float32)
+def in_child():
+    if os.fork() == 0:
+        try:
+            print(ag.gemm(a, a)[0, 0], flush=True)
+        except ag.BackendError as error:
+            print(error, flush=True)
+        os._exit(0)
+    os.wait()
+in_child()
+ag.gemm(a, a)
+in_child()
+"""
+    before, after = python(script).splitlines()
+    assert before == "9.0"
+    assert "spawn" in after
+
+
+def test_an_earlier_device_query_is_explained(cpu, python):
+    script = "import dpctl; dpctl.get_devices(); from anygemm.cli import main; main(['devices'])"
+    assert "import anygemm first" in python(script, OCL_ICD_FILENAMES="")
+
+
+def test_importing_starts_no_device(python):
+    script = (
+        "import sys, anygemm; print([m for m in ('dpctl', 'cuda.bindings', 'torch', 'ml_dtypes') if m in sys.modules])"
+    )
+    assert python(script).strip() == "[]"
