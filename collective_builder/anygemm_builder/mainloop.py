@@ -16,6 +16,9 @@ from .tiling import Tiling, slice_count
 
 T = TypeVar("T")
 
+GPU_LAUNCH_SECONDS = 6e-6
+"""What an empty kernel takes with cold caches. Every GPU mainloop's estimate includes about this much."""
+
 
 class Choice(Protocol):
     """A `Config` with every field filled in."""

@@ -37,8 +37,8 @@ class Workspace:
 
 
 def pass_seconds(bytes_moved: int, target: Target) -> float:
-    launch = 8e-6 if target.kind == "cpu" else 2e-6
-    return launch + bytes_moved / (0.8 * target.bandwidth)
+    launch = 8e-6 if target.kind == "cpu" else 3e-6
+    return launch + bytes_moved / (0.85 * target.bandwidth)
 
 
 def copy_pass(purpose: str, source: Matrix, destination: Matrix, batch: tuple[int, ...], target: Target) -> Launch:

@@ -35,7 +35,7 @@ def _registers(target: Target) -> int:
 def _capacity(block: tuple[int, int], loaders: tuple[str, str], problem: Problem) -> tuple[int, int]:
     """The largest tile that the builder picks. Smaller ones share its kernel."""
     side = int(math.sqrt(2.25 * 2**20 / problem.accumulator.size))
-    rows, cols = (side, side) if loaders[1] == PACK else (side // 8, side * 8)
+    rows, cols = (side, side) if loaders[1] == PACK else (side // 12, side * 12)
     return round_up(rows, block[0]), round_up(cols, block[1])
 
 
@@ -126,12 +126,12 @@ class UniversalCpu(Mainloop):
         else:
             square, flat = (
                 [(6, 2 * lanes * wide), (4, 3 * lanes * wide), (4, 2 * lanes)],
-                [(1, 8 * lanes), (2, 4 * lanes)],
+                [(1, 4 * lanes), (2, 4 * lanes)],
             )
-            square += [(12, lanes)] if problem.n <= lanes else []
+            square += [(12, lanes)] if 2 < problem.n <= lanes else []
         for atom in options(request.atom, ("vector", "dot")):
             if atom == "dot":
-                for block in options(request.block, [(1, 8), (3, 3)]):
+                for block in options(request.block, [(1, 4), (3, 3)]):
                     yield atom, block, request.loaders or (IN_PLACE, IN_PLACE), _DOT_SLAB
                 continue
             for loaders in options(request.loaders, [(PACK, PACK), (IN_PLACE, PACK), (IN_PLACE, IN_PLACE)]):
@@ -154,14 +154,16 @@ class UniversalCpu(Mainloop):
 
         # A step is bound by two multiply-adds a cycle, by two loads a cycle, or by the multiply-add's latency.
         if config.atom == "dot":
-            step = max(multiply * block_m * block_n, block_m * cost_a + block_n * cost_b, 4)
+            # With more than one block of rows, A's come from the second-level cache every time.
+            step = max(multiply * block_m * block_n, block_m * (cost_a + 2.5 * (down > 1)) + block_n * cost_b, 4)
             block = depth / lanes * step + slabs * block_m * block_n * (lanes + depth % lanes) + 30
         else:
             vectors = max(1, block_n // lanes)
             load_a = 0.5 if config.loaders[0] == PACK or problem.a.dtype is problem.accumulator else 2
             load_b = 0.5 if config.loaders[1] == PACK else cost_b * (1 if cols >= block_n else lanes)
             loads = block_m * load_a + vectors * load_b
-            step = max(multiply * block_m * vectors, loads, 4.4) + 0.02 * loads + 0.02 * vectors
+            chain = 4.4 if slab > 4 * _STREAMED_SLAB else 0  # short blocks overlap each other
+            step = max(multiply * block_m * vectors, loads, chain) + 0.02 * loads + 0.02 * vectors
             step *= _in_place_penalty(config, problem, across, down)
             block = depth * step + slabs * (block_m * vectors + 12)
         cycles = down * across * block
@@ -173,18 +175,20 @@ class UniversalCpu(Mainloop):
         scattered = lanes * 3 if problem.outputs[0].access == 0 else 0
         cycles += rows * ceil_div(cols, lanes) * (2 + problem.epilogue_work + scattered) + 200
 
-        # Packing waits for memory with the multiply units idle; an operand read in place arrives behind them.
+        # Packing waits for memory with the multiply units idle. An operand read in place partly arrives behind them.
         cached = problem.read_bytes < 16 * target.cache_bytes
-        bytes_per_cycle = (2.5 if cached else 1) * target.bandwidth / target.compute_units / target.clock_hz
-        sizes = (rows * problem.a.dtype.size, cols * problem.b.dtype.size)
-        waits = [depth * size / bytes_per_cycle for size in sizes]
-        cycles += sum(wait for wait, loader in zip(waits, config.loaders, strict=True) if loader == PACK)
-        cycles = max(cycles, sum(waits)) + 0.1 * sum(waits)
+        bytes_per_cycle = (3 if cached else 1) * target.bandwidth / target.compute_units / target.clock_hz
+        waits = dict.fromkeys(config.loaders, 0.0)
+        for operand, side, loader in zip((problem.a, problem.b), (rows, cols), config.loaders, strict=True):
+            # The prefetcher takes a few lines to find each new run.
+            run = operand.dtype.size * (min(depth, depth if loader == IN_PLACE else slab) if operand.row_major else side)
+            waits[loader] += depth * side * operand.dtype.size / bytes_per_cycle * (1 + (0 if cached else 512 / max(run, 1024)))
+        cycles = (cycles**1.6 + waits.get(IN_PLACE, 0) ** 1.6) ** (1 / 1.6) + waits.get(PACK, 0)
 
         tiles = problem.count * ceil_div(problem.m, rows) * ceil_div(problem.n, cols) * ceil_div(problem.k, depth)
         # Cores do not finish together, which costs more the larger the last tile is.
         rounds = ceil_div(tiles, target.compute_units) + 0.03
-        return (5e-6 if tiles == 1 else 8e-6) + rounds * cycles / target.clock_hz
+        return (8e-6 if tiles == 1 else 1e-5) + rounds * cycles / target.clock_hz
 
     def parts(self, config: Choice, problem: Problem, target: Target) -> KernelParts:
         rows, cols = _compiled_tile(config, problem)
@@ -230,9 +234,10 @@ def _in_place_penalty(config: Choice, problem: Problem, across: int, down: int) 
     """An operand in place is spread over more cache lines and pages than a packed one, and its rows may collide."""
     penalty = 1.0
     if config.loaders[0] == IN_PLACE and problem.a.footprint(problem.batch) > problem.count * 2**17:
-        penalty *= 1.06 if problem.a.row_major else 1.06 + 1 / across
+        penalty *= 1.08 if problem.a.row_major else 1.08 + 1 / across
+        penalty *= 1 if config.block[0] <= 8 else 2  # more rows than a cache set has ways
     if config.loaders[1] == IN_PLACE and down > 1 and problem.b.footprint(problem.batch) > problem.count * 2**15:
-        penalty *= 1.3
+        penalty *= 1.6
     return penalty
 
 

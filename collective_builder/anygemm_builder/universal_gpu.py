@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from .config import Config
 from .emitter import KernelParts
 from .mainloop import (
+    GPU_LAUNCH_SECONDS,
     Choice,
     Mainloop,
     Refusal,
@@ -124,7 +125,7 @@ class UniversalGpu(Mainloop):
         alone = tiling.slice_k / slab * (400 + max(600, slab * slots / min(128, _items(config) / 2))) + 2000
         cycles = per_unit / resident * max(busy, alone)
         memory = problem.read_bytes + problem.count * problem.m * problem.n * problem.element_bytes * tiling.slices
-        return 3e-6 + max(cycles / target.clock_hz, memory / (0.8 * target.bandwidth))
+        return GPU_LAUNCH_SECONDS + max(cycles / target.clock_hz, memory / (0.8 * target.bandwidth))
 
     def parts(self, config: Choice, problem: Problem, target: Target) -> KernelParts:
         run = _run(problem)

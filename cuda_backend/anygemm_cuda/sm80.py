@@ -6,6 +6,7 @@ from anygemm_builder.config import Config
 from anygemm_builder.dtypes import F32, F64
 from anygemm_builder.emitter import KernelParts
 from anygemm_builder.mainloop import (
+    GPU_LAUNCH_SECONDS,
     Choice,
     Refusal,
     blocks_divide_tile,
@@ -148,7 +149,7 @@ class Sm80(TensorCoreMainloop):
             * max(resident * (slabs * busy + epilogue), slabs * max(busy, latency) + epilogue + 2500)
         )
         memory = problem.read_bytes + problem.count * problem.m * problem.n * problem.element_bytes * tiling.slices
-        return 3e-6 + max(cycles / target.clock_hz, memory / (0.75 * target.bandwidth))
+        return GPU_LAUNCH_SECONDS + max(cycles / target.clock_hz, memory / (0.75 * target.bandwidth))
 
     def parts(self, config: Choice, problem: Problem, target: Target) -> KernelParts:
         operands = (problem.a, problem.b)

@@ -34,7 +34,8 @@ STAGED, DIRECT = "staged", "direct"
 _SINKS = {TMA: "sm90::TmaStore", STAGED: "sm90::StagedStore", DIRECT: "DirectStore"}
 _HEIGHTS = (64, 128, 192, 256)
 _WIDTHS = (16, 32, 64, 96, 112, 128, 160, 192, 224, 256)
-_CLUSTERS = ((1, 1), (2, 1), (1, 2), (2, 2), (4, 1), (1, 4))
+_CLUSTERS = ((1, 1), (2, 1), (1, 2))
+_CUTS_KEPT = 16
 _BARRIER_BYTES = 1024
 _MAX_STAGES = 16
 
@@ -43,7 +44,7 @@ def _consumers(config: Choice) -> int:
     return 2 if config.schedule == PINGPONG else config.tile[0] // config.block[0]
 
 
-def _register_budget(consumers: int, loaders: tuple[str, str]) -> tuple[int, int]:
+def _register_budget(consumers: int, loaders: tuple[str, ...]) -> tuple[int, int]:
     """For a thread of the producer and of each consumer. All of a block's share 512 between them."""
     if consumers == 1:
         return 255, 255
@@ -129,8 +130,6 @@ class Sm90(TensorCoreMainloop):
                 return Refusal(f"TMA cannot load {name}: {obstacle}")
         if config.cluster != (1, 1) and config.loaders != (TMA, TMA):
             return Refusal("a cluster shares its loads by multicast, which only TMA can do")
-        if config.tile[1] % (8 * config.cluster[0]) and self.along_k(problem, problem.b):
-            return Refusal("each member of a cluster must load a multiple of 8 of B's columns")
         if config.store == TMA and (obstacle := unwritable(problem.outputs[0], problem.batch)):
             return Refusal(f"TMA cannot store the result: {obstacle}")
         if config.store == STAGED and not problem.outputs[0].access:
@@ -146,34 +145,37 @@ class Sm90(TensorCoreMainloop):
         return stages + _BARRIER_BYTES + store_buffers * _patch_bytes(config, problem)
 
     def configs(self, problem: Problem, target: Target, request: Config) -> Iterator[Config]:
+        """Tiles and splits are ranked first, as there are too many to try each with every schedule and cluster."""
         loaders = request.loaders or tuple(
-            self.thread_loader(problem, operand) if self._tma_obstacle(problem, operand) else TMA
-            for operand in (problem.a, problem.b)
+            self.thread_loader(problem, each) if self._tma_obstacle(problem, each) else TMA for each in (problem.a, problem.b)
         )
         out = problem.outputs[0]
         best_store = TMA if not unwritable(out, problem.batch) else STAGED if out.access else DIRECT
-        base = request.completed(atom="wgmma", loaders=loaders)
-        slab = 128 // self.stage_type(problem, problem.a).size
-        for tile in options(request.tile, self._tiles(problem, slab)):
-            down, across = ceil_div(problem.m, tile[0]), ceil_div(problem.n, tile[1])
-            tiles, stage_bytes = problem.count * down * across, self.stage_bytes(tile, problem)
-            clusters = [c for c in _CLUSTERS if c[0] <= down and c[1] <= across] if loaders == (TMA, TMA) else [(1, 1)]
-            schedules = [COOPERATIVE] + [PINGPONG] * (tiles > target.compute_units and tile[0] * tile[1] <= 128 * 208)
-            for split_k in split_options(request, problem.k, tile[2], tiles, target.compute_units):
-                store = request.store or (TMA if slice_count(problem.k, tile[2], split_k) > 1 else best_store)
-                for schedule in options(request.schedule, schedules):
-                    height = tile[0] if schedule == PINGPONG else tile[0] // 2 if tile[0] % 128 == 0 else 64
-                    config = base.completed(
-                        tile=tile,
-                        block=request.block or (height, tile[1]),
-                        split_k=split_k,
-                        store=store,
-                        schedule=schedule,
-                    )
-                    room = target.shared_bytes - _BARRIER_BYTES - 4 * (3 if tile[0] == 192 else 2) * 2048
-                    stages = request.stages or max(2, min(_MAX_STAGES, room // stage_bytes))
-                    for cluster in options(request.cluster, clusters):
-                        yield config.completed(stages=stages, cluster=cluster)
+        base, size = request.completed(atom="wgmma", loaders=loaders), self.stage_type(problem, problem.a).size
+
+        cuts = []
+        fitting = (each for each in self._tiles(problem, 128 // size) if self._may_fit(each, loaders, problem))
+        for tile in options(request.tile, fitting):
+            tiles = problem.count * ceil_div(problem.m, tile[0]) * ceil_div(problem.n, tile[1])
+            for split_k in split_options(request, problem.k, tile[2], tiles, target.compute_units, 2):
+                cuts.append((sm90_cost.rough_cycles(tile, split_k, tiles, problem, target, size), tile, split_k, tiles))
+        narrowed = not (request.block or request.stages or request.schedule)  # which may rule out all the best
+        for _, tile, split_k, tiles in sorted(cuts)[: _CUTS_KEPT if narrowed else None]:
+            store = request.store or (TMA if slice_count(problem.k, tile[2], split_k) > 1 else best_store)
+            room = target.shared_bytes - _BARRIER_BYTES - 4 * (3 if tile[0] == 192 else 2) * 2048
+            stages = request.stages or max(2, min(_MAX_STAGES, room // self.stage_bytes(tile, problem)))
+            shared = loaders == (TMA, TMA)
+            clusters = [(1, 1)] + [(2, 1)] * (shared and problem.m > tile[0]) + [(1, 2)] * (shared and problem.n > tile[1])
+            alternates = tiles * split_k > target.compute_units and tile[0] * tile[1] <= 128 * 192
+            for schedule in options(request.schedule, [COOPERATIVE] + [PINGPONG] * alternates):
+                height = tile[0] if schedule == PINGPONG else tile[0] // 2 if tile[0] % 128 == 0 else 64
+                choices = {"tile": tile, "block": request.block or (height, tile[1]), "stages": stages, "store": store}
+                for cluster in options(request.cluster, clusters):
+                    yield base.completed(**choices, split_k=split_k, schedule=schedule, cluster=cluster)
+
+    def _may_fit(self, tile: tuple[int, int, int], loaders: tuple[str, ...], problem: Problem) -> bool:
+        consumers = 2 if tile[0] % 128 == 0 else tile[0] // 64
+        return self._registers((tile[0] // consumers, tile[1]), problem) <= _register_budget(consumers, loaders)[1]
 
     @staticmethod
     def _tiles(problem: Problem, slab: int) -> Iterator[tuple[int, int, int]]:
@@ -183,9 +185,18 @@ class Sm90(TensorCoreMainloop):
                     # Each slab has a fixed cost in barriers, which a small tile must spread over more of K.
                     yield rows, cols, slab * (2 if rows + cols <= 128 and problem.k > 4 * slab else 1)
 
+    def demands(self, config: Choice, problem: Problem, target: Target) -> sm90_cost.Demands:
+        return sm90_cost.demands(config, problem, target, self.stage_type(problem, problem.a).size, self._operands(problem))
+
+    def _operands(self, problem: Problem) -> tuple[sm90_cost.Operand, sm90_cost.Operand]:
+        a, b = (
+            sm90_cost.Operand(self.along_k(problem, each), sm90_cost.line_alignment(each), self.access_bytes(problem, each))
+            for each in (problem.a, problem.b)
+        )
+        return a, b
+
     def seconds(self, config: Choice, problem: Problem, target: Target) -> float:
-        access = self.access_bytes(problem, problem.a), self.access_bytes(problem, problem.b)
-        return sm90_cost.seconds(config, problem, target, self.stage_type(problem, problem.a).size, access)
+        return sm90_cost.cycles(self.demands(config, problem, target)) / target.clock_hz
 
     def parts(self, config: Choice, problem: Problem, target: Target) -> KernelParts:
         consumers, out = _consumers(config), problem.outputs[0]
@@ -253,7 +264,7 @@ def _band(config: Choice, target: Target) -> int:
 def _groups(tiling: Tiling, target: Target) -> int:
     """The fewest that need no more waves. Multiprocessors that would idle in the last only cost power before it."""
     size = math.prod(tiling.cluster)
-    waves = ceil_div(tiling.clusters, sm90_cost.resident_clusters(size, target))
+    waves = ceil_div(tiling.clusters, max(1, target.compute_units // size))
     return ceil_div(tiling.clusters, waves) * size
 
 

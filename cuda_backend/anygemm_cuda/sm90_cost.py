@@ -1,28 +1,192 @@
-"""The cost model of the `sm90` mainloop."""
+"""The cost model of the `sm90` mainloop.
 
-from anygemm_builder.mainloop import Choice, tiling_of
+It counts what a config asks of the matrix units, of TMA, of L2 and of main memory. Its coefficients were fitted to the
+times of thousands of configs on an H200, over random shapes other than those that the benchmarks use.
+"""
+
+import math
+from typing import NamedTuple
+
+from anygemm_builder.mainloop import Choice
 from anygemm_builder.params import ceil_div
 from anygemm_builder.problem import Problem
 from anygemm_builder.target import Target
+from anygemm_builder.tensors import Matrix
+from anygemm_builder.tiling import slice_depth
 
 
-def resident_clusters(size: int, target: Target) -> int:
-    """A cluster cannot straddle the chip's groups of multiprocessors, which are made of pairs but not all of fours."""
-    return max(1, (target.compute_units if size <= 2 else target.compute_units * 10 // 11) // size)
+_POWER_CYCLES = 2e5
+"""About how long a kernel runs before the power limit lowers the clock."""
 
 
-def seconds(config: Choice, problem: Problem, target: Target, element_size: int, access: tuple[int, int]) -> float:
-    tiling = tiling_of(config, problem)
-    rows, cols, slab = config.tile
-    line = slab * element_size
-    multiply = rows / 64 * max(cols / 2, 16 + cols / 4) * line / 32
-    load = (min(rows, problem.m) / config.cluster[1] + min(cols, problem.n) / config.cluster[0]) * line / 60
-    for side, loader, width in zip((rows, cols), config.loaders, access, strict=True):
-        load += {"tma": 0, "cp_async": side * line / max(1, width) / 4, "registers": side * slab / 2}[loader]
-    step = max(multiply, load) + 0.1 * load
-    main = tiling.slice_k / slab * step
-    epilogue = rows * cols * (problem.epilogue_work + (2 if config.store == "tma" else 6)) / 96 + 300
-    waves = ceil_div(tiling.clusters, resident_clusters(config.cluster[0] * config.cluster[1], target))
-    cycles = waves * max(main, epilogue) + epilogue * 2 if config.schedule == "pingpong" else waves * (main + epilogue)
-    memory = problem.read_bytes + problem.count * problem.m * problem.n * problem.element_bytes * tiling.slices
-    return 3e-6 + max(cycles / target.clock_hz, memory / (0.85 * target.bandwidth))
+class Coefficients(NamedTuple):
+    """In cycles of the nominal clock, unless they are ratios."""
+
+    launch: float = 12800
+    cluster_launch: float = 102
+    cluster_split: float = 1020
+    """The pass that adds a split K starts later behind a kernel with clusters."""
+    fill: float = 0.244
+    """For each line of the first slabs, which nothing hides."""
+    multiply: float = 0.952
+    """Under load the clock drops."""
+    shared_read: float = 1.04
+    slab: float = 240
+    """The least that a slab takes, for its barriers."""
+    latency: float = 2040
+    own_line: float = 0.843
+    """What TMA takes to request a line, and what it adds if the line straddles two in memory."""
+    own_straddle: float = 1.2
+    received_line: float = 0.953
+    l2_line: float = 0.0102
+    """The same in L2, which all multiprocessors share."""
+    l2_straddle: float = 0.0138
+    l2_sector: float = 0.000307
+    interference: float = 0.41
+    cluster_stall: float = 58.1
+    power: float = 0.047
+    """In a long run, power limits the clock, and traffic from L2 costs power."""
+    tile: float = 594
+    patch: float = 249
+    element: float = 0.000366
+    """For each element of a tile and each instruction of the epilogue."""
+    shared_issue: float = 21.5
+    contention: float = 2.01
+    """An epilogue is slower beside the other consumer's multiply."""
+    store: float = 0.0266
+    ragged_store: float = 0.00488
+    read: float = 1.4
+    """Main memory's time over its nominal time."""
+    write: float = 1.68
+    lone_writer: float = 0.158
+    """Fewer warps keep fewer writes in flight."""
+    reread: float = 1.11
+    sharpness: float = 8.42
+    overlap: float = 2.41
+
+
+class Demands(NamedTuple):
+    """Of one multiprocessor for one slab or tile, unless they are of the whole device."""
+
+    waves: float
+    active: float
+    slabs: float
+    stages: float
+    cluster: float
+    split: float
+    pingpong: float
+    consumers: float
+    multiply: float
+    shared_read: float
+    own_lines: float
+    own_straddles: float
+    own_sectors: float
+    received_lines: float
+    thread_load: float
+    patches: float
+    elements: float
+    work: float
+    stored_bytes: float
+    ragged: float
+    read_cycles: float
+    reread_cycles: float
+    write_cycles: float
+
+
+class Operand(NamedTuple):
+    """What the model needs of A or B."""
+
+    along_k: bool
+    alignment: int
+    """Of every line, in bytes, up to 128."""
+    access: int
+    """What a thread can copy at once, in bytes."""
+
+
+def line_alignment(matrix: Matrix) -> int:
+    return math.gcd(128, max(abs(matrix.row_stride), abs(matrix.col_stride)) * matrix.dtype.size)
+
+
+def rough_cycles(tile: tuple[int, int, int], split_k: int, tiles: int, problem: Problem, target: Target, size: int) -> float:
+    """A quick estimate, good only for deciding which tiles and splits deserve the full one."""
+    rows, cols, slab = tile
+    lines = (min(rows, problem.m) + min(cols, problem.n)) * slab * size / 128
+    step = max(rows * cols * slab * size / 4096, 2 * lines, 300) + lines / 4
+    waves = ceil_div(tiles * split_k, target.compute_units)
+    return waves * (ceil_div(problem.k, slab * split_k) * step + 500 + rows * cols / 32) + 6000 * (split_k > 1)
+
+
+def demands(config: Choice, problem: Problem, target: Target, size: int, operands: tuple[Operand, Operand]) -> Demands:
+    (rows, cols, slab), (cluster_m, cluster_n) = config.tile, config.cluster
+    m, n, k, cluster = problem.m, problem.n, problem.k, cluster_m * cluster_n
+    depth = slice_depth(k, slab, config.split_k)
+    slices, down, across = ceil_div(k, depth), ceil_div(m, rows * cluster_m), ceil_div(n, cols * cluster_n)
+    clusters = problem.count * slices * down * across
+    waves = ceil_div(clusters, max(1, target.compute_units // cluster))
+
+    own = straddles = sectors = received = thread_load = 0.0
+    sides = zip(operands, config.loaders, (rows, cols), (m, n), (cluster_n, cluster_m), strict=True)
+    for operand, loader, side, extent, sharers in sides:
+        width = min(128, slab * size if operand.along_k else side * size & -side * size)
+        lines = (min(side, extent) if operand.along_k else side) * slab * size / width
+        received, own = received + lines, own + lines / sharers
+        straddles += lines / sharers * max(0, width - operand.alignment) / 128
+        sectors += lines / sharers * (width + 16 * (operand.alignment < 32)) / 32
+        if loader != "tma":
+            thread_load += side * slab * (0.6 if loader == "registers" else size / min(16, operand.access) / 3)
+
+    out, strips, steps = problem.outputs[0], rows / 64, slab * size / 32
+    consumers = rows // config.block[0]
+    bytes_a_cycle = target.bandwidth / target.clock_hz
+    # What does not fit in L2 is read again by each wave that needs it.
+    wave_bytes = 2 * math.sqrt(target.compute_units * rows * cols) * depth * size
+    return Demands(
+        waves=waves,
+        active=clusters * cluster / waves,
+        slabs=depth / slab,
+        stages=config.stages,
+        cluster=cluster,
+        split=slices > 1,
+        pingpong=config.schedule == "pingpong",
+        consumers=consumers,
+        multiply=strips * steps * cols / 2,
+        shared_read=strips * steps * (16 + cols / 4),
+        own_lines=own,
+        own_straddles=straddles,
+        own_sectors=sectors,
+        received_lines=received,
+        thread_load=thread_load,
+        patches=strips / consumers * cols / min(64, 128 // out.dtype.size, cols & -cols),
+        elements=min(rows, m) * cols,
+        work=problem.epilogue_work + {"tma": 0, "staged": 6, "direct": 12}[config.store],
+        stored_bytes=min(rows, m) * min(cols, n) * problem.element_bytes,
+        ragged=line_alignment(out) < 32,
+        read_cycles=problem.read_bytes / bytes_a_cycle,
+        reread_cycles=(problem.read_bytes > target.cache_bytes) * (waves - 1) * wave_bytes / bytes_a_cycle,
+        write_cycles=problem.count * m * n * problem.element_bytes * slices / bytes_a_cycle,
+    )
+
+
+def cycles(need: Demands, c: Coefficients = Coefficients()) -> float:  # noqa: B008
+    def slowest(sharpness: float, *times: float) -> float:
+        """Of things that overlap, though never perfectly."""
+        return sum(time**sharpness for time in times) ** (1 / sharpness)  # type: ignore[no-any-return]
+
+    matrix_units = slowest(8, c.multiply * need.multiply, c.shared_read * need.shared_read)
+    tma = c.own_line * need.own_lines + c.own_straddle * need.own_straddles + need.thread_load
+    l2 = need.active * (c.l2_line * need.own_lines + c.l2_straddle * need.own_straddles + c.l2_sector * need.own_sectors)
+    slab = slowest(c.sharpness, matrix_units, tma, l2, c.received_line * need.received_lines, c.slab, c.latency / need.stages)
+    sustained = 1 - 1 / (1 + need.waves * need.slabs * need.multiply / _POWER_CYCLES)
+    traffic = c.interference * l2 + c.power * sustained * need.own_lines
+    main = need.slabs * (slab + traffic + c.cluster_stall * (need.cluster - 1))
+
+    issue = need.elements * need.work * c.element * (1 / need.consumers + c.shared_issue) * (1 + c.contention * need.pingpong)
+    store = need.stored_bytes * (c.store + c.ragged_store * need.ragged)
+    epilogue = c.tile + slowest(2, need.patches * c.patch + issue, store)
+    exposed = slowest(c.sharpness, main, (main + epilogue) / 2) - main
+    busy = need.waves * main + epilogue + (need.waves - 1) * (need.pingpong * exposed + (1 - need.pingpong) * epilogue)
+
+    write = need.write_cycles * (c.write + c.lone_writer / need.consumers)
+    memory = c.read * need.read_cycles + c.reread * need.reread_cycles + write
+    start = c.launch + (c.cluster_launch + c.cluster_split * need.split) * (need.cluster > 1) + c.fill * need.received_lines
+    return start + slowest(c.overlap, busy, memory)

@@ -5,7 +5,7 @@ from typing import Any
 
 from anygemm_builder.target import Target
 
-_BYTES_A_SECOND_A_CORE = 15e9
+_BYTES_A_SECOND_A_CORE = 20e9
 _SOCKET_BANDWIDTH = 2e11
 
 

@@ -126,3 +126,17 @@ def test_importing_starts_no_device(python):
         "import sys, anygemm; print([m for m in ('dpctl', 'cuda.bindings', 'torch', 'ml_dtypes') if m in sys.modules])"
     )
     assert python(script).strip() == "[]"
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_avx512_kernels_are_right_on_any_cpu(cpu, dtype):
+    generator = np.random.default_rng(0)
+    a, b = (generator.integers(-3, 4, shape).astype(dtype) for shape in ((301, 270), (259, 270)))
+    plan = ag.plan(ag.gemm, a, b.T, target="avx512", epilogue="relu")
+    assert f"kLanes = {64 // a.itemsize};" in plan.source
+    np.testing.assert_array_equal(plan(a, b.T), np.maximum(a @ b.T, 0))
+
+
+def test_the_thread_count_can_be_set(cpu, python):
+    script = "import anygemm as ag; print(ag.devices('sycl')[0].target.compute_units)"
+    assert int(python(script, DPCPP_CPU_NUM_CUS="1")) == 1
