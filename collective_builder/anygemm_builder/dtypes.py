@@ -27,7 +27,8 @@ class DType:
         if self in (BF16, E4M3, E5M2):
             import ml_dtypes  # slow to import, so only when it is needed
 
-            return np.dtype(getattr(ml_dtypes, self.numpy_name))
+            narrow: type[np.generic] = getattr(ml_dtypes, self.numpy_name)
+            return np.dtype(narrow)
         return np.dtype(self.numpy_name)
 
     @property

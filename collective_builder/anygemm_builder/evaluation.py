@@ -33,7 +33,7 @@ def _gated(x: Array, weight: Array) -> Array:
 def _cast(x: Any, dtype: DType) -> Array:
     x = np.asarray(x)
     if not dtype.is_integer or x.dtype == bool:
-        return x.astype(dtype.numpy)
+        return np.asarray(x, dtype.numpy)
     limits = np.iinfo(dtype.numpy)
     whole = x if x.dtype.kind in "iu" else np.nan_to_num(np.rint(x.astype(np.float64)))
     low, high = whole <= limits.min, whole >= limits.max

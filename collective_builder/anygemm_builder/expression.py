@@ -100,7 +100,8 @@ class Expr:
     def __bool__(self) -> NoReturn:
         raise EpilogueError(
             "a traced value stands for every element at once, so `if`, `and`, `or`, `not`, min() and max() cannot test "
-            "it; use epilogue.where(condition, then, otherwise), the operators &, | and ~, or epilogue.minimum and maximum"
+            "it; use epilogue.where(condition, then, otherwise), the operators &, | and ~, "
+            "or epilogue.minimum and maximum"
         )
 
     def __float__(self) -> NoReturn:
@@ -144,7 +145,7 @@ def as_expr(value: object) -> Expr:
     if isinstance(value, np.generic | np.ndarray) and value.ndim == 0:
         value = value.item()
     if isinstance(value, int | float | complex):
-        kind = next(kind for kind in (bool, int, float, complex) if isinstance(value, kind))
+        kind: type = next(kind for kind in (bool, int, float, complex) if isinstance(value, kind))
         return Expr("constant", detail=kind(value))
     if isinstance(value, np.ndarray) and steps_left.get() is None:
         return Expr("array", detail=value)

@@ -16,8 +16,8 @@ from .tiling import Tiling, slice_count
 
 T = TypeVar("T")
 
-GPU_LAUNCH_SECONDS = 6e-6
-"""What an empty kernel takes with cold caches. Every GPU mainloop's estimate includes about this much."""
+GPU_LAUNCH_SECONDS = 4.9e-6
+"""What an empty kernel takes with cold caches. It keeps the GPU mainloops' estimates comparable."""
 
 
 class Choice(Protocol):
@@ -94,6 +94,11 @@ def split_options(request: Config, k: int, slab: int, tiles: int, slots: int, le
     yield from sorted({slice_count(k, slab, split) for split in wanted})
 
 
+def overlapped(first: float, second: float) -> float:
+    """The time of two things that run side by side, but get in each other's way."""
+    return max(first, second) + 0.25 * min(first, second)
+
+
 def tiling_of(config: Choice, problem: Problem, band: int = 1) -> Tiling:
     return Tiling((problem.m, problem.n, problem.k), problem.batch, config.tile, config.split_k, config.cluster, band)
 
@@ -101,6 +106,11 @@ def tiling_of(config: Choice, problem: Problem, band: int = 1) -> Tiling:
 def tile_constants(config: Choice, problem: Problem) -> dict[str, int | DType]:
     names = ("kTileM", "kTileN", "kTileK", "kBlockM", "kBlockN")
     return {"Accumulator": problem.accumulator} | dict(zip(names, (*config.tile, *config.block), strict=True))
+
+
+def composed(template: str, *parts: str) -> str:
+    """A mainloop's C++ type, with a line for each of its parts."""
+    return ",\n    ".join((f"{template}<Config", *parts)) + ">"
 
 
 def one_of(field: str, *allowed: object) -> Rule:

@@ -71,7 +71,7 @@ class Problem:
 
     @property
     def needs_f64(self) -> bool:
-        return any(part.dtype.needs_f64 for part in (self.a, self.b, *self.epilogue.nodes))
+        return any(dtype.needs_f64 for dtype in (self.a.dtype, self.b.dtype, *(n.dtype for n in self.epilogue.nodes)))
 
     def transposed(self) -> "Problem":
         """The same problem with the operands' roles swapped, so that rows become columns."""

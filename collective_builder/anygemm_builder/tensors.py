@@ -48,7 +48,8 @@ class TensorSpec:
         )
         if any(stride % element.size for stride in strides):
             raise ArgumentError(
-                f"byte_strides {given} must be multiples of {element}'s {element.size} bytes; were they counted in elements?"
+                f"byte_strides {given} must be multiples of {element}'s {element.size} bytes; "
+                "were they counted in elements?"
             )
         object.__setattr__(self, "shape", extents)
         object.__setattr__(self, "dtype", element)

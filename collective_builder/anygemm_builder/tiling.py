@@ -1,6 +1,7 @@
 """How a problem is cut into work for `TiledScheduler`."""
 
 import math
+import struct
 from dataclasses import dataclass
 
 from .params import Field, ceil_div, words
@@ -16,6 +17,12 @@ def slice_depth(k: int, slab: int, split_k: int) -> int:
 
 def slice_count(k: int, slab: int, split_k: int) -> int:
     return max(1, ceil_div(k, slice_depth(k, slab, split_k)))
+
+
+def _divisor(value: int) -> bytes:
+    """With `n * multiplier >> shift == n // value` for every n under 2**31."""
+    shift = 31 + (min(value, 2**31) - 1).bit_length()
+    return struct.pack("=QII", value, ceil_div(1 << shift, value), shift)
 
 
 @dataclass(frozen=True)
@@ -52,9 +59,11 @@ class Tiling:
         return self.clusters * math.prod(self.cluster)
 
     def field(self) -> Field:
-        band = min(self.band, self.grid[0])
-        data = words(
-            *self.shape, *self.tile[:2], self.slice_k, *self.grid, self.slices, band, self.clusters, *self.batch
+        down, across = self.grid
+        band = min(self.band, down)
+        data = words(*self.shape, *self.tile[:2], self.slice_k, self.clusters, across, down // band)
+        data += b"".join(
+            map(_divisor, (down * across, band * across, band, down % band or band, self.slices, *self.batch))
         )
         return Field("tiling", f"Tiling<{len(self.batch)}>", data)
 

@@ -7,7 +7,7 @@ from typing import cast
 from .config import Config
 from .dtypes import BF16, F16
 from .emitter import KernelParts
-from .mainloop import Choice, Mainloop, Refusal, one_of, options, split_options, tile_constants, tiling_of
+from .mainloop import Choice, Mainloop, Refusal, composed, one_of, options, split_options, tile_constants, tiling_of
 from .params import ceil_div, operand_field, round_up
 from .problem import Problem
 from .target import Target
@@ -181,9 +181,13 @@ class UniversalCpu(Mainloop):
         waits = dict.fromkeys(config.loaders, 0.0)
         for operand, side, loader in zip((problem.a, problem.b), (rows, cols), config.loaders, strict=True):
             # The prefetcher takes a few lines to find each new run.
-            run = operand.dtype.size * (min(depth, depth if loader == IN_PLACE else slab) if operand.row_major else side)
-            waits[loader] += depth * side * operand.dtype.size / bytes_per_cycle * (1 + (0 if cached else 512 / max(run, 1024)))
-        cycles = (cycles**1.6 + waits.get(IN_PLACE, 0) ** 1.6) ** (1 / 1.6) + waits.get(PACK, 0)
+            run = operand.dtype.size * (
+                min(depth, depth if loader == IN_PLACE else slab) if operand.row_major else side
+            )
+            waits[loader] += (
+                depth * side * operand.dtype.size / bytes_per_cycle * (1 + (0 if cached else 512 / max(run, 1024)))
+            )
+        cycles = math.pow(cycles**1.6 + waits.get(IN_PLACE, 0) ** 1.6, 1 / 1.6) + waits.get(PACK, 0)
 
         tiles = problem.count * ceil_div(problem.m, rows) * ceil_div(problem.n, cols) * ceil_div(problem.k, depth)
         # Cores do not finish together, which costs more the larger the last tile is.
@@ -211,11 +215,11 @@ class UniversalCpu(Mainloop):
             headers=["universal/cpu_shape.hpp"],
             constants=constants,
             fields=[operand_field("a", problem.a, a_along_k, 1), operand_field("b", problem.b, b_along_k, 1)],
-            mainloop=(
-                "universal::Mainloop<Config,\n"
-                f"    universal::{copy_a}<Config, decltype(Params::a), Config::kTileM, Config::kBlockM>,\n"
-                f"    universal::{copy_b}<Config, decltype(Params::b), Config::kTileN, Config::kBlockN>,\n"
-                f"    universal::{config.atom.title()}Atom<Config>>"
+            mainloop=composed(
+                "universal::Mainloop",
+                f"universal::{copy_a}<Config, decltype(Params::a), Config::kTileM, Config::kBlockM>",
+                f"universal::{copy_b}<Config, decltype(Params::b), Config::kTileN, Config::kBlockN>",
+                f"universal::{config.atom.title()}Atom<Config>",
             ),
             tiling=tiling_of(config, problem, band=max(1, math.isqrt(target.compute_units))),
             items=1,

@@ -10,8 +10,10 @@ from .mainloop import (
     Mainloop,
     Refusal,
     blocks_divide_tile,
+    composed,
     one_of,
     options,
+    overlapped,
     split_options,
     tile_constants,
     tiling_of,
@@ -125,7 +127,7 @@ class UniversalGpu(Mainloop):
         alone = tiling.slice_k / slab * (400 + max(600, slab * slots / min(128, _items(config) / 2))) + 2000
         cycles = per_unit / resident * max(busy, alone)
         memory = problem.read_bytes + problem.count * problem.m * problem.n * problem.element_bytes * tiling.slices
-        return GPU_LAUNCH_SECONDS + max(cycles / target.clock_hz, memory / (0.8 * target.bandwidth))
+        return GPU_LAUNCH_SECONDS + overlapped(cycles / target.clock_hz, memory / (0.65 * target.bandwidth))
 
     def parts(self, config: Choice, problem: Problem, target: Target) -> KernelParts:
         run = _run(problem)
@@ -137,7 +139,7 @@ class UniversalGpu(Mainloop):
             headers=["universal/gpu_shape.hpp"],
             constants=tile_constants(config, problem) | {"kGroupsPerUnit": self._groups_per_unit(config, problem)},
             fields=[operand_field(name, x, x.row_major, run) for name, x in (("a", problem.a), ("b", problem.b))],
-            mainloop=f"universal::Mainloop<Config,\n    {copies[0]},\n    {copies[1]},\n    universal::ScalarAtom<Config>>",
+            mainloop=composed("universal::Mainloop", *copies, "universal::ScalarAtom<Config>"),
             tiling=tiling_of(config, problem, band=8),
             items=_items(config),
             shared_bytes=_shared_bytes(config, problem),

@@ -28,8 +28,8 @@ class CudaBackend(Backend):
         supported, needed = driver.driver_version() // 1000, nvrtc.version()[0]
         if supported < needed:
             raise BackendError(
-                f"the NVIDIA driver supports CUDA {supported}, but NVRTC is version {needed}; install driver 580 or later, "
-                "or in place of the cuda extra, run `pip install 'cuda-bindings[nvrtc]==12.*'`"
+                f"the NVIDIA driver supports CUDA {supported}, but NVRTC is version {needed}; install driver 580 or "
+                "later, or in place of the cuda extra, run `pip install 'cuda-bindings[nvrtc]==12.*'`"
             )
         if not (targets := driver.find_targets()):
             raise BackendError("the NVIDIA driver sees no GPU; check nvidia-smi and CUDA_VISIBLE_DEVICES")

@@ -10,8 +10,10 @@ from anygemm_builder.mainloop import (
     Choice,
     Refusal,
     blocks_divide_tile,
+    composed,
     one_of,
     options,
+    overlapped,
     split_options,
     tile_constants,
     tiling_of,
@@ -123,7 +125,7 @@ class Sm80(TensorCoreMainloop):
         dtype = self.stage_type(problem, problem.a)
         data_centre = capability_of(target) in (80, 90, 100, 103)
         if dtype is F64:
-            rate = {80: 64, 90: 100, 100: 64}.get(capability_of(target), 2)
+            rate: float = {80: 64, 90: 100, 100: 64}.get(capability_of(target), 2)
         else:  # multiply-adds a cycle in one multiprocessor
             rate = (2048 if data_centre else 1024) / dtype.size / (3.5 if config.atom == "tf32x3" else 1)
         multiply = rows * cols * slab / rate
@@ -138,18 +140,22 @@ class Sm80(TensorCoreMainloop):
             for side, loader, operand in zip((rows, cols), config.loaders, (problem.a, problem.b), strict=True)
         )
         busy = max(multiply, read, load) + 0.15 * (read + load)
-        latency = 300 + (1500 if REGISTERS in config.loaders else 900 / (config.stages - 1))
+        latency = 550 + (1500 if REGISTERS in config.loaders else 900 / (config.stages - 1))
 
         per_unit = ceil_div(tiling.tiles, target.compute_units)
         resident = min(per_unit, self._groups_per_unit(config, problem, target))
-        slabs, epilogue = tiling.slice_k // slab, rows * cols * (4 + problem.epilogue_work) / 48
+        slabs, epilogue = tiling.slice_k // slab, rows * cols * (18 + problem.epilogue_work) / 48
         cycles = (
             per_unit
             / resident
-            * max(resident * (slabs * busy + epilogue), slabs * max(busy, latency) + epilogue + 2500)
+            * max(resident * (slabs * busy + epilogue), slabs * max(busy, latency) + epilogue + 1200)
         )
         memory = problem.read_bytes + problem.count * problem.m * problem.n * problem.element_bytes * tiling.slices
-        return GPU_LAUNCH_SECONDS + max(cycles / target.clock_hz, memory / (0.75 * target.bandwidth))
+        return (
+            GPU_LAUNCH_SECONDS
+            + 5e-9 * min(tiling.tiles, target.compute_units)
+            + overlapped(cycles / target.clock_hz, memory / (0.65 * target.bandwidth))
+        )
 
     def parts(self, config: Choice, problem: Problem, target: Target) -> KernelParts:
         operands = (problem.a, problem.b)
@@ -168,10 +174,10 @@ class Sm80(TensorCoreMainloop):
                 "kGroupsPerUnit": self._groups_per_unit(config, problem, target),
             },
             fields=[
-                self.thread_operand(name, problem, *each)
-                for name, *each in zip("ab", operands, config.loaders, strict=True)
+                self.thread_operand(name, problem, operand, loader)
+                for name, operand, loader in zip("ab", operands, config.loaders, strict=True)
             ],
-            mainloop=f"sm80::Mainloop<Config,\n    {loaders[0]},\n    {loaders[1]},\n    sm80::{atom}>",
+            mainloop=composed("sm80::Mainloop", *loaders, f"sm80::{atom}"),
             tiling=tiling_of(config, problem, band=max(1, 2048 // config.tile[0])),
             items=_threads(config),
             shared_bytes=config.stages * self.stage_bytes(config.tile, problem),

@@ -1,7 +1,9 @@
 """Candidates for the `sm90` mainloop: TMA, wgmma, and persistent warp groups that specialise."""
 
+import heapq
 import math
 from collections.abc import Iterator, Sequence
+from typing import cast
 
 from anygemm_builder.config import Config
 from anygemm_builder.dtypes import F32, F64, FP8
@@ -10,6 +12,7 @@ from anygemm_builder.mainloop import (
     Choice,
     Refusal,
     blocks_divide_tile,
+    composed,
     one_of,
     options,
     split_options,
@@ -18,6 +21,7 @@ from anygemm_builder.mainloop import (
     within_limits,
 )
 from anygemm_builder.params import Field, ceil_div, round_up
+from anygemm_builder.passes import pass_seconds
 from anygemm_builder.problem import Problem
 from anygemm_builder.target import Target
 from anygemm_builder.tensors import Matrix
@@ -33,9 +37,9 @@ COOPERATIVE, PINGPONG = "cooperative", "pingpong"
 STAGED, DIRECT = "staged", "direct"
 _SINKS = {TMA: "sm90::TmaStore", STAGED: "sm90::StagedStore", DIRECT: "DirectStore"}
 _HEIGHTS = (64, 128, 192, 256)
-_WIDTHS = (16, 32, 64, 96, 112, 128, 160, 192, 224, 256)
+_WIDTHS = (16, 32, 64, 80, 96, 112, 128, 144, 160, 176, 192, 208, 224, 256)
 _CLUSTERS = ((1, 1), (2, 1), (1, 2))
-_CUTS_KEPT = 16
+_CUTS_KEPT = 12
 _BARRIER_BYTES = 1024
 _MAX_STAGES = 16
 
@@ -48,9 +52,9 @@ def _register_budget(consumers: int, loaders: tuple[str, ...]) -> tuple[int, int
     """For a thread of the producer and of each consumer. All of a block's share 512 between them."""
     if consumers == 1:
         return 255, 255
-    producer = 32 if loaders == (TMA, TMA) else 88
+    producer = 24 if loaders == (TMA, TMA) else 88
     consumer = (65536 // (128 * (consumers + 1)) // 8 * 8 * (consumers + 1) - producer) // consumers // 8 * 8
-    return (40 if consumer == 232 else producer), consumer
+    return producer, consumer
 
 
 def _patch_bytes(config: Choice, problem: Problem) -> int:
@@ -110,7 +114,7 @@ class Sm90(TensorCoreMainloop):
         depth = 128 // self.stage_type(problem, problem.a).size
         if block[0] % 64 or cols % 16 or max(rows, cols, slab) > 256 or slab % (depth // 2):
             return Refusal(f"a tile must be a multiple of 64x16x{depth // 2}, and at most 256 each way")
-        if block[1] != cols or (config.schedule == PINGPONG and block[0] != rows):
+        if not self._is_made_of(config.tile, block, config.schedule):
             return Refusal("a warp group's block spans the tile's columns, and under pingpong its rows too")
         return None if 2 <= config.stages <= 64 else Refusal("needs 2 to 64 stages")
 
@@ -138,44 +142,62 @@ class Sm90(TensorCoreMainloop):
 
     def _registers(self, block: tuple[int, int], problem: Problem) -> int:
         partial = block[1] // 2 if problem.a.dtype in FP8 and problem.b.dtype in FP8 else 0
-        return block[0] * block[1] // 128 + max(partial, min(40, 2 * problem.epilogue_work)) + 28
+        # One activation needs few registers, but whole patches of several arrays need many.
+        lean = problem.epilogue_work <= 24 and problem.element_bytes == problem.outputs[0].dtype.size
+        epilogue = min(20, problem.epilogue_work) if lean else 40
+        return block[0] * block[1] // 128 + max(partial, epilogue) + 28
 
     def _shared_bytes(self, config: Choice, problem: Problem, store_buffers: int) -> int:
         stages = config.stages * self.stage_bytes(config.tile, problem)
         return stages + _BARRIER_BYTES + store_buffers * _patch_bytes(config, problem)
 
     def configs(self, problem: Problem, target: Target, request: Config) -> Iterator[Config]:
-        """Tiles and splits are ranked first, as there are too many to try each with every schedule and cluster."""
+        """There are too many ways to cut the problem to try each in every cluster, so the cuts are ranked first."""
+        cuts = list(self._cuts(problem, target, request))
+        if not cuts and request.block:  # which no usual tile is made of, so try it as a tile of its own
+            slab = 128 // self.stage_type(problem, problem.a).size
+            yield from self.configs(problem, target, request.completed(tile=(*request.block, slab)))
+        # A cut that is refused is kept only if it is all there is, for the reason.
+        valid = [each for each in cuts if not self._fits_target(cast(Choice, each), problem, target)] or cuts
+        operands = self._operands(problem)
+
+        def estimate(cut: Config) -> float:
+            second_pass = pass_seconds(0, target) * target.clock_hz if cut.split_k != 1 else 0
+            return self._cycles(cast(Choice, cut), problem, target, operands) + second_pass
+
+        for cut in valid if request.tile else heapq.nsmallest(_CUTS_KEPT, valid, estimate):
+            (rows, cols, _), shared = cast(Choice, cut).tile, cut.loaders == (TMA, TMA)
+            clusters = [(1, 1)] + [(2, 1)] * (shared and problem.m > rows) + [(1, 2)] * (shared and problem.n > cols)
+            yield from (cut.completed(cluster=cluster) for cluster in options(request.cluster, clusters))
+
+    def _cuts(self, problem: Problem, target: Target, request: Config) -> Iterator[Config]:
+        """Each tile, split and schedule."""
         loaders = request.loaders or tuple(
-            self.thread_loader(problem, each) if self._tma_obstacle(problem, each) else TMA for each in (problem.a, problem.b)
+            self.thread_loader(problem, each) if self._tma_obstacle(problem, each) else TMA
+            for each in (problem.a, problem.b)
         )
         out = problem.outputs[0]
         best_store = TMA if not unwritable(out, problem.batch) else STAGED if out.access else DIRECT
-        base, size = request.completed(atom="wgmma", loaders=loaders), self.stage_type(problem, problem.a).size
-
-        cuts = []
-        fitting = (each for each in self._tiles(problem, 128 // size) if self._may_fit(each, loaders, problem))
-        for tile in options(request.tile, fitting):
+        base = request.completed(atom="wgmma", loaders=loaders, cluster=request.cluster or (1, 1))
+        for tile in options(request.tile, self._tiles(problem, 128 // self.stage_type(problem, problem.a).size)):
             tiles = problem.count * ceil_div(problem.m, tile[0]) * ceil_div(problem.n, tile[1])
-            for split_k in split_options(request, problem.k, tile[2], tiles, target.compute_units, 2):
-                cuts.append((sm90_cost.rough_cycles(tile, split_k, tiles, problem, target, size), tile, split_k, tiles))
-        narrowed = not (request.block or request.stages or request.schedule)  # which may rule out all the best
-        for _, tile, split_k, tiles in sorted(cuts)[: _CUTS_KEPT if narrowed else None]:
-            store = request.store or (TMA if slice_count(problem.k, tile[2], split_k) > 1 else best_store)
             room = target.shared_bytes - _BARRIER_BYTES - 4 * (3 if tile[0] == 192 else 2) * 2048
             stages = request.stages or max(2, min(_MAX_STAGES, room // self.stage_bytes(tile, problem)))
-            shared = loaders == (TMA, TMA)
-            clusters = [(1, 1)] + [(2, 1)] * (shared and problem.m > tile[0]) + [(1, 2)] * (shared and problem.n > tile[1])
-            alternates = tiles * split_k > target.compute_units and tile[0] * tile[1] <= 128 * 192
-            for schedule in options(request.schedule, [COOPERATIVE] + [PINGPONG] * alternates):
-                height = tile[0] if schedule == PINGPONG else tile[0] // 2 if tile[0] % 128 == 0 else 64
-                choices = {"tile": tile, "block": request.block or (height, tile[1]), "stages": stages, "store": store}
-                for cluster in options(request.cluster, clusters):
-                    yield base.completed(**choices, split_k=split_k, schedule=schedule, cluster=cluster)
+            for split_k in split_options(request, problem.k, tile[2], tiles, target.compute_units, 2):
+                store = request.store or (TMA if slice_count(problem.k, tile[2], split_k) > 1 else best_store)
+                for schedule in options(
+                    request.schedule, [COOPERATIVE] + [PINGPONG] * (tiles * split_k > target.compute_units)
+                ):
+                    height = tile[0] if schedule == PINGPONG else tile[0] // 2 if tile[0] % 128 == 0 else 64
+                    block = request.block or (height, tile[1])
+                    if request.tile or not request.block or self._is_made_of(tile, block, schedule):
+                        yield base.completed(
+                            tile=tile, block=block, stages=stages, store=store, split_k=split_k, schedule=schedule
+                        )
 
-    def _may_fit(self, tile: tuple[int, int, int], loaders: tuple[str, ...], problem: Problem) -> bool:
-        consumers = 2 if tile[0] % 128 == 0 else tile[0] // 64
-        return self._registers((tile[0] // consumers, tile[1]), problem) <= _register_budget(consumers, loaders)[1]
+    @staticmethod
+    def _is_made_of(tile: tuple[int, int, int], block: tuple[int, int], schedule: str) -> bool:
+        return block[1] == tile[1] and (block[0] == tile[0] if schedule == PINGPONG else tile[0] % block[0] == 0)
 
     @staticmethod
     def _tiles(problem: Problem, slab: int) -> Iterator[tuple[int, int, int]]:
@@ -185,18 +207,21 @@ class Sm90(TensorCoreMainloop):
                     # Each slab has a fixed cost in barriers, which a small tile must spread over more of K.
                     yield rows, cols, slab * (2 if rows + cols <= 128 and problem.k > 4 * slab else 1)
 
-    def demands(self, config: Choice, problem: Problem, target: Target) -> sm90_cost.Demands:
-        return sm90_cost.demands(config, problem, target, self.stage_type(problem, problem.a).size, self._operands(problem))
-
-    def _operands(self, problem: Problem) -> tuple[sm90_cost.Operand, sm90_cost.Operand]:
-        a, b = (
-            sm90_cost.Operand(self.along_k(problem, each), sm90_cost.line_alignment(each), self.access_bytes(problem, each))
+    def _operands(self, problem: Problem) -> tuple[sm90_cost.Operand, ...]:
+        size = self.stage_type(problem, problem.a).size
+        return tuple(
+            sm90_cost.Operand(
+                size, self.along_k(problem, each), sm90_cost.line_alignment(each), self.access_bytes(problem, each)
+            )
             for each in (problem.a, problem.b)
         )
-        return a, b
 
     def seconds(self, config: Choice, problem: Problem, target: Target) -> float:
-        return sm90_cost.cycles(self.demands(config, problem, target)) / target.clock_hz
+        return self._cycles(config, problem, target, self._operands(problem)) / target.clock_hz
+
+    @staticmethod
+    def _cycles(config: Choice, problem: Problem, target: Target, operands: tuple[sm90_cost.Operand, ...]) -> float:
+        return sm90_cost.cycles(sm90_cost.demands(config, problem, target, operands))
 
     def parts(self, config: Choice, problem: Problem, target: Target) -> KernelParts:
         consumers, out = _consumers(config), problem.outputs[0]
@@ -229,7 +254,7 @@ class Sm90(TensorCoreMainloop):
             },
             fields=fields,
             definitions=wgmma_source(config.tile[1], types, along_k),
-            mainloop=f"sm90::Mainloop<Config,\n    {loader_a},\n    {loader_b},\n    sm90::{atom}<Config, Wgmma>>",
+            mainloop=composed("sm90::Mainloop", loader_a, loader_b, f"sm90::{atom}<Config, Wgmma>"),
             tiling=tiling,
             items=128 * (1 + consumers),
             shared_bytes=self._shared_bytes(config, problem, buffers),

@@ -7,13 +7,13 @@ times of thousands of configs on an H200, over random shapes other than those th
 import math
 from typing import NamedTuple
 
+from anygemm_builder.dtypes import FP8
 from anygemm_builder.mainloop import Choice
 from anygemm_builder.params import ceil_div
 from anygemm_builder.problem import Problem
 from anygemm_builder.target import Target
 from anygemm_builder.tensors import Matrix
 from anygemm_builder.tiling import slice_depth
-
 
 _POWER_CYCLES = 2e5
 """About how long a kernel runs before the power limit lowers the clock."""
@@ -22,47 +22,47 @@ _POWER_CYCLES = 2e5
 class Coefficients(NamedTuple):
     """In cycles of the nominal clock, unless they are ratios."""
 
-    launch: float = 12800
-    cluster_launch: float = 102
-    cluster_split: float = 1020
+    launch: float = 11700
+    cluster_launch: float = 267
+    cluster_split: float = 460
     """The pass that adds a split K starts later behind a kernel with clusters."""
-    fill: float = 0.244
+    fill: float = 0.193
     """For each line of the first slabs, which nothing hides."""
-    multiply: float = 0.952
+    multiply: float = 1.19
     """Under load the clock drops."""
-    shared_read: float = 1.04
-    slab: float = 240
+    shared_read: float = 1.13
+    slab: float = 301
     """The least that a slab takes, for its barriers."""
-    latency: float = 2040
-    own_line: float = 0.843
+    latency: float = 2580
+    own_line: float = 0.716
     """What TMA takes to request a line, and what it adds if the line straddles two in memory."""
-    own_straddle: float = 1.2
-    received_line: float = 0.953
-    l2_line: float = 0.0102
+    own_straddle: float = 1.97
+    received_line: float = 1.01
+    l2_line: float = 0.0127
     """The same in L2, which all multiprocessors share."""
-    l2_straddle: float = 0.0138
-    l2_sector: float = 0.000307
-    interference: float = 0.41
-    cluster_stall: float = 58.1
-    power: float = 0.047
+    l2_straddle: float = 0.0211
+    l2_sector: float = 0.000197
+    interference: float = 0.132
+    cluster_stall: float = 37.4
+    power: float = 0.169
     """In a long run, power limits the clock, and traffic from L2 costs power."""
-    tile: float = 594
-    patch: float = 249
-    element: float = 0.000366
+    tile: float = 92.5
+    patch: float = 299
+    element: float = 0.00028
     """For each element of a tile and each instruction of the epilogue."""
-    shared_issue: float = 21.5
-    contention: float = 2.01
+    shared_issue: float = 24.1
+    contention: float = 2.42
     """An epilogue is slower beside the other consumer's multiply."""
-    store: float = 0.0266
-    ragged_store: float = 0.00488
-    read: float = 1.4
+    store: float = 0.0295
+    ragged_store: float = 0.0199
+    read: float = 1.41
     """Main memory's time over its nominal time."""
-    write: float = 1.68
-    lone_writer: float = 0.158
+    write: float = 1.21
+    lone_writer: float = 0.413
     """Fewer warps keep fewer writes in flight."""
-    reread: float = 1.11
-    sharpness: float = 8.42
-    overlap: float = 2.41
+    reread: float = 0.0922
+    sharpness: float = 9.02
+    overlap: float = 4.1
 
 
 class Demands(NamedTuple):
@@ -96,6 +96,8 @@ class Demands(NamedTuple):
 class Operand(NamedTuple):
     """What the model needs of A or B."""
 
+    size: int
+    """Of an element in its stage."""
     along_k: bool
     alignment: int
     """Of every line, in bytes, up to 128."""
@@ -107,19 +109,10 @@ def line_alignment(matrix: Matrix) -> int:
     return math.gcd(128, max(abs(matrix.row_stride), abs(matrix.col_stride)) * matrix.dtype.size)
 
 
-def rough_cycles(tile: tuple[int, int, int], split_k: int, tiles: int, problem: Problem, target: Target, size: int) -> float:
-    """A quick estimate, good only for deciding which tiles and splits deserve the full one."""
-    rows, cols, slab = tile
-    lines = (min(rows, problem.m) + min(cols, problem.n)) * slab * size / 128
-    step = max(rows * cols * slab * size / 4096, 2 * lines, 300) + lines / 4
-    waves = ceil_div(tiles * split_k, target.compute_units)
-    return waves * (ceil_div(problem.k, slab * split_k) * step + 500 + rows * cols / 32) + 6000 * (split_k > 1)
-
-
-def demands(config: Choice, problem: Problem, target: Target, size: int, operands: tuple[Operand, Operand]) -> Demands:
+def demands(config: Choice, problem: Problem, target: Target, operands: tuple[Operand, ...]) -> Demands:
     (rows, cols, slab), (cluster_m, cluster_n) = config.tile, config.cluster
     m, n, k, cluster = problem.m, problem.n, problem.k, cluster_m * cluster_n
-    depth = slice_depth(k, slab, config.split_k)
+    size, depth = operands[0].size, slice_depth(k, slab, config.split_k)
     slices, down, across = ceil_div(k, depth), ceil_div(m, rows * cluster_m), ceil_div(n, cols * cluster_n)
     clusters = problem.count * slices * down * across
     waves = ceil_div(clusters, max(1, target.compute_units // cluster))
@@ -133,7 +126,7 @@ def demands(config: Choice, problem: Problem, target: Target, size: int, operand
         straddles += lines / sharers * max(0, width - operand.alignment) / 128
         sectors += lines / sharers * (width + 16 * (operand.alignment < 32)) / 32
         if loader != "tma":
-            thread_load += side * slab * (0.6 if loader == "registers" else size / min(16, operand.access) / 3)
+            thread_load += side * slab * (0.6 if loader == "registers" else size / max(1, operand.access) / 3)
 
     out, strips, steps = problem.outputs[0], rows / 64, slab * size / 32
     consumers = rows // config.block[0]
@@ -149,7 +142,11 @@ def demands(config: Choice, problem: Problem, target: Target, size: int, operand
         split=slices > 1,
         pingpong=config.schedule == "pingpong",
         consumers=consumers,
-        multiply=strips * steps * cols / 2,
+        multiply=strips
+        * steps
+        * cols
+        / 2
+        * (1 + 0.5 / consumers**2 if problem.a.dtype in FP8 else 1),  # fp8 stops to promote
         shared_read=strips * steps * (16 + cols / 4),
         own_lines=own,
         own_straddles=straddles,
@@ -174,13 +171,23 @@ def cycles(need: Demands, c: Coefficients = Coefficients()) -> float:  # noqa: B
 
     matrix_units = slowest(8, c.multiply * need.multiply, c.shared_read * need.shared_read)
     tma = c.own_line * need.own_lines + c.own_straddle * need.own_straddles + need.thread_load
-    l2 = need.active * (c.l2_line * need.own_lines + c.l2_straddle * need.own_straddles + c.l2_sector * need.own_sectors)
-    slab = slowest(c.sharpness, matrix_units, tma, l2, c.received_line * need.received_lines, c.slab, c.latency / need.stages)
+    l2 = need.active * (
+        c.l2_line * need.own_lines + c.l2_straddle * need.own_straddles + c.l2_sector * need.own_sectors
+    )
+    slab = slowest(
+        c.sharpness, matrix_units, tma, l2, c.received_line * need.received_lines, c.slab, c.latency / need.stages
+    )
     sustained = 1 - 1 / (1 + need.waves * need.slabs * need.multiply / _POWER_CYCLES)
     traffic = c.interference * l2 + c.power * sustained * need.own_lines
     main = need.slabs * (slab + traffic + c.cluster_stall * (need.cluster - 1))
 
-    issue = need.elements * need.work * c.element * (1 / need.consumers + c.shared_issue) * (1 + c.contention * need.pingpong)
+    issue = (
+        need.elements
+        * need.work
+        * c.element
+        * (1 / need.consumers + c.shared_issue)
+        * (1 + c.contention * need.pingpong)
+    )
     store = need.stored_bytes * (c.store + c.ragged_store * need.ragged)
     epilogue = c.tile + slowest(2, need.patches * c.patch + issue, store)
     exposed = slowest(c.sharpness, main, (main + epilogue) / 2) - main
@@ -188,5 +195,7 @@ def cycles(need: Demands, c: Coefficients = Coefficients()) -> float:  # noqa: B
 
     write = need.write_cycles * (c.write + c.lone_writer / need.consumers)
     memory = c.read * need.read_cycles + c.reread * need.reread_cycles + write
-    start = c.launch + (c.cluster_launch + c.cluster_split * need.split) * (need.cluster > 1) + c.fill * need.received_lines
+    start = (
+        c.launch + (c.cluster_launch + c.cluster_split * need.split) * (need.cluster > 1) + c.fill * need.received_lines
+    )
     return start + slowest(c.overlap, busy, memory)

@@ -83,4 +83,4 @@ def patch_columns(block_n: int, out: DType) -> int:
 
 def rolls_epilogue(problem: Problem) -> bool:
     """Whether the epilogue is long enough to be compiled as a loop over patches."""
-    return problem.epilogue_work > 10 or len(problem.outputs) > 1
+    return problem.epilogue_work > 40 or len(problem.outputs) > 1

@@ -143,7 +143,7 @@ def _cache(options: argparse.Namespace) -> None:
     entries = disk_cache.entries()
     size = sum(status.st_size for status in entries.values())
     facts = {"directory": str(disk_cache.directory()), "kernels": len(entries), "bytes": size, "removed": removed}
-    text = f"{disk_cache.directory()}: {len(entries)} kernels, {size / 2**20:.1f} of at most {disk_cache.MAX_BYTES >> 20} MiB"
+    text = f"{facts['directory']}: {len(entries)} kernels, {size / 2**20:.1f} of {disk_cache.MAX_BYTES >> 20} MiB"
     _show(options, facts, f"removed {removed} kernels\n{text}" if removed else text)
 
 

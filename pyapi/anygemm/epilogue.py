@@ -20,8 +20,8 @@ from anygemm_builder.evaluation import compute, evaluate_expression
 from anygemm_builder.expression import MAX_SIZE, Expr
 
 __all__ = [
-    "MAX_SIZE", "abs", "batch", "cast", "clip", "col", "erf", "evaluate", "exp", "gelu", "gelu_tanh", "leaky_relu", "log",
-    "maximum", "minimum", "regions", "relu", "row", "sigmoid", "silu", "sqrt", "tanh", "where",
+    "MAX_SIZE", "abs", "batch", "cast", "clip", "col", "erf", "evaluate", "exp", "gelu", "gelu_tanh",
+    "leaky_relu", "log", "maximum", "minimum", "regions", "relu", "row", "sigmoid", "silu", "sqrt", "tanh", "where",
 ]  # fmt: skip
 
 row = Expr("row")

@@ -36,7 +36,7 @@ def explain(blueprint: Blueprint) -> Explanation:
         f"workspace  {schedule.workspace_bytes} bytes",
         "launches",
         *(
-            f"  {launch.purpose}: {launch.groups} groups of {launch.items} work-items, {launch.shared_bytes} bytes shared"
+            f"  {launch.purpose}: {launch.groups} groups of {launch.items}, with {launch.shared_bytes} bytes shared"
             for launch in schedule.launches
         ),
         f"other candidates ({len(others)}), by what differs",

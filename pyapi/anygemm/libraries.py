@@ -177,5 +177,6 @@ def library_of(array: object) -> Library:
     if hasattr(array, "__array__") or hasattr(array, "__array_interface__") or isinstance(array, memoryview):
         return NUMPY
     raise ArgumentTypeError(
-        f"it is a {type(array).__name__}, not an array; pass a NumPy, PyTorch, CuPy or dpnp array, or anything with DLPack"
+        f"it is a {type(array).__name__}, not an array; "
+        "pass a NumPy, PyTorch, CuPy or dpnp array, or anything with DLPack"
     )

@@ -156,7 +156,7 @@ class Gemm(Operation):
         fusion = Fusion(alpha, beta, c, bias, request.trace or IDENTITY, inputs, out_dtypes)
         return gemm_problem(a, b, fusion, outs, request.precision, aliased)
 
-    def rebind(  # type: ignore[override]
+    def rebind(
         self,
         request: Request,
         planned: tuple[object, ...],

@@ -9,7 +9,6 @@ from anygemm_builder.dtypes import BY_CODE
 from anygemm_builder.errors import ArgumentError, ArgumentTypeError, ShapeError
 from anygemm_builder.problem import Problem
 from anygemm_builder.target import Target
-from anygemm_builder.tensors import TensorSpec
 
 from . import _core, dispatch, kernels, registry
 from .backend import Backend, Device
@@ -119,13 +118,13 @@ class Plan:
         return self._dispatcher.call(objects, self._stream if stream is None else stream, self._build)
 
     def bind(self, *args: Any, stream: Any = None, **keywords: Any) -> Callable[[], Any]:
-        """A function that makes this call, again and again. It keeps the arrays alive, and reads their latest contents."""
+        """A function that makes this call each time it is run. It keeps the arrays alive."""
         objects = self._objects(*args, **keywords)
         self._dispatcher.prepare(objects, self._build)
         return partial(self._dispatcher.call, objects, self._stream if stream is None else stream, self._build)
 
     def tune(self, candidates: int = 12, *, progress: bool = True) -> Config:
-        """Times the most promising candidates on scratch buffers, and keeps the fastest, here and in the tuning store."""
+        """Times the best candidates on scratch buffers, and keeps the fastest, here and in the tuning store."""
         from .tuning import tune  # it draws with a library that is slow to import
 
         tune(self._blueprint, self._numbers, candidates, progress)
@@ -141,7 +140,8 @@ class Plan:
         ):
             if found.dtype is not planned.dtype:
                 raise ArgumentTypeError(
-                    f"the plan's {request.names[position]} is {planned.dtype}, but this call's is {found.dtype}; make a new plan"
+                    f"the plan's {request.names[position]} is {planned.dtype}, but this call's is {found.dtype}; "
+                    "make a new plan"
                 )
         # What `config` shows is what runs, whatever the tuning store has learnt since; unless the arrays rule it out.
         if blueprint.problem == self.problem and blueprint.device is self.device:

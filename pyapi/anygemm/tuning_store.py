@@ -98,7 +98,8 @@ def save(target: Target, problem: Problem, request: Config | None, config: Confi
         file.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         with file.with_name(file.name + ".lock").open("w") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)  # or two processes that tune at once would lose one's entry
-            document = _parse(file.read_bytes())[0] if file.exists() else {"format": FORMAT, "devices": {}}
+            empty: dict[str, Any] = {"format": FORMAT, "devices": {}}
+            document = _parse(file.read_bytes())[0] if file.exists() else empty
             entry = {"config": config.given(), "seconds": seconds}
             document["devices"].setdefault(_device_key(target), {})[_problem_key(problem, request)] = entry
             disk_cache.replace_file(file, json.dumps(document, indent=1).encode())

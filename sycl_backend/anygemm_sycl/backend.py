@@ -57,8 +57,8 @@ class SyclBackend(Backend):
             raise BackendError("SYCL found no device; for the CPU, run `pip install intel-opencl-rt`")
         if not found:
             raise BackendError(
-                "SYCL found no device. If dpctl or dpnp queried devices before anygemm was imported, the CPU stays hidden "
-                "from this process: import anygemm first. Otherwise, check ONEAPI_DEVICE_SELECTOR"
+                "SYCL found no device. If dpctl or dpnp queried devices before anygemm was imported, the CPU stays "
+                "hidden from this process: import anygemm first. Otherwise, check ONEAPI_DEVICE_SELECTOR"
             )
         return [
             Device(

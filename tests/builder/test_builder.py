@@ -1,11 +1,12 @@
 import json
 import pickle
+import struct
 
 import numpy as np
 import pytest
 
 import anygemm as ag
-from anygemm_builder import dtypes
+from anygemm_builder import dtypes, tiling
 
 TARGETS = ["avx2", "avx512", "sm75", "sm86", "sm90", ag.Target(max_work_items=32, shared_bytes=8192)]
 
@@ -102,9 +103,20 @@ def test_configs_and_problems_travel():
 
 def test_format_1_of_a_stored_config_opens_and_a_newer_one_is_reported():
     stored = {
-        "format": 1, "mainloop": "sm90", "atom": "wgmma", "tile": [128, 256, 64], "block": [64, 256], "stages": 4, "split_k": 1,
-        "cluster": [2, 1], "schedule": "cooperative", "loaders": ["tma", "tma"], "store": "tma", "repack": [False, False], "swap": False,
-    }  # fmt: skip
+        "format": 1,
+        "mainloop": "sm90",
+        "atom": "wgmma",
+        "tile": [128, 256, 64],
+        "block": [64, 256],
+        "stages": 4,
+        "split_k": 1,
+        "cluster": [2, 1],
+        "schedule": "cooperative",
+        "loaders": ["tma", "tma"],
+        "store": "tma",
+        "repack": [False, False],
+        "swap": False,
+    }
     assert json.loads(ag.Config.from_json(json.dumps(stored)).to_json()) == stored
     with pytest.raises(ag.ConfigError, match="upgrade"):
         ag.Config.from_json(json.dumps(stored | {"format": 2}))
@@ -115,3 +127,10 @@ def test_batches_become_one_launch_and_a_shared_b_becomes_rows():
     broadcast = planned("sm90", (7, 1, 64, 32), (5, 32, 48))
     assert broadcast.problem.batch == (7, 5)
     assert len(broadcast.explain().facts["launches"]) == 1
+
+
+def test_reciprocals_divide_exactly():
+    for value in (1, 2, 3, 7, 132, 65537, 2**30 + 1, 2**31 - 1):
+        _, multiplier, shift = struct.unpack("=QII", tiling._divisor(value))
+        numerators = [n for n in (0, value - 1, value, 2**31 - 1, (2**31 - 1) // value * value - 1) if 0 <= n < 2**31]
+        assert [n * multiplier >> shift for n in numerators] == [n // value for n in numerators]

@@ -40,7 +40,10 @@ def sweep():
 def main():
     sweep()  # fills the kernel cache, as compiling is slow under the sanitizer
     command = ["compute-sanitizer", "--error-exitcode=1", "--print-limit=10"]
-    runs = [subprocess.Popen([*command, f"--tool={tool}", sys.executable, __file__, "sweep"]) for tool in ("memcheck", "racecheck")]
+    runs = [
+        subprocess.Popen([*command, f"--tool={tool}", sys.executable, __file__, "sweep"])
+        for tool in ("memcheck", "racecheck")
+    ]
     return max([abs(run.wait()) for run in runs])
 
 

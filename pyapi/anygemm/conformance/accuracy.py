@@ -27,8 +27,7 @@ class Failure(AssertionError):
 
 
 def wide(array: Any) -> Array:
-    array = np.asarray(array)
-    return array.astype(np.complex128 if array.dtype.kind == "c" else np.float64)
+    return np.asarray(array, np.complex128 if np.iscomplexobj(array) else np.float64)
 
 
 def limits(dtype: DType) -> tuple[float, float]:

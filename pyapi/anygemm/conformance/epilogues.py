@@ -141,10 +141,12 @@ def activations(subject: Subject) -> None:
         x = _whole_range(dtype)
         with np.errstate(all="ignore"):
             references = _references(wide(x))
-        names = list(references)
-        results = _through(
-            subject, lambda acc: tuple(getattr(ep, name)(acc) for name in names), x, dtype, (dtype,) * len(names)
-        )  # noqa: B023
+        functions = [getattr(ep, name) for name in references]
+
+        def each_function(acc: Any, functions: Any = functions) -> Any:
+            return tuple(function(acc) for function in functions)
+
+        results = _through(subject, each_function, x, dtype, (dtype,) * len(functions))
         for found, (name, (expected, exponent)) in zip(results, references.items(), strict=True):
             amplified = 8 + 2 * np.clip(np.nan_to_num(-np.asarray(exponent)), 0, 800)
             flushed = 4000 * float(np.finfo(dtype.numpy).tiny) if np.ndim(exponent) else limits(dtype)[1]

@@ -39,7 +39,7 @@ def sizes(subject: Subject) -> None:
 def _offsets_past_32_bits(subject: Subject) -> None:
     device, pitch = subject.device, 2**31
     memory = transfer.allocate(TensorSpec((3, 16), F16, byte_strides=(pitch, 2)), device, Stream())
-    rows = np.repeat(np.float16([[1], [2], [3]]), 8, axis=1)
+    rows = np.repeat(np.array([[1], [2], [3]], np.float16), 8, axis=1)
     for index, row in enumerate(rows):
         device.native.copy(0, memory.address + index * pitch, row.ctypes.data, row.nbytes)
 

@@ -71,7 +71,9 @@ def random_strides(subject: Subject) -> None:
         outer, inner = draw(2, 3), draw(2, 4)
         batches = ((outer, 1), (inner,)) if repack else [((), ()), ((inner,), (inner,)), ((), (inner,))][seed % 3]
         case = Case(
-            *(draw(2, 300) for _ in range(3)),  # type: ignore[arg-type]
+            m=draw(2, 300),
+            n=draw(2, 300),
+            k=draw(2, 300),
             types=pair,
             layouts=(layout(kinds[0]), layout(kinds[1]), layout(kinds[2])),
             batches=batches,

@@ -33,8 +33,11 @@ struct GemmKernel {
  private:
   template <class Params>
   AG_DEVICE static void run(const Params& params, const Group& group, Shared& shared) {
-    Scheduler scheduler(params, group);
     Sink sink(params, shared.sink);
+    // Set-up that has a long latency goes first, to overlap with working out the first tile.
+    if constexpr (requires { Mainloop::start(params, shared.mainloop, sink); })
+      Mainloop::start(params, shared.mainloop, sink);
+    Scheduler scheduler(params, group);
     Mainloop::run(params, group, shared.mainloop, scheduler, sink);
   }
 };

@@ -94,16 +94,16 @@ AG_DEVICE Vec<T, N> clamp(const Vec<T, N>& x, T limit) {
   return select(low > capped, low, capped);
 }
 
-// 1 / (1 + exp(x * kScale)), which is 0 where it would be subnormal.
-template <int kScale, class T, int N>
-AG_DEVICE Vec<T, N> logistic_tail(const Vec<T, N>& x) {
+// 1 / (1 + exp(x * slope)), which is 0 where it would be subnormal. `slope(unit)` gives the slope times a
+// constant, so that a change of base costs nothing.
+template <class T, int N, class Slope>
+AG_DEVICE Vec<T, N> logistic_tail(const Vec<T, N>& x, Slope slope) {
   if constexpr (requires { native_reciprocal(native_exp2(x)); }) {
-    constexpr T kFactor = kScale * kLog2E<T>;
-    return native_reciprocal(native_exp2(x * kFactor) + 1);
+    return native_reciprocal(native_exp2(x * slope(kLog2E<T>)) + 1);
   } else {
     constexpr T kLimit = (kExponentBias<T> - 1) / kLog2E<T>;
     Vec<Signed<T>, N> exponent;
-    const Vec<T, N> scaled = x * kScale, mantissa = exp_mantissa(clamp(scaled, kLimit), exponent);
+    const Vec<T, N> scaled = x * slope(T(1)), mantissa = exp_mantissa(clamp(scaled, kLimit), exponent);
     return select(~(scaled > kLimit), Vec<T, N>(1) / multiply_add(mantissa, power_of_two<T>(exponent), 1), 0);
   }
 }
@@ -213,14 +213,15 @@ AG_DEVICE Vec<T, N> erf(const Vec<T, N>& x) {
 
 template <class T, int N>
 AG_DEVICE Vec<T, N> sigmoid(const Vec<T, N>& x) {
-  return detail::logistic_tail<-1>(x);
+  return detail::logistic_tail(x, [](T unit) AG_INLINE { return -unit; });
 }
 
 template <class T, int N>
 AG_DEVICE Vec<T, N> tanh(const Vec<T, N>& x) {
   // Near zero the exponential form cancels.
   const Vec<T, N> near_zero = x * detail::polynomial<detail::TanhSeries, kSame<T, f32> ? 5 : 12>(x * x);
-  return select(abs(x) < T(0.3125f), near_zero, multiply_add(detail::logistic_tail<2>(x), -2, 1));
+  return select(abs(x) < T(0.3125f), near_zero,
+                multiply_add(detail::logistic_tail(x, [](T unit) AG_INLINE { return 2 * unit; }), -2, 1));
 }
 
 template <class T, int N>
@@ -239,7 +240,9 @@ AG_DEVICE Vec<T, N> gelu(const Vec<T, N>& x) {
 template <class T, int N>
 AG_DEVICE Vec<T, N> gelu_tanh(const Vec<T, N>& x) {
   constexpr T kLinear = 0.7978845608028654, kCubic = 0.7978845608028654 * 0.044715;
-  return detail::gated(x, detail::logistic_tail<-2>(x * multiply_add(x * x, kCubic, kLinear)));
+  const auto slope = [&](T unit)
+                         AG_INLINE { return multiply_add(x * x, -2 * kCubic * unit, -2 * kLinear * unit); };
+  return detail::gated(x, detail::logistic_tail(x, slope));
 }
 
 template <class Real, int N>

@@ -5,14 +5,29 @@
 
 namespace anygemm {
 
+// Division takes a GPU hundreds of cycles, so the builder also supplies the reciprocal.
+struct Divisor {
+  u64 value;
+  u32 multiplier, shift;
+
+  // Returns index % value, and leaves the quotient in `index`. A 32-bit index must be under 2^31.
+  template <class Index>
+  AG_DEVICE Index take_digit(Index& index) const {
+    const Index whole = index;
+    index = sizeof(Index) == 4 ? u64(whole) * multiplier >> shift : whole / value;
+    return whole - index * Index(value);
+  }
+};
+
+// A cluster is a block of tiles that run together, often just one. A band is some rows of clusters that are
+// walked a column at a time, so that B is reused from the cache.
 template <int kBatchRank>
 struct Tiling {
   i64 m, n, k;
   i64 tile_m, tile_n, slice_k;
-  u64 clusters_m, clusters_n, slices;  // a cluster is a block of tiles that run together; often 1 x 1
-  u64 band;   // cluster rows that are walked together, so that B is reused from cache
   u64 count;  // of clusters, over all slices and batches
-  u64 batch[kBatchRank];
+  u64 across, whole_bands;
+  Divisor per_matrix, per_band, band_height, last_band_height, slices, batch[kBatchRank];
 };
 
 // Work-groups take tiles in turn. With as many groups as tiles each takes one; with fewer they are
@@ -30,42 +45,38 @@ class TiledScheduler {
       : tiling_(params.tiling),
         index_(group.id() / kClusterSize),
         stride_(group.count() / kClusterSize),
-        member_(group.id() % kClusterSize) {}
+        member_(group.id() % kClusterSize),
+        tile_(decode(index_)) {}
 
   AG_DEVICE bool done() const { return index_ >= tiling_.count; }
-  AG_DEVICE void advance() { index_ += stride_; }
+  AG_DEVICE const Tile& tile() const { return tile_; }
 
-  AG_DEVICE Tile tile() const { return decode(static_cast<Index>(index_)); }
-
- private:
-  // Division is slow on GPUs, and much slower in 64 bits.
-  using Index = If<Config::kWideTileIndex, u64, u32>;
-
-  // Returns index % base, and leaves the quotient in `index`.
-  AG_DEVICE static Index take_digit(Index& index, Index base) {
-    if (base == 1) return 0;
-    const Index digit = index % base;
-    index /= base;
-    return digit;
+  // The next tile is worked out here, so that a mainloop can have that done early.
+  AG_DEVICE void advance() {
+    index_ += stride_;
+    if (!done()) tile_ = decode(index_);
   }
 
+ private:
+  using Index = If<Config::kWideTileIndex, u64, u32>;
+
   AG_DEVICE Tile decode(Index index) const {
-    const Index across = tiling_.clusters_n, down = tiling_.clusters_m, band = tiling_.band;
-    Index place = take_digit(index, down * across);
-    Index in_band = take_digit(place, band * across);
-    const Index row = place * band + take_digit(in_band, least(band, down - place * band));
-    const Index col =
-        place % 2 ? across - 1 - in_band : in_band;  // turn round: the last of B is still cached
+    Index band = tiling_.per_matrix.take_digit(index);
+    Index col = tiling_.per_band.take_digit(band);
+    const Divisor whole = tiling_.band_height, last = tiling_.last_band_height;
+    const Index row = band * Index(whole.value) +
+                      (band < Index(tiling_.whole_bands) ? whole.take_digit(col) : last.take_digit(col));
+    if (band % 2) col = Index(tiling_.across) - 1 - col;  // turn round: the last of B is still cached
 
     Tile tile;
     tile.rows = cut(i64(row) * Config::kClusterM + member_ % Config::kClusterM, tiling_.tile_m, tiling_.m);
     tile.cols = cut(i64(col) * Config::kClusterN + member_ / Config::kClusterM, tiling_.tile_n, tiling_.n);
-    tile.slice = take_digit(index, tiling_.slices);
+    tile.slice = tiling_.slices.take_digit(index);
     tile.k_begin = tile.slice * tiling_.slice_k;
     tile.k_end = least(tile.k_begin + tiling_.slice_k, tiling_.k);
     tile.flat_batch = index;
     AG_UNROLL
-    for (int axis = kRank - 1; axis > 0; --axis) tile.batch[axis] = take_digit(index, tiling_.batch[axis]);
+    for (int axis = kRank - 1; axis > 0; --axis) tile.batch[axis] = tiling_.batch[axis].take_digit(index);
     tile.batch[0] = index;
     return tile;
   }
@@ -77,6 +88,7 @@ class TiledScheduler {
   const Tiling<kRank>& tiling_;
   u64 index_;
   u32 stride_, member_;
+  Tile tile_;
 };
 
 }  // namespace anygemm

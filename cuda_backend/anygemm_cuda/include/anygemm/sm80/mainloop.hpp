@@ -24,7 +24,6 @@ struct Mainloop {
     const int row = warp_index() % kWarpsDown * Config::kBlockM,
               col = warp_index() / kWarpsDown * Config::kBlockN;
 
-    sink.start();
     group.await_inputs();
     for (; !scheduler.done(); scheduler.advance()) {
       const auto tile = scheduler.tile();

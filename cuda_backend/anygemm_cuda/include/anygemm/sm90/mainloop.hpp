@@ -27,19 +27,21 @@ struct Mainloop {
     typename StageRing::Barriers barriers;
   };
 
+  template <class Params, class Sink>
+  AG_DEVICE static void start(const Params& params, Shared& shared, Sink& sink) {
+    if (warp_index() == 0 && elect_one()) {
+      if constexpr (!LoaderA::kUsesThreads) prefetch_map(params.a.map);
+      if constexpr (!LoaderB::kUsesThreads) prefetch_map(params.b.map);
+      StageRing(shared.barriers).init(LoaderA::kArrivals + LoaderB::kArrivals, kWarpsOnTile);
+      sink.start();
+    }
+  }
+
   template <class Params, class Scheduler, class Sink>
   AG_DEVICE static void run(const Params& params, const Group& group, Shared& shared, Scheduler& scheduler,
                             Sink& sink) {
     const StageRing ring(shared.barriers);
     const u32 warp = warp_index();
-    if (warp == 0) {
-      if constexpr (!LoaderA::kUsesThreads) prefetch_map(params.a.map);
-      if constexpr (!LoaderB::kUsesThreads) prefetch_map(params.b.map);
-    } else if (warp == 1) {
-      ring.warp_init(LoaderA::kArrivals + LoaderB::kArrivals, kWarpsOnTile);
-    } else if (warp == 2) {
-      sink.start();
-    }
     group.barrier();
     if constexpr (kClusterSize > 1) sync_cluster();
     group.await_inputs();

@@ -79,9 +79,7 @@ AG_DEVICE void warp_group_grow_registers() {
 // Orders ordinary accesses to shared memory before those of TMA and wgmma.
 AG_DEVICE void fence_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
-AG_DEVICE void prefetch_map(const TensorMap& map) {
-  if (lane_index() == 0) asm volatile("prefetch.tensormap [%0];" ::"l"(&map));
-}
+AG_DEVICE void prefetch_map(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map)); }
 
 using FourWords = Vec<u32, 4>;
 

@@ -16,12 +16,13 @@ class Ring {
 
   AG_DEVICE explicit Ring(Barriers& barriers) : base_(shared_address(&barriers)) {}
 
-  AG_DEVICE void warp_init(u32 producer_arrivals, u32 consumer_warps) const {
-    for (u32 stage = lane_index(); stage < kStages; stage += 32) {
+  AG_DEVICE void init(u32 producer_arrivals, u32 consumer_warps) const {
+    AG_UNROLL
+    for (u32 stage = 0; stage < kStages; ++stage) {
       init_barrier(full(stage), producer_arrivals);
       init_barrier(free(stage), consumer_warps * kClusterSize);
     }
-    publish_barriers();
+    if constexpr (kClusterSize > 1) publish_barriers();
   }
 
   AG_DEVICE u32 stage() const { return stage_; }
