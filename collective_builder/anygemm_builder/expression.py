@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 import numpy as np
 
 from .dtypes import as_dtype
-from .errors import EpilogueError
+from .errors import EpilogueError, Error
 
 MAX_SIZE = 400
 """The most that an epilogue may hold: each operation counts 1, and each of `TRANSCENDENTAL` counts 8."""
@@ -16,6 +16,10 @@ TRANSCENDENTAL = frozenset({"exp", "log", "erf", "sigmoid", "tanh", "silu", "gel
 
 steps_left: ContextVar[list[int] | None] = ContextVar("steps_left", default=None)
 """While a function is traced, a countdown that stops a runaway loop early."""
+
+
+class _NoSuchMethod(Error, AttributeError):
+    pass
 
 
 def too_large() -> EpilogueError:
@@ -116,6 +120,19 @@ class Expr:
             "an epilogue sees one element at a time, so a traced value cannot be indexed; "
             "select by position with epilogue.regions, or with epilogue.where and epilogue.row or epilogue.col"
         )
+
+    def __getattr__(self, name: str) -> NoReturn:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        raise _NoSuchMethod(f"an epilogue sees one element at a time, and has no .{name}; see anygemm.epilogue")
+
+    def __round__(self) -> "Expr":
+        return Expr("rint", self)
+
+    def __lshift__(self, other: object) -> NoReturn:
+        raise EpilogueError("an epilogue has no shifts; multiply or floor-divide by a power of two")
+
+    __rshift__ = __rlshift__ = __rrshift__ = __lshift__
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *args: object, **options: object) -> "Expr":
         if method != "__call__" or options:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from .dtypes import BOOL, I16, I32, I64, MASK, U16, U64, DType, product_type, widened
+from .dtypes import BOOL, I16, I64, MASK, U16, U64, DType, product_type, widened
 from .errors import EpilogueError
 from .graph import Graph, GraphBuilder
 from .problem import Scalar
@@ -48,11 +48,11 @@ def fuse(a: DType, b: DType, k: int, fusion: Fusion, axis_index: AxisIndex) -> F
     accumulator = widened(product)
     # Whoever asks for a 64-bit integer result does so to avoid a sum that wraps at 32.
     if not product.is_inexact and ({I64, U64} & set(fusion.out_dtypes) or (product is BOOL and k >= 2**31)):
-        accumulator = U64 if a.kind == b.kind == "uint" else I64
+        accumulator = U64 if a.kind == b.kind == "uint" and U64 in (product, *fusion.out_dtypes) else I64
 
     fused = _Assembly(product, accumulator, fusion, axis_index).build(narrow_sum=False)
-    # Narrow sums are kept in 32 bits. If the result is of the narrow type too, it wraps as NumPy's does.
-    if product in (I16, U16, BOOL) and fused.out_dtypes[0] is product:
+    # Narrow sums are kept in 32 bits. If every result is of the narrow type too, it wraps as NumPy's does.
+    if product in (I16, U16, BOOL) and set(fused.out_dtypes) == {product}:
         return _Assembly(product, accumulator, fusion, axis_index).build(narrow_sum=True)
     return fused
 
@@ -102,9 +102,14 @@ class _Assembly:
 
     def _linear(self) -> int:
         graph, fusion = self.graph, self.fusion
-        total = self._scaled(fusion.alpha, graph.add("acc", self.accumulator))
+        total = graph.add("acc", self.accumulator)
+        # Nothing that ends up as a float may wrap on the way.
+        if fusion.trace == IDENTITY and fusion.out_dtypes[0] and fusion.out_dtypes[0].is_inexact:
+            total = graph.convert(total, graph.common_type([graph.to_register(total), graph.constant(0.0)]))
+        total = self._scaled(fusion.alpha, total)
         if fusion.c and fusion.beta:
-            total = graph.apply("add", total, self._scaled(fusion.beta, self._input(fusion.c)))
+            c = graph.to_register(self._input(fusion.c))
+            total = graph.apply("add", total, self._scaled(fusion.beta, graph.alike(total, c, wrap=True)[1]))
         if fusion.bias:
             total = graph.apply("add", total, self._input(fusion.bias))
         return total
@@ -112,9 +117,9 @@ class _Assembly:
     def _scaled(self, factor: ScalarArgument, value: int) -> int:
         value = self.graph.to_register(value)
         dtype = self.graph.dtype(value)
-        if factor.kind in (bool, int):  # takes the type of what it scales, so 1 and 1.0 share a kernel
-            scale = self._scalar(factor, I32 if dtype is MASK else dtype)
-        elif dtype.kind == "complex":
+        if (
+            factor.kind in (bool, int) or dtype.kind == "complex"
+        ):  # takes the type of what it scales, so 1 and 1.0 share a kernel
             scale = self._scalar(factor, dtype)
         else:
             scale = self._input(factor)
@@ -143,7 +148,13 @@ class _Assembly:
             return dtype if dtype.is_inexact else self.graph.real
         if dtype.is_inexact:
             return self.product if self.product.is_inexact else dtype
-        return I32 if self.product is BOOL and self.fusion.trace != IDENTITY else self.product
+        if self.product is BOOL:  # which stays so only if nothing but other booleans joins it
+            added = (each for each in (self.fusion.c, self.fusion.bias) if each)
+            logical = all(
+                each.spec.dtype is BOOL if isinstance(each, ArrayArgument) else each.kind is bool for each in added
+            )
+            return BOOL if logical and self.fusion.trace == IDENTITY else dtype
+        return self.product
 
 
 def check_inputs_are_used(fusion: Fusion, shape: tuple[int, ...]) -> None:

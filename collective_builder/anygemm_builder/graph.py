@@ -111,6 +111,20 @@ class GraphBuilder:
         node = self._nodes[value]
         return node.op == "constant" and node.dtype is I32 and not node.detail.startswith("-")
 
+    def alike(self, *values: int, wrap: bool) -> list[int]:
+        """The values in their common type. No type holds both uint64 and negative numbers: those wrap, or become 0."""
+        dtype = self.common_type(values)
+        return [
+            self.wrap(v, dtype) if wrap and dtype is U64 and self.dtype(v).kind == "int" else self.convert(v, dtype)
+            for v in values
+        ]
+
+    def _compare_with_uint64(self, op: str, left: int, right: int) -> int:
+        signed = left if self.dtype(left).kind == "int" else right
+        negative = self.apply("less", signed, self.constant(0))
+        if_negative = self.constant(op != "equal" and signed == left)
+        return self.apply("where", negative, if_negative, self.add(op, MASK, *self.alike(left, right, wrap=False)))
+
     def apply(self, op: str, *args: int) -> int:
         values = [self.to_register(arg) for arg in args]
         if op == "where":
@@ -137,6 +151,10 @@ class GraphBuilder:
         elif dtype is MASK:
             op, dtype = (_LOGICAL[op], MASK) if op in _LOGICAL else (op, I32)
 
+        if dtype is U64:
+            if op in _COMPARISONS and any(self.dtype(value).kind == "int" for value in values):
+                return self._compare_with_uint64(op, *values)
+            values = self.alike(*values, wrap=op in ("add", "subtract", "multiply", *_BITWISE))
         values = [self.convert(value, dtype) for value in values]
         return self.add(op, MASK if op in _COMPARISONS else dtype, *values)
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from itertools import zip_longest
 
 from .dtypes import I64
-from .errors import ArgumentTypeError, ShapeError
+from .errors import ArgumentTypeError, OutOfMemoryError, ShapeError
 from .evaluation import checked_axis
 from .fusion import Fusion, check_inputs_are_used, fuse
 from .graph import GraphBuilder
@@ -96,6 +96,8 @@ def gemm_problem(
     """The problem, and its results' layouts. An output that is yet to be allocated is given by its position."""
     product = Product.of(a.spec.shape, b.spec.shape)
     shape = product.shape
+    if math.prod(shape) >= 2**60:
+        raise OutOfMemoryError(f"the result, of shape {shape}, is larger than any memory; compute it in blocks")
     for name, array in fusion.named_arrays().items():
         if _broadcast(array.spec.shape, shape) != shape:
             per_row = array.spec.shape == shape[-2:-1]

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
 from .dtypes import DType, as_dtype
-from .errors import ArgumentError, ArgumentTypeError, ShapeError
+from .errors import ArgumentError, ArgumentTypeError, OutOfMemoryError, ShapeError
 
 WORKSPACE = -1
 """In place of an argument's position: the call's scratch memory."""
@@ -50,6 +50,10 @@ class TensorSpec:
             raise ArgumentError(
                 f"byte_strides {given} must be multiples of {element}'s {element.size} bytes; "
                 "were they counted in elements?"
+            )
+        if max(map(abs, strides), default=0) >= 2**63:
+            raise OutOfMemoryError(
+                f"an array of shape {extents} would span more than 2**63 bytes; compute it in blocks"
             )
         object.__setattr__(self, "shape", extents)
         object.__setattr__(self, "dtype", element)

@@ -15,7 +15,8 @@ from .tensors import Matrix
 from .tiling import slice_depth
 
 PACK, IN_PLACE = "pack", "in_place"
-_SLAB = 256
+_SLAB = 384
+"""Deep enough to make light of updating the accumulators, with a panel of A still in the first-level cache."""
 _STREAMED_SLAB = 8
 """Rows of B that are read side by side when it is not packed: few enough for the prefetcher to follow."""
 _DOT_SLAB = 8192

@@ -33,9 +33,11 @@ def _build(request: Request, arguments: _core.Arguments) -> Variant:
 
 def _add(request: Request) -> _core.Dispatcher:
     for name, value in (*request._asdict().items(), *(("out_dtype", each) for each in request.out_dtypes)):
-        if value.__hash__ is None:
+        try:
+            hash(None if name == "out_dtypes" else value)
+        except TypeError:
             hint = "; use anygemm.Config(...)" if name == "config" else ""
-            raise ArgumentTypeError(f"{name} cannot be a {type(value).__name__}{hint}")
+            raise ArgumentTypeError(f"{name} cannot be a {type(value).__name__}{hint}") from None
     with contextlib.suppress(KeyError, RuntimeError):  # another thread got there first
         while len(_dispatchers) >= _MAX_REQUESTS:
             del _dispatchers[next(iter(_dispatchers))]

@@ -134,11 +134,13 @@ def regions(
         raise EpilogueError(f"the boundaries of regions must rise from 0, but they are {known}")
 
     def value(function: Callable[[Any], Any] | str | None) -> Any:
-        if isinstance(function, str) and function not in ACTIVATIONS:
-            raise EpilogueError(f"there is no activation named {function!r}; there are {', '.join(ACTIVATIONS)}")
+        if not (function is None or callable(function) or (isinstance(function, str) and function in ACTIVATIONS)):
+            raise EpilogueError(f"a region takes a function, None or one of {list(ACTIVATIONS)}, not {function!r}")
         return x if function is None else (ACTIVATIONS[function] if isinstance(function, str) else function)(x)
 
-    index = Expr("axis", detail=axis)
+    if not isinstance(axis, int | np.integer):
+        raise EpilogueError(f"the axis of regions must be an integer, not {axis!r}")
+    index = Expr("axis", detail=int(axis))
     result = value(functions[-1])
     for boundary, function in zip(reversed(boundaries), reversed(functions[:-1]), strict=True):
         result = where(index < boundary, value(function), result)

@@ -81,8 +81,13 @@ class Torch(Library):
         if array.layout != torch.strided or array.is_nested or array.is_meta:
             raise ArgumentTypeError("it is a sparse, nested or meta tensor; anygemm needs dense data")
         as_dtype(array.dtype, "it")
-        lazy = array.is_conj() or array.is_neg()
-        view = _core.View.from_dlpack(torch.utils.dlpack.to_dlpack(array.detach().resolve_conj().resolve_neg()))
+        try:
+            zeros = array.numel() > 0 and array.data_ptr() == 0 and array._is_zerotensor()  # autograd makes these
+            lazy = zeros or array.is_conj() or array.is_neg()
+            plain = torch.zeros(array.shape, dtype=array.dtype, device=array.device) if zeros else array.detach()
+            view = _core.View.from_dlpack(torch.utils.dlpack.to_dlpack(plain.resolve_conj().resolve_neg()))
+        except (RuntimeError, BufferError) as error:
+            raise ArgumentTypeError(f"PyTorch does not expose its memory: {error}") from None
         view.writable = not lazy
         return view
 

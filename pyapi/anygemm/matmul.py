@@ -160,9 +160,9 @@ class Gemm(Operation):
         self,
         request: Request,
         planned: tuple[object, ...],
-        a: Any,
-        b: Any,
-        *,
+        *operands: Any,
+        a: Any = None,
+        b: Any = None,
         c: Any = None,
         alpha: Any = None,
         beta: Any = None,
@@ -173,6 +173,12 @@ class Gemm(Operation):
     ) -> tuple[object, ...]:
         if fixed_by_plan:
             raise ArgumentTypeError(f"a plan's call takes only arrays, numbers and stream, not {min(fixed_by_plan)}")
+        named = tuple(each for each in (a, b) if each is not None)
+        if len(operands) + len(named) != 2:
+            raise ArgumentTypeError("a plan is called with a and b, and then keywords")
+        a, b = operands + named
+        if not isinstance(epilogue_inputs, Mapping | None):
+            raise ArgumentTypeError("epilogue_inputs must be a dict")
         alpha = planned[2] if alpha is None else alpha
         beta = planned[3] if beta is None else _nonzero_beta(c, beta)
         fixed = (a, b, alpha, beta, planned[4] if c is None else c, planned[5] if bias is None else bias)

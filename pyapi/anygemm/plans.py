@@ -6,7 +6,7 @@ from typing import Any
 
 from anygemm_builder.config import Config
 from anygemm_builder.dtypes import BY_CODE
-from anygemm_builder.errors import ArgumentError, ArgumentTypeError, ShapeError
+from anygemm_builder.errors import ArgumentError, ArgumentTypeError, PlacementError, ShapeError
 from anygemm_builder.problem import Problem
 from anygemm_builder.target import Target
 
@@ -15,7 +15,7 @@ from .backend import Backend, Device
 from .blueprint import Blueprint, views_of
 from .explanation import Explanation, explain
 from .matmul import GEMM, gemm
-from .placement import default_device
+from .placement import default_device, device_named
 from .request import Operation, Request, stand_in
 from .variant import Variant
 
@@ -58,6 +58,7 @@ class Plan:
             raise
         self._request = Request(*fields)
         self._target = None if target is None else registry.target_named(target)
+        _check_target(self._target, self._request)
         arguments = self._request.arguments(tuple(map(stand_in, objects, range(len(objects)))))
         self._blueprint = Blueprint(self._request, arguments, self._target, runnable=False)
         views = views_of(arguments)
@@ -97,6 +98,8 @@ class Plan:
 
     def emit(self, form: str) -> bytes:
         """The kernel that multiplies, as "source", or as its back end's "ptx", "cubin" or "spirv"."""
+        if not self.source:
+            raise ArgumentError("the result is empty, so there is no kernel to emit")
         return (
             self.source.encode() if form == "source" else self._backend().intermediate(form, self.source, self.target)
         )
@@ -156,7 +159,9 @@ class Plan:
                 continue  # `out` may come and go
             if found is None and planned is not None:
                 raise ArgumentError(f"the plan was made with an array for {name}, so each call must pass one")
-            if found is not None and planned is None:
+            if planned is None and (
+                found or (name == "c" and self._numbers[position] is None and arguments[position] is not None)
+            ):
                 raise ArgumentError(f"the plan was made without an array for {name}; make a new plan")
             if found and planned and found != planned:
                 error = ShapeError if found[0] == planned[0] else ArgumentTypeError
@@ -164,6 +169,14 @@ class Plan:
 
     def __repr__(self) -> str:
         return f"<Plan for {self.problem} on {self.target.name}>"
+
+
+def _check_target(target: Target | None, request: Request) -> None:
+    if target is None or target.backend is None:
+        return
+    asked = request.backend if request.device is None else device_named(request.device, request.backend).backend
+    if asked not in ("auto", target.backend):
+        raise PlacementError(f"the target {target.name} is for the {target.backend} back end, not for {asked!r}")
 
 
 Layout = tuple[int, tuple[int, ...], tuple[int, ...]]

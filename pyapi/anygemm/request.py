@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from anygemm_builder.config import Config
-from anygemm_builder.errors import ArgumentTypeError, Error
+from anygemm_builder.errors import ArgumentError, ArgumentTypeError, Error
 from anygemm_builder.problem import Problem
 from anygemm_builder.tensors import ArrayArgument, ScalarArgument, TensorSpec
 from anygemm_builder.tracing import Trace
@@ -89,7 +89,10 @@ def describe(request: Request, position: int, given: Any) -> _core.View | comple
             return float(given) if isinstance(given, numbers.Real) else complex(given)
         if isinstance(given, TensorSpec):
             raise ArgumentTypeError("it is a TensorSpec, which has no contents and serves only anygemm.plan")
-        return library_of(given).view(given)
+        view = library_of(given).view(given)
+        if not view.address and all(view.shape):
+            raise ArgumentError("it has elements, but no memory")
+        return view
     except Error as error:
         raise type(error)(f"{request.names[position]} cannot be used: {error}") from None
 

@@ -67,7 +67,7 @@ def _parse(text: bytes) -> tuple[dict[str, Any], Entries]:
             for device, problems in (document["devices"] if version == FORMAT else {}).items()
             for problem, entry in problems.items()
         }
-    except (ValueError, KeyError, TypeError, AttributeError, ConfigError) as error:
+    except (ValueError, KeyError, TypeError, AttributeError, RecursionError, ConfigError) as error:
         raise ValueError(f"it is damaged ({error!r}); mend or remove it") from None
     if version != FORMAT:
         raise ValueError(f"it has format {version!r}, but this anygemm reads format {FORMAT}; upgrade anygemm")

@@ -65,6 +65,7 @@ struct Importers {
         return false;
       }
       view = view_of(tensor, object);
+      if (!view.address && view.span().second) return false;  // elements with no memory behind them
       return fresh || !(is_set(object.attr(exchange.tracked)) || is_lazy(object, exchange.negated) ||
                         (tensor.type_code == dlpack::kComplex && is_lazy(object, exchange.conjugated)));
     }

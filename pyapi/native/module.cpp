@@ -25,6 +25,8 @@ void translate(std::exception_ptr thrown) {
     std::rethrow_exception(thrown);
   } catch (const BackendError& error) {
     raise("BackendError", error);
+  } catch (const BadArgument& error) {
+    raise("ArgumentError", error);
   } catch (const OutOfMemory& error) {
     raise("OutOfMemoryError", error);
   }

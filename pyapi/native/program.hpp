@@ -12,6 +12,10 @@
 
 namespace anygemm {
 
+struct BadArgument : std::runtime_error {
+  using runtime_error::runtime_error;
+};
+
 struct Slot {
   static constexpr int kWorkspace = -1;
 
@@ -100,7 +104,14 @@ class Program {
   static void write_scalar(uint16_t type, PyObject* number, char* field) {
     const int code = type >> 8, size = (type & 0xff) / 8;
     if (code <= dlpack::kUnsigned) {
-      const uint64_t integer = PyLong_AsUnsignedLongLongMask(number);
+      // Either sign is taken where sums wrap, but nothing that is wider than the field.
+      int overflow;
+      const int64_t value = PyLong_AsLongLongAndOverflow(number, &overflow);
+      const uint64_t integer =
+          overflow > 0 && code == dlpack::kUnsigned && size == 8 ? PyLong_AsUnsignedLongLong(number) : value;
+      const bool wide = size == 8 ? overflow && code != dlpack::kUnsigned
+                                  : overflow || value < INT32_MIN || value > UINT32_MAX;
+      if (wide || overflow < 0) PyErr_SetNone(PyExc_OverflowError);
       std::memcpy(field, &integer, size);
     } else {
       const Py_complex value =
@@ -110,7 +121,10 @@ class Program {
       std::memcpy(field, size == (code == dlpack::kComplex ? 8 : 4) ? static_cast<const void*>(narrow) : wide,
                   size);
     }
-    if (PyErr_Occurred()) throw py::error_already_set();
+    if (!PyErr_Occurred()) return;
+    PyErr_Clear();
+    throw BadArgument("an integer given as alpha, beta, bias or an epilogue input does not fit in the " +
+                      std::to_string(8 * size) + " bits that it is used in; pass it as a float");
   }
 
   DevicePtr device_;

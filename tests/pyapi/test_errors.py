@@ -38,6 +38,12 @@ def nothing_is_compiled(monkeypatch):
         ({"bias": np.ones(4)}, ValueError, r"bias.*x\[:, None\]"),
         ({"out_dtype": "f16"}, TypeError, "out is f32, but out_dtype is f16"),
         ({"out_dtype": "i8"}, TypeError, "int8"),
+        ({"config": (1, [])}, TypeError, "config cannot be"),
+        (
+            {"a": np.broadcast_to(A, (2**40, 1, 4, 3)), "b": np.broadcast_to(B, (2**31, 3, 5))},
+            MemoryError,
+            "any memory",
+        ),
         ({"precision": "fast"}, ValueError, "tf32x3"),
         ({"backend": "rocm"}, ValueError, "'sycl'"),
         ({"device": 99}, ValueError, "no device 99"),

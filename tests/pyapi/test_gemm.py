@@ -176,3 +176,39 @@ def test_any_dlpack_producer(device):
             return np.ones((9, 9), np.float32).__dlpack__(**options)
 
     assert (ag.gemm(Foreign(), Foreign(), device=device) == 9).all()
+
+
+@pytest.mark.parametrize(
+    ("dtype", "keywords", "expected"),
+    [
+        ("uint8", {"bias": np.int32([-20]), "out_dtype": "int64"}, -6),
+        ("uint32", {"alpha": -1, "out_dtype": "int64"}, -14),
+        ("uint64", {"bias": -5}, 9),
+        ("uint64", {"epilogue": lambda acc: (acc - 14 > -1) & ~(acc - 14 == -1) & (-1 < acc)}, True),  # noqa: SIM300
+        ("float32", {"c": np.int32([2**30]), "beta": 4}, 2.0**32),
+        ("float32", {"c": np.uint32([1]), "beta": -1}, 13),
+        ("int32", {"c": np.int32([2**30]), "beta": 4, "out_dtype": "int64"}, 2**32 + 14),
+        ("int8", {"alpha": 2**32, "out_dtype": "f32"}, 14 * 2.0**32),
+        ("bool", {"bias": np.int32([-5])}, -3),
+    ],
+)
+def test_mixed_signs_and_widths_lose_nothing(device, dtype, keywords, expected):
+    assert ag.gemm(np.full((1, 2), 7, dtype), np.ones((2, 1), dtype), device=device, **keywords).item() == expected
+
+
+@pytest.mark.parametrize("keywords", [{"bias": 2**63}, {"alpha": 2**40}, {"bias": -(10**400)}])
+def test_an_integer_that_does_not_fit_is_refused(device, keywords):
+    ones, out = np.ones((2, 2), np.int32), np.full((2, 2), -7, np.int32)
+    with pytest.raises(ag.ArgumentError, match="does not fit"):
+        ag.gemm(ones, ones, out=out, device=device, **keywords)
+    assert (out == -7).all()
+
+
+def test_tensors_with_no_memory(device):
+    torch = pytest.importorskip("torch")
+    weight = torch.ones(9, 9, requires_grad=True)
+    (zeros,) = torch.autograd.grad(weight.sgn().sum(), weight)
+    assert (ag.gemm(weight.detach(), weight.detach(), device=device) == 9).all()
+    assert (ag.gemm(zeros, zeros, device=device) == 0).all()
+    with pytest.raises(ag.ArgumentTypeError, match="memory"):
+        torch.vmap(lambda row: ag.gemm(row, row, device=device))(weight.detach())
