@@ -100,10 +100,25 @@ class _Writer:
         args[which] = name
         return [
             f"auto {name} = zeros<{node.dtype.cpp}, {'N' if self.varies[position] else 1}>();",
-            f"if (any({'' if which == 1 else '~'}v{node.args[0]})) {{",
+            f"if ({self._any(node.args[0], holds=which == 1)}) {{",
             *(f"  {line}" for line in lines),
             "}",
         ]
+
+    def _any(self, condition: int, holds: bool) -> str:
+        """Whether the condition holds, or fails, anywhere in the span."""
+        if boundary := self._boundary(self.nodes[condition]):
+            bound, below = boundary
+            return f"span.{'starts_below' if below == holds else 'reaches'}(v{bound})"
+        return f"any({'' if holds else '~'}v{condition})"
+
+    def _boundary(self, node: Node) -> tuple[int, bool] | None:
+        """For `col < bound` or `bound <= col`: the bound, and whether it is the first of the two."""
+        if node.op in ("less", "less_equal"):
+            column, bound = node.args if node.op == "less" else node.args[::-1]
+            if self.nodes[column].op == "col" and not self.varies[bound]:
+                return bound, node.op == "less"
+        return None
 
     def value(self, position: int, wide: bool) -> str:
         name = "acc" if self.nodes[position].op == "acc" else f"v{position}"
@@ -122,14 +137,9 @@ class _Writer:
                 return f"span.{node.op}_index()"
             case "convert" | "wrap":
                 return f"{'convert' if node.op == 'convert' else 'c_cast'}<{node.dtype.cpp}>({args[0]})"
-            case "less" if self._is_column_and_bound(*node.args):
-                return f"span.col_below(v{node.args[1]})"
-            case "less_equal" if self._is_column_and_bound(*reversed(node.args)):
-                return f"~span.col_below(v{node.args[0]})"
+        if boundary := self._boundary(node):
+            return f"{'' if boundary[1] else '~'}span.col_below(v{boundary[0]})"
         return _OPERATORS[node.op].format(*args) if node.op in _OPERATORS else f"anygemm::{node.op}({', '.join(args)})"
-
-    def _is_column_and_bound(self, column: int, bound: int) -> bool:
-        return self.nodes[column].op == "col" and not self.varies[bound]
 
 
 def _varies_along_rows(matrix: Matrix) -> bool:

@@ -202,6 +202,9 @@ class UniversalCpu(Mainloop):
             "kTileN": cols,
             "kLanes": _lanes(problem, target),
         }
+        constants["kSpanLanes"] = min(
+            16, _lanes(problem, target) * (2 if problem.epilogue_work > 12 else 1)
+        )  # SPIR-V's most
         strip = target.cache_bytes // 2 // (config.tile[2] * problem.accumulator.size)
         constants["kStripN"] = max(1, strip // config.block[1]) * config.block[1]
 

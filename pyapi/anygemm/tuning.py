@@ -5,6 +5,7 @@ import statistics
 import time
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import lru_cache
 from itertools import cycle, islice
 
 import numpy as np
@@ -12,6 +13,7 @@ from rich.console import Console
 from rich.progress import track
 
 from anygemm_builder.builder import Candidate
+from anygemm_builder.dtypes import DType
 from anygemm_builder.errors import ArgumentError, PlacementError
 from anygemm_builder.tensors import ArrayArgument, TensorSpec
 
@@ -85,13 +87,18 @@ def _scratch(blueprint: Blueprint, numbers: Sequence[object], device: Device) ->
     ]
 
 
+@lru_cache(maxsize=4)
+def _random_block(dtype: DType, seed: int) -> transfer.NumpyArray:
+    values = np.random.default_rng(seed).standard_normal(2**20, np.float32)
+    return (values if dtype.is_inexact else 20 * abs(values)).astype(dtype.numpy)
+
+
 def _random_array(array: ArrayArgument, device: Device) -> _core.View:
     """Of the same layout and alignment. Zeros would run faster than real data does."""
     spec = array.spec
     size = transfer.span_bytes(spec) + 2 * 16
     memory = transfer.allocate(TensorSpec(size, "uint8"), device, Stream())
-    block = np.random.default_rng(array.position).standard_normal(min(2**20, size), np.float32)
-    block = (block if spec.dtype.is_inexact else 20 * abs(block)).astype(spec.dtype.numpy)
+    block = _random_block(spec.dtype, array.position)
     for start in range(0, size, block.nbytes):
         device.native.copy(0, memory.address + start, block.ctypes.data, min(block.nbytes, size - start))
     below = transfer.bytes_below(spec)

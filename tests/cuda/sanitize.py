@@ -39,7 +39,7 @@ def sweep():
 
 def main():
     sweep()  # fills the kernel cache, as compiling is slow under the sanitizer
-    command = ["compute-sanitizer", "--error-exitcode=1", "--print-limit=10"]
+    command = ["compute-sanitizer", "--error-exitcode=1", "--print-limit=10", "--show-backtrace=no"]
     runs = [
         subprocess.Popen([*command, f"--tool={tool}", sys.executable, __file__, "sweep"])
         for tool in ("memcheck", "racecheck")

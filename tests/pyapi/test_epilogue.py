@@ -84,7 +84,12 @@ def test_no_name_reaches_the_source_and_no_input_value_does():
 
 def test_each_region_is_computed_only_where_it_is_chosen():
     body = source(gates, split=2).partition("void apply")[2]
-    assert body.index("if (any(v") < body.index("sigmoid") < body.index("if (any(~v") < body.index("tanh")
+    assert (
+        body.index("if (span.starts_below")
+        < body.index("sigmoid")
+        < body.index("if (span.reaches")
+        < body.index("tanh")
+    )
 
 
 def test_the_same_function_evaluates_on_numpy_arrays():

@@ -44,6 +44,12 @@ struct Span {
     return offsets() < i32(bound[0] <= first ? 0 : least<i64>(bound[0] - first, offset(kLanes)));
   }
 
+  // Whether any of the columns is below the bound; and whether any is not.
+  AG_DEVICE bool starts_below(const Vec<i64, 1>& bound) const { return tile.cols.first + col < bound[0]; }
+  AG_DEVICE bool reaches(const Vec<i64, 1>& bound) const {
+    return tile.cols.first + col + offset(kLanes - 1) >= bound[0];
+  }
+
   template <class T>
   using Fetched = anygemm::Fetched<T, kLanes, kRun>;
 

@@ -28,10 +28,11 @@ class TileInMemory {
 
   template <class Tile, class Sink>
   AG_DEVICE void drain(const Tile& tile, Sink& sink) const {
+    // A long epilogue is one chain of dependent instructions, so it is given two registers' worth at a time.
+    constexpr int kSpan = Config::kSpanLanes;
     for (int row = 0; row < rows_; ++row) {
-      for (int col = 0; col < cols_; col += kLanes) {
-        sink.take(Span<Tile, kLanes>{tile, row, col}, load<kLanes>(at(row, col)));
-      }
+      for (int col = 0; col < cols_; col += kSpan)
+        sink.take(Span<Tile, kSpan>{tile, row, col}, load<kSpan>(at(row, col)));
     }
   }
 

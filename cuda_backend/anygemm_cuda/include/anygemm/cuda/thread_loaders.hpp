@@ -22,29 +22,37 @@ struct AsyncCopyLoader {
     const u32 first_line = thread / kAcross, first = thread % kAcross * kRun, base = shared_address(&stage);
     const auto window = operand.window(tile, rows, k);
     const auto* from = window.address(first_line, first);
-    const auto copy_line = [&](int line, auto count_at) {
-      AG_UNROLL
-      for (int block = 0; block < Stage::kLength; block += Stage::kBlockLength) {
-        // The swizzle repeats every eight lines, so most of this is a constant.
-        const u32 offset =
-            Stage::offset(first_line + line % 8, first) + Stage::plain_offset(line / 8 * 8, block);
-        copy<kRun * kSize>(base + offset, from + block, count_at(first + block) * kSize);
-      }
-      from += kDown * window.pitch;
+    // The swizzle repeats every eight lines, so most of this is a constant.
+    const auto offset = [&](int line, int block) {
+      return Stage::offset(first_line + line % 8, first) + Stage::plain_offset(line / 8 * 8, block);
     };
 
     if (window.lines == Stage::kLines && window.length == Stage::kLength) {
       AG_UNROLL
-      for (int line = 0; line < Stage::kLines; line += kDown) {
-        if (line + kDown <= Stage::kLines || line + first_line < Stage::kLines)
-          copy_line(line, [](int) { return kRun; });
+      for (int line = 0; line < Stage::kLines; line += kDown, from += kDown * window.pitch) {
+        if (line + kDown > Stage::kLines && line + first_line >= Stage::kLines) break;
+        AG_UNROLL
+        for (int block = 0; block < Stage::kLength; block += Stage::kBlockLength) {
+          copy<kRun * kSize>(base + offset(line, block), from + block, kRun * kSize);
+        }
       }
-    } else {
-      AG_NO_UNROLL  // or the compiler would fold both paths into one, and whole tiles would pay for edges
-      for (int line = 0; line + first_line < Stage::kLines; line += kDown) {
-        copy_line(line, [&](int along) {
-          return least(greatest(window.remaining(first_line + line, along), 0), kRun);
-        });
+      return;
+    }
+
+    AG_NO_UNROLL  // or the compiler would fold both paths into one, and whole tiles would pay for edges
+    for (int line = 0; line + first_line < Stage::kLines; line += kDown, from += kDown * window.pitch) {
+      // A short run is read whole before it is padded, and after the line at the highest address the array
+      // may end.
+      const bool topmost =
+          first_line + line == (window.pitch > 0 ? window.lines - 1 : 0) || window.pitch == 0;
+      AG_UNROLL
+      for (int block = 0; block < Stage::kLength; block += Stage::kBlockLength) {
+        const int count = least(greatest(window.remaining(first_line + line, first + block), 0), kRun);
+        if (topmost && count % kRun) {
+          copy_elements<kRun>(stage.at(first_line + line, first + block), from + block, count);
+        } else {
+          copy<kRun * kSize>(base + offset(line, block), from + block, count * kSize);
+        }
       }
     }
   }
@@ -55,6 +63,13 @@ struct AsyncCopyLoader {
   }
 
  private:
+  template <int kRun, class T>
+  AG_DEVICE static void copy_elements(T* to, const T* from, int count) {
+    AG_NO_UNROLL
+    for (int i = 0; i < kRun; ++i) to[i] = i < count ? from[i] : T{};
+    __threadfence_block();  // `arrive` vouches only for asynchronous copies
+  }
+
   template <int kBytes>
   AG_DEVICE static void copy(u32 to, const void* from, int present) {
     if constexpr (kBytes == 16) {
