@@ -2,13 +2,15 @@
 
 from dataclasses import dataclass, replace
 
+from .dtypes import U8
 from .emitter import Launch, emit
 from .graph import Graph
 from .mainloop import Choice, Mainloop
+from .params import ceil_div
 from .passes import Workspace, copy_pass, sum_pass
 from .problem import Problem
 from .target import Target
-from .tensors import Matrix
+from .tensors import WORKSPACE, Matrix
 from .tiling import slice_count
 
 
@@ -73,3 +75,11 @@ def lower(problem: Problem, mainloop: Mainloop, config: Choice, target: Target) 
 
     multiply = emit("multiply", main, mainloop.parts(config, main, target))
     return Schedule((*before, multiply, *after), workspace.size, len(before))
+
+
+def cache_flush(target: Target) -> Schedule:
+    """A copy within the workspace that leaves nothing else in the device's cache."""
+    workspace, line = Workspace(), 4096
+    shape = Matrix(WORKSPACE, U8, ceil_div(2 * target.cache_bytes, line), line, line, 1, (0,))
+    source, destination = (workspace.matrix(shape, U8, (1,), row_major=True) for _ in range(2))
+    return Schedule((copy_pass("flush the cache", source, destination, (1,), target),), workspace.size)

@@ -168,11 +168,11 @@ void wait(void* device, void* stream) {
   api().synchronize_stream(stream);
 }
 
-void mark(void* device, void* stream, void** event) {
+void mark(void* device, void* stream, int timed, void** event) {
   const Current current(device);
   *event = nullptr;
   if (capturing(stream)) return;
-  api().create_event(event, driver::kEventDisableTiming);
+  api().create_event(event, timed ? 0 : driver::kEventDisableTiming);
   api().record_event(*event, stream);
 }
 
@@ -183,6 +183,13 @@ void poll(void* device, void* event, int block, int* reached) {
   const int status = ask.status(event);
   *reached = status != driver::kNotReady;
   if (*reached) ask.check(status);
+}
+
+void elapsed(void* device, void* start, void* end, double* seconds) {
+  const Current current(device);
+  float milliseconds;
+  api().elapsed_time(&milliseconds, start, end);
+  *seconds = milliseconds / 1e3;
 }
 
 void unload(void* device, void* kernel) { Entry<unload_module>::call(device, kernel); }
@@ -207,6 +214,7 @@ const AnygemmBackend* anygemm_backend() {
                                     Entry<anygemm::wait>::call,
                                     Entry<mark>::call,
                                     Entry<poll>::call,
-                                    forget};
+                                    forget,
+                                    Entry<elapsed>::call};
   return &table;
 }

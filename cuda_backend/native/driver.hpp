@@ -99,6 +99,7 @@ struct Api {
   Function<void*, void*> record_event{"cuEventRecord"};
   Function<void*> query_event{"cuEventQuery"};
   Function<void*> synchronize_event{"cuEventSynchronize"};
+  Function<float*, void*, void*> elapsed_time{"cuEventElapsedTime"};
   Function<void*> destroy_event{"cuEventDestroy_v2"};
 };
 

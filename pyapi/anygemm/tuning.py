@@ -2,11 +2,10 @@
 
 import os
 import statistics
-import time
-from collections.abc import Iterator, Sequence
+import timeit
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from functools import lru_cache
-from itertools import cycle, islice
+from functools import lru_cache, partial
 
 import numpy as np
 from rich.console import Console
@@ -15,6 +14,7 @@ from rich.progress import track
 from anygemm_builder.builder import Candidate
 from anygemm_builder.dtypes import DType
 from anygemm_builder.errors import ArgumentError, PlacementError
+from anygemm_builder.lowering import cache_flush
 from anygemm_builder.tensors import ArrayArgument, TensorSpec
 
 from . import _core, kernels, transfer, tuning_store
@@ -23,9 +23,9 @@ from .blueprint import Blueprint
 
 _ROUNDS = 7
 _BURST_SECONDS = 2e-3
-_CLEAR_WIN = 0.98
+_CLEAR_WIN = 0.97
 """Anything closer to the builder's own choice than this is as likely to be noise."""
-_MOST_COPIES = 16
+_MOST_CALLS = 9
 
 
 def tune(blueprint: Blueprint, numbers: Sequence[object], count: int, progress: bool) -> None:
@@ -46,11 +46,11 @@ def tune(blueprint: Blueprint, numbers: Sequence[object], count: int, progress: 
             track(compiled, "Compiling", len(schedules), console=console, transient=True, disable=not progress)
         )
 
-    scratch = cycle(_scratch(blueprint, numbers, device))
+    stopwatch = Stopwatch(device, _scratch(blueprint, numbers, device))
     # The first run of each also warms it up.
-    calls = max(1, min(200, round(_BURST_SECONDS / min(_seconds(each, scratch, 1, device) for each in programs))))
+    calls = max(1, min(_MOST_CALLS, round(_BURST_SECONDS / min(stopwatch.seconds(each, 1) for each in programs))))
     rounds = track(range(_ROUNDS), "Timing", console=console, auto_refresh=False, transient=True, disable=not progress)
-    samples = [[_seconds(program, scratch, calls, device) for program in programs] for _ in rounds]
+    samples = [[stopwatch.seconds(program, calls) for program in programs] for _ in rounds]
     seconds = [statistics.median(taken) for taken in zip(*samples, strict=True)]
 
     best = min(range(len(seconds)), key=lambda index: seconds[index] * (1 if index else _CLEAR_WIN))
@@ -64,27 +64,32 @@ def _promising(candidates: list[Candidate], count: int) -> list[Candidate]:
     return [each for each in candidates if each.score is not None and each.score <= limit][:count]
 
 
-def _seconds(program: _core.Program, scratch: Iterator[_core.Arguments], calls: int, device: Device) -> float:
-    start = time.perf_counter()
-    for arguments in islice(scratch, calls):
-        program.run(arguments, 0, device.kind == "cpu")
-    device.native.wait(0)
-    return (time.perf_counter() - start) / calls
+class Stopwatch:
+    """Times single calls: on the device's own clock and from a cold cache if it has one, or else on the host's."""
+
+    def __init__(self, device: Device, arguments: _core.Arguments) -> None:
+        self._device, self._arguments = device.native, arguments
+        self._flush = kernels.program(device, cache_flush(device.target)) if device.native.has_clock else None
+
+    def seconds(self, program: _core.Program, calls: int) -> float:
+        if self._flush is None:
+            run = partial(program.run, self._arguments, 0, True)
+            return statistics.median(timeit.repeat(run, number=1, repeat=calls))
+        spans = []
+        for _ in range(calls):
+            self._flush.run(self._arguments, 0, False)  # which also keeps the device busy while the rest is queued
+            start = _core.Event(self._device, 0, timed=True)
+            program.run(self._arguments, 0, False)
+            spans.append((start, _core.Event(self._device, 0, timed=True)))
+        return statistics.median(end.seconds_since(start) for start, end in spans)
 
 
-def _scratch(blueprint: Blueprint, numbers: Sequence[object], device: Device) -> list[_core.Arguments]:
-    """On a GPU, enough sets of arrays that taking them in turn finds none in the cache."""
+def _scratch(blueprint: Blueprint, numbers: Sequence[object], device: Device) -> _core.Arguments:
     arrays = {each.position: each for each in blueprint.described if isinstance(each, ArrayArgument)}
     for position, spec in zip(blueprint.output_positions, blueprint.results, strict=True):
         arrays.setdefault(position, ArrayArgument(position, spec))
-    size = sum(transfer.span_bytes(each.spec) for each in arrays.values())
-    copies = 1 if device.kind == "cpu" else min(_MOST_COPIES, 1 + 2 * device.target.cache_bytes // size)
-    return [
-        blueprint.request.arguments(
-            tuple(_random_array(arrays[p], device) if p in arrays else n for p, n in enumerate(numbers))
-        )
-        for _ in range(copies)
-    ]
+    objects = (_random_array(arrays[at], device) if at in arrays else number for at, number in enumerate(numbers))
+    return blueprint.request.arguments(tuple(objects))
 
 
 @lru_cache(maxsize=4)

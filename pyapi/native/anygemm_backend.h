@@ -55,10 +55,12 @@ typedef struct {
   /* Blocks until the stream is idle. */
   AnygemmStatus (*wait)(void* device, void* stream);
   /* An event behind the work queued so far; null if there is nothing that could be waited for. */
-  AnygemmStatus (*mark)(void* device, void* stream, void** event);
+  AnygemmStatus (*mark)(void* device, void* stream, int timed, void** event);
   /* Says whether the event has been reached, after waiting for that if `block`. */
   AnygemmStatus (*poll)(void* device, void* event, int block, int* reached);
   void (*forget)(void* device, void* event);
+  /* Between two timed events that have been reached. May be null: tuning then uses the host's clock. */
+  AnygemmStatus (*elapsed)(void* device, void* start, void* end, double* seconds);
 } AnygemmBackend;
 
 ANYGEMM_EXPORT const AnygemmBackend* anygemm_backend(void);

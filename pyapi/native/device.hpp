@@ -59,6 +59,7 @@ class Device {
     if (usable() && !exiting) (table_->*entry)(handle_, args...);
   }
 
+  bool has_clock() const { return table_->elapsed; }
   bool usable() const { return generation_ == process_generation; }
 
  private:
@@ -106,8 +107,8 @@ struct Buffer : Resource {
 };
 
 struct Event : Resource {
-  Event(DevicePtr owner, uintptr_t stream) : Resource(std::move(owner)) {
-    device->call(&AnygemmBackend::mark, as_stream(stream), &handle_);
+  Event(DevicePtr owner, uintptr_t stream, bool timed) : Resource(std::move(owner)) {
+    device->call(&AnygemmBackend::mark, as_stream(stream), int{timed}, &handle_);
   }
   ~Event() {
     if (handle_) device->dispose(&AnygemmBackend::forget, handle_);
@@ -116,6 +117,12 @@ struct Event : Resource {
     int reached = 1;
     if (handle_ && device->usable()) device->call(&AnygemmBackend::poll, handle_, int{block}, &reached);
     return reached;
+  }
+  double seconds_since(const Event& start) const {
+    double seconds;
+    poll(true);
+    device->call(&AnygemmBackend::elapsed, start.handle_, handle_, &seconds);
+    return seconds;
   }
 
  private:

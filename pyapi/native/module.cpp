@@ -82,6 +82,7 @@ void bind_arrays(py::module_& module) {
 void bind_devices(py::module_& module) {
   py::class_<Device, DevicePtr>(module, "Device")
       .def(py::init<const std::string&, uintptr_t>())
+      .def_property_readonly("has_clock", &Device::has_clock)
       .def("require_usable", &Device::require_usable)
       .def(
           "copy",
@@ -104,7 +105,8 @@ void bind_devices(py::module_& module) {
       }))
       .def_readonly("address", &Buffer::address);
   py::class_<Event>(module, "Event")
-      .def(py::init<DevicePtr, uintptr_t>())
+      .def(py::init<DevicePtr, uintptr_t, bool>(), "device"_a, "stream"_a, "timed"_a = false)
+      .def("seconds_since", &Event::seconds_since, Unlocked())
       .def("poll", &Event::poll, Unlocked());
 
   py::class_<Slot>(module, "Slot").def(py::init<size_t, int, int64_t, uint16_t, std::string>());

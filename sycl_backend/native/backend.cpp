@@ -113,7 +113,7 @@ void copy(void* device, void* stream, uint64_t to, uint64_t from, size_t size) {
       .wait_and_throw();
 }
 
-void mark(void* device, void* stream, void** event) {
+void mark(void* device, void* stream, int, void** event) {
   *event = new sycl::event(queue_of(device, stream).ext_oneapi_submit_barrier());
 }
 
@@ -152,7 +152,8 @@ const AnygemmBackend* anygemm_backend() {
                                     Entry<anygemm::wait>::call,
                                     Entry<mark>::call,
                                     Entry<poll>::call,
-                                    forget};
+                                    forget,
+                                    nullptr};
   return &table;
 }
 

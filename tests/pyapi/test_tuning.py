@@ -39,11 +39,11 @@ def test_the_winner_is_kept_and_used_by_later_calls(device, monkeypatch, tuning_
     tuning_file.write_text(json.dumps(FORMAT_1))
     seen = []
 
-    def second_is_fastest(program, *_):
+    def second_is_fastest(self, program, calls):
         seen.extend([] if program in seen else [program])
         return 1e-3 if seen.index(program) == 1 else 2e-3
 
-    monkeypatch.setattr(tuning, "_seconds", second_is_fastest)
+    monkeypatch.setattr(tuning.Stopwatch, "seconds", second_is_fastest)
     plan = ag.plan(ag.gemm, ONES, ONES, device=device)
     runner_up = ag.CollectiveBuilder(device.target).candidates(plan.problem)[1].config
     assert plan.tune(2) == runner_up
