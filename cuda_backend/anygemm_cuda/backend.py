@@ -29,7 +29,7 @@ class CudaBackend(Backend):
         if supported < needed:
             raise BackendError(
                 f"the NVIDIA driver supports CUDA {supported}, but NVRTC is version {needed}; install driver 580 or "
-                "later, or in place of the cuda extra, run `pip install 'cuda-bindings[nvrtc]==12.*'`"
+                f"later, or {driver.INSTALL_12}"
             )
         if not (targets := driver.find_targets()):
             raise BackendError("the NVIDIA driver sees no GPU; check nvidia-smi and CUDA_VISIBLE_DEVICES")

@@ -10,6 +10,7 @@ from anygemm_builder.target import Target
 from .targets import cuda_target
 
 INSTALL = 'install anygemm with its cuda extra: pip install ".[cuda]"'
+INSTALL_12 = "in place of the cuda extra, run `pip install 'cuda-bindings==12.*' nvidia-cuda-nvrtc-cu12`"
 
 
 def bindings(module: str) -> Any:

@@ -7,7 +7,7 @@ from typing import Any
 from anygemm_builder.emitter import include_directory
 from anygemm_builder.errors import BackendError
 
-from .driver import INSTALL, bindings, checked
+from .driver import INSTALL, INSTALL_12, bindings, checked
 
 
 @dataclass(frozen=True)
@@ -35,10 +35,7 @@ def options(capability: int) -> tuple[str, ...]:
     release = version()
     supported = checked(bindings("nvrtc").nvrtcGetSupportedArchs())
     if capability < min(supported):
-        raise BackendError(
-            f"NVRTC {release[0]} cannot compile for sm{capability}; "
-            "in place of the cuda extra, run `pip install 'cuda-bindings[nvrtc]==12.*'`"
-        )
+        raise BackendError(f"NVRTC {release[0]} cannot compile for sm{capability}; {INSTALL_12}")
     if capability in supported:
         architecture = f"sm_{capability}{'a' if capability == 90 else ''}"  # wgmma exists only in sm_90a
     else:

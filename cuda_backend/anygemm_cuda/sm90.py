@@ -157,18 +157,23 @@ class Sm90(TensorCoreMainloop):
         if not cuts and request.block:  # which no usual tile is made of, so try it as a tile of its own
             slab = 128 // self.stage_type(problem, problem.a).size
             yield from self.configs(problem, target, request.completed(tile=(*request.block, slab)))
-        # A cut that is refused is kept only if it is all there is, for the reason.
-        valid = [each for each in cuts if not self._fits_target(cast(Choice, each), problem, target)] or cuts
+        for cut in cuts if request.tile else self._most_promising(cuts, problem, target):
+            (rows, cols, _), shared = cast(Choice, cut).tile, cut.loaders == (TMA, TMA)
+            clusters = [(1, 1)] + [(2, 1)] * (shared and problem.m > rows) + [(1, 2)] * (shared and problem.n > cols)
+            yield from (cut.completed(cluster=cluster) for cluster in options(request.cluster, clusters))
+
+    def _most_promising(self, cuts: list[Config], problem: Problem, target: Target) -> list[Config]:
         operands = self._operands(problem)
 
         def estimate(cut: Config) -> float:
             second_pass = pass_seconds(0, target) * target.clock_hz if cut.split_k != 1 else 0
             return self._cycles(cast(Choice, cut), problem, target, operands) + second_pass
 
-        for cut in valid if request.tile else heapq.nsmallest(_CUTS_KEPT, valid, estimate):
-            (rows, cols, _), shared = cast(Choice, cut).tile, cut.loaders == (TMA, TMA)
-            clusters = [(1, 1)] + [(2, 1)] * (shared and problem.m > rows) + [(1, 2)] * (shared and problem.n > cols)
-            yield from (cut.completed(cluster=cluster) for cluster in options(request.cluster, clusters))
+        # A cut that is refused is kept only if it is all there is, for the reason.
+        valid = [
+            each for each in cuts if each.store in _SINKS and not self._fits_target(cast(Choice, each), problem, target)
+        ]
+        return heapq.nsmallest(_CUTS_KEPT, valid, estimate) or cuts[:_CUTS_KEPT]
 
     def _cuts(self, problem: Problem, target: Target, request: Config) -> Iterator[Config]:
         """Each tile, split and schedule."""

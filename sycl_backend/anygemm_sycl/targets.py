@@ -1,5 +1,6 @@
 """Targets for SYCL devices, present or named."""
 
+import os
 from pathlib import Path
 from typing import Any
 
@@ -34,6 +35,12 @@ def _second_level_cache() -> int:
         return 512 * 1024
 
 
+def _threads(device: Any) -> int:
+    """The runtime obeys the variable, but still reports every core."""
+    cores, limit = int(device.max_compute_units), os.environ.get("DPCPP_CPU_NUM_CUS", "")
+    return min(cores, int(limit) or cores) if limit.isdecimal() else cores
+
+
 def target_of(device: Any) -> Target:
     limits = {
         "max_work_items": device.max_work_group_size,
@@ -44,7 +51,7 @@ def target_of(device: Any) -> Target:
     name = device.name.strip()
     if device.is_cpu:
         vector_bytes = min(64, max(16, 4 * device.native_vector_width_float))
-        return _cpu(name, device.max_compute_units, vector_bytes, _second_level_cache(), **limits)
+        return _cpu(name, _threads(device), vector_bytes, _second_level_cache(), **limits)
     # A GPU reports its vector engines; about eight of them share a work-group's memory.
     units = max(1, device.max_compute_units // 8)
     return Target(name, backend="sycl", compute_units=units, cache_bytes=max(1, device.global_mem_cache_size), **limits)

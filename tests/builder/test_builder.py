@@ -1,5 +1,6 @@
 import json
 import pickle
+import random
 import struct
 
 import numpy as np
@@ -134,3 +135,28 @@ def test_reciprocals_divide_exactly():
         _, multiplier, shift = struct.unpack("=QII", tiling._divisor(value))
         numerators = [n for n in (0, value - 1, value, 2**31 - 1, (2**31 - 1) // value * value - 1) if 0 <= n < 2**31]
         assert [n * multiplier >> shift for n in numerators] == [n // value for n in numerators]
+
+
+@pytest.mark.parametrize("target", ["avx2", "sm90"])
+def test_any_config_is_either_completed_or_refused(target):
+    generator, sides, outcomes = random.Random(0), [1, 2, 4, 8, 16, 24, 48, 64, 128, 192, 256, 1000], set()
+    for _ in range(150):
+        fields = {
+            "mainloop": "universal" if target == "avx2" else generator.choice(["universal", "sm80", "sm90"]),
+            "tile": generator.choices(sides, k=3),
+            "block": generator.choices(sides, k=2),
+            "stages": generator.choice([1, 2, 3, 100]),
+            "split_k": generator.choice([2, 1000]),
+            "cluster": generator.choices([1, 2, 200], k=2),
+            "schedule": generator.choice(["tiled", "pingpong", "other"]),
+            "loaders": generator.choices(["pack", "in_place", "tma", "cp_async", "registers", "other"], k=2),
+            "store": generator.choice(["tma", "staged", "other"]),
+        }
+        config = ag.Config(**{name: value for name, value in fields.items() if generator.random() < 0.3})
+        try:
+            outcomes.add(
+                config.given().items() <= planned(target, (130, 72), (72, 264), config=config).config.given().items()
+            )
+        except ag.ConfigError:
+            outcomes.add("refused")
+    assert outcomes == {True, "refused"}
