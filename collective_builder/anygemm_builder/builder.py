@@ -10,12 +10,13 @@ from .config import Config
 from .errors import ArgumentTypeError, ConfigError
 from .lowering import Schedule, lower, partial_products, repacked
 from .mainloop import Choice, Mainloop, Refusal, options
-from .passes import Workspace, pass_seconds
+from .passes import pass_seconds
 from .problem import Problem
 from .target import Target
 from .tiling import slice_count
 from .universal_cpu import UniversalCpu
 from .universal_gpu import UniversalGpu
+from .workspace import Workspace
 
 PORTABLE: tuple[Mainloop, ...] = (UniversalCpu(), UniversalGpu())
 """The two shapes of the `universal` mainloop, which need nothing of a back end but its platform header."""
@@ -40,7 +41,7 @@ class CollectiveBuilder:
 
     def candidates(self, problem: Problem, config: Config | None = None) -> list[Candidate]:
         """Every completion of `config`: the best first, and those that refused last."""
-        request = config or Config()
+        request = problem.constrain(config or Config(), self.target)
         if problem.needs_f64 and not self.target.f64:
             raise ArgumentTypeError(f"{self.target.name} has no f64 (double precision); convert the arrays to float32")
         named = [each for each in self.mainloops if request.mainloop in (None, each.name)]
@@ -51,7 +52,7 @@ class CollectiveBuilder:
         if not able:
             atoms = ", ".join(repr(atom) for each in named for atom in each.atoms)
             raise ConfigError(
-                f"there is no atom {request.atom!r} for {request} on {self.target.name}; there are {atoms}"
+                f"there is no atom {request.atom!r} for {config} on {self.target.name}; there are {atoms}"
             )
         found = [
             candidate for mainloop in able for candidate in self._completions(mainloop, _non_empty(problem), request)
@@ -101,13 +102,11 @@ class _Arrangement:
     def __init__(self, mainloop: Mainloop, problem: Problem, repack: tuple[bool, bool], target: Target) -> None:
         self.mainloop, self.target = mainloop, target
         workspace = Workspace()
-        self.problem = repacked(problem, mainloop, repack, workspace)
+        self.problem, copies = repacked(problem, mainloop, repack, workspace)
         self.repack_bytes = workspace.size
-        pairs = zip(repack, (problem.a, problem.b), (self.problem.a, self.problem.b), strict=True)
         self.repack_seconds = sum(
-            pass_seconds(source.footprint(problem.batch) + copy.footprint(problem.batch), target)
-            for wanted, source, copy in pairs
-            if wanted
+            pass_seconds(each.source.footprint(each.batch) + each.destination.footprint(each.batch), target)
+            for each in copies
         )
         workspace = Workspace()
         self.partial = partial_products(self.problem, 1, workspace)

@@ -11,7 +11,7 @@ FORMAT = 1
 """The version of `Config.to_json`."""
 
 _LENGTHS = {"tile": 3, "block": 2, "cluster": 2, "loaders": 2, "repack": 2}
-_NAMES = ("mainloop", "atom", "loaders", "schedule", "store")
+_NAMES = ("mainloop", "atom", "loaders", "schedule", "store", "accumulation")
 _FLAGS = ("repack", "swap")
 
 
@@ -39,13 +39,17 @@ class Config:
     schedule: str | None = None
     """"tiled", or in `sm90` "cooperative" or "pingpong"."""
     loaders: tuple[str, str] | None = None
-    """"pack" or "in_place" on a CPU; "registers", "cp_async" or "tma" on a GPU."""
+    """"pack" or "in_place" on a CPU; "registers", "realign", "cp_async" or "tma" on a GPU."""
     store: str | None = None
     """"direct", or in `sm90` "staged" or "tma"."""
     repack: tuple[bool, bool] | None = None
     """Whether an operand is first copied to an aligned layout."""
     swap: bool | None = None
     """Whether the transposed product is computed, as B.T @ A.T."""
+    producers: int | None = None
+    """In `sm90` only: how many warp groups load. Two take slabs in turn."""
+    accumulation: str | None = None
+    """With `accumulate=True` only: "atomic", or "ordered" through a workspace and a second pass."""
 
     def __post_init__(self) -> None:
         for name, value in vars(self).items():
@@ -57,6 +61,14 @@ class Config:
         config = object.__new__(Config)
         vars(config).update(vars(self), **choices)
         return config
+
+    def fixed(self, where: str, **values: Any) -> "Config":
+        """A copy with these fields set, unless they were asked to be something else."""
+        for name, value in values.items():
+            if (asked := getattr(self, name)) not in (None, value):
+                rule = "has no meaning" if value is None else f"can only be {value!r}"
+                raise ConfigError(f"the config has {name}={asked!r}, but {where} {name} {rule}; leave it out")
+        return self.completed(**values)
 
     def given(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if value is not None}

@@ -1,5 +1,6 @@
 """Writes the few lines of C++ that instantiate the headers' templates for one launch."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from importlib.resources import files
@@ -7,8 +8,9 @@ from pathlib import Path
 
 from .dtypes import DType
 from .epilogue_source import epilogue_source
-from .params import Field, Params, Slot, scalar_field, tensor_field
+from .params import Field, Params, Slot
 from .problem import Problem, Scalar
+from .tensors import Matrix
 from .tiling import MAX_GROUPS, Tiling
 
 
@@ -34,6 +36,8 @@ class KernelParts:
     sink: str = "Store<Params, Epilogue>"
     run: int = 1
     """The most adjacent columns of a span that one aligned access should move."""
+    store_run: int = 0
+    """The same for the first output, if the sink regroups it."""
     simd: bool = False
     max_groups: int = MAX_GROUPS
     definitions: str = ""
@@ -58,14 +62,15 @@ def _member(name: str, value: int | DType) -> str:
 
 
 def emit(purpose: str, problem: Problem, parts: KernelParts) -> Launch:
-    def run_of(dtype: DType) -> int:
-        return max(1, min(parts.run, 16 // dtype.size))
+    def tensor(name: str, matrix: Matrix) -> Field:
+        run = parts.store_run if parts.store_run and name == "out0" else parts.run
+        return matrix.field(name, max(1, min(run, 16 // matrix.dtype.size)))
 
     inputs = [
-        scalar_field(f"in{i}", each) if isinstance(each, Scalar) else tensor_field(f"in{i}", each, run_of(each.dtype))
+        each.field(f"in{i}") if isinstance(each, Scalar) else tensor(f"in{i}", each)
         for i, each in enumerate(problem.inputs)
     ]
-    outputs = [tensor_field(f"out{i}", each, run_of(each.dtype)) for i, each in enumerate(problem.outputs)]
+    outputs = [tensor(f"out{i}", each) for i, each in enumerate(problem.outputs)]
     params = Params([parts.tiling.field(), *parts.fields, *inputs, *outputs])
     constants = {
         **parts.constants,
@@ -74,19 +79,26 @@ def emit(purpose: str, problem: Problem, parts: KernelParts) -> Launch:
         "kSharedBytes": parts.shared_bytes,
     }
     constants.setdefault("kGroupsPerUnit", 1)
+    switches = {
+        "AG_SIMD": parts.simd,
+        "AG_SHARES_MEMORY": parts.shared_bytes > 0,
+        "AG_ATOMICS": any(each.atomic for each in problem.outputs),
+    }
     sections = [
-        f"#define AG_SIMD {int(parts.simd)}\n#define AG_SHARES_MEMORY {int(parts.shared_bytes > 0)}",
-        "\n".join(f"#include <anygemm/{header}>" for header in (*parts.headers, "math.hpp", "entry.hpp")),
+        "\n".join(f"#define {name} {int(value)}" for name, value in switches.items()),
+        "\n".join(
+            f"#include <anygemm/{header}>" for header in (*parts.headers, *problem.headers, "math.hpp", "entry.hpp")
+        ),
         "using namespace anygemm;",
         "\n".join(["struct Config {", *(_member(name, value) for name, value in constants.items()), "};"]),
         params.declaration(),
         epilogue_source(problem.epilogue, problem.inputs),
         parts.definitions,
         f"using Mainloop = {parts.mainloop};\n"
-        f"using Kernel = GemmKernel<Config, TiledScheduler<Config>, Mainloop, {parts.sink}>;",
+        f"using Kernel = GemmKernel<Config, {parts.tiling.scheduler}<Config>, Mainloop, {parts.sink}>;",
         "AG_ENTRY_POINT(Kernel, Params, Config)\n",
     ]
-    cluster = parts.tiling.cluster[0] * parts.tiling.cluster[1]
+    cluster = math.prod(parts.tiling.cut.cluster)
     groups = min(parts.tiling.tiles, parts.max_groups // cluster * cluster)
     source = "\n\n".join(filter(None, sections))
     return Launch(purpose, source, groups, parts.items, cluster, parts.shared_bytes, params.data, params.slots)

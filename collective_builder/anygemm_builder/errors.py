@@ -13,6 +13,10 @@ class ArgumentError(Error, ValueError):
     """A value that an argument cannot take."""
 
 
+class OutOfRangeError(Error, IndexError):
+    """An index or an offset that points outside its array."""
+
+
 class ArgumentTypeError(Error, TypeError):
     """An unsupported element type, or an object of the wrong kind."""
 

@@ -1,23 +1,41 @@
 """Builds the typed graph of `epilogue(alpha * acc + beta * c + bias)`, and settles the result's types."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from .dtypes import BOOL, I16, I64, MASK, U16, U64, DType, product_type, widened
-from .errors import EpilogueError
+from .errors import ArgumentTypeError, EpilogueError, OutOfMemoryError, ShapeError
 from .graph import Graph, GraphBuilder
 from .problem import Scalar
-from .tensors import ArrayArgument, ScalarArgument
+from .shapes import Shape
+from .tensors import ArrayArgument, ScalarArgument, TensorSpec
 from .tracing import IDENTITY, Trace, constant_value
 
 Input = ArrayArgument | ScalarArgument
+Out = ArrayArgument | int
+"""An output that is yet to be allocated is given by its position."""
+
+
+def out_name(index: int, count: int) -> str:
+    return f"out[{index}]" if count > 1 else "out"
+
+
+def check_outputs(outs: Sequence[Out], shape: Shape) -> None:
+    if math.prod(shape) >= 2**60:
+        raise OutOfMemoryError(f"the result, of shape {shape}, is larger than any memory; compute it in blocks")
+    for index, out in enumerate(outs):
+        if isinstance(out, ArrayArgument) and out.spec.shape != shape:
+            raise ShapeError(
+                f"{out_name(index, len(outs))} has shape {out.spec.shape}, but the result has shape {shape}"
+            )
 
 
 @dataclass(frozen=True)
 class Fusion:
     """All that a call asks to have done to the product."""
 
-    alpha: ScalarArgument
+    alpha: ScalarArgument | None = None
     beta: ScalarArgument | None = None
     """None if it is zero, so that `c` is not read."""
     c: Input | None = None
@@ -30,6 +48,27 @@ class Fusion:
         named = {"c": self.c, "bias": self.bias} | {f"epilogue input {k!r}": v for k, v in self.inputs.items()}
         return {name: each for name, each in named.items() if isinstance(each, ArrayArgument)}
 
+    def settled(self, outs: Sequence[Out], shape: object) -> "Fusion":
+        """With the types of the outputs that are given, once it is checked that every input counts."""
+        used = {step.detail for step in self.trace.steps if step.op == "input"}
+        for position, (name, given) in enumerate(self.inputs.items()):
+            if position not in used:
+                own = given.spec.shape if isinstance(given, ArrayArgument) else ()
+                raise EpilogueError(
+                    f"epilogue input {name!r} of shape {own} has no effect on the result of shape {shape}; "
+                    "use it in the function, or leave it out"
+                )
+        out_dtypes = list(self.out_dtypes)
+        for index, out in enumerate(outs):
+            if isinstance(out, ArrayArgument):
+                if out_dtypes[index] not in (None, out.spec.dtype):
+                    raise ArgumentTypeError(
+                        f"{out_name(index, len(outs))} is {out.spec.dtype}, but out_dtype is {out_dtypes[index]}; "
+                        "give only one"
+                    )
+                out_dtypes[index] = out.spec.dtype
+        return replace(self, out_dtypes=out_dtypes)
+
 
 @dataclass(frozen=True)
 class Fused:
@@ -37,6 +76,12 @@ class Fused:
     graph: Graph
     inputs: tuple[ArrayArgument | Scalar, ...]
     out_dtypes: tuple[DType, ...]
+
+    def results(self, outs: Sequence[Out], shape: Shape) -> list[ArrayArgument]:
+        return [
+            out if isinstance(out, ArrayArgument) else ArrayArgument(out, TensorSpec(shape, dtype))
+            for out, dtype in zip(outs, self.out_dtypes, strict=True)
+        ]
 
 
 AxisIndex = Callable[[GraphBuilder, int], int]
@@ -106,7 +151,7 @@ class _Assembly:
         # Nothing that ends up as a float may wrap on the way.
         if fusion.trace == IDENTITY and fusion.out_dtypes[0] and fusion.out_dtypes[0].is_inexact:
             total = graph.convert(total, graph.common_type([graph.to_register(total), graph.constant(0.0)]))
-        total = self._scaled(fusion.alpha, total)
+        total = self._scaled(fusion.alpha, total) if fusion.alpha else graph.to_register(total)
         if fusion.c and fusion.beta:
             c = graph.to_register(self._input(fusion.c))
             total = graph.apply("add", total, self._scaled(fusion.beta, graph.alike(total, c, wrap=True)[1]))
@@ -155,14 +200,3 @@ class _Assembly:
             )
             return BOOL if logical and self.fusion.trace == IDENTITY else dtype
         return self.product
-
-
-def check_inputs_are_used(fusion: Fusion, shape: tuple[int, ...]) -> None:
-    used = {step.detail for step in fusion.trace.steps if step.op == "input"}
-    for position, (name, given) in enumerate(fusion.inputs.items()):
-        if position not in used:
-            own = given.spec.shape if isinstance(given, ArrayArgument) else ()
-            raise EpilogueError(
-                f"epilogue input {name!r} of shape {own} has no effect on the result of shape {shape}; "
-                "use it in the function, or leave it out"
-            )

@@ -24,10 +24,10 @@ class Graph:
     outputs: tuple[int, ...]
 
     @staticmethod
-    def converting(source: DType, destination: DType) -> "Graph":
-        if source is destination:
-            return Graph((Node("acc", source),), (0,))
-        return Graph((Node("acc", source), Node("convert", destination, (0,))), (1,))
+    def converting(source: DType, *destinations: DType) -> "Graph":
+        types = list(dict.fromkeys((source, *destinations)))
+        nodes = (Node("acc", source), *(Node("convert", dtype, (0,)) for dtype in types[1:]))
+        return Graph(nodes, tuple(map(types.index, destinations)))
 
     def uses(self, *ops: str) -> bool:
         return any(node.op in ops for node in self.nodes)

@@ -1,17 +1,19 @@
 """From a problem and a config to the list of launches that computes it."""
 
 from dataclasses import dataclass, replace
+from functools import singledispatch
 
 from .dtypes import U8
 from .emitter import Launch, emit
 from .graph import Graph
 from .mainloop import Choice, Mainloop
-from .params import ceil_div
-from .passes import Workspace, copy_pass, sum_pass
-from .problem import Problem
+from .params import ceil_div, round_up
+from .passes import copy_pass, sum_pass
+from .problem import Copy, Problem
 from .target import Target
 from .tensors import WORKSPACE, Matrix
 from .tiling import slice_count
+from .workspace import Workspace
 
 
 @dataclass(frozen=True)
@@ -22,17 +24,52 @@ class Schedule:
     workspace_bytes: int = 0
     main: int = 0
     """Which launch multiplies."""
+    tables: bytes = b""
+    """Constant data that the launches read from device memory."""
 
 
-def repacked(problem: Problem, mainloop: Mainloop, repack: tuple[bool, bool], workspace: Workspace) -> Problem:
-    def copy_of(operand: Matrix) -> Matrix:
-        dtype, along_k = mainloop.preferred_layout(problem, operand)
-        return workspace.matrix(operand, dtype, problem.batch, along_k)
+class Lowering:
+    """A schedule in the making."""
 
-    if not any(repack):
+    def __init__(self, mainloop: Mainloop, config: Choice, target: Target) -> None:
+        self.mainloop, self.config, self.target = mainloop, config, target
+        self.workspace = Workspace()
+        self.launches: list[Launch] = []
+        self._main = 0
+        self._tables = bytearray()
+
+    def table(self, contents: bytes) -> int:
+        """Where the contents will be among the tables."""
+        offset = len(self._tables)
+        self._tables += contents.ljust(round_up(len(contents), 16), b"\0")
+        return offset
+
+    def copy(self, copy: Copy) -> None:
+        if copy.source.rows and copy.source.cols:
+            self.launches.append(copy_pass(copy, self.target))
+
+    def repack(self, problem: Problem) -> Problem:
+        problem, copies = repacked(problem, self.mainloop, self.config.repack, self.workspace)
+        for copy in copies:
+            self.copy(copy)
         return problem
-    return replace(
-        problem, a=copy_of(problem.a) if repack[0] else problem.a, b=copy_of(problem.b) if repack[1] else problem.b
+
+    def multiply(self, problem: Problem) -> None:
+        self._main = len(self.launches)
+        self.launches.append(emit("multiply", problem, self.mainloop.parts(self.config, problem, self.target)))
+
+    def schedule(self) -> Schedule:
+        return Schedule(tuple(self.launches), self.workspace.size, self._main, bytes(self._tables))
+
+
+def repacked(
+    problem: Problem, mainloop: Mainloop, repack: tuple[bool, bool], workspace: Workspace
+) -> tuple[Problem, list[Copy]]:
+    if not any(repack):
+        return problem, []
+    pairs = zip(repack, (problem.a, problem.b), strict=True)
+    return problem.repacked(
+        [mainloop.preferred_layout(problem, x) if wanted else None for wanted, x in pairs], workspace
     )
 
 
@@ -44,37 +81,35 @@ def partial_products(problem: Problem, slices: int, workspace: Workspace) -> Pro
 
 
 def lower(problem: Problem, mainloop: Mainloop, config: Choice, target: Target) -> Schedule:
-    if 0 in (problem.m, problem.n, problem.count):
-        return Schedule(())
-    if config.swap:
-        problem = problem.transposed()
-    workspace = Workspace()
-    before: list[Launch] = []
-    after: list[Launch] = []
+    lowering = Lowering(mainloop, config, target)
+    if not problem.empty:
+        add_launches(problem.transposed() if config.swap else problem, lowering)
+    return lowering.schedule()
 
+
+@singledispatch
+def add_launches(problem: Problem, lowering: Lowering) -> None:
+    """An operation that needs other passes than these registers its own version."""
+    config, workspace, outputs = lowering.config, lowering.workspace, problem.outputs
     if problem.aliased:
-        temporaries = tuple(workspace.matrix(out, out.dtype, problem.batch, out.row_major) for out in problem.outputs)
-        for temporary, out in zip(temporaries, problem.outputs, strict=True):
-            after.append(copy_pass("copy to an output that overlaps an input", temporary, out, problem.batch, target))
-        problem = replace(problem, outputs=temporaries)
+        problem = replace(
+            problem, outputs=tuple(workspace.matrix(x, x.dtype, problem.batch, x.row_major) for x in outputs)
+        )
 
     if problem.k == 0:
         unread = Workspace().matrix(problem.outputs[0], problem.accumulator, problem.batch, True)
-        return Schedule((sum_pass("epilogue of an empty sum", problem, unread, 0, target), *after), workspace.size)
+        lowering.launches.append(sum_pass("epilogue of an empty sum", problem, unread, 0, lowering.target))
+    else:
+        main = lowering.repack(problem)
+        slices = slice_count(main.k, config.tile[2], config.split_k)
+        main = partial_products(main, slices, workspace) if slices > 1 else main
+        lowering.multiply(main)
+        if slices > 1:
+            purpose = f"add {slices} slices of K, then the epilogue"
+            lowering.launches.append(sum_pass(purpose, problem, main.outputs[0], slices, lowering.target))
 
-    main = repacked(problem, mainloop, config.repack, workspace)
-    for name, wanted, source, copy in zip("AB", config.repack, (problem.a, problem.b), (main.a, main.b), strict=True):
-        if wanted:
-            before.append(copy_pass(f"repack {name}", source, copy, problem.batch, target))
-
-    if (slices := slice_count(problem.k, config.tile[2], config.split_k)) > 1:
-        main = partial_products(main, slices, workspace)
-        after.insert(
-            0, sum_pass(f"add {slices} slices of K, then the epilogue", problem, main.outputs[0], slices, target)
-        )
-
-    multiply = emit("multiply", main, mainloop.parts(config, main, target))
-    return Schedule((*before, multiply, *after), workspace.size, len(before))
+    for temporary, out in zip(problem.outputs, outputs, strict=True) if problem.aliased else ():
+        lowering.copy(Copy("copy to an output that overlaps an input", temporary, out, problem.batch))
 
 
 def cache_flush(target: Target) -> Schedule:
@@ -82,4 +117,4 @@ def cache_flush(target: Target) -> Schedule:
     workspace, line = Workspace(), 4096
     shape = Matrix(WORKSPACE, U8, ceil_div(2 * target.cache_bytes, line), line, line, 1, (0,))
     source, destination = (workspace.matrix(shape, U8, (1,), row_major=True) for _ in range(2))
-    return Schedule((copy_pass("flush the cache", source, destination, (1,), target),), workspace.size)
+    return Schedule((copy_pass(Copy("flush the cache", source, destination, (1,)), target),), workspace.size)

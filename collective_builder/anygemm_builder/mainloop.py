@@ -9,10 +9,10 @@ from .config import Config
 from .dtypes import DType
 from .emitter import KernelParts
 from .params import ceil_div
-from .problem import Problem
+from .problem import Layout, Problem
 from .target import Target
 from .tensors import Matrix
-from .tiling import Tiling, slice_count
+from .tiling import MAX_GROUPS, Cut, Tiling, slice_count
 
 T = TypeVar("T")
 
@@ -35,6 +35,8 @@ class Choice(Protocol):
     store: str
     repack: tuple[bool, bool]
     swap: bool
+    producers: int
+    accumulation: str | None
 
 
 @dataclass(frozen=True)
@@ -61,8 +63,8 @@ class Mainloop(ABC):
         """The values of `Config.swap` worth trying. Kernels write along rows, so by default `out` decides."""
         return [not problem.outputs[0].row_major]
 
-    def preferred_layout(self, problem: Problem, operand: Matrix) -> tuple[DType, bool]:
-        """What a repack turns an operand into: its type, and whether its lines run along K."""
+    def preferred_layout(self, problem: Problem, operand: Matrix) -> Layout:
+        """What a repack turns an operand into."""
         return operand.dtype, operand.row_major
 
     def gains_from_repack(self, problem: Problem, operand: Matrix) -> bool:
@@ -100,7 +102,12 @@ def overlapped(first: float, second: float) -> float:
 
 
 def tiling_of(config: Choice, problem: Problem, band: int = 1) -> Tiling:
-    return Tiling((problem.m, problem.n, problem.k), problem.batch, config.tile, config.split_k, config.cluster, band)
+    return problem.tiling(Cut(config.tile, config.split_k, config.cluster, band))
+
+
+def most_groups(tiling: Tiling, resident: int) -> int:
+    """For a mainloop that would sooner leave the sharing out of tiles to the device."""
+    return resident if tiling.persistent else MAX_GROUPS
 
 
 def tile_constants(config: Choice, problem: Problem) -> dict[str, int | DType]:
@@ -120,6 +127,8 @@ def one_of(field: str, *allowed: object) -> Rule:
         value = getattr(config, field)
         if all(each in allowed for each in (value if field == "loaders" else [value])):
             return None
+        if allowed == (None,):
+            return Refusal(f"it has no {field}")
         return Refusal(f"{field} is {value!r}, but can only be {' or '.join(map(repr, allowed))}")
 
     return rule

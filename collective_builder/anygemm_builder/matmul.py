@@ -3,24 +3,15 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from itertools import zip_longest
 
 from .dtypes import I64
-from .errors import ArgumentTypeError, OutOfMemoryError, ShapeError
+from .errors import ShapeError
 from .evaluation import checked_axis
-from .fusion import Fusion, check_inputs_are_used, fuse
+from .fusion import Fusion, Out, check_outputs, fuse
 from .graph import GraphBuilder
 from .problem import Problem
+from .shapes import Shape, broadcast, check_broadcasts
 from .tensors import ArrayArgument, Matrix, TensorSpec
-
-Shape = tuple[int, ...]
-
-
-def _broadcast(first: Shape, second: Shape) -> Shape | None:
-    pairs = list(zip_longest(reversed(first), reversed(second), fillvalue=1))
-    if any(x != y and 1 not in (x, y) for x, y in pairs):
-        return None
-    return tuple(y if x == 1 else x for x, y in reversed(pairs))
 
 
 @dataclass(frozen=True)
@@ -46,7 +37,7 @@ class Product:
         if k != b_k:
             hint = "did you mean to transpose b?" if n == k and len(b) > 1 else "(M, K) @ (K, N) gives (M, N)"
             raise ShapeError(f"a has shape {a}, so K is {k}, but b has shape {b}, so K is {b_k}; {hint}")
-        batch = _broadcast(a[:-2], b[:-2])
+        batch = broadcast(a[:-2], b[:-2])
         if batch is None:
             raise ShapeError(
                 f"a has shape {a} and b has shape {b}, whose batch axes {a[:-2]} and {b[:-2]} do not broadcast; "
@@ -66,7 +57,7 @@ class Product:
         return graph.apply("remainder", inner, graph.constant(self.batch[axis]))
 
     def operand(self, array: ArrayArgument, rows: int, k_is_last: bool) -> Matrix:
-        *batch, first, last = _strides(array, len(self.batch) + 2)
+        *batch, first, last = array.strides(len(self.batch) + 2)
         along_rows, along_k = (first, last) if k_is_last or len(array.spec.shape) == 1 else (last, first)
         return Matrix(
             array.position, array.spec.dtype, rows, self.k, along_rows, along_k, tuple(batch), array.alignment
@@ -74,56 +65,28 @@ class Product:
 
     def elementwise(self, array: ArrayArgument) -> Matrix:
         """An array that broadcasts against the result."""
-        strides = _strides(array, len(self.shape))
+        strides = array.strides(len(self.shape))
         col = strides.pop() if self.has_cols else 0
         row = strides.pop() if self.has_rows else 0
         return Matrix(array.position, array.spec.dtype, self.m, self.n, row, col, tuple(strides), array.alignment)
-
-
-def _strides(array: ArrayArgument, rank: int) -> list[int]:
-    spec = array.spec
-    return [0] * (rank - len(spec.shape)) + [stride // spec.dtype.size for stride in spec.byte_strides]
 
 
 def gemm_problem(
     a: ArrayArgument,
     b: ArrayArgument,
     fusion: Fusion,
-    outs: Sequence[ArrayArgument | int],
+    outs: Sequence[Out],
     precision: str = "ieee",
     aliased: bool = False,
 ) -> tuple[Problem, tuple[TensorSpec, ...]]:
-    """The problem, and its results' layouts. An output that is yet to be allocated is given by its position."""
+    """The problem, and its results' layouts."""
     product = Product.of(a.spec.shape, b.spec.shape)
     shape = product.shape
-    if math.prod(shape) >= 2**60:
-        raise OutOfMemoryError(f"the result, of shape {shape}, is larger than any memory; compute it in blocks")
     for name, array in fusion.named_arrays().items():
-        if _broadcast(array.spec.shape, shape) != shape:
-            per_row = array.spec.shape == shape[-2:-1]
-            hint = "for one value a row, pass it as x[:, None]" if per_row else "axes are matched from the right"
-            raise ShapeError(
-                f"{name} has shape {array.spec.shape}, which does not broadcast to the result's {shape}; {hint}"
-            )
-    check_inputs_are_used(fusion, shape)
-
-    out_dtypes = list(fusion.out_dtypes)
-    for index, out in enumerate(outs):
-        if isinstance(out, ArrayArgument):
-            name = f"out[{index}]" if len(outs) > 1 else "out"
-            if out.spec.shape != shape:
-                raise ShapeError(f"{name} has shape {out.spec.shape}, but the result has shape {shape}")
-            if out_dtypes[index] not in (None, out.spec.dtype):
-                raise ArgumentTypeError(
-                    f"{name} is {out.spec.dtype}, but out_dtype is {out_dtypes[index]}; give only one"
-                )
-            out_dtypes[index] = out.spec.dtype
-
-    fused = fuse(a.spec.dtype, b.spec.dtype, product.k, replace(fusion, out_dtypes=out_dtypes), product.axis_index)
-    results = [
-        out if isinstance(out, ArrayArgument) else ArrayArgument(out, TensorSpec(shape, dtype))
-        for out, dtype in zip(outs, fused.out_dtypes, strict=True)
-    ]
+        check_broadcasts(name, array.spec.shape, shape)
+    check_outputs(outs, shape)
+    fused = fuse(a.spec.dtype, b.spec.dtype, product.k, fusion.settled(outs, shape), product.axis_index)
+    results = fused.results(outs, shape)
     problem = Problem(
         a=product.operand(a, product.m, k_is_last=True),
         b=product.operand(b, product.n, k_is_last=False),

@@ -5,8 +5,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from .dtypes import DType
-from .problem import Scalar
-from .tensors import Matrix
 
 
 @dataclass(frozen=True)
@@ -27,8 +25,8 @@ class Field:
     cpp_type: str
     data: bytes
     alignment: int = 8
-    slot: Slot | None = None
-    """It starts at the field's first byte."""
+    slots: tuple[Slot, ...] = ()
+    """Their offsets count from the field's first byte."""
 
 
 def round_up(value: int, multiple: int) -> int:
@@ -43,25 +41,21 @@ def words(*values: int) -> bytes:
     return struct.pack(f"={len(values)}q", *values)
 
 
-def scalar_field(name: str, scalar: Scalar) -> Field:
-    size = scalar.dtype.size
-    return Field(name, scalar.dtype.cpp, bytes(size), size, Slot(scalar.argument, scalar=scalar.dtype))
+def _laid_out(fields: Sequence[Field]) -> tuple[bytes, tuple[Slot, ...]]:
+    data = bytearray()
+    slots: list[Slot] = []
+    for field in fields:
+        slots += (replace(slot, offset=len(data) + slot.offset) for slot in field.slots)
+        data += field.data.ljust(round_up(len(field.data), field.alignment), b"\0")
+    return bytes(data), tuple(slots)
 
 
-def tensor_field(name: str, matrix: Matrix, widest: int) -> Field:
-    """A `Tensor` whose lines are the matrix's rows, accessed `widest` elements at a time if it is aligned for that.
-
-    Alignments in between are not told apart, so that there are fewer kernels to compile.
-    """
-    access = widest if matrix.access >= widest else min(matrix.access, 1)
-    data = words(0, matrix.row_stride, matrix.col_stride, matrix.slice_stride, *matrix.batch_strides)
-    cpp_type = f"Tensor<{matrix.dtype.cpp}, {access}, {len(matrix.batch_strides)}>"
-    return Field(name, cpp_type, data, slot=Slot(matrix.argument, matrix.offset))
-
-
-def operand_field(name: str, matrix: Matrix, along_k: bool, widest: int) -> Field:
-    field = tensor_field(name, matrix.lines(along_k), widest)
-    return replace(field, cpp_type=f"StridedOperand<{field.cpp_type}, {str(along_k).lower()}>")
+def composite(name: str, template: str, members: Sequence[Field], *options: object, tail: bytes = b"") -> Field:
+    """A `template<the members' types, options>` that holds those members in order, and then `tail`."""
+    arguments = [member.cpp_type for member in members]
+    arguments += (str(each).lower() if isinstance(each, bool) else str(each) for each in options)
+    data, slots = _laid_out(members)
+    return Field(name, f"{template}<{', '.join(arguments)}>", data + tail, slots=slots)
 
 
 class Params:
@@ -69,14 +63,8 @@ class Params:
 
     def __init__(self, fields: Sequence[Field]) -> None:
         self.fields = sorted(fields, key=lambda field: -field.alignment)
-        data = bytearray()
-        slots = []
-        for field in self.fields:
-            if field.slot:
-                slots.append(replace(field.slot, offset=len(data)))
-            data += field.data.ljust(round_up(len(field.data), field.alignment), b"\0")
-        self.data = bytes(data.ljust(round_up(len(data), self.fields[0].alignment), b"\0"))
-        self.slots = tuple(slots)
+        data, self.slots = _laid_out(self.fields)
+        self.data = data.ljust(round_up(len(data), self.fields[0].alignment), b"\0")
 
     def declaration(self) -> str:
         members = "".join(f"  {field.cpp_type} {field.name};\n" for field in self.fields)

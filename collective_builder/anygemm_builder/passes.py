@@ -1,39 +1,15 @@
 """Helper passes. Each is the portable map kernel with an epilogue: a copy, a repack, or the sum of a split K."""
 
-import math
 from dataclasses import dataclass, replace
 
-from .dtypes import DType, widened
+from .dtypes import widened
 from .emitter import KernelParts, Launch, emit
 from .graph import Graph
-from .params import Field, ceil_div, round_up, tensor_field, words
-from .problem import Problem
+from .params import Field, ceil_div, round_up, words
+from .problem import Copy, Problem
 from .target import Target
-from .tensors import WORKSPACE, Matrix
-from .tiling import Tiling
-
-
-class Workspace:
-    """Hands out matrices in a call's scratch memory."""
-
-    def __init__(self) -> None:
-        self.size = 0
-
-    def matrix(self, like: Matrix, dtype: DType, batch: tuple[int, ...], row_major: bool, slices: int = 1) -> Matrix:
-        """Room for `like`, with every line aligned to 128 bytes if it is long. Broadcast batch axes stay so."""
-        lines = like.lines(row_major)
-        pitch = round_up(lines.cols, max(16, 128 // dtype.size) if lines.cols > 64 else 16)
-        elements = lines.rows * pitch
-        strides = []
-        for extent, stride in zip(reversed(batch), reversed(like.batch_strides), strict=True):
-            strides.append(elements if stride else 0)
-            elements *= extent if stride else 1
-        result = Matrix(
-            WORKSPACE, dtype, lines.rows, lines.cols, pitch, 1, tuple(reversed(strides)),
-            offset=self.size, slice_stride=elements if slices > 1 else 0,
-        )  # fmt: skip
-        self.size += round_up(elements * slices * dtype.size, 256)
-        return result.lines(row_major)
+from .tensors import Matrix
+from .tiling import Cut, Tiling
 
 
 def pass_seconds(bytes_moved: int, target: Target) -> float:
@@ -41,7 +17,13 @@ def pass_seconds(bytes_moved: int, target: Target) -> float:
     return launch + bytes_moved / (0.85 * target.bandwidth)
 
 
-def copy_pass(purpose: str, source: Matrix, destination: Matrix, batch: tuple[int, ...], target: Target) -> Launch:
+def group_size(wanted: int, target: Target) -> int:
+    """A power of two."""
+    return min(wanted, 1 << target.max_work_items.bit_length() - 1)
+
+
+def copy_pass(copy: Copy, target: Target) -> Launch:
+    purpose, source, destination, batch = copy
     batch = tuple(extent if stride else 1 for extent, stride in zip(batch, destination.batch_strides, strict=True))
     source, destination = (matrix.lines(destination.row_major) for matrix in (source, destination))
     graph = Graph.converting(source.dtype, destination.dtype)
@@ -71,7 +53,7 @@ def _cpu_shape(source: Matrix, target: Target) -> _MapShape:
 
 
 def _gpu_shape(problem: Problem, source: Matrix, sums: bool, target: Target) -> _MapShape:
-    items = min(128 if sums else 256, 2 ** int(math.log2(target.max_work_items)))
+    items = group_size(128 if sums else 256, target)
     run = lanes = max(1, 16 // (source.dtype if sums else problem.outputs[0].dtype).size)
     down = max(1, items // 32) if source.row_major else min(32, items)
     if source.row_major and not sums:
@@ -95,11 +77,11 @@ def _map_pass(purpose: str, problem: Problem, source: Matrix, slices: int | None
             "kSum": sums,
         },
         fields=[
-            tensor_field("source", source, min(access, max(1, 16 // source.dtype.size))),
+            source.field("source", min(access, max(1, 16 // source.dtype.size))),
             Field("source_slices", "i64", words(slices or 0)),
         ],
         mainloop="MapMainloop<Config>",
-        tiling=Tiling((source.rows, source.cols, 1), problem.batch, (*shape.tile, 1)),
+        tiling=Tiling((source.rows, source.cols, 1), problem.batch, Cut((*shape.tile, 1))),
         items=shape.items,
         run=access,
         simd=simd,

@@ -1,12 +1,19 @@
 """What is to be computed, with nothing said about how."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import ClassVar, NamedTuple
 
+from .config import Config
 from .dtypes import DType
 from .graph import Graph
+from .params import Field, Slot, ceil_div
+from .target import Target
 from .tensors import Matrix
+from .tiling import Cut, Tiling
+from .workspace import Workspace
 
 PRECISIONS = ("ieee", "tf32", "tf32x3")
 
@@ -18,10 +25,28 @@ class Scalar:
     argument: int
     dtype: DType
 
+    def field(self, name: str) -> Field:
+        size = self.dtype.size
+        return Field(name, self.dtype.cpp, bytes(size), size, (Slot(self.argument, scalar=self.dtype),))
+
+
+class Copy(NamedTuple):
+    purpose: str
+    source: Matrix
+    destination: Matrix
+    batch: tuple[int, ...]
+
+
+Layout = tuple[DType, bool]
+"""Of a repacked operand: its type, and whether its lines run along K."""
+
 
 @dataclass(frozen=True)
 class Problem:
-    """`outputs = epilogue(a @ b.T, inputs)` for each matrix of a batch. `a` is (m, k) and `b` is (n, k)."""
+    """`outputs = epilogue(a @ b.T, inputs)` for each matrix of a batch. `a` is (m, k) and `b` is (n, k).
+
+    The other operations are subclasses, which bring their own scheduler, operand or sink.
+    """
 
     a: Matrix
     b: Matrix
@@ -33,6 +58,26 @@ class Problem:
     precision: str = "ieee"
     aliased: bool = False
     """Whether writing an output might change an input that has not been read yet."""
+
+    headers: ClassVar[tuple[str, ...]] = ()
+    """What its kernels include beside their mainloop."""
+    ragged: ClassVar[tuple[bool, bool]] = (False, False)
+    """Whether `m`, and whether `n`, is only typical of the products in the batch."""
+
+    @property
+    def kind(self) -> str:
+        """Names the operation in the tuning store, with whatever else than sizes and layouts bears on its speed."""
+        return "gemm"
+
+    @property
+    def empty(self) -> bool:
+        """Whether there is nothing to write."""
+        return 0 in (self.m, self.n, self.count)
+
+    @property
+    def keeps_outputs(self) -> bool:
+        """Whether some of what the outputs held before is left in them, or added to."""
+        return False
 
     @property
     def m(self) -> int:
@@ -72,6 +117,28 @@ class Problem:
     @property
     def needs_f64(self) -> bool:
         return any(dtype.needs_f64 for dtype in (self.a.dtype, self.b.dtype, *(n.dtype for n in self.epilogue.nodes)))
+
+    def pieces(self, side: int, extent: int, size: int) -> float:
+        """How many pieces of `size` cover `extent` rows (side 0) or columns (side 1), on average."""
+        return max(1, extent / size + 0.5) if self.ragged[side] else ceil_div(extent, size)
+
+    def tiling(self, cut: Cut) -> Tiling:
+        return Tiling((self.m, self.n, self.k), self.batch, cut)
+
+    def constrain(self, request: Config, target: Target) -> Config:
+        """The request, with the fields filled in that the operation leaves no choice about."""
+        return request.fixed(f"in {self.kind}", accumulation=None)
+
+    def repacked(self, layouts: Sequence[Layout | None], workspace: Workspace) -> tuple["Problem", list[Copy]]:
+        """The problem on copies of those operands that are given a layout, and how to make the copies."""
+        operands, copies = [self.a, self.b], []
+        for side, layout in enumerate(layouts):
+            if layout:
+                source = operands[side].stored
+                copy = workspace.matrix(source, layout[0], self.batch, layout[1])
+                copies.append(Copy(f"repack {'AB'[side]}", source, copy, self.batch))
+                operands[side] = operands[side].over(copy)
+        return replace(self, a=operands[0], b=operands[1]), copies
 
     def transposed(self) -> "Problem":
         """The same problem with the operands' roles swapped, so that rows become columns."""

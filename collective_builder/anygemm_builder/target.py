@@ -3,6 +3,7 @@
 from dataclasses import KW_ONLY, dataclass
 from typing import Literal
 
+from .dtypes import as_dtype
 from .errors import ArgumentError
 
 
@@ -29,6 +30,8 @@ class Target:
     """The second-level cache: a core's on a CPU, the whole device's on a GPU."""
     memory_bytes: int = 8 * 2**30
     f64: bool = True
+    atomic_adds: tuple[str, ...] = ()
+    """The types, such as "f32", for which the platform header has `atomic_add`."""
     clock_hz: float = 1.5e9
     bandwidth: float = 4e11
     """Of main memory, in bytes a second."""
@@ -37,6 +40,7 @@ class Target:
         for name in ("compute_units", "max_work_items", "cache_bytes", "memory_bytes", "clock_hz", "bandwidth"):
             if not getattr(self, name) > 0:
                 raise ArgumentError(f"a target's {name} must be positive, not {getattr(self, name)!r}")
+        object.__setattr__(self, "atomic_adds", tuple(as_dtype(each, "atomic_adds").name for each in self.atomic_adds))
         if self.vector_bytes not in (0, 16, 32, 64):
             raise ArgumentError(f"a target's vector_bytes must be 0, 16, 32 or 64, not {self.vector_bytes!r}")
 

@@ -3,13 +3,17 @@
 import math
 import operator
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
+from typing import Any, ClassVar
 
 from .dtypes import DType, as_dtype
 from .errors import ArgumentError, ArgumentTypeError, OutOfMemoryError, ShapeError
+from .params import Field, Slot, composite, words
 
 WORKSPACE = -1
 """In place of an argument's position: the call's scratch memory."""
+TABLES = -2
+"""The same for the tables that a schedule brings with it."""
 
 MAX_ALIGNMENT = 16
 """No kernel gains from more, in bytes."""
@@ -75,6 +79,11 @@ class ArrayArgument:
     spec: TensorSpec
     alignment: int = MAX_ALIGNMENT
 
+    def strides(self, rank: int) -> list[int]:
+        """In elements, when it is broadcast to so many axes."""
+        spec = self.spec
+        return [0] * (rank - len(spec.shape)) + [stride // spec.dtype.size for stride in spec.byte_strides]
+
 
 @dataclass(frozen=True)
 class ScalarArgument:
@@ -101,12 +110,37 @@ class Matrix:
     slice_stride: int = 0
     """Between the partial sums of a split K."""
 
+    irregularity: ClassVar[str | None] = None
+    """Set by a kind whose strides only describe it, and do not lead to its elements: why not."""
+    indirect: ClassVar[bool] = False
+    """Whether it is an operand whose rows are looked up, so that it is only ever read along them."""
+
+    @property
+    def atomic(self) -> bool:
+        """Whether it is an output that is added to atomically."""
+        return False
+
+    def description(self) -> dict[str, Any]:
+        """The fields of a plain matrix that looks like this one."""
+        return {field.name: getattr(self, field.name) for field in fields(Matrix)}
+
+    @property
+    def stored(self) -> "Matrix":
+        """What a repack copies."""
+        return self
+
+    def over(self, copy: "Matrix") -> "Matrix":
+        """The same operand, read from a copy of what is `stored`."""
+        return copy
+
     def transposed(self) -> "Matrix":
         return replace(self, rows=self.cols, cols=self.rows, row_stride=self.col_stride, col_stride=self.row_stride)
 
     @property
     def row_major(self) -> bool:
         """Whether walking along a row is the friendlier way through memory."""
+        if self.indirect:
+            return True
         if not (self.row_stride and self.col_stride):
             return self.rows == 1 or (self.cols > 1 and not self.row_stride)
         return abs(self.col_stride) <= abs(self.row_stride)
@@ -130,3 +164,16 @@ class Matrix:
 
     def footprint(self, batch: Sequence[int]) -> int:
         return self.copies(batch) * self.rows * self.cols * self.dtype.size
+
+    def compiled_access(self, widest: int) -> int:
+        """Alignments under `widest` are not told apart, so that there are fewer kernels to compile."""
+        return widest if self.access >= widest else min(self.access, 1)
+
+    def field(self, name: str, widest: int = 1) -> Field:
+        """A C++ tensor whose lines are the rows, accessed `widest` elements at a time if it is aligned for that."""
+        data = words(0, self.row_stride, self.col_stride, self.rows, self.cols, self.slice_stride, *self.batch_strides)
+        cpp_type = f"Tensor<{self.dtype.cpp}, {self.compiled_access(widest)}, {len(self.batch_strides)}>"
+        return Field(name, cpp_type, data, slots=(Slot(self.argument, self.offset),))
+
+    def operand_field(self, name: str, along_k: bool, widest: int) -> Field:
+        return composite(name, "StridedOperand", [self.lines(along_k).field(name, widest)], along_k)

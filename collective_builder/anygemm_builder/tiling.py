@@ -1,9 +1,11 @@
-"""How a problem is cut into work for `TiledScheduler`."""
+"""How a problem is cut into work for a scheduler."""
 
 import math
 import struct
 from dataclasses import dataclass
+from typing import ClassVar, NamedTuple
 
+from .dtypes import DType
 from .params import Field, ceil_div, words
 
 MAX_GROUPS = 2**20
@@ -19,36 +21,43 @@ def slice_count(k: int, slab: int, split_k: int) -> int:
     return max(1, ceil_div(k, slice_depth(k, slab, split_k)))
 
 
-def _divisor(value: int) -> bytes:
+def divisor(value: int) -> bytes:
     """With `n * multiplier >> shift == n // value` for every n under 2**31."""
     shift = 31 + (min(value, 2**31) - 1).bit_length()
     return struct.pack("=QII", value, ceil_div(1 << shift, value), shift)
 
 
-@dataclass(frozen=True)
-class Tiling:
-    shape: tuple[int, int, int]
-    batch: tuple[int, ...]
+class Cut(NamedTuple):
     tile: tuple[int, int, int]
     split_k: int = 1
     cluster: tuple[int, int] = (1, 1)
     band: int = 1
     """Rows of clusters that are walked together."""
 
+
+@dataclass(frozen=True)
+class Tiling:
+    shape: tuple[int, int, int]
+    batch: tuple[int, ...]
+    cut: Cut
+
+    scheduler: ClassVar[str] = "TiledScheduler"
+    persistent: ClassVar[bool] = False
+    """Whether a work-group is costly to start, so that there should be no more than can run at once."""
+
     @property
     def grid(self) -> tuple[int, int]:
         """In clusters."""
-        return ceil_div(self.shape[0], self.tile[0] * self.cluster[0]), ceil_div(
-            self.shape[1], self.tile[1] * self.cluster[1]
-        )
+        tile, cluster = self.cut.tile, self.cut.cluster
+        return ceil_div(self.shape[0], tile[0] * cluster[0]), ceil_div(self.shape[1], tile[1] * cluster[1])
 
     @property
     def slice_k(self) -> int:
-        return slice_depth(self.shape[2], self.tile[2], self.split_k)
+        return slice_depth(self.shape[2], self.cut.tile[2], self.cut.split_k)
 
     @property
     def slices(self) -> int:
-        return slice_count(self.shape[2], self.tile[2], self.split_k)
+        return slice_count(self.shape[2], self.cut.tile[2], self.cut.split_k)
 
     @property
     def clusters(self) -> int:
@@ -56,21 +65,21 @@ class Tiling:
 
     @property
     def tiles(self) -> int:
-        return self.clusters * math.prod(self.cluster)
+        return self.clusters * math.prod(self.cut.cluster)
 
     def field(self) -> Field:
         down, across = self.grid
-        band = min(self.band, down)
-        data = words(*self.shape, *self.tile[:2], self.slice_k, self.clusters, across, down // band)
+        band = min(self.cut.band, down)
+        data = words(*self.shape, *self.cut.tile[:2], self.slice_k, self.clusters, across, down // band)
         data += b"".join(
-            map(_divisor, (down * across, band * across, band, down % band or band, self.slices, *self.batch))
+            map(divisor, (down * across, band * across, band, down % band or band, self.slices, *self.batch))
         )
         return Field("tiling", f"Tiling<{len(self.batch)}>", data)
 
-    def constants(self) -> dict[str, int]:
+    def constants(self) -> dict[str, int | DType]:
         return {
             "kBatchRank": len(self.batch),
-            "kClusterM": self.cluster[0],
-            "kClusterN": self.cluster[1],
+            "kClusterM": self.cut.cluster[0],
+            "kClusterN": self.cut.cluster[1],
             "kWideTileIndex": self.clusters >= 2**31,
         }

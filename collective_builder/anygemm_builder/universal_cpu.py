@@ -1,14 +1,14 @@
 """The `universal` mainloop in its CPU shape: one work-item a group, wide vectors, and tiles sized for the caches."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import cast
 
 from .config import Config
 from .dtypes import BF16, F16
 from .emitter import KernelParts
 from .mainloop import Choice, Mainloop, Refusal, composed, one_of, options, split_options, tile_constants, tiling_of
-from .params import ceil_div, operand_field, round_up
+from .params import ceil_div, round_up
 from .problem import Problem
 from .target import Target
 from .tensors import Matrix
@@ -60,6 +60,8 @@ def block_suits_vectors(config: Choice, problem: Problem, target: Target) -> Ref
 
 
 def loaders_suit_layout(config: Choice, problem: Problem, target: Target) -> Refusal | None:
+    if config.loaders[0] == IN_PLACE and problem.a.indirect:
+        return Refusal(f"A must be packed: {problem.a.irregularity}")
     if config.atom == "dot":
         if config.loaders != (IN_PLACE, IN_PLACE) or not (problem.a.row_major and problem.b.row_major):
             return Refusal("the dot atom reads both operands in place, and needs each to be stored along K")
@@ -85,6 +87,7 @@ class UniversalCpu(Mainloop):
         one_of("cluster", (1, 1)),
         one_of("schedule", "tiled"),
         one_of("store", "direct"),
+        one_of("producers", None),
         one_of("loaders", PACK, IN_PLACE),
         block_suits_vectors,
         loaders_suit_layout,
@@ -149,7 +152,7 @@ class UniversalCpu(Mainloop):
         lanes, (block_m, block_n), slab = _lanes(problem, target), config.block, config.tile[2]
         rows, cols = min(config.tile[0], problem.m), min(config.tile[1], problem.n)
         depth = min(problem.k, slice_depth(problem.k, slab, config.split_k))
-        slabs, down, across = ceil_div(depth, slab), ceil_div(rows, block_m), ceil_div(cols, block_n)
+        slabs, down, across = ceil_div(depth, slab), problem.pieces(0, rows, block_m), problem.pieces(1, cols, block_n)
         cost_a, cost_b = _read_cycles(problem.a, problem, lanes), _read_cycles(problem.b, problem, lanes)
         multiply = 2 if problem.accumulator.kind == "complex" else 0.5 if problem.accumulator.is_inexact else 1
 
@@ -208,6 +211,7 @@ class UniversalCpu(Mainloop):
         strip = target.cache_bytes // 2 // (config.tile[2] * problem.accumulator.size)
         constants["kStripN"] = max(1, strip // config.block[1]) * config.block[1]
 
+        tiling = tiling_of(config, problem, band=max(1, math.isqrt(target.compute_units)))
         b_along_k = problem.b.row_major and (config.loaders[1] == PACK or config.atom == "dot")
         a_along_k = problem.a.row_major
         pack_a = "PackRows" if a_along_k else "PackPanels"
@@ -218,17 +222,17 @@ class UniversalCpu(Mainloop):
         return KernelParts(
             headers=["universal/cpu_shape.hpp"],
             constants=constants,
-            fields=[operand_field("a", problem.a, a_along_k, 1), operand_field("b", problem.b, b_along_k, 1)],
+            fields=[problem.a.operand_field("a", a_along_k, 1), problem.b.operand_field("b", b_along_k, 1)],
             mainloop=composed(
                 "universal::Mainloop",
                 f"universal::{copy_a}<Config, decltype(Params::a), Config::kTileM, Config::kBlockM>",
                 f"universal::{copy_b}<Config, decltype(Params::b), Config::kTileN, Config::kBlockN>",
                 f"universal::{config.atom.title()}Atom<Config>",
             ),
-            tiling=tiling_of(config, problem, band=max(1, math.isqrt(target.compute_units))),
+            tiling=tiling,
             items=1,
             simd=True,
-            max_groups=64 * target.compute_units,
+            max_groups=(16 if tiling.persistent else 64) * target.compute_units,
         )
 
 
@@ -238,7 +242,7 @@ def _read_cycles(operand: Matrix, problem: Problem, lanes: int) -> float:
     return convert + (0.5 if operand.lines(operand.row_major).access else lanes)
 
 
-def _in_place_penalty(config: Choice, problem: Problem, across: int, down: int) -> float:
+def _in_place_penalty(config: Choice, problem: Problem, across: float, down: float) -> float:
     """An operand in place is spread over more cache lines and pages than a packed one, and its rows may collide."""
     penalty = 1.0
     if config.loaders[0] == IN_PLACE and problem.a.footprint(problem.batch) > problem.count * 2**17:
@@ -251,8 +255,10 @@ def _in_place_penalty(config: Choice, problem: Problem, across: int, down: int) 
 
 def _even_tiles(
     problem: Problem, block: tuple[int, int], capacity: tuple[int, int], slab: int, cores: int
-) -> set[tuple[int, int, int]]:
+) -> Iterable[tuple[int, int, int]]:
     """Tiles of equal size whose number suits the cores."""
+    if any(problem.ragged):  # no size is even for all, so the largest that gives enough tiles comes first
+        return [(round_up(capacity[0] >> i, block[0]), round_up(capacity[1] >> i, block[1]), slab) for i in range(4)]
     down, across = ceil_div(problem.m, capacity[0]), ceil_div(problem.n, capacity[1])
     share = max(1, cores // problem.count)
     rounds = ceil_div(down * across, share)

@@ -11,6 +11,7 @@ from .mainloop import (
     Refusal,
     blocks_divide_tile,
     composed,
+    most_groups,
     one_of,
     options,
     overlapped,
@@ -19,7 +20,7 @@ from .mainloop import (
     tiling_of,
     within_limits,
 )
-from .params import ceil_div, operand_field
+from .params import ceil_div
 from .problem import Problem
 from .target import Target
 
@@ -81,6 +82,7 @@ class UniversalGpu(Mainloop):
         one_of("cluster", (1, 1)),
         one_of("schedule", "tiled"),
         one_of("store", "direct"),
+        one_of("producers", None),
         one_of("loaders", "registers"),
         blocks_divide_tile,
         runs_divide_tile,
@@ -130,17 +132,19 @@ class UniversalGpu(Mainloop):
         return GPU_LAUNCH_SECONDS + overlapped(cycles / target.clock_hz, memory / (0.65 * target.bandwidth))
 
     def parts(self, config: Choice, problem: Problem, target: Target) -> KernelParts:
-        run = _run(problem)
+        run, tiling = _run(problem), tiling_of(config, problem, band=8)
+        resident = self._groups_per_unit(config, problem)
         copies = [
             f"universal::RegisterCopy<Config, decltype(Params::{name}), Config::{rows}>"
             for name, rows in (("a", "kTileM"), ("b", "kTileN"))
         ]
         return KernelParts(
             headers=["universal/gpu_shape.hpp"],
-            constants=tile_constants(config, problem) | {"kGroupsPerUnit": self._groups_per_unit(config, problem)},
-            fields=[operand_field(name, x, x.row_major, run) for name, x in (("a", problem.a), ("b", problem.b))],
+            constants=tile_constants(config, problem) | {"kGroupsPerUnit": resident},
+            fields=[x.operand_field(name, x.row_major, run) for name, x in (("a", problem.a), ("b", problem.b))],
             mainloop=composed("universal::Mainloop", *copies, "universal::ScalarAtom<Config>"),
-            tiling=tiling_of(config, problem, band=8),
+            tiling=tiling,
+            max_groups=most_groups(tiling, resident * target.compute_units),
             items=_items(config),
             shared_bytes=_shared_bytes(config, problem),
             run=min(run, config.block[1]),

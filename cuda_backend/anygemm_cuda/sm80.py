@@ -11,6 +11,7 @@ from anygemm_builder.mainloop import (
     Refusal,
     blocks_divide_tile,
     composed,
+    most_groups,
     one_of,
     options,
     overlapped,
@@ -22,9 +23,18 @@ from anygemm_builder.mainloop import (
 from anygemm_builder.params import ceil_div
 from anygemm_builder.problem import Problem
 from anygemm_builder.target import Target
+from anygemm_builder.tensors import Matrix
 
 from .targets import capability_of
-from .tensor_cores import CP_ASYNC, REGISTERS, THREAD_LOADERS, TensorCoreMainloop, patch_columns, rolls_epilogue
+from .tensor_cores import (
+    CP_ASYNC,
+    REALIGN,
+    REGISTERS,
+    THREAD_LOADERS,
+    TensorCoreMainloop,
+    patch_columns,
+    rolls_epilogue,
+)
 
 _TILES = ((128, 256), (256, 128), (128, 128), (128, 64), (64, 128), (64, 64), (32, 64), (16, 64), (64, 32), (32, 32))
 _BLOCKS = ((64, 64), (32, 64), (32, 32), (16, 32), (16, 16))
@@ -51,8 +61,9 @@ class Sm80(TensorCoreMainloop):
             one_of("cluster", (1, 1)),
             one_of("schedule", "tiled"),
             one_of("store", "direct"),
-            one_of("loaders", CP_ASYNC, REGISTERS),
-            self.cp_async_is_aligned,
+            one_of("producers", None),
+            one_of("loaders", *THREAD_LOADERS),
+            self.loaders_suit_operands,
             self._atom_suits_precision,
             blocks_divide_tile,
             self._shapes_suit_instructions,
@@ -134,13 +145,11 @@ class Sm80(TensorCoreMainloop):
         ]
         read = rows * cols * slab * dtype.size * (gathers[0] / block_n + gathers[1] / block_m) / 128
         load = sum(
-            side
-            * slab
-            * (0.12 if loader == REGISTERS else dtype.size / min(40, 5 * self.access_bytes(problem, operand)))
+            side * slab * self._load_cycles(problem, operand, loader)
             for side, loader, operand in zip((rows, cols), config.loaders, (problem.a, problem.b), strict=True)
         )
         busy = max(multiply, read, load) + 0.15 * (read + load)
-        latency = 550 + (1500 if REGISTERS in config.loaders else 900 / (config.stages - 1))
+        latency = 550 + (900 / (config.stages - 1) if config.loaders == (CP_ASYNC, CP_ASYNC) else 1500)
 
         per_unit = ceil_div(tiling.tiles, target.compute_units)
         resident = min(per_unit, self._groups_per_unit(config, problem, target))
@@ -157,12 +166,19 @@ class Sm80(TensorCoreMainloop):
             + overlapped(cycles / target.clock_hz, memory / (0.65 * target.bandwidth))
         )
 
+    def _load_cycles(self, problem: Problem, operand: Matrix, loader: str) -> float:
+        """For one element."""
+        if loader == REGISTERS:
+            return 0.12
+        return operand.dtype.size / (20 if loader == REALIGN else min(40, 5 * self.access_bytes(problem, operand)))
+
     def parts(self, config: Choice, problem: Problem, target: Target) -> KernelParts:
-        operands = (problem.a, problem.b)
-        loaders = [
-            f"{THREAD_LOADERS[loader]}<{self.stage_cpp(problem, operand, rows)}, Config::kItems>"
-            for loader, operand, rows in zip(config.loaders, operands, ("kTileM", "kTileN"), strict=True)
-        ]
+        tiling = tiling_of(config, problem, band=max(1, 2048 // config.tile[0]))
+        threads, resident = _threads(config), self._groups_per_unit(config, problem, target)
+        spare = min(255, 65536 // (threads * resident)) - _registers(config.block, config.atom, problem)
+        (field_a, loader_a), (field_b, loader_b) = (
+            self.thread_parts(problem, side, loader, threads, spare) for side, loader in enumerate(config.loaders)
+        )
         atom = "SplitTf32Mma" if config.atom == "tf32x3" else "Mma"
         return KernelParts(
             headers=["sm80/mainloop.hpp"],
@@ -171,15 +187,13 @@ class Sm80(TensorCoreMainloop):
                 "kStages": config.stages,
                 "kPatchN": min(32, patch_columns(config.block[1], problem.outputs[0].dtype)),
                 "kRollsEpilogue": rolls_epilogue(problem),
-                "kGroupsPerUnit": self._groups_per_unit(config, problem, target),
+                "kGroupsPerUnit": resident,
             },
-            fields=[
-                self.thread_operand(name, problem, operand, loader)
-                for name, operand, loader in zip("ab", operands, config.loaders, strict=True)
-            ],
-            mainloop=composed("sm80::Mainloop", *loaders, f"sm80::{atom}"),
-            tiling=tiling_of(config, problem, band=max(1, 2048 // config.tile[0])),
-            items=_threads(config),
+            fields=[field_a, field_b],
+            mainloop=composed("sm80::Mainloop", loader_a, loader_b, f"sm80::{atom}"),
+            tiling=tiling,
+            max_groups=most_groups(tiling, resident * target.compute_units),
+            items=threads,
             shared_bytes=config.stages * self.stage_bytes(config.tile, problem),
             sink="DirectStore<Config, Params, Epilogue>",
             run=2,

@@ -3,11 +3,13 @@
 import heapq
 import math
 from collections.abc import Iterator, Sequence
+from itertools import product
 from typing import cast
 
 from anygemm_builder.config import Config
 from anygemm_builder.dtypes import F32, F64, FP8
 from anygemm_builder.emitter import KernelParts
+from anygemm_builder.grouped.problem import RaggedTiling
 from anygemm_builder.mainloop import (
     Choice,
     Refusal,
@@ -29,7 +31,7 @@ from anygemm_builder.tiling import Tiling, slice_count
 
 from . import sm90_cost
 from .targets import capability_of
-from .tensor_cores import CP_ASYNC, REGISTERS, THREAD_LOADERS, TMA, TensorCoreMainloop, patch_columns, rolls_epilogue
+from .tensor_cores import CP_ASYNC, THREAD_LOADERS, TMA, TensorCoreMainloop, patch_columns, rolls_epilogue
 from .tensor_map import tma_field, unreachable, unwritable
 from .wgmma import wgmma_source
 
@@ -48,13 +50,30 @@ def _consumers(config: Choice) -> int:
     return 2 if config.schedule == PINGPONG else config.tile[0] // config.block[0]
 
 
-def _register_budget(consumers: int, loaders: tuple[str, ...]) -> tuple[int, int]:
-    """For a thread of the producer and of each consumer. All of a block's share 512 between them."""
+def _warp_groups(config: Choice) -> int:
+    return config.producers + _consumers(config)
+
+
+def _consumer_registers(block: tuple[int, int], problem: Problem) -> int:
+    partial = block[1] // 2 if problem.a.dtype in FP8 and problem.b.dtype in FP8 else 0
+    # One activation needs few registers, but whole patches of several arrays need many.
+    lean = problem.epilogue_work <= 24 and problem.element_bytes == problem.outputs[0].dtype.size
+    epilogue = min(20, problem.epilogue_work) if lean else 40
+    return block[0] * block[1] // 128 + max(partial, epilogue) + (52 if any(problem.ragged) else 28)
+
+
+def _register_budget(config: Choice, problem: Problem) -> tuple[int, int]:
+    """For a thread of each producer and of each consumer. All of a block's share 512 between them."""
+    consumers, at_launch = _consumers(config), min(255, 512 // _warp_groups(config) // 8 * 8)
     if consumers == 1:
-        return 255, 255
-    producer = 24 if loaders == (TMA, TMA) else 88
-    consumer = (65536 // (128 * (consumers + 1)) // 8 * 8 * (consumers + 1) - producer) // consumers // 8 * 8
-    return producer, consumer
+        return at_launch, at_launch
+    total = at_launch * _warp_groups(config)
+    if config.loaders == (TMA, TMA):
+        producer = 40 if any(problem.ragged) else 24
+    else:  # threads that load can use all that the consumers leave
+        left = total - consumers * round_up(_consumer_registers(config.block, problem) + 8, 8)
+        producer = min(at_launch, max(88 if config.producers == 1 else 72, left // config.producers // 8 * 8))
+    return producer, (total - config.producers * producer) // consumers // 8 * 8
 
 
 def _patch_bytes(config: Choice, problem: Problem) -> int:
@@ -76,12 +95,13 @@ class Sm90(TensorCoreMainloop):
         self.rules = (
             one_of("schedule", COOPERATIVE, PINGPONG),
             one_of("store", *_SINKS),
-            one_of("loaders", TMA, CP_ASYNC, REGISTERS),
+            one_of("loaders", TMA, *THREAD_LOADERS),
+            one_of("producers", 1, 2),
             one_of("cluster", *_CLUSTERS),
             blocks_divide_tile,
             self._shapes_suit_instructions,
             self._fits_target,
-            self.cp_async_is_aligned,
+            self.loaders_suit_operands,
             self._tma_reaches,
         )
 
@@ -116,16 +136,18 @@ class Sm90(TensorCoreMainloop):
             return Refusal(f"a tile must be a multiple of 64x16x{depth // 2}, and at most 256 each way")
         if not self._is_made_of(config.tile, block, config.schedule):
             return Refusal("a warp group's block spans the tile's columns, and under pingpong its rows too")
+        if config.producers > 1 and (config.loaders == (TMA, TMA) or config.stages % config.producers):
+            return Refusal("two producers need a loader that uses threads, and an even number of stages")
         return None if 2 <= config.stages <= 64 else Refusal("needs 2 to 64 stages")
 
     def _fits_target(self, config: Choice, problem: Problem, target: Target) -> Refusal | None:
         if (consumers := _consumers(config)) > 3:
             return Refusal(f"needs {consumers} consumer warp groups; there are registers for 3")
-        if refusal := within_limits(128 * (1 + consumers), self._shared_bytes(config, problem, 1), target):
+        if refusal := within_limits(128 * _warp_groups(config), self._shared_bytes(config, problem, 1), target):
             return refusal
-        if consumers > 2 and config.tile[1] > 192:
+        if config.tile[1] > {4: 192, 5: 128}.get(_warp_groups(config), 256):
             return Refusal("one wgmma must fit in the registers that a thread starts with, before any are moved")
-        needed, limit = self._registers(config.block, problem), _register_budget(consumers, config.loaders)[1]
+        needed, limit = _consumer_registers(config.block, problem), _register_budget(config, problem)[1]
         return Refusal(f"needs about {needed} registers in a thread; {limit} are available") if needed > limit else None
 
     def _tma_reaches(self, config: Choice, problem: Problem, target: Target) -> Refusal | None:
@@ -139,13 +161,6 @@ class Sm90(TensorCoreMainloop):
         if config.store == STAGED and not problem.outputs[0].access:
             return Refusal("a staged store needs the result's rows contiguous")
         return None
-
-    def _registers(self, block: tuple[int, int], problem: Problem) -> int:
-        partial = block[1] // 2 if problem.a.dtype in FP8 and problem.b.dtype in FP8 else 0
-        # One activation needs few registers, but whole patches of several arrays need many.
-        lean = problem.epilogue_work <= 24 and problem.element_bytes == problem.outputs[0].dtype.size
-        epilogue = min(20, problem.epilogue_work) if lean else 40
-        return block[0] * block[1] // 128 + max(partial, epilogue) + 28
 
     def _shared_bytes(self, config: Choice, problem: Problem, store_buffers: int) -> int:
         stages = config.stages * self.stage_bytes(config.tile, problem)
@@ -184,20 +199,29 @@ class Sm90(TensorCoreMainloop):
         out = problem.outputs[0]
         best_store = TMA if not unwritable(out, problem.batch) else STAGED if out.access else DIRECT
         base = request.completed(atom="wgmma", loaders=loaders, cluster=request.cluster or (1, 1))
+        # Loads that pass through L1 need the room that more stages would take from it.
+        most_stages = _MAX_STAGES if set(loaders) <= {TMA, CP_ASYNC} else 4
+        teams = options(request.producers, [1] if loaders == (TMA, TMA) else [1, 2])
         for tile in options(request.tile, self._tiles(problem, 128 // self.stage_type(problem, problem.a).size)):
             tiles = problem.count * ceil_div(problem.m, tile[0]) * ceil_div(problem.n, tile[1])
             room = target.shared_bytes - _BARRIER_BYTES - 4 * (3 if tile[0] == 192 else 2) * 2048
-            stages = request.stages or max(2, min(_MAX_STAGES, room // self.stage_bytes(tile, problem)))
+            fitting = max(2, min(most_stages, room // self.stage_bytes(tile, problem)))
             for split_k in split_options(request, problem.k, tile[2], tiles, target.compute_units, 2):
                 store = request.store or (TMA if slice_count(problem.k, tile[2], split_k) > 1 else best_store)
-                for schedule in options(
-                    request.schedule, [COOPERATIVE] + [PINGPONG] * (tiles * split_k > target.compute_units)
-                ):
+                schedules = [COOPERATIVE] + [PINGPONG] * (tiles * split_k > target.compute_units)
+                for schedule, producers in product(options(request.schedule, schedules), teams):
+                    stages = request.stages or fitting // producers * producers
                     height = tile[0] if schedule == PINGPONG else tile[0] // 2 if tile[0] % 128 == 0 else 64
                     block = request.block or (height, tile[1])
                     if request.tile or not request.block or self._is_made_of(tile, block, schedule):
                         yield base.completed(
-                            tile=tile, block=block, stages=stages, store=store, split_k=split_k, schedule=schedule
+                            tile=tile,
+                            block=block,
+                            stages=stages,
+                            store=store,
+                            split_k=split_k,
+                            schedule=schedule,
+                            producers=producers,
                         )
 
     @staticmethod
@@ -232,8 +256,13 @@ class Sm90(TensorCoreMainloop):
         consumers, out = _consumers(config), problem.outputs[0]
         tiling = tiling_of(config, problem, _band(config, target))
         streamed = _streamed(tiling, problem, target)
-        field_a, loader_a = self._loader(0, config, problem, streamed[0])
-        field_b, loader_b = self._loader(1, config, problem, streamed[1])
+        producer_registers, consumer_registers = _register_budget(config, problem)
+        (field_a, loader_a), (field_b, loader_b) = (
+            self._tma_parts(side, config, problem, streamed[side])
+            if loader == TMA
+            else self.thread_parts(problem, side, loader, 128, producer_registers - 52)
+            for side, loader in enumerate(config.loaders)
+        )
         fields, patch = [field_a, field_b], patch_columns(config.tile[1], out.dtype)
         if config.store == TMA:
             fields.append(tma_field("out0_map", out, problem.batch, (16, patch), streamed[2], slices=tiling.slices))
@@ -243,13 +272,13 @@ class Sm90(TensorCoreMainloop):
         types = self.stage_type(problem, problem.a), self.stage_type(problem, problem.b)
         along_k = self.along_k(problem, problem.a), self.along_k(problem, problem.b)
         atom = "PromotingAtom" if types[0] in FP8 else "WgmmaAtom"
-        producer_registers, consumer_registers = _register_budget(consumers, config.loaders)
         return KernelParts(
             headers=["sm90/mainloop.hpp"],
             constants=tile_constants(config, problem)
             | {
                 "kStages": config.stages,
                 "kPingPong": config.schedule == PINGPONG,
+                "kProducers": config.producers,
                 "kProducerRegisters": producer_registers,
                 "kConsumerRegisters": consumer_registers,
                 "kPatchN": patch,
@@ -261,19 +290,17 @@ class Sm90(TensorCoreMainloop):
             definitions=wgmma_source(config.tile[1], types, along_k),
             mainloop=composed("sm90::Mainloop", loader_a, loader_b, f"sm90::{atom}<Config, Wgmma>"),
             tiling=tiling,
-            items=128 * (1 + consumers),
+            items=128 * _warp_groups(config),
             shared_bytes=self._shared_bytes(config, problem, buffers),
             sink=f"{_SINKS[config.store]}<Config, Params, Epilogue>",
             run=2,
+            store_run=16 if config.store == STAGED else 0,
             max_groups=_groups(tiling, target),
         )
 
-    def _loader(self, side: int, config: Choice, problem: Problem, streamed: bool) -> tuple[Field, str]:
+    def _tma_parts(self, side: int, config: Choice, problem: Problem, streamed: bool) -> tuple[Field, str]:
         """The parameter and the C++ loader of A (side 0) or B (side 1)."""
-        name, operand, loader = "ab"[side], (problem.a, problem.b)[side], config.loaders[side]
-        stage = self.stage_cpp(problem, operand, ("kTileM", "kTileN")[side])
-        if loader != TMA:
-            return self.thread_operand(name, problem, operand, loader), f"{THREAD_LOADERS[loader]}<{stage}, 128>"
+        name, operand, stage = "ab"[side], (problem.a, problem.b)[side], self.stage_cpp(problem, side)
         # A cluster's members are numbered down its columns. Those in a row share A, and those in a column B.
         sharers, spacing = (config.cluster[0], 1) if side else config.cluster[::-1]
         along_k, rows, slab = self.along_k(problem, operand), config.tile[side], config.tile[2]
@@ -293,7 +320,9 @@ def _band(config: Choice, target: Target) -> int:
 
 def _groups(tiling: Tiling, target: Target) -> int:
     """The fewest that need no more waves. Multiprocessors that would idle in the last only cost power before it."""
-    size = math.prod(tiling.cluster)
+    size = math.prod(tiling.cut.cluster)
+    if isinstance(tiling, RaggedTiling):  # whose tiles are not alike, and perhaps not as many as expected
+        return target.compute_units
     waves = ceil_div(tiling.clusters, max(1, target.compute_units // size))
     return ceil_div(tiling.clusters, waves) * size
 

@@ -115,8 +115,12 @@ def demands(config: Choice, problem: Problem, target: Target, operands: tuple[Op
     (rows, cols, slab), (cluster_m, cluster_n) = config.tile, config.cluster
     m, n, k, cluster = problem.m, problem.n, problem.k, cluster_m * cluster_n
     size, depth = operands[0].size, slice_depth(k, slab, config.split_k)
-    slices, down, across = ceil_div(k, depth), ceil_div(m, rows * cluster_m), ceil_div(n, cols * cluster_n)
-    clusters = problem.count * slices * down * across
+    slices, down, across = (
+        ceil_div(k, depth),
+        problem.pieces(0, m, rows * cluster_m),
+        problem.pieces(1, n, cols * cluster_n),
+    )
+    clusters = math.ceil(problem.count * slices * down * across)
     waves = ceil_div(clusters, max(1, target.compute_units // cluster))
 
     own = straddles = sectors = received = thread_load = 0.0
@@ -128,7 +132,8 @@ def demands(config: Choice, problem: Problem, target: Target, operands: tuple[Op
         straddles += lines / sharers * max(0, width - operand.alignment) / 128
         sectors += lines / sharers * (width + 16 * (operand.alignment < 32)) / 32
         if loader != "tma":
-            thread_load += side * slab * (0.6 if loader == "registers" else size / max(1, operand.access) / 3)
+            each = {"registers": 0.6, "realign": 0.08 * size}.get(loader) or size / max(1, operand.access) / 3
+            thread_load += side * slab * each / (1 + 0.7 * (config.producers - 1))
 
     out, strips, steps = problem.outputs[0], rows / 64, slab * size / 32
     consumers = rows // config.block[0]

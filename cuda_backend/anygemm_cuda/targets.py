@@ -22,6 +22,7 @@ def cuda_target(
         shared_bytes=shared_bytes,
         cache_bytes=cache_bytes,
         memory_bytes=memory_bytes,
+        atomic_adds=("f32", "f64", "int32", "uint32", "f16", *["bf16"] * (capability >= 90)),
         clock_hz=clock_hz,
         bandwidth=bandwidth,
     )

@@ -2,13 +2,13 @@
 
 from anygemm_builder.dtypes import BF16, F16, F32, F64, FP8, I8, I32, U8, DType, promote
 from anygemm_builder.mainloop import Choice, Mainloop, Refusal
-from anygemm_builder.params import Field, operand_field, round_up
+from anygemm_builder.params import Field, round_up
 from anygemm_builder.problem import Problem
 from anygemm_builder.target import Target
 from anygemm_builder.tensors import Matrix
 
-TMA, CP_ASYNC, REGISTERS = "tma", "cp_async", "registers"
-THREAD_LOADERS = {CP_ASYNC: "AsyncCopyLoader", REGISTERS: "RegisterLoader"}
+TMA, CP_ASYNC, REALIGN, REGISTERS = "tma", "cp_async", "realign", "registers"
+THREAD_LOADERS = (CP_ASYNC, REALIGN, REGISTERS)
 
 
 class TensorCoreMainloop(Mainloop):
@@ -53,27 +53,38 @@ class TensorCoreMainloop(Mainloop):
         )
 
     def thread_loader(self, problem: Problem, operand: Matrix) -> str:
-        return CP_ASYNC if self.access_bytes(problem, operand) >= 4 else REGISTERS
+        access = self.access_bytes(problem, operand)
+        return CP_ASYNC if access >= 4 else REALIGN if access else REGISTERS
 
-    def cp_async_is_aligned(self, config: Choice, problem: Problem, target: Target) -> Refusal | None:
+    def loaders_suit_operands(self, config: Choice, problem: Problem, target: Target) -> Refusal | None:
         for name, operand, loader in zip("AB", (problem.a, problem.b), config.loaders, strict=True):
+            if loader in (CP_ASYNC, REALIGN) and not self.access_bytes(problem, operand):
+                return Refusal(f"{loader} needs {name}'s lines contiguous, and of the multiplied type")
             if loader == CP_ASYNC and self.access_bytes(problem, operand) < 4:
-                return Refusal(
-                    f"cp.async needs {name}'s lines contiguous, of the multiplied type, and aligned to 4 bytes"
-                )
+                return Refusal(f"cp.async needs {name}'s lines aligned to 4 bytes")
         return None
 
     def stage_bytes(self, tile: tuple[int, int, int], problem: Problem) -> int:
         size = self.stage_type(problem, problem.a).size
         return sum(round_up(rows * tile[2] * size, 1024) for rows in tile[:2])
 
-    def stage_cpp(self, problem: Problem, operand: Matrix, rows: str) -> str:
+    def stage_cpp(self, problem: Problem, side: int) -> str:
+        operand, rows = (problem.b, "kTileN") if side else (problem.a, "kTileM")
         along_k = str(self.along_k(problem, operand)).lower()
         return f"OperandTile<{self.stage_type(problem, operand).cpp}, Config::{rows}, Config::kTileK, {along_k}>"
 
-    def thread_operand(self, name: str, problem: Problem, operand: Matrix, loader: str) -> Field:
-        along_k = self.along_k(problem, operand)
-        return operand_field(name, operand, along_k, operand.lines(along_k).access if loader == CP_ASYNC else 1)
+    def thread_parts(
+        self, problem: Problem, side: int, loader: str, threads: int, spare_registers: int
+    ) -> tuple[Field, str]:
+        """The parameter and the C++ loader of A (side 0) or B (side 1)."""
+        operand = problem.b if side else problem.a
+        along_k, arguments = self.along_k(problem, operand), f"{self.stage_cpp(problem, side)}, {threads}"
+        field = operand.operand_field("ab"[side], along_k, operand.lines(along_k).access if loader == CP_ASYNC else 1)
+        if loader == CP_ASYNC:
+            return field, f"{'Indirect' if operand.indirect else 'Async'}CopyLoader<{arguments}>"
+        if loader == REALIGN:
+            return field, f"RealigningLoader<{arguments}, {max(1, min(8, spare_registers // 9))}>"
+        return field, f"RegisterLoader<{arguments}>"
 
 
 def patch_columns(block_n: int, out: DType) -> int:

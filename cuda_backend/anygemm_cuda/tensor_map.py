@@ -28,6 +28,8 @@ def _outer_axis(lines: Matrix, batch: tuple[int, ...], slices: int) -> tuple[int
 def unreachable(lines: Matrix, batch: tuple[int, ...]) -> str | None:
     """Why TMA cannot move the rows of `lines`, if it cannot."""
     size = lines.dtype.size
+    if lines.irregularity or not (lines.rows and lines.cols):
+        return lines.irregularity or "it is empty"
     if lines.access * size < 16 or size > 8:
         return "its lines must be contiguous, and its address and strides multiples of 16 bytes"
     strides = (lines.row_stride, *lines.batch_strides)
@@ -68,4 +70,4 @@ def tma_field(
         _PROMOTE_TO_128_BYTES,
     )
     slot = Slot(lines.argument, lines.offset, recipe=recipe)
-    return Field(name, f"sm90::TmaTensor<{len(batch)}>", bytes(128) + words(box[0], streamed, *steps), 128, slot)
+    return Field(name, f"sm90::TmaTensor<{len(batch)}>", bytes(128) + words(box[0], streamed, *steps), 128, (slot,))

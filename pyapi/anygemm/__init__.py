@@ -9,6 +9,7 @@ from anygemm_builder.errors import (
     EpilogueError,
     Error,
     OutOfMemoryError,
+    OutOfRangeError,
     PlacementError,
     ShapeError,
 )
@@ -19,6 +20,7 @@ from . import epilogue
 from .array import Array
 from .backend import Device
 from .collective import CollectiveBuilder
+from .grouped import grouped_gemm
 from .matmul import gemm
 from .memory import from_pointer, to_device
 from .plans import Plan, plan
@@ -37,6 +39,7 @@ __all__ = [
     "EpilogueError",
     "Error",
     "OutOfMemoryError",
+    "OutOfRangeError",
     "PlacementError",
     "Plan",
     "ShapeError",
@@ -47,6 +50,7 @@ __all__ = [
     "epilogue",
     "from_pointer",
     "gemm",
+    "grouped_gemm",
     "plan",
     "to_device",
 ]

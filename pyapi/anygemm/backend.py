@@ -107,7 +107,7 @@ class Shortcut(NamedTuple):
     stream_handle: Callable[[], int] | None = None
     """None for host arrays."""
     written: Callable[[Any], object] | None = None
-    """To be told of each `out` that was written."""
+    """To be told of an `out` that was written, or of a tuple of them."""
 
 
 class Backend(ABC):

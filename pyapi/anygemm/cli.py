@@ -7,7 +7,7 @@ import sys
 from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from rich.console import Console
 from rich.progress import track
@@ -20,7 +20,7 @@ from anygemm_builder.problem import PRECISIONS
 from . import bench, disk_cache, registry, tuning_store
 from .backend import Device
 from .bench import report
-from .bench.workloads import EPILOGUES, LAYOUTS
+from .bench.products import EPILOGUES, LAYOUTS
 from .conformance import Failure
 from .placement import device_named
 
@@ -68,13 +68,13 @@ def _device(options: argparse.Namespace) -> Device:
     return device_named(int(given) if given and given.isdecimal() else given, options.backend)
 
 
-def _workload(shape: tuple[int, ...], options: argparse.Namespace, default_dtype: str) -> bench.Workload:
+def _workload(shape: tuple[int, ...], options: argparse.Namespace, default_dtype: str) -> bench.Product:
     dtype = as_dtype(options.dtype or default_dtype, "--dtype")
     if options.epilogue and (options.batch > 1 or dtype.kind != "float" or dtype.size == 1):
         raise ArgumentError("--epilogue takes one product of f64, f32, f16 or bf16")
     config = Config.from_json(options.config) if options.config else None
     m, n, k = shape
-    return bench.Workload(m, n, k, dtype, options.layout, options.batch, options.epilogue, options.precision, config)
+    return bench.Product(m, n, k, dtype, options.layout, options.batch, options.epilogue, options.precision, config)
 
 
 def _workloads(options: argparse.Namespace, device: Device) -> list[bench.Workload]:
@@ -82,7 +82,7 @@ def _workloads(options: argparse.Namespace, device: Device) -> list[bench.Worklo
         raise ArgumentError("a suite has its own shapes and types; give either --suite or those")
     if options.suite:
         return [each for name in options.suite for each in bench.suite(name, device.kind)]
-    quick = bench.suite("quick", device.kind)
+    quick = cast(list[bench.Product], bench.suite("quick", device.kind))
     shapes = options.shapes or [(each.m, each.n, each.k) for each in quick]
     return [_workload(shape, options, quick[0].dtype.name) for shape in shapes]
 

@@ -31,13 +31,17 @@ def _build(request: Request, arguments: _core.Arguments) -> Variant:
     return Variant(Blueprint(request, arguments, None, runnable=True), arguments)
 
 
-def _add(request: Request) -> _core.Dispatcher:
+def check_hashable(request: Request) -> None:
     for name, value in (*request._asdict().items(), *(("out_dtype", each) for each in request.out_dtypes)):
         try:
             hash(None if name == "out_dtypes" else value)
         except TypeError:
             hint = "; use anygemm.Config(...)" if name == "config" else ""
             raise ArgumentTypeError(f"{name} cannot be a {type(value).__name__}{hint}") from None
+
+
+def _add(request: Request) -> _core.Dispatcher:
+    check_hashable(request)
     with contextlib.suppress(KeyError, RuntimeError):  # another thread got there first
         while len(_dispatchers) >= _MAX_REQUESTS:
             del _dispatchers[next(iter(_dispatchers))]

@@ -8,6 +8,7 @@ Every function here also takes NumPy arrays, and `evaluate` runs a whole epilogu
 
 import builtins
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
 
@@ -20,8 +21,9 @@ from anygemm_builder.evaluation import compute, evaluate_expression
 from anygemm_builder.expression import MAX_SIZE, Expr
 
 __all__ = [
-    "MAX_SIZE", "abs", "batch", "cast", "clip", "col", "erf", "evaluate", "exp", "gelu", "gelu_tanh",
-    "leaky_relu", "log", "maximum", "minimum", "regions", "relu", "row", "sigmoid", "silu", "sqrt", "tanh", "where",
+    "MAX_SIZE", "abs", "batch", "cast", "clip", "col", "erf", "evaluate", "exp", "gelu", "gelu_tanh", "group",
+    "leaky_relu", "log", "maximum", "minimum", "per_group", "regions", "relu", "row", "sigmoid", "silu", "sqrt", "tanh",
+    "where",
 ]  # fmt: skip
 
 row = Expr("row")
@@ -30,6 +32,15 @@ col = Expr("col")
 """An element's column of `b`."""
 batch = Expr("batch")
 """Which matrix of the batch an element is in, counted over all batch axes in row-major order."""
+group = batch
+"""Which group of `grouped_gemm` an element is in."""
+
+
+@dataclass(frozen=True, eq=False)
+class per_group:
+    """Marks an epilogue input of `grouped_gemm` whose first axis has an entry for each group."""
+
+    values: Any
 
 
 def _apply(op: str, *args: Any, detail: Any = None) -> Any:

@@ -3,7 +3,7 @@
 from collections import Counter
 from typing import Any
 
-from .blueprint import Blueprint
+from .decision import Decision
 
 _SHOWN = 5
 
@@ -17,9 +17,9 @@ class Explanation(str):
         return str(self)
 
 
-def explain(blueprint: Blueprint) -> Explanation:
-    chosen, schedule = blueprint.candidate, blueprint.schedule
-    candidates = blueprint.builder.candidates(blueprint.problem, blueprint.request.config)
+def explain(decision: Decision) -> Explanation:
+    chosen, schedule = decision.candidate, decision.schedule
+    candidates = decision.builder.candidates(decision.problem, decision.request.config)
     others = [each for each in candidates if each.score is not None and each.config != chosen.config]
     refusals = Counter(f"{each.config.mainloop}: {each.refusal}" for each in candidates if each.refusal)
     # The next best, and the best of each other mainloop.
@@ -29,16 +29,17 @@ def explain(blueprint: Blueprint) -> Explanation:
     shown = [each for rank, each in enumerate(others) if rank < _SHOWN or each is best_of.get(each.config.mainloop)]
 
     lines = [
-        f"problem    {blueprint.problem}",
-        f"target     {blueprint.builder.target.name}",
-        f"config     {chosen.config}{', from the tuning store' * blueprint.tuned}",
+        f"problem    {decision.problem}",
+        f"target     {decision.builder.target.name}",
+        f"config     {chosen.config}{', from the tuning store' * decision.tuned}",
         f"estimate   {(chosen.score or 0) * 1e6:.1f} us",
         f"workspace  {schedule.workspace_bytes} bytes",
         "launches",
         *(
             f"  {launch.purpose}: {launch.groups} groups of {launch.items}, with {launch.shared_bytes} bytes shared"
-            for launch in schedule.launches
+            for launch in schedule.launches[: 2 * _SHOWN]
         ),
+        *[f"  and {len(schedule.launches) - 2 * _SHOWN} more"] * (len(schedule.launches) > 2 * _SHOWN),
         f"other candidates ({len(others)}), by what differs",
     ]
     for each in shown:
@@ -49,10 +50,10 @@ def explain(blueprint: Blueprint) -> Explanation:
 
     text = Explanation("\n".join(lines))
     text.facts = {
-        "problem": str(blueprint.problem),
-        "target": blueprint.builder.target.name,
+        "problem": str(decision.problem),
+        "target": decision.builder.target.name,
         "config": chosen.config.given(),
-        "tuned": blueprint.tuned,
+        "tuned": decision.tuned,
         "estimated_seconds": chosen.score,
         "workspace_bytes": schedule.workspace_bytes,
         "launches": [

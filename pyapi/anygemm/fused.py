@@ -1,15 +1,19 @@
 """Reads the fusion keywords that the operations share: `epilogue`, `epilogue_inputs`, `out` and `out_dtype`."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 from typing import Any
 
 import numpy as np
 
+from anygemm_builder.dtypes import as_dtype
 from anygemm_builder.errors import ArgumentError, ArgumentTypeError, EpilogueError
-from anygemm_builder.tracing import SignatureMismatch, Trace, trace
+from anygemm_builder.fusion import Fusion, Out
+from anygemm_builder.tensors import ArrayArgument
+from anygemm_builder.tracing import IDENTITY, SignatureMismatch, Trace, trace
 
-from .epilogue import ACTIVATIONS
+from .epilogue import ACTIVATIONS, per_group
+from .request import Described, Request
 
 Epilogue = str | Callable[..., Any] | None
 
@@ -49,6 +53,10 @@ def traced(epilogue: Epilogue, inputs: Mapping[str, object] | None, shape: Calla
 
 
 def shape_of(array: Any) -> tuple[int, ...]:
+    if isinstance(array, per_group):
+        return shape_of(array.values)
+    if isinstance(array, list) and not all(np.isscalar(each) or isinstance(each, list) for each in array):
+        return (len(array),)  # one array for each group
     return tuple(array.shape) if hasattr(array, "shape") else np.shape(array)
 
 
@@ -68,3 +76,29 @@ def per_output(name: str, value: Any, epilogue: Trace | None) -> tuple[Any, ...]
             f"the epilogue returns {count} values, so {name} must be a tuple of {count}; an entry may be None"
         )
     return tuple(value)
+
+
+def fusion_of(request: Request, described: Sequence[Described], bias: Described) -> tuple[Fusion, list[Out]]:
+    """From the arguments that follow the operation's own."""
+    first_input, first_out = len(request.operation.names), len(described) - len(request.out_dtypes)
+    inputs = {}
+    for name, given in zip(request.input_names, described[first_input:first_out], strict=True):
+        if given is None:
+            raise EpilogueError(f"epilogue input {name!r} is None; it must be an array or a number")
+        inputs[name] = given
+    out_dtypes = [None if dtype is None else as_dtype(dtype, "out_dtype") for dtype in request.out_dtypes]
+    outs = [out if isinstance(out, ArrayArgument) else at for at, out in enumerate(described) if at >= first_out]
+    return Fusion(bias=bias, trace=request.trace or IDENTITY, inputs=inputs, out_dtypes=out_dtypes), outs
+
+
+def rebound(request: Request, planned: Sequence[object], epilogue_inputs: Any = None, out: Any = None) -> list[object]:
+    """The epilogue's inputs and the outputs of a plan's call."""
+    if not isinstance(epilogue_inputs, Mapping | None):
+        raise ArgumentTypeError("epilogue_inputs must be a dict")
+    usual = planned[len(request.operation.names) :]
+    inputs = dict(zip(request.input_names, usual, strict=False)) | dict(epilogue_inputs or {})
+    if len(inputs) != len(request.input_names):
+        raise EpilogueError(
+            f"the plan's epilogue has the inputs {request.input_names}, but the call gives {tuple(inputs)}"
+        )
+    return [*inputs.values(), *per_output("out", out, request.trace)]

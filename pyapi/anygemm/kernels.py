@@ -50,4 +50,4 @@ def program(device: Device, schedule: Schedule) -> _core.Program:
         )
         for launch in schedule.launches
     ]
-    return _core.Program(device.native, launches, schedule.workspace_bytes)
+    return _core.Program(device.native, launches, schedule.workspace_bytes, schedule.tables)

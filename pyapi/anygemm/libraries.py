@@ -15,6 +15,7 @@ from anygemm_builder.tensors import TensorSpec, dense_strides
 from . import _core, registry
 from .array import Array, Exporter, OwnArrays
 from .backend import HOST, Device, Library, Shortcut, Stream
+from .epilogue import per_group
 
 
 def is_instance(array: object, module: str, name: str) -> bool:
@@ -175,12 +176,21 @@ def _libraries() -> tuple[Library, ...]:
     return (NUMPY, OWN, Torch(), *added, AnyDLPack())
 
 
+def rank(library: Library) -> int:
+    """A result is of the kind with the lowest: NumPy's and our own say the least of what a caller wants."""
+    return library in (NUMPY, OWN)
+
+
 def library_of(array: object) -> Library:
     for library in _libraries():
         if library.owns(array):
             return library
     if hasattr(array, "__array__") or hasattr(array, "__array_interface__") or isinstance(array, memoryview):
         return NUMPY
+    if isinstance(array, per_group):
+        raise ArgumentTypeError(
+            "it is marked per_group, which is only for the bias and epilogue inputs of grouped_gemm"
+        )
     raise ArgumentTypeError(
         f"it is a {type(array).__name__}, not an array; "
         "pass a NumPy, PyTorch, CuPy or dpnp array, or anything with DLPack"

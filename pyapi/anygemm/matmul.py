@@ -1,23 +1,21 @@
 """`gemm`."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from anygemm_builder.config import Config
-from anygemm_builder.dtypes import as_dtype
-from anygemm_builder.errors import ArgumentError, ArgumentTypeError, EpilogueError, ShapeError
-from anygemm_builder.fusion import Fusion
+from anygemm_builder.errors import ArgumentError, ArgumentTypeError, ShapeError
 from anygemm_builder.matmul import Product, gemm_problem
 from anygemm_builder.problem import Problem
 from anygemm_builder.tensors import ArrayArgument, ScalarArgument, TensorSpec
-from anygemm_builder.tracing import IDENTITY
 
 from .dispatch import dispatch
-from .fused import Epilogue, per_output, shape_of, traced
+from .fused import Epilogue, fusion_of, per_output, rebound, shape_of, traced
 from .placement import DeviceLike
-from .request import Described, Operation, Parsed, Request
+from .request import OPERANDS, Described, Operation, Parsed, Request, named_arguments, operand
 
 
 def gemm(
@@ -56,7 +54,7 @@ def gemm(
         `out`, or a new array of the same kind as the inputs, on their device.
     """
     return dispatch(
-        *_parse(
+        *parse(
             a,
             b,
             c,
@@ -76,7 +74,7 @@ def gemm(
     )
 
 
-def _parse(
+def parse(
     a: Any,
     b: Any,
     c: Any = None,
@@ -128,68 +126,32 @@ def _nonzero_beta(c: object, beta: Any) -> Any:
 
 class Gemm(Operation):
     names = ("a", "b", "alpha", "beta", "c", "bias")
-    operands = 2
-    parse = staticmethod(_parse)
 
     def problem(
         self, request: Request, described: Sequence[Described], aliased: bool
     ) -> tuple[Problem, Sequence[TensorSpec]]:
-        a, b, alpha, beta, c, bias, *rest = described
-        if not isinstance(a, ArrayArgument) or not isinstance(b, ArrayArgument):
-            name, given = ("b", b) if isinstance(a, ArrayArgument) else ("a", a)
-            if given is None:
-                raise ArgumentTypeError(f"{name} is None, not an array")
+        a, b, alpha, beta, c, bias, *_ = described
+        if isinstance(a, ScalarArgument) or isinstance(b, ScalarArgument):
+            name = "a" if isinstance(a, ScalarArgument) else "b"
             raise ShapeError(
                 f"{name} is a number, but an operand needs at least one axis; to scale by a number, use alpha"
             )
         if not isinstance(alpha, ScalarArgument) or isinstance(beta, ArrayArgument):
             name = "beta" if isinstance(alpha, ScalarArgument) else "alpha"
             raise ArgumentTypeError(f"{name} must be a number; to scale by an array, pass that in epilogue_inputs")
-        inputs = {}
-        for name, given in zip(request.input_names, rest, strict=False):
-            if given is None:
-                raise EpilogueError(f"epilogue input {name!r} is None; it must be an array or a number")
-            inputs[name] = given
-        out_dtypes = [None if dtype is None else as_dtype(dtype, "out_dtype") for dtype in request.out_dtypes]
-        first_out = len(described) - len(out_dtypes)
-        outs = [out if isinstance(out, ArrayArgument) else p for p, out in enumerate(described) if p >= first_out]
-        fusion = Fusion(alpha, beta, c, bias, request.trace or IDENTITY, inputs, out_dtypes)
-        return gemm_problem(a, b, fusion, outs, request.precision, aliased)
+        fusion, outs = fusion_of(request, described, bias)
+        fusion = replace(fusion, alpha=alpha, beta=beta, c=c)
+        return gemm_problem(operand("a", a), operand("b", b), fusion, outs, request.precision, aliased)
 
-    def rebind(
-        self,
-        request: Request,
-        planned: tuple[object, ...],
-        *operands: Any,
-        a: Any = None,
-        b: Any = None,
-        c: Any = None,
-        alpha: Any = None,
-        beta: Any = None,
-        bias: Any = None,
-        epilogue_inputs: Mapping[str, Any] | None = None,
-        out: Any = None,
-        **fixed_by_plan: Any,
-    ) -> tuple[object, ...]:
-        if fixed_by_plan:
-            raise ArgumentTypeError(f"a plan's call takes only arrays, numbers and stream, not {min(fixed_by_plan)}")
-        named = tuple(each for each in (a, b) if each is not None)
-        if len(operands) + len(named) != 2:
-            raise ArgumentTypeError("a plan is called with a and b, and then keywords")
-        a, b = operands + named
-        if not isinstance(epilogue_inputs, Mapping | None):
-            raise ArgumentTypeError("epilogue_inputs must be a dict")
-        alpha = planned[2] if alpha is None else alpha
-        beta = planned[3] if beta is None else _nonzero_beta(c, beta)
-        fixed = (a, b, alpha, beta, planned[4] if c is None else c, planned[5] if bias is None else bias)
-        if request.trace is None and epilogue_inputs is None and type(out) is not tuple:
-            return (*fixed, out)
-        inputs = dict(zip(request.input_names, planned[6:], strict=False)) | dict(epilogue_inputs or {})
-        if len(inputs) != len(request.input_names):
-            raise EpilogueError(
-                f"the plan's epilogue has the inputs {request.input_names}, but the call gives {tuple(inputs)}"
-            )
-        return (*fixed, *inputs.values(), *per_output("out", out, request.trace))
+    def rebind(self, request: Request, planned: tuple[object, ...], *args: Any, **keywords: Any) -> tuple[object, ...]:
+        if len(args) == OPERANDS and len(keywords) == 1 and request.trace is None:
+            out = keywords.get("out")
+            if out is not None and type(out) is not tuple:  # the commonest call
+                return (*args, *planned[OPERANDS:-1], out)
+        c, beta = keywords.get("c"), keywords.get("beta")
+        fixed = named_arguments(self.names, planned, args, keywords)
+        fixed[3] = planned[3] if beta is None else _nonzero_beta(c, beta)
+        return (*fixed, *rebound(request, planned, **keywords))
 
 
 GEMM = Gemm()

@@ -2,19 +2,21 @@
 
 import numbers
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
 from anygemm_builder.config import Config
-from anygemm_builder.errors import ArgumentError, ArgumentTypeError, Error
+from anygemm_builder.errors import ArgumentError, ArgumentTypeError, Error, ShapeError
 from anygemm_builder.problem import Problem
 from anygemm_builder.tensors import ArrayArgument, ScalarArgument, TensorSpec
 from anygemm_builder.tracing import Trace
 
 from . import _core
 from .libraries import library_of
+from .transfer import NumpyArray
 
 Described = ArrayArgument | ScalarArgument | None
 
@@ -39,33 +41,41 @@ class Request(NamedTuple):
     @property
     def names(self) -> list[str]:
         """What errors call each argument."""
-        outs = [f"out[{index}]" for index in range(len(self.out_dtypes))] if self.returns_tuple else ["out"]
+        outs = [f"out[{index}]" for index in range(len(self.out_dtypes))] if self.package else ["out"]
         return [*self.operation.names, *(f"epilogue input {name!r}" for name in self.input_names), *outs]
 
     @property
-    def returns_tuple(self) -> bool:
-        return self.trace is not None and self.trace.returns_tuple
+    def package(self) -> Callable[[tuple[Any, ...]], Any] | None:
+        """What makes a call's return value of several results; None if there is just one."""
+        if named := self.operation.result_type:
+            return partial(tuple.__new__, named)
+        return tuple if self.trace and self.trace.returns_tuple else None
 
     def arguments(self, objects: tuple[object, ...]) -> _core.Arguments:
-        return _core.Arguments(self, objects, self.operation.operands, len(self.out_dtypes))
+        return _core.Arguments(self, objects, self.operation.read_anywhere, len(self.out_dtypes))
 
     def dispatcher(self) -> _core.Dispatcher:
-        return _core.Dispatcher(self, self.operation.operands, len(self.out_dtypes))
+        return _core.Dispatcher(self, self.operation.read_anywhere, len(self.out_dtypes))
 
+
+OPERANDS = 2
+"""Every operation's arguments begin with so many arrays, which are multiplied."""
 
 Parsed = tuple[tuple[Any, ...], tuple[object, ...], object]
 """The fields of a `Request` as a plain tuple, which is quicker to make; the arrays and numbers; and the stream."""
 
 
 class Operation(ABC):
-    """One of the public functions, as `plan` and the dispatcher see it."""
+    """One of the public functions with its options, as `plan` and the dispatcher see it. It must be hashable."""
 
-    names: tuple[str, ...]
+    names: ClassVar[tuple[str, ...]]
     """Of the arguments before the epilogue's inputs and the outputs."""
-    operands: int
-    """How many of those come first and are multiplied."""
-    parse: Callable[..., Parsed]
-    """Takes the function's own arguments."""
+    read_anywhere: ClassVar[int] = OPERANDS
+    """So many of the first arguments are not just read where the result is written, so `out` may not be one."""
+    result_type: ClassVar[Any] = None
+    """A named tuple, for an operation that returns one."""
+    inspected: ClassVar[tuple[int, ...]] = ()
+    """The arguments whose contents `inspect` looks at, if they are in host memory."""
 
     @abstractmethod
     def problem(
@@ -76,6 +86,34 @@ class Operation(ABC):
     @abstractmethod
     def rebind(self, request: Request, planned: tuple[object, ...], *args: Any, **keywords: Any) -> tuple[object, ...]:
         """The arrays and numbers of a plan's call. Numbers that are left out keep their planned values."""
+
+    def inspect(self, problem: Problem, contents: Mapping[int, NumpyArray]) -> None:
+        """Raises if the contents are wrong."""
+        raise NotImplementedError
+
+    def typical_contents(self, problem: Problem) -> Mapping[int, NumpyArray]:
+        """For tuning: the arguments for which random numbers would not do."""
+        return {}
+
+
+def operand(name: str, given: Described) -> ArrayArgument:
+    if isinstance(given, ArrayArgument):
+        return given
+    if given is None:
+        raise ArgumentTypeError(f"{name} is None, not an array")
+    raise ShapeError(f"{name} is a number, but must be an array with at least one axis")
+
+
+def named_arguments(
+    names: Sequence[str], planned: Sequence[object], args: Sequence[object], keywords: dict[str, Any]
+) -> list[object]:
+    """Takes the arguments of these names out of a plan's call. The first are the operands, which it must give."""
+    if len(args) > OPERANDS or any((name in keywords) == (i < len(args)) for i, name in enumerate(names[:OPERANDS])):
+        raise ArgumentTypeError(f"a plan is called with {names[0]} and {names[1]}, and then keywords")
+    given = [*args, *(keywords.pop(name, None) for name in names[len(args) :])]
+    if fixed_by_plan := keywords.keys() - {"out", "epilogue_inputs"}:
+        raise ArgumentTypeError(f"a plan's call takes only arrays, numbers and stream, not {min(fixed_by_plan)}")
+    return [usual if each is None else each for each, usual in zip(given, planned, strict=False)]
 
 
 def describe(request: Request, position: int, given: Any) -> _core.View | complex:
@@ -97,11 +135,11 @@ def describe(request: Request, position: int, given: Any) -> _core.View | comple
         raise type(error)(f"{request.names[position]} cannot be used: {error}") from None
 
 
-def stand_in(given: object, position: int) -> object:
+def stand_in(given: object, position: int, entry: int = 0) -> object:
     """For a `TensorSpec`, a view that is fully aligned and overlaps no other."""
     if not isinstance(given, TensorSpec):
         return given
-    return _core.View((position + 1) << 56, given.dtype.code, given.shape, given.byte_strides, NOWHERE)
+    return _core.View((position + 1 << 56) + (entry << 36), given.dtype.code, given.shape, given.byte_strides, NOWHERE)
 
 
 _core.set_describer(describe)

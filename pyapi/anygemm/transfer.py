@@ -73,6 +73,11 @@ def host_bytes(view: _core.View) -> NumpyArray:
     return np.asarray(SimpleNamespace(__array_interface__=interface, view=view))
 
 
+def host_array(view: _core.View) -> NumpyArray:
+    array = host_bytes(view)
+    return array if array is view.owner else array.view(BY_CODE[view.dtype].numpy)
+
+
 def _in_memory_order(view: _core.View) -> NumpyArray:
     distinct = tuple(slice(None) if stride else slice(1) for stride in view.strides)
     return host_bytes(view)[(*distinct, ...)].transpose(_slowest_first(view))

@@ -1,25 +1,22 @@
-"""Times a blueprint's candidates on scratch buffers."""
+"""Times a problem's candidates on scratch buffers."""
 
 import os
 import statistics
 import timeit
-from collections.abc import Sequence
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from functools import lru_cache, partial
+from functools import partial
 
-import numpy as np
 from rich.console import Console
 from rich.progress import track
 
 from anygemm_builder.builder import Candidate
-from anygemm_builder.dtypes import DType
 from anygemm_builder.errors import ArgumentError, PlacementError
 from anygemm_builder.lowering import cache_flush
-from anygemm_builder.tensors import ArrayArgument, TensorSpec
 
-from . import _core, kernels, transfer, tuning_store
-from .backend import Device, Stream
-from .blueprint import Blueprint
+from . import _core, kernels, tuning_store
+from .backend import Device
+from .decision import Decision
 
 _ROUNDS = 7
 _BURST_SECONDS = 2e-3
@@ -28,16 +25,16 @@ _CLEAR_WIN = 0.97
 _MOST_CALLS = 9
 
 
-def tune(blueprint: Blueprint, numbers: Sequence[object], count: int, progress: bool) -> None:
-    device, problem, builder = blueprint.device, blueprint.problem, blueprint.builder
+def tune(decision: Decision, scratch: Callable[[Device], _core.Arguments], count: int, progress: bool) -> None:
+    device, problem, builder = decision.device, decision.problem, decision.builder
     if device is None:
         raise PlacementError("a plan that was made for a target has no device to be timed on; plan without target=")
     if not isinstance(count, int) or count < 1:
         raise ArgumentError(f"candidates must be a positive integer, not {count!r}")
-    if not problem.flops:
+    if problem.empty or not problem.flops:
         return
 
-    candidates = _promising(builder.candidates(problem, blueprint.request.config), count)
+    candidates = _promising(builder.candidates(problem, decision.request.config), count)
     schedules = [builder.schedule(problem, each) for each in candidates]
     console = Console(stderr=True)
     with ThreadPoolExecutor(os.cpu_count()) as pool:
@@ -46,7 +43,7 @@ def tune(blueprint: Blueprint, numbers: Sequence[object], count: int, progress: 
             track(compiled, "Compiling", len(schedules), console=console, transient=True, disable=not progress)
         )
 
-    stopwatch = Stopwatch(device, _scratch(blueprint, numbers, device))
+    stopwatch = Stopwatch(device, scratch(device))
     # The first run of each also warms it up.
     calls = max(1, min(_MOST_CALLS, round(_BURST_SECONDS / min(stopwatch.seconds(each, 1) for each in programs))))
     rounds = track(range(_ROUNDS), "Timing", console=console, auto_refresh=False, transient=True, disable=not progress)
@@ -54,8 +51,8 @@ def tune(blueprint: Blueprint, numbers: Sequence[object], count: int, progress: 
     seconds = [statistics.median(taken) for taken in zip(*samples, strict=True)]
 
     best = min(range(len(seconds)), key=lambda index: seconds[index] * (1 if index else _CLEAR_WIN))
-    blueprint.choose(candidates[best], tuned=True)
-    tuning_store.save(builder.target, problem, blueprint.request.config, candidates[best].config, seconds[best])
+    decision.choose(candidates[best], tuned=True)
+    tuning_store.save(builder.target, problem, decision.request.config, candidates[best].config, seconds[best])
 
 
 def _promising(candidates: list[Candidate], count: int) -> list[Candidate]:
@@ -82,30 +79,3 @@ class Stopwatch:
             program.run(self._arguments, 0, False)
             spans.append((start, _core.Event(self._device, 0, timed=True)))
         return statistics.median(end.seconds_since(start) for start, end in spans)
-
-
-def _scratch(blueprint: Blueprint, numbers: Sequence[object], device: Device) -> _core.Arguments:
-    arrays = {each.position: each for each in blueprint.described if isinstance(each, ArrayArgument)}
-    for position, spec in zip(blueprint.output_positions, blueprint.results, strict=True):
-        arrays.setdefault(position, ArrayArgument(position, spec))
-    objects = (_random_array(arrays[at], device) if at in arrays else number for at, number in enumerate(numbers))
-    return blueprint.request.arguments(tuple(objects))
-
-
-@lru_cache(maxsize=4)
-def _random_block(dtype: DType, seed: int) -> transfer.NumpyArray:
-    values = np.random.default_rng(seed).standard_normal(2**20, np.float32)
-    return (values if dtype.is_inexact else 20 * abs(values)).astype(dtype.numpy)
-
-
-def _random_array(array: ArrayArgument, device: Device) -> _core.View:
-    """Of the same layout and alignment. Zeros would run faster than real data does."""
-    spec = array.spec
-    size = transfer.span_bytes(spec) + 2 * 16
-    memory = transfer.allocate(TensorSpec(size, "uint8"), device, Stream())
-    block = _random_block(spec.dtype, array.position)
-    for start in range(0, size, block.nbytes):
-        device.native.copy(0, memory.address + start, block.ctypes.data, min(block.nbytes, size - start))
-    below = transfer.bytes_below(spec)
-    address = memory.address + below + (array.alignment - below) % 16
-    return _core.View(address, spec.dtype.code, spec.shape, spec.byte_strides, device.memory, owner=memory)

@@ -45,7 +45,7 @@ def _problem_key(problem: Problem, request: Config | None) -> str:
         return f"{matrix.dtype} {'rows' if matrix.row_major else 'columns'}/{aligned}"
 
     parts = [
-        "gemm " + "x".join(map(str, (*problem.batch, problem.m, problem.n, problem.k))),
+        f"{problem.kind} " + "x".join(map(str, (*problem.batch, problem.m, problem.n, problem.k))),
         f"a {layout(problem.a)}",
         f"b {layout(problem.b.transposed())}",
         *(f"out {layout(each)}" for each in problem.outputs),

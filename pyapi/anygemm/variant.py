@@ -9,7 +9,8 @@ from anygemm_builder.tensors import TensorSpec
 from . import _core, inflight, kernels, outputs, transfer
 from .backend import HOST, Stream
 from .blueprint import Blueprint, views_of
-from .libraries import NUMPY, OWN, library_of
+from .libraries import NUMPY, library_of, rank
+from .request import OPERANDS
 
 
 class Variant:
@@ -32,14 +33,16 @@ class Variant:
                 raise ArgumentError(f"{self.request.names[position]} is not aligned to its element size; pass a copy")
 
         # The result is of the first kind that says the most: on a device before on the host, NumPy's last.
-        leaders = self.on_device or range(self.request.operation.operands)
-        self.lead = min(leaders, key=lambda position: self.libraries[position] in (NUMPY, OWN))
+        leaders = self.on_device or range(OPERANDS)
+        self.lead = min(leaders, key=lambda position: rank(self.libraries[position]))
         self.library = self.libraries[self.lead]
         self.fresh = {
             p: spec for p, spec in zip(self.output_positions, blueprint.results, strict=True) if p not in views
         }
         self.given = [position for position in self.output_positions if position in views]
         self.staged = blueprint.staged + ([] if self.on_device or self.device.reads_host_memory else list(self.fresh))
+        self.problem = blueprint.problem
+        self.inspected = [p for p in self.request.operation.inspected if p in views and p not in self.on_device]
         self.synchronous = len(self.on_device) < len(views)
 
         room = self.device.target.memory_bytes if self.on_device else outputs.host_memory_bytes()
@@ -52,7 +55,7 @@ class Variant:
         self.direct = self._direct_call(arguments[self.lead])
 
     def _direct_call(self, like: object) -> _core.DirectCall | None:
-        plain = not (self.staged or self.interleaved or (self.on_device and self.synchronous))
+        plain = not (self.staged or self.inspected or self.interleaved or (self.on_device and self.synchronous))
         alike = all(self.libraries[position] is self.library for position in self.on_device + self.given)
         shortcut = self.library.shortcut(like, list(self.fresh.values())) if plain and alike else None
         if shortcut is None:
@@ -63,9 +66,9 @@ class Variant:
             given=self.given,
             stream_handle=shortcut.stream_handle,
             written=shortcut.written,
-            allocation_failed=partial(_allocation_failed, self.fresh),
+            allocation_failed=partial(allocation_failed, self.fresh),
+            package=self.request.package,
             synchronous=self.synchronous,
-            returns_tuple=self.request.returns_tuple,
         )
 
     def __call__(self, arguments: _core.Arguments, given_stream: object) -> Any:
@@ -79,6 +82,9 @@ class Variant:
         if self.interleaved:
             names = self.request.names
             outputs.check_distinct({names[p]: view for p in self.given if (view := arguments.view(p))})
+        if self.inspected:
+            contents = {p: transfer.host_array(view) for p in self.inspected if (view := arguments.view(p))}
+            self.request.operation.inspect(self.problem, contents)
 
         for position in self.on_device:
             self.libraries[position].acquire(arguments[position], device, stream, chosen)
@@ -86,7 +92,7 @@ class Variant:
             try:
                 arguments[position] = library.empty(spec, like, device, stream)
             except Exception as error:
-                _allocation_failed(self.fresh, position, error)
+                allocation_failed(self.fresh, position, error)
                 raise
         originals = [arguments[position] for position in range(len(arguments))]
         self._launch(arguments, stream)
@@ -98,13 +104,13 @@ class Variant:
         results = [
             library.deliver(originals[p], like) if p in self.fresh else originals[p] for p in self.output_positions
         ]
-        return tuple(results) if self.request.returns_tuple else results[0]
+        return package(tuple(results)) if (package := self.request.package) else results[0]
 
     def _launch(self, arguments: _core.Arguments, stream: Stream) -> None:
         device = self.device
         staged = {position: view for position in self.staged if (view := arguments.view(position))}
         for position, view in staged.items():
-            if position in self.output_positions:
+            if position in self.output_positions and not self.problem.keeps_outputs:
                 arguments[position] = transfer.allocate(transfer.dense_spec(view), device, stream)
             else:
                 arguments[position] = transfer.upload(view, device, stream)
@@ -112,13 +118,13 @@ class Variant:
             self.program.run(arguments, stream.handle, self.synchronous)
         finally:
             if not self.synchronous:
-                inflight.hold(_core.Event(device.native, stream.handle), (arguments, stream))
+                inflight.hold(_core.Event(device.native, stream.handle), (arguments, stream, self.program))
         for position, view in staged.items():
             if position in self.output_positions:
                 transfer.download(arguments[position], view, device, stream)
 
 
-def _allocation_failed(fresh: dict[int, TensorSpec], position: int, error: Exception) -> None:
+def allocation_failed(fresh: dict[int, TensorSpec], position: int, error: Exception) -> None:
     """Each library has its own class for running out of memory."""
     if not isinstance(error, Error) and (isinstance(error, MemoryError) or "memory" in str(error).lower()):
         raise outputs.too_large(fresh[position], "not so much is free") from error

@@ -22,7 +22,8 @@ struct DirectCall {
   py::object stream_handle;                               // None for the default stream
   py::object written;                                     // None, or to be called on each given output
   py::object allocation_failed;                           // (position, exception); may raise a better one
-  bool synchronous, returns_tuple;
+  py::object package;  // None for a single result, or to be called on a tuple of them
+  bool synchronous;
 
   py::object operator()(Arguments& arguments) const {
     for (const auto& [position, allocate] : allocators) {
@@ -37,11 +38,11 @@ struct DirectCall {
     if (!written.is_none()) {
       for (size_t position : given) written(arguments[position].object);
     }
-    if (!returns_tuple) return arguments[arguments.size() - 1].object;
+    if (package.is_none()) return arguments[arguments.size() - 1].object;
     py::tuple results(allocators.size() + given.size());
     for (size_t i = 0; i < results.size(); ++i)
       results[i] = arguments[arguments.size() - results.size() + i].object;
-    return results;
+    return package(results);
   }
 };
 

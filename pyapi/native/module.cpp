@@ -8,6 +8,7 @@
 #include "device.hpp"
 #include "dispatcher.hpp"
 #include "program.hpp"
+#include "tabulate.hpp"
 #include "view.hpp"
 
 namespace anygemm {
@@ -71,6 +72,7 @@ void bind_arrays(py::module_& module) {
       .def_property_readonly("aliased", &Arguments::aliased)
       .def_property_readonly("interleaved", &Arguments::interleaved);
 
+  module.def("tabulate", &tabulate);
   module.def("set_describer", [](py::object describe) { Importers::get().describe = describe; });
   module.def("add_numpy_dtype",
              [](py::object dtype, int code) { Importers::get().numpy_dtypes[dtype] = code; });
@@ -116,14 +118,14 @@ void bind_devices(py::module_& module) {
         return Launch{kernel, {groups, items, cluster}, params, slots};
       }));
   py::class_<Program, std::shared_ptr<Program>>(module, "Program")
-      .def(py::init<DevicePtr, std::vector<Launch>, size_t>())
+      .def(py::init<DevicePtr, std::vector<Launch>, size_t, std::string>())
       .def("run", &Program::run);
 
   py::class_<DirectCall>(module, "DirectCall")
       .def(py::init<std::shared_ptr<Program>, std::vector<std::pair<size_t, py::object>>, std::vector<size_t>,
-                    py::object, py::object, py::object, bool, bool>(),
+                    py::object, py::object, py::object, py::object, bool>(),
            "program"_a, "allocators"_a, "given"_a, "stream_handle"_a, "written"_a, "allocation_failed"_a,
-           "synchronous"_a, "returns_tuple"_a);
+           "package"_a, "synchronous"_a);
   py::class_<Dispatcher>(module, "Dispatcher")
       .def(py::init<py::object, size_t, size_t>())
       .def("call", &Dispatcher::call)

@@ -17,10 +17,10 @@ struct BadArgument : std::runtime_error {
 };
 
 struct Slot {
-  static constexpr int kWorkspace = -1;
+  static constexpr int kWorkspace = -1, kTables = -2;
 
   size_t offset;          // in the parameters
-  int argument;           // a position in Arguments, or kWorkspace
+  int argument;           // a position in Arguments, kWorkspace or kTables
   int64_t shift;          // added to an address
   uint16_t scalar;        // the type to write a scalar as, coded as View::dtype; 0 for an address
   std::string recipe;     // if not empty, the back end's `prepare` fills the slot from this and the address
@@ -36,11 +36,23 @@ struct Launch {
 
 class Program {
  public:
-  Program(DevicePtr device, std::vector<Launch> launches, size_t workspace_bytes)
-      : device_(std::move(device)), launches_(std::move(launches)), workspace_bytes_(workspace_bytes) {
-    for (const Launch& launch : launches_) {
+  // `tables` stay on the device for as long as the program lives.
+  Program(DevicePtr device, std::vector<Launch> launches, size_t workspace_bytes, const std::string& tables)
+      : device_(std::move(device)),
+        launches_(std::move(launches)),
+        workspace_bytes_(workspace_bytes),
+        tables_(device_, tables.size(), 0, 0) {
+    if (!tables.empty()) {
+      device_->call(&AnygemmBackend::copy, nullptr, tables_.address,
+                    reinterpret_cast<uint64_t>(tables.data()), tables.size());
+    }
+    for (Launch& launch : launches_) {
       if (launch.params.size() > sizeof(Params))
         throw BackendError("a kernel has over 4096 bytes of parameters");
+      for (const Slot& slot : launch.slots) {
+        if (slot.argument == Slot::kTables)
+          write_address(slot, tables_.address, launch.params.data() + slot.offset);
+      }
     }
   }
 
@@ -53,7 +65,7 @@ class Program {
     for (size_t i = 0; i < launches_.size(); ++i) {
       Launch& launch = launches_[i];
       for (Slot& slot : launch.slots) {
-        if (slot.argument != Slot::kWorkspace) patch(slot, arguments[slot.argument], launch.params);
+        if (slot.argument >= 0) patch(slot, arguments[slot.argument], launch.params);
       }
       std::memcpy(copies[i].bytes, launch.params.data(), launch.params.size());
     }
@@ -130,6 +142,7 @@ class Program {
   DevicePtr device_;
   std::vector<Launch> launches_;
   size_t workspace_bytes_;
+  Buffer tables_;
 };
 
 }  // namespace anygemm

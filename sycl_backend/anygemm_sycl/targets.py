@@ -47,6 +47,7 @@ def target_of(device: Any) -> Target:
         "shared_bytes": device.local_mem_size,
         "memory_bytes": device.global_mem_size,
         "f64": device.has_aspect_fp64,
+        "atomic_adds": ("f32", "int32", "uint32", *["f64"] * (device.has_aspect_fp64 and device.has_aspect_atomic64)),
     }
     name = device.name.strip()
     if device.is_cpu:

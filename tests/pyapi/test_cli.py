@@ -4,7 +4,7 @@ import pytest
 
 import anygemm as ag
 from anygemm import bench, conformance, registry
-from anygemm.bench import contest
+from anygemm.bench import products
 from anygemm.cli import main
 from anygemm_builder.dtypes import F32
 
@@ -64,9 +64,9 @@ def test_bench(run, tmp_path):
 
 
 def test_bench_refuses_to_time_a_wrong_result(device, monkeypatch):
-    monkeypatch.setattr(contest, "gemm", lambda a, b, **keywords: 1.001 * ag.gemm(a, b, **keywords))
+    monkeypatch.setattr(products, "gemm", lambda a, b, **keywords: 1.001 * ag.gemm(a, b, **keywords))
     with pytest.raises(conformance.Failure):
-        bench.measure(bench.Workload(96, 96, 96, F32), device)
+        bench.measure(bench.Product(96, 96, 96, F32), device)
 
 
 def test_cache(run, tmp_path, monkeypatch):

@@ -1,6 +1,8 @@
 """Times anygemm beside the peers that are installed. Nothing else in the library uses a peer."""
 
+from .contest import Workload
 from .measure import Result, measure
-from .workloads import SUITES, Workload, suite
+from .products import Product
+from .suites import SUITES, suite
 
-__all__ = ["SUITES", "Result", "Workload", "measure", "suite"]
+__all__ = ["SUITES", "Product", "Result", "Workload", "measure", "suite"]

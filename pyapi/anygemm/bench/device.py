@@ -1,16 +1,14 @@
-"""Contests on PyTorch's GPU tensors, against cuBLAS, by device time with the L2 cache flushed."""
+"""An arena of PyTorch's GPU tensors, which goes by device time with the L2 cache flushed."""
 
 import statistics
 import timeit
-from collections.abc import Iterator
 from typing import Any
 
-from anygemm_builder.dtypes import E4M3, E5M2, I8
+from anygemm_builder.dtypes import DType
 
 from ..backend import Device
 from ..conformance.accuracy import Array
-from .contest import Contest, Run, installed, torch_run
-from .workloads import Workload
+from .contest import Arena, Run, installed
 
 _SAMPLES_A_ROUND = 8
 _QUEUED_CALLS = 200
@@ -30,14 +28,16 @@ def torch_device(device: Device) -> Any:
     )
 
 
-class DeviceContest(Contest):
-    def __init__(self, workload: Workload, device: Device) -> None:
-        self.torch, self._where = installed("torch"), torch_device(device)
-        self._generator = self.torch.Generator(self._where).manual_seed(0)
-        super().__init__(workload, device)
+class DeviceArena(Arena):
+    on_gpu = True
 
-    def random(self, shape: tuple[int, ...]) -> Any:
-        torch, dtype, source = self.torch, self.workload.dtype, {"device": self._where, "generator": self._generator}
+    def __init__(self, device: Device) -> None:
+        super().__init__(device)
+        self._where = torch_device(device)
+        self._generator = self.torch.Generator(self._where).manual_seed(0)
+
+    def random(self, shape: tuple[int, ...], dtype: DType) -> Any:
+        torch, source = self.torch, {"device": self._where, "generator": self._generator}
         values = (
             torch.randn(shape, **source)
             if dtype.is_inexact
@@ -45,29 +45,18 @@ class DeviceContest(Contest):
         )
         return values.to(getattr(torch, dtype.numpy_name))
 
-    def peers(self) -> Iterator[tuple[str, Run]]:
-        torch, workload, a, b = self.torch, self.workload, self.a, self.b
-        plain_2d = workload.layout == "nt" and workload.batch == 1 and not workload.epilogue
-        if workload.dtype is E4M3 and plain_2d:
-            one = torch.ones((), device=self._where)
-            yield "cuBLAS", lambda: torch._scaled_mm(a, b, one, one, out_dtype=torch.bfloat16)
-        elif workload.dtype is I8 and plain_2d:
-            yield "cuBLAS", lambda: torch._int_mm(a, b)
-        elif workload.dtype.is_inexact and workload.dtype not in (E4M3, E5M2):
-            torch.backends.cuda.matmul.allow_tf32 = workload.precision == "tf32"
-            name = {None: "cuBLAS", "gelu_tanh": "cuBLASLt", "regions": "PyTorch"}[workload.epilogue]
-            yield name, torch_run(torch, workload, a, b, self.bias)
+    def put(self, array: Array) -> Any:
+        return self.torch.as_tensor(array, device=self._where)
 
-    def to_numpy(self, array: Any, rows: Any, cols: Any) -> Array:
-        matrix = array[-1] if array.ndim == 3 else array
-        matrix = matrix.float() if matrix.dtype.itemsize == 1 else matrix
-        part: Array = (
-            matrix[rows][:, cols].to(self.torch.complex128 if matrix.is_complex() else self.torch.float64).cpu().numpy()
-        )
+    def wide(self, array: Any, *indices: Any) -> Array:
+        array = array.float() if array.dtype.itemsize == 1 else array
+        for axis, index in enumerate(indices):
+            array = array[(*[slice(None)] * axis, index)]
+        part: Array = array.to(self.torch.complex128 if array.is_complex() else self.torch.float64).cpu().numpy()
         return part
 
-    def time(self, runs: list[Run], rounds: int) -> list[float]:
-        if self.workload.call:
+    def time(self, runs: list[Run], rounds: int, host_time: bool) -> list[float]:
+        if host_time:
             samples = [[self._host_seconds(run) for run in runs] for _ in range(rounds * _SAMPLES_A_ROUND)]
             return [statistics.median(taken) for taken in zip(*samples, strict=True)]
         cuda = self.torch.cuda

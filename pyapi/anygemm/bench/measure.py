@@ -3,18 +3,12 @@
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-
 from anygemm_builder.config import Config
-from anygemm_builder.dtypes import FP8, as_dtype, widened
 
-from .. import epilogue as ep
 from ..backend import Device
-from ..conformance.accuracy import Reference, limits, require
-from .contest import Contest
-from .device import DeviceContest, torch_device
-from .host import HostContest
-from .workloads import Workload, gates
+from .contest import Workload
+from .device import DeviceArena, torch_device
+from .host import HostArena
 
 
 @dataclass(frozen=True)
@@ -46,44 +40,12 @@ class Result:
         }
 
 
-def contest_for(workload: Workload, device: Device) -> Contest:
-    """Without PyTorch, a GPU is timed on host arrays, with the copies included."""
-    return (DeviceContest if device.kind == "gpu" and torch_device(device) else HostContest)(workload, device)
-
-
-def check(contest: Contest, result: Any) -> None:
-    """Compares up to 64 rows and columns, the last ones included, with float64."""
-    workload, everything = contest.workload, slice(None)
-    rows, cols = (np.unique(np.linspace(0, extent - 1, 64).astype(int)) for extent in (workload.m, workload.n))
-    bias = contest.to_numpy(contest.bias[None], everything, cols) if workload.epilogue else 0
-    reference = Reference.of(
-        contest.to_numpy(contest.a, rows, everything), contest.to_numpy(contest.b, everything, cols), added=bias
-    )
-    found, out = contest.to_numpy(result, rows, cols), as_dtype(result.dtype)
-    if not workload.epilogue:
-        units = "fp8" if workload.dtype in FP8 else "exact" if workload.precision == "ieee" else workload.precision
-        reference.check(found, widened(workload.dtype), out, str(workload), units)
-        return
-    if workload.epilogue == "regions":
-        expected = ep.evaluate(gates, reference.value, split=int(np.searchsorted(cols, workload.split)))
-    else:
-        expected = ep.evaluate(workload.epilogue, reference.value)
-    # These activations have a slope of at most 1.13, and add a few roundings of their own.
-    inherited = 1.2 * (workload.k + 16) * limits(widened(workload.dtype))[0] * reference.magnitude
-    require(
-        abs(found - expected) <= inherited + limits(out)[0] * abs(expected) + limits(out)[1],
-        found,
-        expected,
-        str(workload),
-    )
-
-
 def measure(workload: Workload, device: Device, rounds: int = 5) -> Result:
-    """Every contender allocates its own result, as in ordinary use."""
-    contest = contest_for(workload, device)
-    ours, peers = contest.ours(), dict(contest.peers())
-    check(contest, ours())
+    """Without PyTorch, a GPU is timed on host arrays, with the copies included."""
+    arena = (DeviceArena if device.kind == "gpu" and torch_device(device) else HostArena)(device)
+    ours, peers, check, host_time = workload.contest(arena)
+    check(ours())
     for run in peers.values():
         run()
-    seconds, *others = contest.time([ours, *peers.values()], rounds)
+    seconds, *others = arena.time([ours, *peers.values()], rounds, host_time)
     return Result(workload, workload.plan(device).config, seconds, dict(zip(peers, others, strict=True)))

@@ -7,7 +7,7 @@ for subject in subjects(device):
 
 from collections.abc import Callable
 
-from . import epilogues, known_cases, products
+from . import epilogues, grouped, known_cases, products
 from .accuracy import Failure
 from .subject import Subject, subjects
 
@@ -27,6 +27,10 @@ STAGES: dict[str, Callable[[Subject], None]] = {
     "epilogue": epilogues.known_cases,
     "activations": epilogues.activations,
     "expressions": epilogues.random_expressions,
+    "stacked": grouped.stacked,
+    "listed": grouped.listed,
+    "scatter": grouped.scatter,
+    "accumulation": grouped.accumulation,
 }
 
 __all__ = ["STAGES", "Failure", "Subject", "subjects"]

@@ -17,8 +17,19 @@ struct StridedOperand {
 
   template <class Tile>
   AG_DEVICE Window window(const Tile& tile, Range rows, Range k) const {
-    return kAlongK ? tensor.window(tile, rows, k) : tensor.window(tile, k, rows);
+    return kAlongK ? tensor.matrix(tile).window(rows, k) : tensor.matrix(tile).window(k, rows);
   }
+};
+
+// What an indirect operand, whose rows have to be looked up, finds at one (row, k). Its lines run along K,
+// and besides `window` it has these, so that a loader can look each row up once for a whole tile:
+//   Row row(tile, index in the tile);  Column column(tile, k);  Located locate(row, column)
+// The kAccess elements from an aligned k are adjacent, and exist or do not as one. kRereads says whether
+// one tile reads the same memory several times.
+template <class T>
+struct Located {
+  const T* address;
+  bool exists;
 };
 
 }  // namespace anygemm

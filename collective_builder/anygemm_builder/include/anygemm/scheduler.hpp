@@ -19,6 +19,10 @@ struct Divisor {
   }
 };
 
+AG_DEVICE Range cut(i64 number, i64 size, i64 total) {
+  return {number * size, static_cast<int>(least(size, total - number * size))};
+}
+
 // A cluster is a block of tiles that run together, often just one. A band is some rows of clusters that are
 // walked a column at a time, so that B is reused from the cache.
 template <int kBatchRank>
@@ -79,10 +83,6 @@ class TiledScheduler {
     for (int axis = kRank - 1; axis > 0; --axis) tile.batch[axis] = tiling_.batch[axis].take_digit(index);
     tile.batch[0] = index;
     return tile;
-  }
-
-  AG_DEVICE static Range cut(i64 number, i64 size, i64 total) {
-    return {number * size, static_cast<int>(least(size, total - number * size))};
   }
 
   const Tiling<kRank>& tiling_;

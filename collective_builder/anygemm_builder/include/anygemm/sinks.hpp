@@ -85,10 +85,10 @@ struct Span {
 
   template <class Tensor, class T>
   AG_DEVICE void store(const Tensor& tensor, const Vec<T, kLanes>& values) const {
-    const auto window = tensor.window(tile);
+    const auto line = tensor.window(tile).line(row);
     AG_UNROLL
     for (int lane = 0; lane < kLanes; lane += kRun)
-      window.store(row, col + offset(lane), slice<kRun>(values, lane));
+      line.store(0, col + offset(lane), slice<kRun>(values, lane));
   }
 
  private:

@@ -17,6 +17,7 @@ struct Tile {
   int slice;  // which part of a split K
   Range rows, cols;
   i64 k_begin, k_end;
+  bool vacant = false;  // its rows belong to no group
 
   AG_DEVICE int depth_at(i64 k, int limit) const { return least<i64>(limit, k_end - k); }
 };
@@ -37,6 +38,15 @@ struct Window {
 
   // How many elements exist from here to the end of the line; possibly a negative number.
   AG_DEVICE int remaining(int line, int offset) const { return line < lines ? length - offset : 0; }
+
+  // A window of one line. Windows whose lines have to be looked up offer this too.
+  AG_DEVICE Window line(int index) const { return {address(index, 0), 0, step, index < lines, length}; }
+
+  // Calls visit(offset, run) with a window for each evenly spaced part of a line.
+  template <class Visit>
+  AG_DEVICE void each_run(int index, Visit visit) const {
+    visit(0, line(index));
+  }
 
   template <int N>
   AG_DEVICE Vec<T, N> load_inside(int line, int offset) const {
@@ -82,24 +92,36 @@ struct Window {
   }
 };
 
-// A batch of matrices, as a kernel parameter. Strides are in elements, and may be zero or negative.
+// Strides are in elements, and may be zero or negative.
+template <class T, int kAccess>
+struct Matrix {
+  T* data;
+  i64 pitch, step, lines, length;
+
+  AG_DEVICE Window<T, kAccess> window(Range across, Range along) const {
+    return {data + across.first * pitch + along.first * (kAccess ? 1 : step), pitch, step, across.count,
+            along.count};
+  }
+};
+
+// A tensor is a kernel parameter that has a matrix for each tile. This one is a batch at even strides.
 template <class T, int kAccess_, int kBatchRank>
 struct Tensor {
   using Element = T;
   static constexpr int kAccess = kAccess_;
 
-  T* data;
-  i64 pitch, step, slice_stride, batch_strides[kBatchRank];
+  Matrix<T, kAccess> first;
+  i64 slice_stride, batch_strides[kBatchRank];
 
-  AG_DEVICE Window<T, kAccess> window(const Tile<kBatchRank>& tile, Range lines, Range along) const {
-    i64 origin = tile.slice * slice_stride + lines.first * pitch + along.first * (kAccess ? 1 : step);
+  AG_DEVICE Matrix<T, kAccess> matrix(const Tile<kBatchRank>& tile) const {
+    i64 origin = tile.slice * slice_stride;
     AG_UNROLL
     for (int axis = 0; axis < kBatchRank; ++axis) origin += tile.batch[axis] * batch_strides[axis];
-    return {data + origin, pitch, step, lines.count, along.count};
+    return {first.data + origin, first.pitch, first.step, first.lines, first.length};
   }
 
   AG_DEVICE Window<T, kAccess> window(const Tile<kBatchRank>& tile) const {
-    return window(tile, tile.rows, tile.cols);
+    return matrix(tile).window(tile.rows, tile.cols);
   }
 };
 

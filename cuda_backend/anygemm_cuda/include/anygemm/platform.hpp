@@ -3,6 +3,8 @@
 
 #include <anygemm/vec.hpp>
 
+#include "cuda/atomics.hpp"
+
 namespace anygemm {
 
 struct Group {

@@ -6,6 +6,9 @@
 #include <anygemm/vec.hpp>
 #include <sycl/group_barrier.hpp>
 #include <sycl/nd_item.hpp>
+#if AG_ATOMICS
+#include <sycl/atomic_ref.hpp>
+#endif
 
 namespace anygemm {
 
@@ -27,6 +30,16 @@ class Group {
 
 AG_DEVICE f32 native_sqrt(f32 x) { return __builtin_sqrtf(x); }
 AG_DEVICE f64 native_sqrt(f64 x) { return __builtin_sqrt(x); }
+
+#if AG_ATOMICS
+template <class T, int N, int kAligned>
+AG_DEVICE void atomic_add(T* address, const Vec<T, N>& values, Constant<kAligned>) {
+  using Atomic = sycl::atomic_ref<T, sycl::memory_order::relaxed, sycl::memory_scope::device,
+                                  sycl::access::address_space::global_space>;
+  AG_UNROLL
+  for (int i = 0; i < N; ++i) Atomic(address[i]).fetch_add(values[i]);
+}
+#endif
 
 // A device without the fp16 aspect drops any kernel that mentions the type, so there software converts.
 #if AG_NATIVE_F16

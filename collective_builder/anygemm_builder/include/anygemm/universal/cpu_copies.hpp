@@ -52,12 +52,14 @@ struct PackRows : NotedSlab<Operand> {
   AG_DEVICE void commit(Stage& stage) const {
     const auto window = this->window;
     for (int row = 0; row < ceil_div(window.lines, kWidth) * kWidth; ++row) {
-      int k = 0;
-      for (; kLanes <= window.remaining(row, k); k += kLanes) {
-        store(&stage.rows[row][k], promote<Acc>(window.template load_inside<kLanes>(row, k)));
-      }
-      for (; k < window.length; k += kLanes)
-        store(&stage.rows[row][k], promote<Acc>(window.template load<kLanes>(row, k)));
+      // What overhangs a run is overwritten by the next.
+      window.each_run(row, [&](int first, const auto run) AG_INLINE {
+        Acc* const to = &stage.rows[row][first];
+        int k = 0;
+        for (; kLanes <= run.remaining(0, k); k += kLanes)
+          store(to + k, promote<Acc>(run.template load_inside<kLanes>(0, k)));
+        for (; k < run.length; k += kLanes) store(to + k, promote<Acc>(run.template load<kLanes>(0, k)));
+      });
     }
   }
 };

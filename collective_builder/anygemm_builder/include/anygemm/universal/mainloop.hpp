@@ -36,15 +36,16 @@ struct Mainloop {
       };
 
       fetch(tile.k_begin);
+      i64 k = tile.k_begin;
       AG_NO_UNROLL
-      for (i64 k = tile.k_begin; k < tile.k_end; k += Config::kTileK) {
+      do {               // an empty K is one slab of zeros
         barrier(group);  // everyone has read the last slab before it is overwritten
         copy_a.commit(shared.a);
         copy_b.commit(shared.b);
         barrier(group);
         if (k + Config::kTileK < tile.k_end) fetch(k + Config::kTileK);  // in flight during the multiply
         atom.accumulate(shared.a, shared.b, tile.depth_at(k, Config::kTileK));
-      }
+      } while ((k += Config::kTileK) < tile.k_end);
       atom.drain(tile, sink);
     }
   }

@@ -15,8 +15,8 @@ struct PatchSink {
   template <class Tile>
   AG_DEVICE void anticipate(const Tile& tile, u32 thread, u32 threads) const {
     Epilogue::for_each_input(params, [&](const auto& tensor) {
-      constexpr int kPerLine = 128 / sizeof(*tensor.data);
       const auto window = tensor.window(tile);
+      constexpr int kPerLine = 128 / sizeof(*window.data);
       if (window.lines <= 0 || window.length <= 0) return;
       const u32 lines = window.pitch ? window.lines : 1,
                 across = window.step ? ceil_div(window.length, kPerLine) : 1;

@@ -27,12 +27,14 @@ struct Mainloop {
     group.await_inputs();
     for (; !scheduler.done(); scheduler.advance()) {
       const auto tile = scheduler.tile();
+      const auto load_a = LoaderA::open(params.a, tile, tile.rows, group.item());
+      const auto load_b = LoaderB::open(params.b, tile, tile.cols, group.item());
       i64 next_k = tile.k_begin;
       const auto start_load = [&](int stage) {
         if (next_k < tile.k_end) {
           const Range slab{next_k, tile.depth_at(next_k, Config::kTileK)};
-          LoaderA::load(params.a, tile, tile.rows, slab, shared.a[stage], group.item());
-          LoaderB::load(params.b, tile, tile.cols, slab, shared.b[stage], group.item());
+          load_a(slab, shared.a[stage]);
+          load_b(slab, shared.b[stage]);
         }
         next_k += Config::kTileK;
         asm volatile("cp.async.commit_group;" ::: "memory");  // even if empty: the waits count groups

@@ -1,5 +1,6 @@
-// The Hopper pipeline. A block is persistent, and its warp groups specialise: the first only loads, running
-// as far ahead as the ring allows, and the others only multiply and store.
+// The Hopper pipeline. A block is persistent, and its warp groups specialise: producers only load, running
+// as far ahead as the ring allows, and consumers only multiply and store. Where threads do the loading, two
+// producers may take slabs in turn, so that one works while the other waits for memory.
 //
 // Consumers either split each tile's rows between them, or (ping-pong) take whole tiles in turn, so that
 // one's epilogue runs under the other's multiply.
@@ -16,8 +17,7 @@ namespace anygemm::sm90 {
 template <class Config, class LoaderA, class LoaderB, class Atom>
 struct Mainloop {
   static constexpr int kStages = Config::kStages, kClusterSize = Config::kClusterM * Config::kClusterN;
-  static constexpr int kConsumers = Config::kItems / 128 - 1,
-                       kWarpsOnTile = Config::kTileM / Config::kBlockM * 4;
+  static constexpr int kProducers = Config::kProducers, kWarpsOnTile = Config::kTileM / Config::kBlockM * 4;
   static constexpr bool kThreadsLoad = LoaderA::kUsesThreads || LoaderB::kUsesThreads;
   using StageRing = Ring<kStages, kClusterSize>;
 
@@ -46,43 +46,68 @@ struct Mainloop {
     if constexpr (kClusterSize > 1) sync_cluster();
     group.await_inputs();
 
-    if (warp < 4) {
-      if constexpr (kConsumers > 1) warp_group_shrink_registers<Config::kProducerRegisters>();
-      if (kThreadsLoad || (warp == 0 && elect_one())) produce(params, shared, ring, scheduler, group.item());
+    if (warp < 4 * kProducers) {
+      set_registers<Config::kProducerRegisters>();
+      if (kThreadsLoad || (warp == 0 && elect_one()))
+        produce(params, shared, ring, scheduler, warp / 4, group.item() % 128);
     } else {
-      if constexpr (kConsumers > 1) warp_group_grow_registers<Config::kConsumerRegisters>();
-      consume(shared, ring, scheduler, sink, warp / 4 - 1, warp % 4);
+      set_registers<Config::kConsumerRegisters>();
+      consume(shared, ring, scheduler, sink, warp / 4 - kProducers, warp % 4);
     }
   }
 
  private:
+  template <int kCount>
+  AG_DEVICE static void set_registers() {
+    constexpr int kAtLaunch = least(255, 65536 / Config::kItems / 8 * 8);
+    if constexpr (kCount < kAtLaunch) warp_group_shrink_registers<kCount>();
+    if constexpr (kCount > kAtLaunch) warp_group_grow_registers<kCount>();
+  }
+
+  // An empty K is one slab of zeros.
+  template <class Tile>
+  AG_DEVICE static u32 slabs_of(const Tile& tile) {
+    return greatest<u32>(1, ceil_div<i64>(tile.k_end - tile.k_begin, Config::kTileK));
+  }
+
   template <class Params, class Scheduler>
   AG_DEVICE static void produce(const Params& params, Shared& shared, StageRing ring, Scheduler& scheduler,
-                                u32 thread) {
-    for (; !scheduler.done(); scheduler.advance()) {
+                                u32 producer, u32 thread) {
+    const auto is_mine = [&] { return kProducers == 1 || ring.stage() % kProducers == producer; };
+    while (!scheduler.done()) {
       const auto tile = scheduler.tile();
+      if constexpr (kThreadsLoad) scheduler.advance();  // early, as it may read memory
+      const auto load_a = LoaderA::open(params.a, tile, tile.rows, thread);
+      const auto load_b = LoaderB::open(params.b, tile, tile.cols, thread);
+      i64 k = tile.k_begin;
       AG_NO_UNROLL
-      for (i64 k = tile.k_begin; k < tile.k_end; k += Config::kTileK, ring.advance()) {
-        const Range slab{k, tile.depth_at(k, Config::kTileK)};
-        ring.await_free();
-        fill<LoaderA>(params.a, tile, tile.rows, slab, shared.a[ring.stage()], ring.full_barrier(), thread);
-        fill<LoaderB>(params.b, tile, tile.cols, slab, shared.b[ring.stage()], ring.full_barrier(), thread);
-      }
+      do {
+        if (is_mine()) {
+          const Range slab{k, tile.depth_at(k, Config::kTileK)};
+          ring.await_free();
+          fill<LoaderA>(load_a, slab, shared.a[ring.stage()], ring.full_barrier(), thread);
+          fill<LoaderB>(load_b, slab, shared.b[ring.stage()], ring.full_barrier(), thread);
+        }
+        ring.advance();
+      } while ((k += Config::kTileK) < tile.k_end);
+      if constexpr (!kThreadsLoad) scheduler.advance();  // late, as there are no registers for two tiles
     }
     // Other blocks arrive at this one's barriers, and copies at its stages: it must not end before they have.
     if constexpr (kClusterSize > 1 || kThreadsLoad) {
-      for (int stage = 0; stage < kStages; ++stage, ring.advance()) ring.await_free();
+      for (int stage = 0; stage < kStages; ++stage, ring.advance()) {
+        if (is_mine()) ring.await_free();
+      }
     }
   }
 
-  template <class Loader, class Operand, class Tile>
-  AG_DEVICE static void fill(const Operand& operand, const Tile& tile, Range rows, Range slab,
-                             typename Loader::Stage& stage, u32 barrier, u32 thread) {
+  template <class Loader, class Load>
+  AG_DEVICE static void fill(const Load& load, Range slab, typename Loader::Stage& stage, u32 barrier,
+                             u32 thread) {
     if constexpr (Loader::kUsesThreads) {
-      Loader::load(operand, tile, rows, slab, stage, thread);
+      load(slab, stage);
       Loader::arrive(barrier);
     } else if (!kThreadsLoad || thread == 0) {
-      Loader::load(operand, tile, rows, slab, stage, barrier);
+      load(slab, stage, barrier);
     }
   }
 
@@ -92,7 +117,7 @@ struct Mainloop {
     const u32 row = Config::kPingPong ? 0 : consumer * Config::kBlockM;
     for (u32 turn = 0; !scheduler.done(); ++turn) {
       const auto tile = scheduler.tile();
-      const u32 slabs = ceil_div<i64>(tile.k_end - tile.k_begin, Config::kTileK);
+      const u32 slabs = slabs_of(tile);
       scheduler.advance();
       if (Config::kPingPong && turn % 2 != consumer) {
         ring.skip(slabs);

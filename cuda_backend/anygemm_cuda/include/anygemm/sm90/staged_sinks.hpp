@@ -94,25 +94,34 @@ struct TmaStore : StagingSink<Config, Params, Epilogue> {
   AG_DEVICE void finish() const { wait_tma_stores<0>(); }
 };
 
-// For an output of any alignment. From the registers, one instruction would touch eight rows; from here, one.
+// For an output that TMA cannot write. From the registers, one instruction would touch eight rows; from here,
+// one.
 template <class Config, class Params, class Epilogue>
 struct StagedStore : StagingSink<Config, Params, Epilogue> {
   using StagingSink<Config, Params, Epilogue>::StagingSink;
 
   template <class Patch>
   AG_DEVICE void send(const Patch& patch) const {
-    constexpr int kAcross = least(32, Config::kPatchN), kDown = 32 / kAcross;
+    constexpr int kRun = greatest(1, decltype(Params::out0)::kAccess);
+    constexpr int kAcross = least(32, Config::kPatchN / kRun), kDown = least(16, 32 / kAcross);
+    constexpr int kAtOnce = least(16 / kDown, 4);
     __syncwarp();
     const auto window = this->params.out0.window(patch.tile);
-    const int first_line = lane_index() / kAcross, first = lane_index() % kAcross;
-    const int lines = window.lines - patch.row - first_line, length = window.length - patch.col - first;
-    auto* to = window.address(patch.row + first_line, patch.col + first);
-    AG_UNROLL_BY_8
-    for (int line = 0; line < 16; line += kDown, to += kDown * window.pitch) {
+    const int first = lane_index() % kAcross * kRun;
+    AG_NO_UNROLL
+    for (int top = lane_index() / kAcross; top < 16; top += kAtOnce * kDown) {
+      // Lines may have to be looked up, and no such load can overtake a store.
+      decltype(window.line(0)) lines[kAtOnce];
       AG_UNROLL
-      for (int along = 0; along < Config::kPatchN; along += kAcross) {
-        const auto value = load<1>(this->buffer().at(first_line + line, first + along));
-        if (line < lines && along < length) store(to + along, value);
+      for (int i = 0; i < kAtOnce; ++i) lines[i] = window.line(patch.row + top + i * kDown);
+      AG_UNROLL
+      for (int along = 0; along < Config::kPatchN; along += kAcross * kRun) {
+        Vec<typename decltype(Params::out0)::Element, kRun> values[kAtOnce];
+        AG_UNROLL
+        for (int i = 0; i < kAtOnce; ++i)
+          values[i] = load<kRun, kRun>(this->buffer().at(top + i * kDown, first + along));
+        AG_UNROLL
+        for (int i = 0; i < kAtOnce; ++i) lines[i].store(0, patch.col + first + along, values[i]);
       }
     }
   }

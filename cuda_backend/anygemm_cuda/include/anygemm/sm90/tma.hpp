@@ -31,6 +31,13 @@ struct TmaLoader {
   static constexpr bool kUsesThreads = false;
 
   template <class Tensor, class Tile>
+  AG_DEVICE static auto open(const Tensor& tensor, const Tile& tile, Range rows, u32) {
+    return [&tensor, &tile, rows](Range k, Stage& stage, u32 barrier)
+               AG_INLINE { load(tensor, tile, rows, k, stage, barrier); };
+  }
+
+ private:
+  template <class Tensor, class Tile>
   AG_DEVICE static void load(const Tensor& tensor, const Tile& tile, Range rows, Range k, Stage& stage,
                              u32 barrier) {
     const u32 share = kSharers == 1 ? 0 : cluster_member() / kSpacing % kSharers;

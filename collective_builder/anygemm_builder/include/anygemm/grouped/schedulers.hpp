@@ -1,0 +1,123 @@
+// Schedulers for grouped products. A tile's batch is its group. Both read memory, so they wait for it.
+#pragma once
+
+#include "tensors.hpp"
+
+namespace anygemm {
+
+// The groups are stacked along the rows. Only those from `first_row` to `end_row` are computed.
+template <class Ends>
+struct Stacking {
+  Ends ends;
+  i64 groups, first_row, end_row, n, k;
+  i64 tile_m, tile_n, across, band;
+  i64 with_vacant;  // whether the rows after the last group get tiles too
+  Divisor cluster_rows;
+};
+
+// The groups' ends are known only to the device, so each work-group walks through them once, taking its turn
+// at the tiles. An end that falls back or overruns is clamped.
+template <class Config>
+class StackedScheduler {
+  static constexpr int kClusterSize = Config::kClusterM * Config::kClusterN;
+  using Index = If<Config::kWideTileIndex, u64, u32>;
+
+ public:
+  using Tile = anygemm::Tile<1>;
+
+  template <class Params, class Group>
+  AG_DEVICE StackedScheduler(const Params& params, const Group& group)
+      : stacking_(params.stacking),
+        index_(group.id() / kClusterSize),
+        stride_(group.count() / kClusterSize),
+        member_(group.id() % kClusterSize),
+        end_(stacking_.first_row) {
+    group.await_inputs();
+    find_group();
+  }
+
+  AG_DEVICE bool done() const { return group_ >= stacking_.groups + stacking_.with_vacant; }
+
+  AG_DEVICE void advance() {
+    index_ += stride_;
+    find_group();
+  }
+
+  // A band of rows is walked a column at a time, so that B is reused from the cache.
+  AG_DEVICE Tile tile() const {
+    const Index band = stacking_.band, per_band = band * Index(stacking_.across);
+    const Index top = index_ / per_band * band, within = index_ % per_band, height = least(band, down_ - top);
+    const i64 row = (top + within % height) * Config::kClusterM + member_ % Config::kClusterM;
+    const i64 col = within / height * Config::kClusterN + member_ / Config::kClusterM;
+
+    Tile tile{};
+    tile.vacant = group_ == stacking_.groups;
+    tile.flat_batch = tile.batch[0] = tile.vacant ? greatest(group_ - 1, 0) : group_;
+    tile.rows = cut(row, stacking_.tile_m, end_ - begin_);
+    tile.rows.first += begin_;
+    tile.cols = cut(col, stacking_.tile_n, stacking_.n);
+    tile.k_end = tile.vacant ? 0 : stacking_.k;
+    return tile;
+  }
+
+ private:
+  AG_DEVICE void find_group() {
+    const auto& ends = stacking_.ends.first;
+    while (index_ >= down_ * Index(stacking_.across)) {
+      index_ -= down_ * Index(stacking_.across);
+      if (++group_, done()) return;
+      const i64 given = group_ < stacking_.groups ? ends.data[group_ * ends.pitch] : stacking_.end_row;
+      begin_ = end_;
+      end_ = least(greatest<i64>(given, begin_), stacking_.end_row);
+      down_ = end_ - begin_ + stacking_.cluster_rows.value - 1;
+      stacking_.cluster_rows.take_digit(down_);
+    }
+  }
+
+  const Stacking<Tensor<typename Config::Offset, 1, 1>>& stacking_;
+  Index index_;  // among the current group's clusters
+  u32 stride_, member_;
+  int group_ = -1;
+  Index begin_ = 0, end_, down_ = 0;
+};
+
+struct ListedTile {
+  i32 group, row, col, rows, cols, k;
+};
+
+struct Listing {
+  const ListedTile* tiles;
+  i64 count;
+};
+
+// The builder knew every size, and has listed the tiles in an order that shares the work out evenly.
+template <class Config>
+class ListedScheduler {
+ public:
+  using Tile = anygemm::Tile<1>;
+
+  template <class Params, class Group>
+  AG_DEVICE ListedScheduler(const Params& params, const Group& group)
+      : listing_(params.listing), index_(group.id()), stride_(group.count()) {
+    group.await_inputs();
+    if (!done()) next_ = listing_.tiles[index_];
+  }
+
+  AG_DEVICE bool done() const { return index_ >= listing_.count; }
+
+  AG_DEVICE void advance() {
+    index_ += stride_;
+    if (!done()) next_ = listing_.tiles[index_];
+  }
+
+  AG_DEVICE Tile tile() const {
+    return {{next_.group}, next_.group, 0, {next_.row, next_.rows}, {next_.col, next_.cols}, 0, next_.k};
+  }
+
+ private:
+  const Listing& listing_;
+  u32 index_, stride_;
+  ListedTile next_{};
+};
+
+}  // namespace anygemm

@@ -1,0 +1,168 @@
+"""`grouped_gemm` against a loop of products, and against PyTorch's grouped product."""
+
+from dataclasses import dataclass
+from functools import cached_property, partial
+from typing import Any
+
+import numpy as np
+
+from anygemm_builder.config import Config
+from anygemm_builder.dtypes import DType, widened
+from anygemm_builder.tensors import TensorSpec
+
+from ..backend import Device
+from ..conformance.accuracy import Reference, limits, require
+from ..grouped import grouped_gemm
+from ..plans import Plan, plan
+from .contest import Arena, Contest, Run
+
+_ROWS_OF_THE_SUM = 16384
+
+
+@dataclass(frozen=True)
+class Ragged:
+    """Products whose M, N and K are each drawn from 10 to `largest`. Every contender is given its outputs."""
+
+    count: int
+    largest: int
+    dtype: DType
+    scatter_add: bool = False
+    deterministic: bool = False
+    config: Config | None = None
+
+    @cached_property
+    def sizes(self) -> list[list[int]]:
+        return [*np.random.default_rng(0).integers(10, self.largest + 1, (self.count, 3)).tolist()]
+
+    @property
+    def flops(self) -> int:
+        return sum(2 * m * n * k for m, n, k in self.sizes)
+
+    def _keywords(self, rows: Any, out: Any, device: Device | None) -> dict[str, Any]:
+        adding = {"scatter": rows, "accumulate": True, "deterministic": self.deterministic} if self.scatter_add else {}
+        return adding | {"out": out, "config": self.config, "device": device}
+
+    def plan(self, device: Device | None, target: str | None = None) -> Plan:
+        a, b = ([TensorSpec((each[i], each[j]), self.dtype) for each in self.sizes] for i, j in ((0, 2), (2, 1)))
+        out = TensorSpec((_ROWS_OF_THE_SUM, self.largest), self.dtype) if self.scatter_add else None
+        rows = [TensorSpec(m, "int64") for m, _, _ in self.sizes]
+        return Plan(grouped_gemm, (a, b), self._keywords(rows, out, device), target)
+
+    def contest(self, arena: Arena) -> Contest:
+        shapes = ((0, 2), (2, 1), (0, 1))
+        a, b, products = ([arena.random((x[i], x[j]), self.dtype) for x in self.sizes] for i, j in shapes)
+        # Distinct within a group, so that NumPy's quickest way, +=, is right too.
+        generator = np.random.default_rng(1)
+        picked = [generator.choice(_ROWS_OF_THE_SUM, m, replace=False) for m, _, _ in self.sizes]
+        rows, total = (
+            [arena.put(each) for each in picked],
+            0 * arena.random((_ROWS_OF_THE_SUM, self.largest), self.dtype),
+        )
+        keywords = self._keywords(rows, total if self.scatter_add else products, arena.device)
+        arrays = {name: keywords[name] for name in ("scatter", "out") if name in keywords}
+
+        def loop() -> None:
+            for x, y, product, where in zip(a, b, products, rows, strict=True):
+                if arena.on_gpu:
+                    arena.torch.mm(x, y, out=product)
+                    if self.scatter_add:
+                        total[:, : y.shape[1]].index_add_(0, where, product)
+                elif self.scatter_add:
+                    total[where, : y.shape[1]] += x @ y
+                else:
+                    np.matmul(x, y, out=product)
+
+        def check(_: Any) -> None:
+            if self.scatter_add:
+                self._check_a_sum(arena, a, b, picked, total)
+                return
+            for group in range(0, self.count, max(1, self.count // 16)):
+                reference = Reference.of(arena.wide(a[group]), arena.wide(b[group]))
+                reference.check(arena.wide(products[group]), widened(self.dtype), self.dtype, str(self))
+
+        peers = {"cuBLAS loop, as a graph": _Replay(arena.torch, loop)} if arena.on_gpu else {"NumPy loop": loop}
+        return Contest(plan(grouped_gemm, a, b, **keywords).bind(a, b, **arrays), {**peers}, check)
+
+    def _check_a_sum(self, arena: Arena, a: list[Any], b: list[Any], picked: list[Any], total: Any) -> None:
+        row, (expected, magnitude, partial_sums), terms = int(picked[0][0]), np.zeros((3, self.largest)), 0
+        for x, y, where in zip(a, b, picked, strict=True):
+            for position in np.flatnonzero(where == row).tolist():
+                term = Reference.of(arena.wide(x[position]), arena.wide(y))
+                for whole, part in (
+                    (expected, term.value),
+                    (magnitude, term.magnitude),
+                    (partial_sums, abs(term.value)),
+                ):
+                    whole[: len(part)] += part
+                terms += 1
+        # Each addition rounds a partial sum.
+        allowed = (self.largest + 8) * limits(widened(self.dtype))[0] * magnitude + terms * limits(self.dtype)[
+            0
+        ] * partial_sums
+        found = arena.wide(total[row])
+        require(abs(found - expected) <= allowed, found, expected, str(self))
+
+    def __str__(self) -> str:
+        how = ", scatter-add" * self.scatter_add + ", deterministic" * self.deterministic
+        return f"{self.count} ragged to {self.largest} {self.dtype}{how}"
+
+
+class _Replay:
+    """Captures a function as a CUDA graph on its first call, so that launching costs it nothing."""
+
+    def __init__(self, torch: Any, function: Run) -> None:
+        self._torch, self._function = torch, function
+
+    @cached_property
+    def _graph(self) -> Any:
+        self._function()
+        graph = self._torch.cuda.CUDAGraph()
+        with self._torch.cuda.graph(graph):
+            self._function()
+        return graph
+
+    def __call__(self) -> None:
+        self._graph.replay()
+
+
+@dataclass(frozen=True)
+class Experts:
+    """Stacked groups of one size, with each weight matrix stored as (N, K)."""
+
+    groups: int
+    m: int
+    n: int
+    k: int
+    dtype: DType
+    config: Config | None = None
+
+    @property
+    def flops(self) -> int:
+        return 2 * self.groups * self.m * self.n * self.k
+
+    def plan(self, device: Device | None, target: str | None = None) -> Plan:
+        strides = [each * self.dtype.size for each in (self.n * self.k, 1, self.k)]
+        a = TensorSpec((self.groups * self.m, self.k), self.dtype)
+        b = TensorSpec((self.groups, self.k, self.n), self.dtype, byte_strides=strides)
+        keywords = {"offsets": TensorSpec(self.groups, "int32"), "config": self.config, "device": device}
+        return Plan(grouped_gemm, (a, b), keywords, target)
+
+    def contest(self, arena: Arena) -> Contest:
+        a = arena.random((self.groups * self.m, self.k), self.dtype)
+        b = arena.random((self.groups, self.n, self.k), self.dtype).swapaxes(1, 2)
+        offsets = arena.put(self.m * np.arange(1, self.groups + 1, dtype=np.int32))
+
+        def check(result: Any) -> None:
+            rows = slice(-min(64, self.m), None)
+            reference = Reference.of(arena.wide(a, rows), arena.wide(b[-1]))
+            reference.check(arena.wide(result, rows), widened(self.dtype), self.dtype, str(self))
+
+        peers: dict[str, Run] = {"NumPy": lambda: a.reshape(self.groups, self.m, self.k) @ b}
+        if arena.on_gpu:
+            peers = {"torch._grouped_mm": partial(arena.torch._grouped_mm, a, b, offsets)}
+        return Contest(
+            partial(grouped_gemm, a, b, offsets=offsets, config=self.config, device=arena.device), peers, check
+        )
+
+    def __str__(self) -> str:
+        return f"{self.groups} stacked {self.m}x{self.n}x{self.k} {self.dtype}"

@@ -1,0 +1,191 @@
+"""`gemm` against cuBLAS; or against NumPy (OpenBLAS), PyTorch and dpnp (oneMKL). Each allocates its own result."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from anygemm_builder.config import Config
+from anygemm_builder.dtypes import C64, C128, E4M3, F32, F64, FP8, I8, DType, as_dtype, widened
+from anygemm_builder.tensors import TensorSpec
+
+from .. import epilogue as ep
+from ..backend import Device
+from ..conformance.accuracy import Reference, limits, require
+from ..matmul import gemm
+from ..plans import Plan, plan
+from .contest import Arena, Contest, Run, installed
+
+LAYOUTS = {"nn": "A @ B", "nt": "A @ B.T", "tn": "A.T @ B", "tt": "A.T @ B.T"}
+EPILOGUES = ("gelu_tanh", "regions")
+_WITHOUT_BLAS_FLOPS = 2**30
+"""Peers multiply other types in plain loops, which would take minutes for more than this."""
+
+
+def gates(acc: Any, split: Any) -> Any:
+    return ep.regions(acc, [split], [ep.sigmoid, ep.tanh])
+
+
+@dataclass(frozen=True)
+class Product:
+    m: int
+    n: int
+    k: int
+    dtype: DType
+    layout: str = "nn"
+    batch: int = 1
+    epilogue: str | None = None
+    """After a bias: "gelu_tanh", or "regions" for sigmoid on the first three quarters of the columns and tanh after."""
+    precision: str = "ieee"
+    config: Config | None = None
+    call: str | None = None
+    """Set to time the host's part of a call in place of the device's: through "gemm", or through a "plan"."""
+
+    @property
+    def flops(self) -> int:
+        return 2 * self.batch * self.m * self.n * self.k
+
+    @property
+    def split(self) -> int:
+        return 3 * self.n // 4
+
+    def specs(self) -> tuple[TensorSpec, TensorSpec]:
+        batch = (self.batch,) if self.batch > 1 else ()
+
+        def spec(rows: int, cols: int, order: str) -> TensorSpec:
+            strides = (*[rows * cols] * len(batch), *((1, rows) if order == "t" else (cols, 1)))
+            return TensorSpec(
+                (*batch, rows, cols), self.dtype, byte_strides=[each * self.dtype.size for each in strides]
+            )
+
+        return spec(self.m, self.k, self.layout[0]), spec(self.k, self.n, self.layout[1])
+
+    def keywords(self, bias: Any) -> dict[str, Any]:
+        """For `gemm`. `bias` is used only with an epilogue."""
+        keywords = {"config": self.config, "precision": self.precision}
+        if self.epilogue == "regions":
+            return keywords | {"bias": bias, "epilogue": gates, "epilogue_inputs": {"split": self.split}}
+        return keywords | {"bias": bias, "epilogue": self.epilogue} if self.epilogue else keywords
+
+    def plan(self, device: Device | None, target: str | None = None) -> Plan:
+        return Plan(gemm, self.specs(), self.keywords(TensorSpec(self.n, self.dtype)) | {"device": device}, target)
+
+    def contest(self, arena: Arena) -> Contest:
+        return _Data(self, arena).contest()
+
+    def __str__(self) -> str:
+        batch = f"{self.batch} of " if self.batch > 1 else ""
+        parts = (
+            f"{batch}{self.m}x{self.n}x{self.k}",
+            str(self.dtype) if self.precision == "ieee" else self.precision,
+            self.layout,
+            self.epilogue,
+            self.config and self.config.mainloop,
+            self.call and f"host time of {self.call}",
+        )
+        return " ".join(str(part) for part in parts if part)
+
+
+class _Data:
+    def __init__(self, work: Product, arena: Arena) -> None:
+        self.work, self.arena = work, arena
+        self.a, self.b = self._operand(work.m, work.k, work.layout[0]), self._operand(work.k, work.n, work.layout[1])
+        self.bias: Any = arena.random((work.n,), work.dtype) if work.epilogue else None
+        self.keywords: dict[str, Any] = work.keywords(self.bias) | {"device": arena.device}
+
+    def _operand(self, rows: int, cols: int, order: str) -> Any:
+        batch = (self.work.batch,) if self.work.batch > 1 else ()
+        if order == "t":
+            return self.arena.random((*batch, cols, rows), self.work.dtype).swapaxes(-1, -2)
+        return self.arena.random((*batch, rows, cols), self.work.dtype)
+
+    def contest(self) -> Contest:
+        a, b, call = self.a, self.b, self.work.call
+        ours = partial(plan(gemm, a, b) if call == "plan" else gemm, a, b, **({} if call else self.keywords))
+        peers = self._gpu_peers() if self.arena.on_gpu else self._host_peers()
+        return Contest(ours, dict(peers), self._check, host_time=call is not None)
+
+    def _gpu_peers(self) -> Iterator[tuple[str, Run]]:
+        torch, work, a, b = self.arena.torch, self.work, self.a, self.b
+        plain_2d = work.layout == "nt" and work.batch == 1 and not work.epilogue
+        if work.dtype is E4M3 and plain_2d:
+            one = torch.ones((), device=a.device)
+            yield "cuBLAS", lambda: torch._scaled_mm(a, b, one, one, out_dtype=torch.bfloat16)
+        elif work.dtype is I8 and plain_2d:
+            yield "cuBLAS", lambda: torch._int_mm(a, b)
+        elif work.dtype.is_inexact and work.dtype not in FP8:
+            torch.backends.cuda.matmul.allow_tf32 = work.precision == "tf32"
+            name = {None: "cuBLAS", "gelu_tanh": "cuBLASLt", "regions": "PyTorch"}[work.epilogue]
+            yield name, self._torch(a, b, self.bias)
+
+    def _host_peers(self) -> Iterator[tuple[str, Run]]:
+        work, a, b = self.work, self.a, self.b
+        if work.dtype not in (F32, F64, C64, C128):
+            yield "anygemm f32", partial(gemm, a.astype(np.float32), b.astype(np.float32), **self.keywords)
+            if work.flops <= _WITHOUT_BLAS_FLOPS and work.dtype.size > 1:
+                yield "NumPy", self._numpy
+            return
+        yield "NumPy", self._numpy
+        if torch := self.arena.torch:
+            yield (
+                "PyTorch",
+                self._torch(*(None if each is None else torch.from_numpy(each) for each in (a, b, self.bias))),
+            )
+        if self.arena.device.kind == "cpu" and not work.epilogue and (dpnp := installed("dpnp")):
+            usm_a, usm_b = (dpnp.asarray(each, device="cpu") for each in (a, b))
+            yield "oneMKL", lambda: (usm_a @ usm_b).sycl_queue.wait()
+
+    def _torch(self, a: Any, b: Any, bias: Any) -> Run:
+        torch, work = self.arena.torch, self.work
+        if work.epilogue is None:
+            return partial(torch.mm if a.ndim == 2 else torch.bmm, a, b)
+        if work.epilogue == "gelu_tanh" and a.is_cuda:  # cuBLASLt's fused kernel
+            return lambda: torch._addmm_activation(bias, a, b, use_gelu=True)
+        if work.epilogue == "gelu_tanh":
+            return lambda: torch.nn.functional.gelu(torch.addmm(bias, a, b), approximate="tanh")
+
+        def regions() -> Any:
+            result = torch.addmm(bias, a, b)
+            result[:, : work.split].sigmoid_()
+            result[:, work.split :].tanh_()
+            return result
+
+        return regions
+
+    def _numpy(self) -> Any:
+        result, work = self.a @ self.b, self.work
+        if work.epilogue:
+            result += self.bias
+        if work.epilogue == "gelu_tanh":
+            return 0.5 * result * (1 + np.tanh(0.7978845608 * (result + 0.044715 * result * result * result)))
+        if work.epilogue == "regions":
+            left, right = result[..., : work.split], result[..., work.split :]
+            with np.errstate(over="ignore"):
+                np.exp(np.negative(left, out=left), out=left)
+            np.reciprocal(np.add(left, 1, out=left), out=left)
+            np.tanh(right, out=right)
+        return result
+
+    def _check(self, result: Any) -> None:
+        """Up to 64 rows and columns of the last matrix, the last ones included."""
+        work, wide = self.work, self.arena.wide
+        rows, cols = (np.unique(np.linspace(0, extent - 1, 64).astype(int)) for extent in (work.m, work.n))
+        a, b, result = (each[-1] if each.ndim == 3 else each for each in (self.a, self.b, result))
+        reference = Reference.of(
+            wide(a, rows), wide(b, slice(None), cols), added=wide(self.bias, cols) if work.epilogue else 0
+        )
+        found, out = wide(result, rows, cols), as_dtype(result.dtype)
+        if not work.epilogue:
+            units = "fp8" if work.dtype in FP8 else "exact" if work.precision == "ieee" else work.precision
+            reference.check(found, widened(work.dtype), out, str(work), units)
+            return
+        if work.epilogue == "regions":
+            expected = ep.evaluate(gates, reference.value, split=int(np.searchsorted(cols, work.split)))
+        else:
+            expected = ep.evaluate(work.epilogue, reference.value)
+        # These activations have a slope of at most 1.13, and add a few roundings of their own.
+        inherited = 1.2 * (work.k + 16) * limits(widened(work.dtype))[0] * reference.magnitude
+        allowed = inherited + limits(out)[0] * abs(expected) + limits(out)[1]
+        require(abs(found - expected) <= allowed, found, expected, str(work))

@@ -1,0 +1,101 @@
+"""What is timed, on a GPU and on a CPU."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from itertools import product
+
+import numpy as np
+
+from anygemm_builder.config import Config
+from anygemm_builder.dtypes import BF16, E4M3, F16, F32, F64, I8, DType
+
+from .contest import Workload
+from .grouped import Experts, Ragged
+from .products import EPILOGUES, Product
+
+_ALIGNED = (
+    *((side, side, side) for side in (1024, 2048, 4096, 8192)),
+    (4096, 14336, 4096),
+    (4096, 4096, 14336),
+    (1, 4096, 4096),
+    (16, 14336, 4096),
+    (128, 4096, 4096),
+    (256, 256, 65536),
+    (8192, 8192, 128),
+)
+
+
+def _cube(side: int, dtype: DType, layout: str = "nt") -> Product:
+    return Product(side, side, side, dtype, layout)
+
+
+def _squares(gpu: bool) -> Sequence[Workload]:
+    if gpu:
+        return [_cube(side, BF16) for side in (4096, 8192)] + [_cube(4096, F32, layout) for layout in ("nn", "nt")]
+    return [_cube(side, *rest) for *rest, side in product((F32, F64), ("nn", "nt", "tn"), (512, 1024, 2048, 4096))]  # type: ignore[arg-type]
+
+
+def _shapes(gpu: bool) -> Sequence[Workload]:
+    if gpu:
+        return [Product(*shape, dtype, layout) for dtype, layout, shape in product((BF16, F16), ("nt", "nn"), _ALIGNED)]
+    shapes = ((1, 4096, 4096), (16, 4096, 4096), (4096, 16, 4096), (64, 64, 65536))
+    skinny = [Product(*shape, dtype, layout) for dtype, layout, shape in product((F32, F64), ("nn", "nt"), shapes)]
+    return [*skinny, *(Product(32, 32, 32, dtype, batch=4096) for dtype in (F32, F64))]
+
+
+def _types(gpu: bool) -> Sequence[Workload]:
+    if not gpu:
+        return [_cube(side, dtype, layout) for dtype, side, layout in product((F16, BF16), (1024, 4096), ("nn", "nt"))]
+    return [
+        *(_cube(4096, dtype) for dtype in (E4M3, I8, F64)),
+        *(replace(_cube(4096, F32), precision=precision) for precision in ("tf32", "tf32x3")),
+        replace(_cube(4096, BF16), config=Config(mainloop="sm80")),
+    ]
+
+
+def _odd(gpu: bool) -> Sequence[Workload]:
+    shapes = ((4097, 4095, 4093), (2048, 50257, 768)) if gpu else ((1025, 1023, 1021), (256, 50257, 768))
+    return [Product(*shape, BF16 if gpu else F32, layout) for shape, layout in product(shapes, ("nt", "nn"))]
+
+
+def _epilogues(gpu: bool) -> Sequence[Workload]:
+    base = Product(8192, 4096, 1024, BF16, "nt") if gpu else Product(4096, 2048, 256, F32, "nt")
+    return [replace(base, epilogue=epilogue) for epilogue in (None, *EPILOGUES)]
+
+
+def _random(gpu: bool) -> Sequence[Workload]:
+    """Extents that are multiples of 8, spread evenly on a logarithmic scale from 16 up."""
+    generator = np.random.default_rng(2026)
+    shapes = 8 * np.rint(np.exp2(generator.uniform(4, 14 if gpu else 12, (40, 3))) / 8).astype(int)
+    return [Product(m, n, k, BF16 if gpu else F32, ("nt", "nn")[i % 2]) for i, (m, n, k) in enumerate(shapes.tolist())]
+
+
+def _grouped(gpu: bool) -> Sequence[Workload]:
+    ragged = Ragged(1000, 1024, BF16) if gpu else Ragged(1000, 256, F32)
+    adding = replace(ragged, scatter_add=True)
+    experts = Experts(16, 1024, 2048, 4096, BF16) if gpu else Experts(16, 128, 512, 1024, F32)
+    return [ragged, adding, experts]
+
+
+def _groups(gpu: bool) -> Sequence[Workload]:
+    tasks = (Ragged(count, 256 if gpu else 128, BF16 if gpu else F32, scatter_add=True) for count in (1000, 10000))
+    return [replace(each, deterministic=flag) for each in tasks for flag in (False, True)[: 1 + gpu]]
+
+
+SUITES: dict[str, Callable[[bool], Sequence[Workload]]] = {
+    "quick": lambda gpu: [_cube(side, BF16 if gpu else F32, "nn") for side in ((2048, 4096) if gpu else (1024, 2048))],
+    "squares": _squares,
+    "shapes": _shapes,
+    "types": _types,
+    "odd": _odd,
+    "epilogues": _epilogues,
+    "random": _random,
+    "grouped": _grouped,
+    "groups": _groups,
+    "calls": lambda gpu: [Product(64, 64, 64, BF16 if gpu else F32, call=call) for call in ("gemm", "plan")],
+}
+
+
+def suite(name: str, kind: str) -> Sequence[Workload]:
+    """A suite's workloads for a "cpu" or a "gpu"."""
+    return SUITES[name](kind == "gpu")

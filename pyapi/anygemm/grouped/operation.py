@@ -1,0 +1,154 @@
+"""Reads the arguments of `grouped_gemm`, and poses the stacked form's problem."""
+
+import sys
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, cast
+
+import numpy as np
+
+from anygemm_builder.config import Config
+from anygemm_builder.errors import ArgumentError, ArgumentTypeError
+from anygemm_builder.grouped.problem import Stacked
+from anygemm_builder.grouped.stacked import Indices, Options, stacked_problem
+from anygemm_builder.problem import Problem
+from anygemm_builder.tensors import TensorSpec
+
+from ..epilogue import per_group
+from ..fused import Epilogue, fusion_of, per_output, rebound, traced
+from ..placement import DeviceLike
+from ..request import Described, Operation, Parsed, Request, named_arguments, operand
+from ..transfer import NumpyArray
+from . import indices
+
+A, B, OFFSETS, GATHER, ROWS, COLS, BIAS = range(7)
+
+
+@dataclass(frozen=True)
+class Grouped(Operation):
+    lists: bool
+    accumulate: bool
+    deterministic: bool
+    per_group: tuple[int, ...]
+    """The positions of the arguments that were marked so."""
+
+    names = ("a", "b", "offsets", "gather", "scatter", "scatter[1]", "bias")
+    read_anywhere = sys.maxsize
+    inspected = (OFFSETS, GATHER, ROWS, COLS)
+
+    def options(self, request: Request, aliased: bool) -> Options:
+        return Options(self.accumulate, self.deterministic, request.precision, aliased)
+
+    def problem(
+        self, request: Request, described: Sequence[Described], aliased: bool
+    ) -> tuple[Problem, Sequence[TensorSpec]]:
+        a, b, offsets = (operand(self.names[at], described[at]) for at in (A, B, OFFSETS))
+        gather, rows, cols = (
+            operand(self.names[at], described[at]) if described[at] else None for at in (GATHER, ROWS, COLS)
+        )
+        fusion, outs = fusion_of(request, described, described[BIAS])
+        given = Indices(offsets, gather, rows, cols)
+        return stacked_problem(a, b, given, fusion, self.per_group, outs, self.options(request, aliased))
+
+    def rebind(self, request: Request, planned: tuple[object, ...], *args: Any, **keywords: Any) -> tuple[object, ...]:
+        keywords["scatter"], keywords["scatter[1]"] = _rows_and_cols(keywords.get("scatter"), self.lists)
+        fixed = named_arguments(self.names, planned, args, keywords)
+        objects, marked = _unmarked([*fixed, *rebound(request, planned, **keywords)])
+        if extra := set(marked) - set(self.per_group):
+            raise ArgumentError(f"the plan was made without per_group for {request.names[min(extra)]}; make a new plan")
+        return objects
+
+    def inspect(self, problem: Problem, contents: Mapping[int, NumpyArray]) -> None:
+        place, total = cast(Stacked, problem).placement, problem.a.rows
+        if OFFSETS in contents:
+            indices.check_offsets(contents[OFFSETS], total)
+        found = {}
+        for position, matrix in ((GATHER, place.picks), (ROWS, place.rows), (COLS, place.cols)):
+            if matrix and position in contents:
+                found[position] = indices.Runs(self.names[position], contents[position], None)
+                found[position].check_range(matrix.cols)
+        # Which rows are written must be known in full, or a repeat may be harmless.
+        if self.accumulate or OFFSETS not in contents or (place.picks and GATHER not in found) or problem.empty:
+            return
+        written = np.arange(total) < contents[OFFSETS].max(initial=0)
+        if ROWS in found:
+            found[ROWS].check_distinct(written & (found[GATHER].values >= 0) if place.picks else written)
+        if COLS in found:
+            found[COLS].check_distinct()
+
+    def typical_contents(self, problem: Problem) -> Mapping[int, NumpyArray]:
+        place, groups = cast(Stacked, problem).placement, problem.batch[0]
+        given = {GATHER: place.picks, ROWS: place.rows, COLS: place.cols}
+        contents = {position: indices.typical(each.rows, each.cols) for position, each in given.items() if each}
+        return contents | {OFFSETS: np.arange(1, groups + 1) * problem.a.rows // max(1, groups)}
+
+
+def takes_lists(request: Request) -> bool:
+    return isinstance(request.operation, Grouped) and request.operation.lists
+
+
+def _unmarked(objects: Sequence[object]) -> tuple[tuple[object, ...], tuple[int, ...]]:
+    """The arguments without their `per_group` marks, and the positions of those."""
+    marked = tuple(
+        position for position, each in enumerate(objects) if isinstance(each, per_group) and position >= BIAS
+    )
+    return tuple(cast(per_group, each).values if at in marked else each for at, each in enumerate(objects)), marked
+
+
+def _rows_and_cols(scatter: Any, lists: bool) -> tuple[Any, Any]:
+    if isinstance(scatter, tuple):
+        if len(scatter) != 2 or any(each is None for each in scatter):
+            raise ArgumentTypeError("a tuple for scatter must be (rows, cols); for rows alone, pass an array or a list")
+        return scatter[0], scatter[1]
+    if not (lists and isinstance(scatter, list) and tuple in map(type, scatter)):
+        return scatter, None
+    for group, pair in enumerate(scatter):
+        if not isinstance(pair, tuple) or len(pair) != 2:
+            raise ArgumentTypeError(f"scatter[{group}] must be a tuple (rows, cols), as some of the entries are")
+    return [pair[0] for pair in scatter], [pair[1] for pair in scatter]
+
+
+def parse(
+    a: Any,
+    b: Any,
+    offsets: Any = None,
+    gather: Any = None,
+    scatter: Any = None,
+    accumulate: bool = False,
+    deterministic: bool = False,
+    bias: Any = None,
+    epilogue: Epilogue = None,
+    epilogue_inputs: Mapping[str, Any] | None = None,
+    out: Any = None,
+    out_dtype: Any = None,
+    backend: str = "auto",
+    device: DeviceLike = None,
+    stream: object = None,
+    config: Config | None = None,
+    precision: str = "ieee",
+) -> Parsed:
+    for name, flag in (("accumulate", accumulate), ("deterministic", deterministic)):
+        if not isinstance(flag, bool | np.bool_):
+            raise ArgumentTypeError(f"{name} must be True or False, not {flag!r}")
+    lists = offsets is None
+    if lists and not (isinstance(a, list | tuple) and isinstance(b, list | tuple)):
+        raise ArgumentTypeError(
+            "without offsets, a and b must be lists of matrices; for one (T, K) and one (G, K, N) array, pass offsets, "
+            "and for a batch of one size, use gemm"
+        )
+    trace = traced(epilogue, epilogue_inputs, lambda: "(rows, N)")
+    inputs = epilogue_inputs or {}
+    fixed = (a, b, offsets, gather, *_rows_and_cols(scatter, lists), bias)
+    objects, marked = _unmarked((*fixed, *inputs.values()))
+    operation = Grouped(lists, bool(accumulate), bool(deterministic), marked)
+    fields = (
+        operation,
+        trace,
+        tuple(inputs),
+        per_output("out_dtype", out_dtype, trace),
+        backend,
+        device,
+        config,
+        precision,
+    )
+    return fields, (*objects, *per_output("out", out, trace)), stream
