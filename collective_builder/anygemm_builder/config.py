@@ -17,7 +17,7 @@ _FLAGS = ("repack", "swap")
 
 @dataclass(frozen=True, kw_only=True, repr=False)
 class Config:
-    """A choice of kernel. The builder fills in every field that is left as None.
+    """A choice of kernel. The builder fills in every field that is left as None, if it applies.
 
     Pairs are (rows, columns) or (A, B), as the kernel sees them: after `swap`, if that is set.
     """

@@ -170,7 +170,7 @@ class Sm80(TensorCoreMainloop):
         """For one element."""
         if loader == REGISTERS:
             return 0.12
-        return operand.dtype.size / (20 if loader == REALIGN else min(40, 5 * self.access_bytes(problem, operand)))
+        return operand.dtype.size / (10 if loader == REALIGN else min(40, 5 * self.access_bytes(problem, operand)))
 
     def parts(self, config: Choice, problem: Problem, target: Target) -> KernelParts:
         tiling = tiling_of(config, problem, band=max(1, 2048 // config.tile[0]))

@@ -31,7 +31,16 @@ from anygemm_builder.tiling import Tiling, slice_count
 
 from . import sm90_cost
 from .targets import capability_of
-from .tensor_cores import CP_ASYNC, THREAD_LOADERS, TMA, TensorCoreMainloop, patch_columns, rolls_epilogue
+from .tensor_cores import (
+    CP_ASYNC,
+    REALIGN,
+    THREAD_LOADERS,
+    TMA,
+    TensorCoreMainloop,
+    chunks_in_flight,
+    patch_columns,
+    rolls_epilogue,
+)
 from .tensor_map import tma_field, unreachable, unwritable
 from .wgmma import wgmma_source
 
@@ -44,6 +53,8 @@ _CLUSTERS = ((1, 1), (2, 1), (1, 2))
 _CUTS_KEPT = 12
 _BARRIER_BYTES = 1024
 _MAX_STAGES = 16
+_LOADER_REGISTERS = 48
+"""What a producer's thread needs beside the data that it has in flight."""
 
 
 def _consumers(config: Choice) -> int:
@@ -59,7 +70,7 @@ def _consumer_registers(block: tuple[int, int], problem: Problem) -> int:
     # One activation needs few registers, but whole patches of several arrays need many.
     lean = problem.epilogue_work <= 24 and problem.element_bytes == problem.outputs[0].dtype.size
     epilogue = min(20, problem.epilogue_work) if lean else 40
-    return block[0] * block[1] // 128 + max(partial, epilogue) + (52 if any(problem.ragged) else 28)
+    return block[0] * block[1] // 128 + max(partial, epilogue) + (36 if any(problem.ragged) else 28)
 
 
 def _register_budget(config: Choice, problem: Problem) -> tuple[int, int]:
@@ -72,8 +83,8 @@ def _register_budget(config: Choice, problem: Problem) -> tuple[int, int]:
         producer = 40 if any(problem.ragged) else 24
     else:  # threads that load can use all that the consumers leave
         left = total - consumers * round_up(_consumer_registers(config.block, problem) + 8, 8)
-        producer = min(at_launch, max(88 if config.producers == 1 else 72, left // config.producers // 8 * 8))
-    return producer, (total - config.producers * producer) // consumers // 8 * 8
+        producer = max(88 if config.producers == 1 else 72, min(168, left // config.producers // 8 * 8))
+    return producer, min(240, (total - config.producers * producer) // consumers // 8 * 8)
 
 
 def _patch_bytes(config: Choice, problem: Problem) -> int:
@@ -250,7 +261,8 @@ class Sm90(TensorCoreMainloop):
 
     @staticmethod
     def _cycles(config: Choice, problem: Problem, target: Target, operands: tuple[sm90_cost.Operand, ...]) -> float:
-        return sm90_cost.cycles(sm90_cost.demands(config, problem, target, operands))
+        spare = _register_budget(config, problem)[0] - _LOADER_REGISTERS if REALIGN in config.loaders else 0
+        return sm90_cost.cycles(sm90_cost.demands(config, problem, target, operands, chunks_in_flight(spare)))
 
     def parts(self, config: Choice, problem: Problem, target: Target) -> KernelParts:
         consumers, out = _consumers(config), problem.outputs[0]
@@ -260,7 +272,7 @@ class Sm90(TensorCoreMainloop):
         (field_a, loader_a), (field_b, loader_b) = (
             self._tma_parts(side, config, problem, streamed[side])
             if loader == TMA
-            else self.thread_parts(problem, side, loader, 128, producer_registers - 52)
+            else self.thread_parts(problem, side, loader, 128, producer_registers - _LOADER_REGISTERS)
             for side, loader in enumerate(config.loaders)
         )
         fields, patch = [field_a, field_b], patch_columns(config.tile[1], out.dtype)

@@ -111,7 +111,7 @@ def line_alignment(matrix: Matrix) -> int:
     return math.gcd(128, max(abs(matrix.row_stride), abs(matrix.col_stride)) * matrix.dtype.size)
 
 
-def demands(config: Choice, problem: Problem, target: Target, operands: tuple[Operand, ...]) -> Demands:
+def demands(config: Choice, problem: Problem, target: Target, operands: tuple[Operand, ...], in_flight: int) -> Demands:
     (rows, cols, slab), (cluster_m, cluster_n) = config.tile, config.cluster
     m, n, k, cluster = problem.m, problem.n, problem.k, cluster_m * cluster_n
     size, depth = operands[0].size, slice_depth(k, slab, config.split_k)
@@ -121,7 +121,9 @@ def demands(config: Choice, problem: Problem, target: Target, operands: tuple[Op
         problem.pieces(1, n, cols * cluster_n),
     )
     clusters = math.ceil(problem.count * slices * down * across)
-    waves = ceil_div(clusters, max(1, target.compute_units // cluster))
+    slots = max(1, target.compute_units // cluster)
+    # Where the number of tiles is only expected, so is how full the last wave is.
+    waves = clusters / slots + 0.25 if any(problem.ragged) and clusters > slots else ceil_div(clusters, slots)
 
     own = straddles = sectors = received = thread_load = 0.0
     sides = zip(operands, config.loaders, (rows, cols), (m, n), (cluster_n, cluster_m), strict=True)
@@ -131,8 +133,11 @@ def demands(config: Choice, problem: Problem, target: Target, operands: tuple[Op
         received, own = received + lines, own + lines / sharers
         straddles += lines / sharers * max(0, width - operand.alignment) / 128
         sectors += lines / sharers * (width + 16 * (operand.alignment < 32)) / 32
-        if loader != "tma":
-            each = {"registers": 0.6, "realign": 0.08 * size}.get(loader) or size / max(1, operand.access) / 3
+        if loader == "realign":  # a producer waits for memory once for each round of 16-byte chunks
+            rounds = math.ceil(side * slab * size / (16 * 128 * in_flight))
+            thread_load += 1150 * rounds / config.producers + 0.01 * side * slab * size
+        elif loader != "tma":
+            each = 0.6 if loader == "registers" else size / max(1, operand.access) / 3
             thread_load += side * slab * each / (1 + 0.7 * (config.producers - 1))
 
     out, strips, steps = problem.outputs[0], rows / 64, slab * size / 32
@@ -162,7 +167,8 @@ def demands(config: Choice, problem: Problem, target: Target, operands: tuple[Op
         thread_load=thread_load,
         patches=strips / consumers * cols / min(64, 128 // out.dtype.size, cols & -cols),
         elements=min(rows, m) * cols,
-        work=problem.epilogue_work + {"tma": 0, "staged": 6, "direct": 12}[config.store],
+        work=problem.epilogue_work
+        + {"tma": 0, "staged": 6 if out.access * out.dtype.size < 16 else 1, "direct": 12}[config.store],
         stored_bytes=min(rows, m) * min(cols, n) * problem.element_bytes,
         ragged=line_alignment(out) < 32,
         read_cycles=problem.read_bytes / bytes_a_cycle,

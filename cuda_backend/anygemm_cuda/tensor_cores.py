@@ -54,12 +54,14 @@ class TensorCoreMainloop(Mainloop):
 
     def thread_loader(self, problem: Problem, operand: Matrix) -> str:
         access = self.access_bytes(problem, operand)
-        return CP_ASYNC if access >= 4 else REALIGN if access else REGISTERS
+        return CP_ASYNC if access >= 4 else REALIGN if access and not operand.indirect else REGISTERS
 
     def loaders_suit_operands(self, config: Choice, problem: Problem, target: Target) -> Refusal | None:
         for name, operand, loader in zip("AB", (problem.a, problem.b), config.loaders, strict=True):
             if loader in (CP_ASYNC, REALIGN) and not self.access_bytes(problem, operand):
                 return Refusal(f"{loader} needs {name}'s lines contiguous, and of the multiplied type")
+            if loader == REALIGN and (operand.indirect or operand.dtype.size > 2):
+                return Refusal(f"realign is for a strided {name} of 8-bit or 16-bit elements")
             if loader == CP_ASYNC and self.access_bytes(problem, operand) < 4:
                 return Refusal(f"cp.async needs {name}'s lines aligned to 4 bytes")
         return None
@@ -83,8 +85,13 @@ class TensorCoreMainloop(Mainloop):
         if loader == CP_ASYNC:
             return field, f"{'Indirect' if operand.indirect else 'Async'}CopyLoader<{arguments}>"
         if loader == REALIGN:
-            return field, f"RealigningLoader<{arguments}, {max(1, min(8, spare_registers // 9))}>"
+            return field, f"RealigningLoader<{arguments}, {chunks_in_flight(spare_registers)}>"
         return field, f"RegisterLoader<{arguments}>"
+
+
+def chunks_in_flight(spare_registers: int) -> int:
+    """For each thread of the realigning loader."""
+    return max(1, min(16, spare_registers // 8))
 
 
 def patch_columns(block_n: int, out: DType) -> int:

@@ -108,9 +108,9 @@ def named_arguments(
     names: Sequence[str], planned: Sequence[object], args: Sequence[object], keywords: dict[str, Any]
 ) -> list[object]:
     """Takes the arguments of these names out of a plan's call. The first are the operands, which it must give."""
-    if len(args) > OPERANDS or any((name in keywords) == (i < len(args)) for i, name in enumerate(names[:OPERANDS])):
-        raise ArgumentTypeError(f"a plan is called with {names[0]} and {names[1]}, and then keywords")
     given = [*args, *(keywords.pop(name, None) for name in names[len(args) :])]
+    if len(args) > OPERANDS or given[0] is None or given[1] is None:
+        raise ArgumentTypeError(f"a plan is called with {names[0]} and {names[1]}, and then keywords")
     if fixed_by_plan := keywords.keys() - {"out", "epilogue_inputs"}:
         raise ArgumentTypeError(f"a plan's call takes only arrays, numbers and stream, not {min(fixed_by_plan)}")
     return [usual if each is None else each for each, usual in zip(given, planned, strict=False)]

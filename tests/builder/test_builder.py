@@ -64,7 +64,7 @@ def test_a_partial_config_is_completed():
         "sm90", (4096, 4096), (4096, 4096), config=ag.Config(mainloop="sm80", tile=(128, 128, 32), stages=3, split_k=2)
     ).config
     assert (config.mainloop, config.tile, config.stages, config.split_k) == ("sm80", (128, 128, 32), 3, 2)
-    assert None not in vars(config).values()
+    assert [name for name, value in vars(config).items() if value is None] == ["producers", "accumulation"]
 
 
 @pytest.mark.parametrize(
@@ -132,7 +132,7 @@ def test_batches_become_one_launch_and_a_shared_b_becomes_rows():
 
 def test_reciprocals_divide_exactly():
     for value in (1, 2, 3, 7, 132, 65537, 2**30 + 1, 2**31 - 1):
-        _, multiplier, shift = struct.unpack("=QII", tiling._divisor(value))
+        _, multiplier, shift = struct.unpack("=QII", tiling.divisor(value))
         numerators = [n for n in (0, value - 1, value, 2**31 - 1, (2**31 - 1) // value * value - 1) if 0 <= n < 2**31]
         assert [n * multiplier >> shift for n in numerators] == [n // value for n in numerators]
 

@@ -6,7 +6,8 @@ import pytest
 
 import anygemm as ag
 from anygemm import epilogue as ep
-from anygemm_builder.dtypes import as_dtype
+from anygemm.bench.grouped import Experts, Ragged
+from anygemm_builder.dtypes import BF16, as_dtype
 from anygemm_cuda import nvrtc
 from anygemm_cuda.targets import NAMED
 
@@ -95,3 +96,24 @@ def test_each_generation_gets_its_mainloop_within_its_limits(target):
 def test_sm70_says_which_nvrtc_it_needs():
     with pytest.raises(ag.BackendError, match="==12"):
         planned("sm70", "f16").compile()
+
+
+@pytest.mark.parametrize(
+    ("workload", "instructions"),
+    [
+        (Ragged(1000, 1024, BF16), ["wgmma", r"ld\.global\.v4\.u32"]),
+        (Ragged(1000, 1024, BF16, scatter_add=True), ["wgmma", r"red\.global\.add\.noftz\.v4\.bf16x2"]),
+        (Experts(16, 1024, 2048, 4096, BF16), ["wgmma", TMA_LOAD]),
+    ],
+    ids=str,
+)
+def test_grouped(workload, instructions):
+    assert_compiles_to(workload.plan(None, "sm90"), *instructions)
+
+
+@pytest.mark.parametrize("target", ["sm80", "sm90"])
+def test_gather_and_scatter_add(target):
+    rows, out = ag.TensorSpec(16384, "int64"), ag.TensorSpec((4096, 2048), "f32")
+    operands = ag.TensorSpec((4096, 4096), "bf16"), ag.TensorSpec((16, 4096, 2048), "bf16")
+    keywords = {"offsets": ag.TensorSpec(16, "int32"), "gather": rows, "scatter": rows, "accumulate": True, "out": out}
+    assert_compiles_to(ag.Plan(ag.grouped_gemm, operands, keywords, target), "mma", r"cp\.async\.cg", r"red\.global")

@@ -142,3 +142,20 @@ def test_the_cuda_array_interface_and_raw_pointers(cupy, gpu):
 def test_a_bad_stream_is_refused(gpu, stream):
     with pytest.raises(ag.PlacementError, match="stream"):
         ag.gemm(np.eye(2), np.eye(2), device=gpu, stream=stream)
+
+
+def test_grouped_calls_are_captured_with_offsets_read_on_the_device(gpu, torch):
+    a, b = (torch.ones(shape, dtype=torch.bfloat16, device="cuda") for shape in ((8, 8), (2, 8, 8)))
+    offsets, rows = torch.tensor([2, 5], device="cuda"), torch.arange(8, device="cuda")
+    out, total = (torch.zeros(8, 8, device="cuda") for _ in range(2))
+    lists, arrays = ([a], [b[0]]), {"scatter": [rows], "out": total}
+    run = ag.plan(ag.grouped_gemm, *lists, **arrays, accumulate=True).bind(*lists, **arrays)
+    ag.grouped_gemm(a, b, offsets=offsets, gather=rows, out=out)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        ag.grouped_gemm(a, b, offsets=offsets, gather=rows, out=out)
+        run()
+    offsets[1], rows[0] = 7, 99
+    graph.replay()
+    assert out[:, 0].tolist() == [0, 8, 8, 8, 8, 8, 8, 0]
+    assert total[:, 0].tolist() == [0] + [8] * 7

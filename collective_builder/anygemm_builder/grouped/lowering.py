@@ -145,8 +145,11 @@ def _listing(problem: Listing, lowering: Lowering) -> None:
         top = int(tops[wave][0])
         products: list[Matrix] = [replace(x, base=Slot(WORKSPACE, offset - top * x.dtype.size)) for x, offset in wholes]
         _multiply_into(products, limited_to(_balanced(tiles[wave], tile_rows)), lowering)
-        bands = tiles[wave][tiles[wave][:, _COL] == 0]
-        bands[:, _COLS] = n[bands[:, _GROUP]]
+        # One tile for all of each group's rows in the wave.
+        groups, firsts = np.unique(tiles[wave, _GROUP], return_index=True)
+        bands = tiles[wave][firsts]
+        bands[:, _ROWS] = np.maximum.reduceat(tiles[wave, _ROW] + tiles[wave, _ROWS], firsts) - bands[:, _ROW]
+        bands[:, _COLS] = n[groups]
         # In arrays that overlap, one element may have several owners, so each group waits for the one before.
         for part in _runs(bands[:, _GROUP] * problem.tangled):
             _place(products, limited_to(bands[part]), lowering)

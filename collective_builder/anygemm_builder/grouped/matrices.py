@@ -6,7 +6,7 @@ from enum import Enum
 from typing import Any
 
 from ..params import Field, Slot, composite, words
-from ..tensors import Matrix
+from ..tensors import WORKSPACE, Matrix
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,8 +49,10 @@ class Gathered(Matrix):
     def of(source: Matrix, picks: Matrix | None) -> Matrix:
         if picks is None:
             return source
-        # An indirect operand's runs must end where K does. Listed ones see to that themselves.
-        whole_runs = 0 if isinstance(source, Listed) else source.cols * source.dtype.size
+        # A short run is read whole, so only rows in the workspace may end in one. Lists see to that themselves.
+        whole_runs = (
+            0 if isinstance(source, Listed) or source.argument == WORKSPACE else source.cols * source.dtype.size
+        )
         own: dict[str, Any] = {"rows": picks.rows, "alignment": math.gcd(source.alignment, whole_runs)}
         return Gathered(**source.description() | own, source=source, picks=picks)
 

@@ -24,12 +24,12 @@ struct StridedOperand {
 // What an indirect operand, whose rows have to be looked up, finds at one (row, k). Its lines run along K,
 // and besides `window` it has these, so that a loader can look each row up once for a whole tile:
 //   Row row(tile, index in the tile);  Column column(tile, k);  Located locate(row, column)
-// The kAccess elements from an aligned k are adjacent, and exist or do not as one. kRereads says whether
+// From an aligned k, kAccess elements are adjacent, though only `count` may exist. kRereads says whether
 // one tile reads the same memory several times.
 template <class T>
 struct Located {
   const T* address;
-  bool exists;
+  int count;
 };
 
 }  // namespace anygemm

@@ -39,6 +39,10 @@ struct Window {
   // How many elements exist from here to the end of the line; possibly a negative number.
   AG_DEVICE int remaining(int line, int offset) const { return line < lines ? length - offset : 0; }
 
+  AG_DEVICE Window from(int line, int offset) const {
+    return {address(line, offset), pitch, step, lines - line, length - offset};
+  }
+
   // A window of one line. Windows whose lines have to be looked up offer this too.
   AG_DEVICE Window line(int index) const { return {address(index, 0), 0, step, index < lines, length}; }
 

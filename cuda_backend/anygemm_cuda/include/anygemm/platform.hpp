@@ -18,6 +18,8 @@ struct Group {
     return dynamic_memory;
   }
 
+  AG_DEVICE static void* global_pointer(u64 address) { return __cvta_global_to_generic(address); }
+
   // From SM90 on a kernel may start while the one before it drains. It must call this before it touches
   // memory.
   AG_DEVICE void await_inputs() const {

@@ -10,6 +10,7 @@ namespace anygemm {
 template <class Config>
 struct PlaceMainloop {
   static constexpr int kItems = Config::kItems, kLanes = Config::kLanes;
+  static constexpr int kLooked = 8;  // rows that a work-item looks at in one go: a byte of flags
 
   struct Shared {
     alignas(16) u8 owned[greatest(kItems, 8)];
@@ -23,17 +24,23 @@ struct PlaceMainloop {
       const auto to = params.out0.window(tile);
       const auto owns = [&](int row) AG_INLINE {
         const i64 destination = to.destination(row);
-        return destination != kSkipped && owner(destination, group.count()) == group.id();
+        return destination != kSkipped &&
+               owner(destination >= 0 ? destination : tile.rows.first + row, group.count()) == group.id();
       };
       const auto place = [&](int row) AG_INLINE {
         place_row<decltype(params.out0)::kScattersColumns>(from.line(row), to.line(row), group.item());
       };
 
-      for (int first = 0; first < tile.rows.count; first += kItems) {
-        if constexpr (kItems == 1) {
-          if (owns(first)) place(first);
-        } else {
-          shared.owned[group.item()] = owns(first + group.item());
+      if constexpr (kItems == 1) {
+        for (int row = 0; row < tile.rows.count; ++row) {
+          if (owns(row)) place(row);
+        }
+      } else {
+        for (int first = 0; first < tile.rows.count; first += kItems * kLooked) {
+          u32 flags = 0;
+          AG_UNROLL
+          for (int i = 0; i < kLooked; ++i) flags |= owns(first + group.item() * kLooked + i) << i;
+          shared.owned[group.item()] = flags;
           group.barrier();
           each_owned(shared, [&](int row) AG_INLINE { place(first + row); });
           group.barrier();
@@ -57,15 +64,19 @@ struct PlaceMainloop {
     return u64(u32(row / (kItems == 1 ? 8 : 1)) * 2654435769u) * owners >> 32;
   }
 
+  // From the exponent of that bit as a float.
+  AG_DEVICE static int lowest_bit(u64 flags) {
+    return (__builtin_bit_cast(u32, f32(flags & -flags)) >> 23) - 127;
+  }
+
   template <class Visit>
   AG_DEVICE static void each_owned(const Shared& shared, Visit visit) {
     AG_NO_UNROLL
     for (int first = 0; first < kItems; first += 8) {
       u64 flags = __builtin_bit_cast(u64, load<8, 8>(shared.owned + first));
+      if (kItems < 8) flags &= (u64(1) << kItems % 8 * kLooked) - 1;
       AG_NO_UNROLL
-      for (int row = first; flags && row < kItems; flags >>= 8, ++row) {
-        if (flags & 1) visit(row);
-      }
+      for (; flags; flags &= flags - 1) visit(first * kLooked + lowest_bit(flags));
     }
   }
 

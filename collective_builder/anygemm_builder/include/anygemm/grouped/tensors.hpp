@@ -5,6 +5,16 @@
 
 namespace anygemm {
 
+// A platform may have a way of telling its compiler which kind of memory a number points into.
+template <class T, class Platform>
+AG_DEVICE T* pointer_to(u64 address) {
+  if constexpr (requires { Platform::global_pointer(address); }) {
+    return static_cast<T*>(Platform::global_pointer(address));
+  } else {
+    return reinterpret_cast<T*>(address);
+  }
+}
+
 // A matrix of its own for each group, from a table in memory. Its addresses count from `base`.
 template <class T, int kAccess_, bool kTransposed>
 struct ListedTensor {
@@ -21,7 +31,7 @@ struct ListedTensor {
 
   AG_DEVICE Matrix<T, kAccess> matrix(const Tile<1>& tile) const {
     const Entry& entry = entries[tile.batch[0]];
-    T* const data = reinterpret_cast<T*>(base + entry.address);
+    T* const data = pointer_to<T, Group>(base + entry.address);
     if (kTransposed) return {data, entry.col_stride, entry.row_stride, entry.cols, entry.rows};
     return {data, entry.row_stride, entry.col_stride, entry.rows, entry.cols};
   }
@@ -109,14 +119,21 @@ struct GatheredOperand {
   }
 
   using Row = const Element*;
-  using Column = i64;
+  struct Column {
+    i64 k;
+    int count;
+  };
 
   AG_DEVICE Row row(const Tile<1>& tile, int index) const {
     const auto line = window(tile, tile.rows, {0, 0}).line(index);
     return line.lines ? line.data : nullptr;
   }
-  AG_DEVICE Column column(const Tile<1>& tile, i64 k) const { return k < tile.k_end ? k : kSkipped; }
-  AG_DEVICE Located<Element> locate(Row row, Column k) const { return {row + k, row && k != kSkipped}; }
+  AG_DEVICE Column column(const Tile<1>& tile, i64 k) const {
+    return {k, greatest(0, tile.depth_at(k, kAccess))};
+  }
+  AG_DEVICE Located<Element> locate(Row row, Column column) const {
+    return {row + column.k, row ? column.count : 0};
+  }
 };
 
 enum class Writing {
@@ -140,28 +157,33 @@ struct ScatteredTensor {
   Cols cols;
 
   struct Line {
-    Element* data;  // the destination's column 0
+    Element* data;
     i64 step;
     typename Cols::Map column;
     i64 first;
     int length;
-    bool blank;
+    bool written, blank;
 
     template <int N>
     AG_DEVICE void store(int, int offset, const Vec<Element, N>& given) const {
       const Vec<Element, N> values = kWriting == Writing::kFill && blank ? zeros<Element, N>() : given;
-      if constexpr (kAccess && !kScattersColumns) {
-        if (offset + N <= length) return write<kAccess>(data + first + offset, values);
+      if constexpr (kAccess && !kScattersColumns && N > 1) {
+        if (written && offset + N <= length) return write<kAccess>(data + offset, values);
       }
       AG_UNROLL
       for (int i = 0; i < N; ++i) {
-        const i64 col = offset + i < length ? column(first + offset + i) : kSkipped;
-        if (col != kSkipped) write<1>(data + col * (kAccess ? 1 : step), Vec<Element, 1>(values[i]));
+        const bool exists = written & (offset + i < length);
+        const i64 col = !kScattersColumns ? offset + i : exists ? column(first + offset + i) : kSkipped;
+        Element* const address = data + col * (kAccess ? 1 : step);
+        if (kScattersColumns ? col != kSkipped : exists) write<1>(address, Vec<Element, 1>(values[i]));
       }
     }
   };
 
   struct Window {
+    static constexpr bool kLooksUp = Picks::kGiven || Rows::kGiven;
+    static constexpr i64 kBlank = -2;
+
     Matrix<Element, kAccess> to;
     typename Picks::Map picked;
     typename Rows::Map row;
@@ -169,24 +191,38 @@ struct ScatteredTensor {
     Range rows, cols;
     bool vacant;
 
+    AG_DEVICE Window from(int line, int offset) const {
+      return {to,
+              picked,
+              row,
+              column,
+              {rows.first + line, rows.count - line},
+              {cols.first + offset, cols.count - offset},
+              vacant};
+    }
+
+    // The row of the result for a row of the tile; or kSkipped; or kBlank, for zeros in the same row.
     AG_DEVICE i64 destination(int index) const {
-      if (index >= rows.count || (kWriting != Writing::kFill && is_blank(index))) return kSkipped;
+      if (index >= rows.count) return kSkipped;
+      if (vacant || (Picks::kGiven && picked(rows.first + index) == kSkipped))
+        return kWriting == Writing::kFill ? kBlank : kSkipped;
       return row(rows.first + index);
     }
 
-    AG_DEVICE Line line(int index) const {
-      const i64 at = destination(index);
-      const bool written = at != kSkipped;
-      return {to.data + at * to.pitch,
+    AG_DEVICE Line line(int index) const { return line(index, kLooksUp ? destination(index) : 0); }
+
+    // For whoever has looked the row up already.
+    AG_DEVICE Line line(int index, i64 destination) const {
+      Element* const origin =
+          to.window({Rows::kGiven ? 0 : rows.first}, {kScattersColumns ? 0 : cols.first}).data;
+      const bool written = kLooksUp ? destination != kSkipped : index < rows.count;
+      return {origin + (Rows::kGiven ? destination : index) * to.pitch,
               to.step,
               column,
               cols.first,
-              written ? cols.count : 0,
-              kWriting == Writing::kFill && written && is_blank(index)};
-    }
-
-    AG_DEVICE bool is_blank(int index) const {
-      return vacant || (Picks::kGiven && picked(rows.first + index) == kSkipped);
+              cols.count,
+              written,
+              kLooksUp ? destination == kBlank : vacant};
     }
   };
 

@@ -171,9 +171,8 @@ struct InPlace : NotedSlab<Operand> {
 
     template <class Use>
     AG_DEVICE void with_panel(int first, Use use) const {
-      Window rest = window;
-      rest.data = Operand::kAlongK ? window.address(first, 0) : window.address(0, first);
-      const int rows = (Operand::kAlongK ? rest.lines : rest.length) -= first;
+      const Window rest = Operand::kAlongK ? window.from(first, 0) : window.from(0, first);
+      const int rows = Operand::kAlongK ? rest.lines : rest.length;
       kWidth == 1 || rows >= kWidth ? use(Panel<true>{rest}) : use(Panel<false>{rest});
     }
   };

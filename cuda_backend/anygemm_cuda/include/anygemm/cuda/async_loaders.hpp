@@ -131,7 +131,7 @@ struct IndirectCopyLoader : AsyncLoader<Stage, kThreads> {
           if (!share.has(i * kDown)) break;
           const auto from = operand.locate(rows[i], column);
           Base::template copy<kBytes, Operand::kRereads>(share.address(stage, i * kDown, block), from.address,
-                                                         from.exists ? kBytes : 0);
+                                                         least(from.count, Share::kRun) * Share::kSize);
         }
       }
     };

@@ -3,4 +3,5 @@
 #pragma once
 
 #include "async_loaders.hpp"
+#include "realigning_loader.hpp"
 #include "register_loaders.hpp"

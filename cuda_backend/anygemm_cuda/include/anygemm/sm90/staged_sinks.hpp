@@ -104,25 +104,41 @@ struct StagedStore : StagingSink<Config, Params, Epilogue> {
   AG_DEVICE void send(const Patch& patch) const {
     constexpr int kRun = greatest(1, decltype(Params::out0)::kAccess);
     constexpr int kAcross = least(32, Config::kPatchN / kRun), kDown = least(16, 32 / kAcross);
-    constexpr int kAtOnce = least(16 / kDown, 4);
     __syncwarp();
-    const auto window = this->params.out0.window(patch.tile);
-    const int first = lane_index() % kAcross * kRun;
-    AG_NO_UNROLL
-    for (int top = lane_index() / kAcross; top < 16; top += kAtOnce * kDown) {
-      // Lines may have to be looked up, and no such load can overtake a store.
-      decltype(window.line(0)) lines[kAtOnce];
-      AG_UNROLL
-      for (int i = 0; i < kAtOnce; ++i) lines[i] = window.line(patch.row + top + i * kDown);
+    const int top = lane_index() / kAcross, first = lane_index() % kAcross * kRun;
+    const auto window = this->params.out0.window(patch.tile).from(patch.row, patch.col + first);
+    const auto line_at = lines_of(window, top);
+    AG_UNROLL
+    for (int down = 0; down < 16; down += kDown) {
+      const auto line = line_at(down);
       AG_UNROLL
       for (int along = 0; along < Config::kPatchN; along += kAcross * kRun) {
-        Vec<typename decltype(Params::out0)::Element, kRun> values[kAtOnce];
-        AG_UNROLL
-        for (int i = 0; i < kAtOnce; ++i)
-          values[i] = load<kRun, kRun>(this->buffer().at(top + i * kDown, first + along));
-        AG_UNROLL
-        for (int i = 0; i < kAtOnce; ++i) lines[i].store(0, patch.col + first + along, values[i]);
+        const auto values = read<kRun>(this->buffer().at((top + down) % 16, first + along));
+        if (kAcross > 1 || top < 16) line.store(0, along, values);
       }
+    }
+  }
+
+ private:
+  // Single elements are read whether or not they are stored: a branch around each read would serialise them.
+  template <int kRun, class T>
+  AG_DEVICE static Vec<T, kRun> read(const T* address) {
+    if constexpr (kRun == 1 && !kIsComplex<T>) {
+      return Vec<T, 1>(*reinterpret_cast<const volatile Bits<T>*>(address));
+    } else {
+      return load<kRun, kRun>(address);
+    }
+  }
+
+  // Where rows have to be looked up, each lane does so for one of them.
+  template <class Window>
+  AG_DEVICE static auto lines_of(const Window& window, int top) {
+    if constexpr (requires { requires Window::kLooksUp; }) {
+      return [own = window.from(top, 0), top, found = window.destination(lane_index() % 16)](int down) {
+        return own.line(down, __shfl_sync(~0u, found, top + down));
+      };
+    } else {
+      return [own = window.from(top, 0)](int down) { return own.line(down); };
     }
   }
 };
