@@ -87,7 +87,11 @@ class CollectiveBuilder:
             return
         for swap in options(request.swap, mainloop.swaps(problem)):
             turned = problem.transposed() if swap else problem
-            each = [(False, True) if mainloop.gains_from_repack(turned, x) else (False,) for x in (turned.a, turned.b)]
+            gains = [
+                turned.may_repack(i) and mainloop.gains_from_repack(turned, x)
+                for i, x in enumerate((turned.a, turned.b))
+            ]
+            each = [(False, True) if gain else (False,) for gain in gains]
             for repack in options(request.repack, product(each[0], each[1])):
                 arrangement = _Arrangement(mainloop, turned, repack, self.target)
                 for config in mainloop.configs(

@@ -33,7 +33,8 @@ class KernelParts:
     items: int
     shared_bytes: int = 0
     """0 for a kernel that keeps everything in private memory."""
-    sink: str = "Store<Params, Epilogue>"
+    sink: str | None = None
+    """In place of the problem's own."""
     run: int = 1
     """The most adjacent columns of a span that one aligned access should move."""
     store_run: int = 0
@@ -61,17 +62,23 @@ def _member(name: str, value: int | DType) -> str:
     return f"  static constexpr {'bool' if isinstance(value, bool) else 'int'} {name} = {str(value).lower()};"
 
 
-def emit(purpose: str, problem: Problem, parts: KernelParts) -> Launch:
+def _epilogue_fields(problem: Problem, parts: KernelParts) -> list[Field]:
     def tensor(name: str, matrix: Matrix) -> Field:
         run = parts.store_run if parts.store_run and name == "out0" else parts.run
         return matrix.field(name, max(1, min(run, 16 // matrix.dtype.size)))
 
-    inputs = [
+    inputs = (
         each.field(f"in{i}") if isinstance(each, Scalar) else tensor(f"in{i}", each)
         for i, each in enumerate(problem.inputs)
-    ]
-    outputs = [tensor(f"out{i}", each) for i, each in enumerate(problem.outputs)]
-    params = Params([parts.tiling.field(), *parts.fields, *inputs, *outputs])
+    )
+    return [*inputs, *(tensor(f"out{i}", each) for i, each in enumerate(problem.outputs))]
+
+
+def emit(purpose: str, problem: Problem | None, parts: KernelParts) -> Launch:
+    """A pass without a problem has no epilogue, and does its own writing."""
+    params = Params([parts.tiling.field(), *parts.fields, *(_epilogue_fields(problem, parts) if problem else ())])
+    headers = (*parts.headers, *(problem.headers if problem else ()), "math.hpp", "entry.hpp")
+    sink = parts.sink or (problem.sink if problem else "NoSink")
     constants = {
         **parts.constants,
         **parts.tiling.constants(),
@@ -82,23 +89,21 @@ def emit(purpose: str, problem: Problem, parts: KernelParts) -> Launch:
     switches = {
         "AG_SIMD": parts.simd,
         "AG_SHARES_MEMORY": parts.shared_bytes > 0,
-        "AG_ATOMICS": any(each.atomic for each in problem.outputs),
+        "AG_ATOMICS": problem is not None and any(each.atomic for each in problem.outputs),
     }
     sections = [
         "\n".join(f"#define {name} {int(value)}" for name, value in switches.items()),
-        "\n".join(
-            f"#include <anygemm/{header}>" for header in (*parts.headers, *problem.headers, "math.hpp", "entry.hpp")
-        ),
+        "\n".join(f"#include <anygemm/{header}>" for header in headers),
         "using namespace anygemm;",
         "\n".join(["struct Config {", *(_member(name, value) for name, value in constants.items()), "};"]),
         params.declaration(),
-        epilogue_source(problem.epilogue, problem.inputs),
+        epilogue_source(problem.epilogue, problem.inputs) if problem else "",
         parts.definitions,
         f"using Mainloop = {parts.mainloop};\n"
-        f"using Kernel = GemmKernel<Config, {parts.tiling.scheduler}<Config>, Mainloop, {parts.sink}>;",
+        f"using Kernel = GemmKernel<Config, {parts.tiling.scheduler}<Config>, Mainloop, {sink}>;",
         "AG_ENTRY_POINT(Kernel, Params, Config)\n",
     ]
     cluster = math.prod(parts.tiling.cut.cluster)
-    groups = min(parts.tiling.tiles, parts.max_groups // cluster * cluster)
+    groups = min(parts.tiling.groups, parts.max_groups // cluster * cluster)
     source = "\n\n".join(filter(None, sections))
     return Launch(purpose, source, groups, parts.items, cluster, parts.shared_bytes, params.data, params.slots)

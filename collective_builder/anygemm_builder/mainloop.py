@@ -101,8 +101,8 @@ def overlapped(first: float, second: float) -> float:
     return max(first, second) + 0.25 * min(first, second)
 
 
-def tiling_of(config: Choice, problem: Problem, band: int = 1) -> Tiling:
-    return problem.tiling(Cut(config.tile, config.split_k, config.cluster, band))
+def tiling_of(config: Choice, problem: Problem, band: int = 1, turns: int = 1) -> Tiling:
+    return problem.tiling(Cut(config.tile, config.split_k, config.cluster, band, turns))
 
 
 def most_groups(tiling: Tiling, resident: int) -> int:
@@ -113,6 +113,11 @@ def most_groups(tiling: Tiling, resident: int) -> int:
 def tile_constants(config: Choice, problem: Problem) -> dict[str, int | DType]:
     names = ("kTileM", "kTileN", "kTileK", "kBlockM", "kBlockN")
     return {"Accumulator": problem.accumulator} | dict(zip(names, (*config.tile, *config.block), strict=True))
+
+
+def owner_constants(problem: Problem, owners: int, width: int) -> dict[str, int | DType]:
+    """For a sink that reduces rows: how many work-items share one, in sets that each take `width` columns."""
+    return {"kOwners": owners, "kOwnedWidth": width} if problem.reduces_rows else {}
 
 
 def composed(template: str, *parts: str) -> str:

@@ -64,6 +64,14 @@ class Problem:
     ragged: ClassVar[tuple[bool, bool]] = (False, False)
     """Whether `m`, and whether `n`, is only typical of the products in the batch."""
 
+    sink: ClassVar[str] = "Store<Params, Epilogue>"
+    """The portable sink, which a mainloop may replace with a faster one unless it `reduces_rows`."""
+    reduces_rows: ClassVar[bool] = False
+
+    def sink_bytes(self, rows: int, owners: int) -> int:
+        """The work-group memory that the sink takes for so many rows, each shared between so many work-items."""
+        return 0
+
     @property
     def kind(self) -> str:
         """Names the operation in the tuning store, with whatever else than sizes and layouts bears on its speed."""
@@ -128,6 +136,10 @@ class Problem:
     def constrain(self, request: Config, target: Target) -> Config:
         """The request, with the fields filled in that the operation leaves no choice about."""
         return request.fixed(f"in {self.kind}", accumulation=None)
+
+    def may_repack(self, side: int) -> bool:
+        """Whether the builder should think of copying A (side 0) or B (side 1)."""
+        return True
 
     def repacked(self, layouts: Sequence[Layout | None], workspace: Workspace) -> tuple["Problem", list[Copy]]:
         """The problem on copies of those operands that are given a layout, and how to make the copies."""

@@ -33,6 +33,8 @@ class Cut(NamedTuple):
     cluster: tuple[int, int] = (1, 1)
     band: int = 1
     """Rows of clusters that are walked together."""
+    turns: int = 1
+    """How many parts of a work-group take tiles in turn."""
 
 
 @dataclass(frozen=True)
@@ -66,6 +68,11 @@ class Tiling:
     @property
     def tiles(self) -> int:
         return self.clusters * math.prod(self.cut.cluster)
+
+    @property
+    def groups(self) -> int:
+        """The most work-groups that there is work for."""
+        return self.tiles
 
     def field(self) -> Field:
         down, across = self.grid

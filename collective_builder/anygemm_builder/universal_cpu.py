@@ -7,7 +7,18 @@ from typing import cast
 from .config import Config
 from .dtypes import BF16, F16
 from .emitter import KernelParts
-from .mainloop import Choice, Mainloop, Refusal, composed, one_of, options, split_options, tile_constants, tiling_of
+from .mainloop import (
+    Choice,
+    Mainloop,
+    Refusal,
+    composed,
+    one_of,
+    options,
+    owner_constants,
+    split_options,
+    tile_constants,
+    tiling_of,
+)
 from .params import ceil_div, round_up
 from .problem import Problem
 from .target import Target
@@ -205,9 +216,8 @@ class UniversalCpu(Mainloop):
             "kTileN": cols,
             "kLanes": _lanes(problem, target),
         }
-        constants["kSpanLanes"] = min(
-            16, _lanes(problem, target) * (2 if problem.epilogue_work > 12 else 1)
-        )  # SPIR-V's most
+        span = min(16, _lanes(problem, target) * (2 if problem.epilogue_work > 12 else 1))  # SPIR-V's most
+        constants |= {"kSpanLanes": span} | owner_constants(problem, span, cols)
         strip = target.cache_bytes // 2 // (config.tile[2] * problem.accumulator.size)
         constants["kStripN"] = max(1, strip // config.block[1]) * config.block[1]
 

@@ -15,6 +15,7 @@ from .mainloop import (
     one_of,
     options,
     overlapped,
+    owner_constants,
     split_options,
     tile_constants,
     tiling_of,
@@ -40,7 +41,8 @@ def _items(config: Choice) -> int:
 
 def _shared_bytes(config: Choice, problem: Problem) -> int:
     rows, cols, depth = config.tile
-    return depth * (rows + cols + 2 * _run(problem)) * problem.accumulator.size + 16
+    stages = depth * (rows + cols + 2 * _run(problem)) * problem.accumulator.size
+    return stages + problem.sink_bytes(rows, cols // config.block[1]) + 16
 
 
 def _accumulator_words(block: tuple[int, int], problem: Problem) -> int:
@@ -140,7 +142,9 @@ class UniversalGpu(Mainloop):
         ]
         return KernelParts(
             headers=["universal/gpu_shape.hpp"],
-            constants=tile_constants(config, problem) | {"kGroupsPerUnit": resident},
+            constants=tile_constants(config, problem)
+            | {"kGroupsPerUnit": resident}
+            | owner_constants(problem, config.tile[1] // config.block[1], config.tile[1]),
             fields=[x.operand_field(name, x.row_major, run) for name, x in (("a", problem.a), ("b", problem.b))],
             mainloop=composed("universal::Mainloop", *copies, "universal::ScalarAtom<Config>"),
             tiling=tiling,

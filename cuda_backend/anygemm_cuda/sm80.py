@@ -15,12 +15,13 @@ from anygemm_builder.mainloop import (
     one_of,
     options,
     overlapped,
+    owner_constants,
     split_options,
     tile_constants,
     tiling_of,
     within_limits,
 )
-from anygemm_builder.params import ceil_div
+from anygemm_builder.params import ceil_div, round_up
 from anygemm_builder.problem import Problem
 from anygemm_builder.target import Target
 from anygemm_builder.tensors import Matrix
@@ -32,6 +33,7 @@ from .tensor_cores import (
     REGISTERS,
     THREAD_LOADERS,
     TensorCoreMainloop,
+    direct_sink,
     patch_columns,
     rolls_epilogue,
 )
@@ -49,6 +51,15 @@ def _registers(block: tuple[int, int], atom: str, problem: Problem) -> int:
     words = problem.accumulator.size // 4
     fragments = (block[0] + block[1]) // 2 * words
     return block[0] * block[1] // 32 * words + fragments * (2 if atom == "tf32x3" else 1) + 56
+
+
+def _owners(tile: tuple[int, int, int], block: tuple[int, int]) -> int:
+    """The threads that share a row: four in each warp."""
+    return 4 * max(1, tile[1] // block[1])
+
+
+def _sink_bytes(tile: tuple[int, int, int], block: tuple[int, int], problem: Problem) -> int:
+    return round_up(problem.sink_bytes(tile[0], _owners(tile, block)), 1024)
 
 
 class Sm80(TensorCoreMainloop):
@@ -90,8 +101,11 @@ class Sm80(TensorCoreMainloop):
             return Refusal(f"a warp's block must be a multiple of 16x16, and a slab a multiple of {depth}")
         return None if config.stages >= 2 else Refusal("needs at least 2 stages")
 
+    def _shared_bytes(self, config: Choice, problem: Problem) -> int:
+        return config.stages * self.stage_bytes(config.tile, problem) + _sink_bytes(config.tile, config.block, problem)
+
     def _fits_target(self, config: Choice, problem: Problem, target: Target) -> Refusal | None:
-        if refusal := within_limits(_threads(config), config.stages * self.stage_bytes(config.tile, problem), target):
+        if refusal := within_limits(_threads(config), self._shared_bytes(config, problem), target):
             return refusal
         needed, limit = _registers(config.block, config.atom, problem), min(255, 65536 // _threads(config))
         return Refusal(f"needs about {needed} registers in a thread; {limit} are available") if needed > limit else None
@@ -110,7 +124,9 @@ class Sm80(TensorCoreMainloop):
             block = request.block or self._block_for(tile, base.atom or "", problem)
             # A group of four warps needs company on its multiprocessor, so it gets half the shared memory.
             room = target.shared_bytes // (2 if tile[0] * tile[1] <= 4 * block[0] * block[1] else 1)
-            stages = request.stages or max(2, min(5, room // self.stage_bytes(tile, problem)))
+            stages = request.stages or max(
+                2, min(5, (room - _sink_bytes(tile, block, problem)) // self.stage_bytes(tile, problem))
+            )
             tiles = problem.count * ceil_div(problem.m, tile[0]) * ceil_div(problem.n, tile[1])
             for split_k in split_options(request, problem.k, tile[2], tiles, 2 * target.compute_units):
                 yield base.completed(tile=tile, block=block, stages=stages, split_k=split_k)
@@ -126,9 +142,7 @@ class Sm80(TensorCoreMainloop):
 
     def _groups_per_unit(self, config: Choice, problem: Problem, target: Target) -> int:
         by_registers = 65536 // (_threads(config) * max(128, _registers(config.block, config.atom, problem)))
-        return max(
-            1, min(by_registers, target.shared_bytes // (config.stages * self.stage_bytes(config.tile, problem)))
-        )
+        return max(1, min(by_registers, target.shared_bytes // self._shared_bytes(config, problem)))
 
     def seconds(self, config: Choice, problem: Problem, target: Target) -> float:
         tiling = tiling_of(config, problem)
@@ -183,9 +197,10 @@ class Sm80(TensorCoreMainloop):
         return KernelParts(
             headers=["sm80/mainloop.hpp"],
             constants=tile_constants(config, problem)
+            | owner_constants(problem, _owners(config.tile, config.block), config.block[1])
             | {
                 "kStages": config.stages,
-                "kPatchN": min(32, patch_columns(config.block[1], problem.outputs[0].dtype)),
+                "kPatchN": min(32, patch_columns(config.block[1], problem)),
                 "kRollsEpilogue": rolls_epilogue(problem),
                 "kGroupsPerUnit": resident,
             },
@@ -194,7 +209,7 @@ class Sm80(TensorCoreMainloop):
             tiling=tiling,
             max_groups=most_groups(tiling, resident * target.compute_units),
             items=threads,
-            shared_bytes=config.stages * self.stage_bytes(config.tile, problem),
-            sink="DirectStore<Config, Params, Epilogue>",
+            shared_bytes=self._shared_bytes(config, problem),
+            sink=direct_sink(problem),
             run=2,
         )

@@ -9,7 +9,6 @@ from typing import cast
 from anygemm_builder.config import Config
 from anygemm_builder.dtypes import F32, F64, FP8
 from anygemm_builder.emitter import KernelParts
-from anygemm_builder.grouped.problem import RaggedTiling
 from anygemm_builder.mainloop import (
     Choice,
     Refusal,
@@ -17,6 +16,7 @@ from anygemm_builder.mainloop import (
     composed,
     one_of,
     options,
+    owner_constants,
     split_options,
     tile_constants,
     tiling_of,
@@ -38,6 +38,7 @@ from .tensor_cores import (
     TMA,
     TensorCoreMainloop,
     chunks_in_flight,
+    direct_sink,
     patch_columns,
     rolls_epilogue,
 )
@@ -46,7 +47,7 @@ from .wgmma import wgmma_source
 
 COOPERATIVE, PINGPONG = "cooperative", "pingpong"
 STAGED, DIRECT = "staged", "direct"
-_SINKS = {TMA: "sm90::TmaStore", STAGED: "sm90::StagedStore", DIRECT: "DirectStore"}
+_SINKS = {TMA: "sm90::TmaStore", STAGED: "sm90::StagedStore"}
 _HEIGHTS = (64, 128, 192, 256)
 _WIDTHS = (16, 32, 64, 80, 96, 112, 128, 144, 160, 176, 192, 208, 224, 256)
 _CLUSTERS = ((1, 1), (2, 1), (1, 2))
@@ -68,7 +69,7 @@ def _warp_groups(config: Choice) -> int:
 def _consumer_registers(block: tuple[int, int], problem: Problem) -> int:
     partial = block[1] // 2 if problem.a.dtype in FP8 and problem.b.dtype in FP8 else 0
     # One activation needs few registers, but whole patches of several arrays need many.
-    lean = problem.epilogue_work <= 24 and problem.element_bytes == problem.outputs[0].dtype.size
+    lean = problem.epilogue_work <= 24 and problem.element_bytes <= problem.outputs[0].dtype.size
     epilogue = min(20, problem.epilogue_work) if lean else 40
     return block[0] * block[1] // 128 + max(partial, epilogue) + (36 if any(problem.ragged) else 28)
 
@@ -93,7 +94,7 @@ def _patch_bytes(config: Choice, problem: Problem) -> int:
     return (
         0
         if config.store == DIRECT
-        else 4 * _consumers(config) * round_up(16 * patch_columns(config.tile[1], out) * out.size, 1024)
+        else 4 * _consumers(config) * round_up(16 * patch_columns(config.tile[1], problem) * out.size, 1024)
     )
 
 
@@ -105,7 +106,7 @@ class Sm90(TensorCoreMainloop):
     def __init__(self) -> None:
         self.rules = (
             one_of("schedule", COOPERATIVE, PINGPONG),
-            one_of("store", *_SINKS),
+            one_of("store", *_SINKS, DIRECT),
             one_of("loaders", TMA, *THREAD_LOADERS),
             one_of("producers", 1, 2),
             one_of("cluster", *_CLUSTERS),
@@ -167,6 +168,8 @@ class Sm90(TensorCoreMainloop):
                 return Refusal(f"TMA cannot load {name}: {obstacle}")
         if config.cluster != (1, 1) and config.loaders != (TMA, TMA):
             return Refusal("a cluster shares its loads by multicast, which only TMA can do")
+        if problem.reduces_rows and config.cluster[1] > 1:
+            return Refusal("a cluster's blocks must have rows of their own to reduce")
         if config.store == TMA and (obstacle := unwritable(problem.outputs[0], problem.batch)):
             return Refusal(f"TMA cannot store the result: {obstacle}")
         if config.store == STAGED and not problem.outputs[0].access:
@@ -175,7 +178,8 @@ class Sm90(TensorCoreMainloop):
 
     def _shared_bytes(self, config: Choice, problem: Problem, store_buffers: int) -> int:
         stages = config.stages * self.stage_bytes(config.tile, problem)
-        return stages + _BARRIER_BYTES + store_buffers * _patch_bytes(config, problem)
+        sink = round_up(problem.sink_bytes(_consumers(config) * config.block[0], 4), 1024)
+        return stages + _BARRIER_BYTES + sink + store_buffers * _patch_bytes(config, problem)
 
     def configs(self, problem: Problem, target: Target, request: Config) -> Iterator[Config]:
         """There are too many ways to cut the problem to try each in every cluster, so the cuts are ranked first."""
@@ -196,9 +200,7 @@ class Sm90(TensorCoreMainloop):
             return self._cycles(cast(Choice, cut), problem, target, operands) + second_pass
 
         # A cut that is refused is kept only if it is all there is, for the reason.
-        valid = [
-            each for each in cuts if each.store in _SINKS and not self._fits_target(cast(Choice, each), problem, target)
-        ]
+        valid = [each for each in cuts if not self._fits_target(cast(Choice, each), problem, target)]
         return heapq.nsmallest(_CUTS_KEPT, valid, estimate) or cuts[:_CUTS_KEPT]
 
     def _cuts(self, problem: Problem, target: Target, request: Config) -> Iterator[Config]:
@@ -266,7 +268,7 @@ class Sm90(TensorCoreMainloop):
 
     def parts(self, config: Choice, problem: Problem, target: Target) -> KernelParts:
         consumers, out = _consumers(config), problem.outputs[0]
-        tiling = tiling_of(config, problem, _band(config, target))
+        tiling = tiling_of(config, problem, _band(config, target), turns=1 + (config.schedule == PINGPONG))
         streamed = _streamed(tiling, problem, target)
         producer_registers, consumer_registers = _register_budget(config, problem)
         (field_a, loader_a), (field_b, loader_b) = (
@@ -275,7 +277,7 @@ class Sm90(TensorCoreMainloop):
             else self.thread_parts(problem, side, loader, 128, producer_registers - _LOADER_REGISTERS)
             for side, loader in enumerate(config.loaders)
         )
-        fields, patch = [field_a, field_b], patch_columns(config.tile[1], out.dtype)
+        fields, patch = [field_a, field_b], patch_columns(config.tile[1], problem)
         if config.store == TMA:
             fields.append(tma_field("out0_map", out, problem.batch, (16, patch), streamed[2], slices=tiling.slices))
         wanted = (4, 2, 1) if config.store == TMA else (1,)
@@ -287,6 +289,7 @@ class Sm90(TensorCoreMainloop):
         return KernelParts(
             headers=["sm90/mainloop.hpp"],
             constants=tile_constants(config, problem)
+            | owner_constants(problem, 4, config.tile[1])
             | {
                 "kStages": config.stages,
                 "kPingPong": config.schedule == PINGPONG,
@@ -304,7 +307,9 @@ class Sm90(TensorCoreMainloop):
             tiling=tiling,
             items=128 * _warp_groups(config),
             shared_bytes=self._shared_bytes(config, problem, buffers),
-            sink=f"{_SINKS[config.store]}<Config, Params, Epilogue>",
+            sink=direct_sink(problem)
+            if config.store == DIRECT
+            else f"{_SINKS[config.store]}<Config, Params, Epilogue>",
             run=2,
             store_run=16 if config.store == STAGED else 0,
             max_groups=_groups(tiling, target),
@@ -333,7 +338,7 @@ def _band(config: Choice, target: Target) -> int:
 def _groups(tiling: Tiling, target: Target) -> int:
     """The fewest that need no more waves. Multiprocessors that would idle in the last only cost power before it."""
     size = math.prod(tiling.cut.cluster)
-    if isinstance(tiling, RaggedTiling):  # whose tiles are not alike, and perhaps not as many as expected
+    if type(tiling) is not Tiling:  # the others' turns are not alike, or perhaps not as many as expected
         return target.compute_units
     waves = ceil_div(tiling.clusters, max(1, target.compute_units // size))
     return ceil_div(tiling.clusters, waves) * size

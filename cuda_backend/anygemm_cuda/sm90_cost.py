@@ -111,6 +111,13 @@ def line_alignment(matrix: Matrix) -> int:
     return math.gcd(128, max(abs(matrix.row_stride), abs(matrix.col_stride)) * matrix.dtype.size)
 
 
+def _store_work(config: Choice, problem: Problem) -> int:
+    """Instructions for each element."""
+    if config.store == "staged":
+        return 6 if problem.outputs[0].access * problem.outputs[0].dtype.size < 16 else 1
+    return 12 if config.store == "direct" and not problem.reduces_rows else 0
+
+
 def demands(config: Choice, problem: Problem, target: Target, operands: tuple[Operand, ...], in_flight: int) -> Demands:
     (rows, cols, slab), (cluster_m, cluster_n) = config.tile, config.cluster
     m, n, k, cluster = problem.m, problem.n, problem.k, cluster_m * cluster_n
@@ -167,8 +174,7 @@ def demands(config: Choice, problem: Problem, target: Target, operands: tuple[Op
         thread_load=thread_load,
         patches=strips / consumers * cols / min(64, 128 // out.dtype.size, cols & -cols),
         elements=min(rows, m) * cols,
-        work=problem.epilogue_work
-        + {"tma": 0, "staged": 6 if out.access * out.dtype.size < 16 else 1, "direct": 12}[config.store],
+        work=problem.epilogue_work + _store_work(config, problem),
         stored_bytes=min(rows, m) * min(cols, n) * problem.element_bytes,
         ragged=line_alignment(out) < 32,
         read_cycles=problem.read_bytes / bytes_a_cycle,

@@ -29,6 +29,8 @@ class TensorCoreMainloop(Mainloop):
 
     def refuses_types(self, problem: Problem) -> Refusal | None:
         dtype = self.stage_type(problem, problem.a)
+        if problem.accumulator is F64 and dtype is not F64:
+            return Refusal(f"matrix units cannot sum {dtype} in f64")
         if dtype is F32 and problem.precision == "ieee":
             return Refusal('matrix units round f32 to tf32; allow that with precision="tf32" or "tf32x3"')
         if dtype not in (F16, BF16, F32, F64, *FP8) and not (dtype in (I8, U8) and problem.accumulator is I32):
@@ -94,11 +96,15 @@ def chunks_in_flight(spare_registers: int) -> int:
     return max(1, min(16, spare_registers // 8))
 
 
-def patch_columns(block_n: int, out: DType) -> int:
+def patch_columns(block_n: int, problem: Problem) -> int:
     """How much of a warp's strip goes through the epilogue at once: up to a 128-byte line of the output."""
-    return min(64, 128 // out.size, block_n & -block_n)
+    return min(64, 128 // (1 if problem.reduces_rows else problem.outputs[0].dtype.size), block_n & -block_n)
 
 
 def rolls_epilogue(problem: Problem) -> bool:
     """Whether the epilogue is long enough to be compiled as a loop over patches."""
-    return problem.epilogue_work > 40 or len(problem.outputs) > 1
+    return problem.epilogue_work > 40 or len(problem.epilogue.outputs) > 1
+
+
+def direct_sink(problem: Problem) -> str:
+    return f"DirectStore<Params, Epilogue, {problem.sink}>"

@@ -23,6 +23,7 @@ from .collective import CollectiveBuilder
 from .grouped import grouped_gemm
 from .matmul import gemm
 from .memory import from_pointer, to_device
+from .neighbours import Neighbours, nearest
 from .plans import Plan, plan
 from .registry import devices, import_plugins
 from .tuning_store import TuningStoreWarning
@@ -38,6 +39,7 @@ __all__ = [
     "Device",
     "EpilogueError",
     "Error",
+    "Neighbours",
     "OutOfMemoryError",
     "OutOfRangeError",
     "PlacementError",
@@ -51,6 +53,7 @@ __all__ = [
     "from_pointer",
     "gemm",
     "grouped_gemm",
+    "nearest",
     "plan",
     "to_device",
 ]

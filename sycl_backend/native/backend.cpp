@@ -8,6 +8,7 @@
 
 #include "anygemm_backend.h"
 #include "images.hpp"
+#include "pool.hpp"
 
 namespace anygemm {
 namespace {
@@ -48,10 +49,16 @@ class Kernel {
   std::unordered_map<sycl::context, sycl::kernel> loaded_;
 };
 
-// A device is its default queue.
+struct Device {
+  sycl::queue queue;  // the default stream
+  Pool pool{queue};
+};
+
 sycl::queue& queue_of(void* device, void* stream = nullptr) {
-  return *static_cast<sycl::queue*>(stream ? stream : device);
+  return stream ? *static_cast<sycl::queue*>(stream) : static_cast<Device*>(device)->queue;
 }
+
+Pool& pool_of(void* device) { return static_cast<Device*>(device)->pool; }
 
 void keep_order(sycl::queue& queue) {
   if (!queue.is_in_order()) queue.ext_oneapi_submit_barrier();
@@ -66,7 +73,7 @@ sycl::queue make_queue(uintptr_t token) {
                      sycl::property::queue::in_order{});
 }
 
-void open(uintptr_t token, void** device) { *device = new sycl::queue(make_queue(token)); }
+void open(uintptr_t token, void** device) { *device = new Device{make_queue(token)}; }
 
 void load(void* device, const void* image, size_t size, uint32_t shared_bytes, void** kernel) {
   auto loaded = std::make_unique<Kernel>(std::string(static_cast<const char*>(image), size), shared_bytes);
@@ -96,15 +103,15 @@ void launch(void* device, void* stream, void* handle, const AnygemmGrid* grid, c
 }
 
 void allocate(void* device, void* stream, size_t size, uint64_t* address) {
-  *address = reinterpret_cast<uint64_t>(sycl::aligned_alloc_device(256, size, queue_of(device, stream)));
+  *address = reinterpret_cast<uint64_t>(stream ? allocate_on(queue_of(device, stream), size) : pool_of(device).take(size));
   if (!*address) throw std::bad_alloc();
 }
 
 void wait(void* device, void* stream) { queue_of(device, stream).wait_and_throw(); }
 
 void release(void* device, void* stream, uint64_t address) {
-  wait(device, stream);  // SYCL has no stream-ordered free
-  sycl::free(reinterpret_cast<void*>(address), queue_of(device, stream));
+  void* const block = reinterpret_cast<void*>(address);
+  if (stream || !pool_of(device).give(block)) free_on(queue_of(device, stream), block);
 }
 
 void copy(void* device, void* stream, uint64_t to, uint64_t from, size_t size) {

@@ -11,6 +11,7 @@ from anygemm_builder.dtypes import BF16, E4M3, F16, F32, F64, I8, DType
 
 from .contest import Workload
 from .grouped import Experts, Ragged
+from .nearest import Search
 from .products import EPILOGUES, Product
 
 _ALIGNED = (
@@ -82,6 +83,15 @@ def _groups(gpu: bool) -> Sequence[Workload]:
     return [replace(each, deterministic=flag) for each in tasks for flag in (False, True)[: 1 + gpu]]
 
 
+def _nearest(gpu: bool) -> Sequence[Workload]:
+    many, dtype = (10**6, F16) if gpu else (200_000, F32)
+    extremes = [Search(many, 8, 128, dtype), Search(1, many, 128, dtype)]
+    if not gpu:
+        return [Search(100_000, 1024, 128, F32), Search(many, 1024, 32, F32), *extremes]
+    usual = Search(many, 1024, 128, F32)
+    return [replace(usual, dtype=F16), usual, replace(usual, precision="tf32x3"), *extremes]
+
+
 SUITES: dict[str, Callable[[bool], Sequence[Workload]]] = {
     "quick": lambda gpu: [_cube(side, BF16 if gpu else F32, "nn") for side in ((2048, 4096) if gpu else (1024, 2048))],
     "squares": _squares,
@@ -92,6 +102,7 @@ SUITES: dict[str, Callable[[bool], Sequence[Workload]]] = {
     "random": _random,
     "grouped": _grouped,
     "groups": _groups,
+    "nearest": _nearest,
     "calls": lambda gpu: [Product(64, 64, 64, BF16 if gpu else F32, call=call) for call in ("gemm", "plan")],
 }
 

@@ -7,7 +7,7 @@ for subject in subjects(device):
 
 from collections.abc import Callable
 
-from . import epilogues, grouped, known_cases, products
+from . import epilogues, grouped, known_cases, nearest, products
 from .accuracy import Failure
 from .subject import Subject, subjects
 
@@ -31,6 +31,9 @@ STAGES: dict[str, Callable[[Subject], None]] = {
     "listed": grouped.listed,
     "scatter": grouped.scatter,
     "accumulation": grouped.accumulation,
+    "nearest": nearest.known_cases,
+    "nearest_shapes": nearest.shapes,
+    "metrics": nearest.metrics,
 }
 
 __all__ = ["STAGES", "Failure", "Subject", "subjects"]

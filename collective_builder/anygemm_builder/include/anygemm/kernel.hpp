@@ -33,7 +33,7 @@ struct GemmKernel {
  private:
   template <class Params>
   AG_DEVICE static void run(const Params& params, const Group& group, Shared& shared) {
-    Sink sink(params, shared.sink);
+    Sink sink(params, group, shared.sink);
     // Set-up that has a long latency goes first, to overlap with working out the first tile.
     if constexpr (requires { Mainloop::start(params, shared.mainloop, sink); })
       Mainloop::start(params, shared.mainloop, sink);

@@ -25,9 +25,9 @@ struct Fetched {
 
 // kLanes elements of one row of a tile, in runs of kRun adjacent columns that start kPitch columns apart.
 // It may reach past the tile's edge: there loads give zero and stores do nothing.
-template <class Tile, int kLanes_, int kRun = kLanes_, int kPitch = kRun>
+template <class Tile, int kLanes_, int kRun_ = kLanes_, int kPitch_ = kRun_>
 struct Span {
-  static constexpr int kLanes = kLanes_;
+  static constexpr int kLanes = kLanes_, kRun = kRun_, kPitch = kPitch_;
 
   const Tile& tile;
   int row, col;
@@ -100,13 +100,25 @@ struct Span {
   }
 };
 
-// Writes each output of the epilogue to its tensor.
-template <class Params, class Epilogue>
-class Store {
- public:
+// Sinks have these members. Those that end_tile calls with are all the work-items that had a part in the
+// tile.
+//   Shared;  Sink(params, group, shared);  take(span, accumulators[, inputs]);  end_tile(tile, item, items,
+//   barrier)
+struct NoSink {
   using Shared = Nothing;
 
-  AG_DEVICE Store(const Params& params, Shared&) : params_(params) {}
+  template <class... Args>
+  AG_DEVICE explicit NoSink(const Args&...) {}
+  template <class... Args>
+  AG_DEVICE void end_tile(const Args&...) const {}
+};
+
+// Writes each output of the epilogue to its tensor.
+template <class Params, class Epilogue>
+class Store : public NoSink {
+ public:
+  template <class Group>
+  AG_DEVICE Store(const Params& params, const Group&, Shared&) : params_(params) {}
 
   // `inputs` may have been fetched well before.
   template <class Span, class Acc, class Inputs>

@@ -67,6 +67,14 @@ AG_DEVICE Vec<T, N> zeros() {
   return Vec<T, N>(Bits<T>{});
 }
 
+template <int N>
+AG_DEVICE Vec<i32, N> lane_numbers() {
+  Vec<i32, N> numbers = zeros<i32, N>();
+  AG_UNROLL
+  for (int lane = 0; lane < N; ++lane) numbers.set(lane, lane);
+  return numbers;
+}
+
 // Applies `function` to whole registers, or to one lane after another.
 template <class Result, class Function, int N, class... T>
 AG_DEVICE Vec<Result, N> lanewise(Function function, const Vec<T, N>&... x) {
@@ -223,14 +231,6 @@ AG_DEVICE bool any(const Mask<N>& condition) {
   return found != 0;
 }
 
-template <class T, int N>
-AG_DEVICE Vec<T, 1> sum_lanes(const Vec<T, N>& x) {
-  Vec<T, 1> sum(x[0]);
-  AG_UNROLL
-  for (int i = 1; i < N; ++i) sum = sum + Vec<T, 1>(x[i]);
-  return sum;
-}
-
 // Swaps the blocks of kStep lanes that lie off the diagonal between two rows.
 template <int kStep, class T, int N, int... kLane>
 AG_DEVICE void exchange(Vec<T, N>& upper, Vec<T, N>& lower, Indices<kLane...>) {
@@ -318,6 +318,15 @@ AG_DEVICE void splice(Vec<T, N>& x, int first, const Vec<T, kCount>& part) {
   } else {
     AG_UNROLL
     for (int i = 0; i < kCount; ++i) x.set(first + i, part[i]);
+  }
+}
+
+template <class T, int N>
+AG_DEVICE Vec<T, 1> sum_lanes(const Vec<T, N>& x) {
+  if constexpr (N == 1) {
+    return x;
+  } else {
+    return sum_lanes(slice<N / 2>(x, 0) + slice<N / 2>(x, N / 2));
   }
 }
 

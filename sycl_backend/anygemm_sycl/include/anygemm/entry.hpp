@@ -12,14 +12,16 @@
 // An accessor is the only form of work-group memory that is right on every runtime tried.
 #include <sycl/accessor.hpp>
 
-#define AG_ENTRY_POINT(Kernel, Params, Config)                                                            \
-  extern "C" SYCL_EXTERNAL AG_KERNEL_PROPERTIES(Config::kItems) void anygemm_kernel(                      \
-      Params params, sycl::local_accessor<anygemm::Packet<anygemm::u32, 4>, 1> memory) {                  \
-    Kernel::run(params, anygemm::Group(sycl::ext::oneapi::this_work_item::get_nd_item<1>(), &memory[0])); \
+#define AG_ENTRY_POINT(Kernel, Params, Config)                                                              \
+  extern "C" SYCL_EXTERNAL AG_KERNEL_PROPERTIES(Config::kItems) void anygemm_kernel(                        \
+      Params params, sycl::local_accessor<anygemm::Packet<anygemm::u32, 4>, 1> memory) {                    \
+    Kernel::run(params, anygemm::Group(sycl::ext::oneapi::this_work_item::get_nd_item<1>(), Config::kItems, \
+                                       &memory[0]));                                                        \
   }
 #else
-#define AG_ENTRY_POINT(Kernel, Params, Config)                                                         \
-  extern "C" SYCL_EXTERNAL AG_KERNEL_PROPERTIES(Config::kItems) void anygemm_kernel(Params params) {   \
-    Kernel::run(params, anygemm::Group(sycl::ext::oneapi::this_work_item::get_nd_item<1>(), nullptr)); \
+#define AG_ENTRY_POINT(Kernel, Params, Config)                                                              \
+  extern "C" SYCL_EXTERNAL AG_KERNEL_PROPERTIES(Config::kItems) void anygemm_kernel(Params params) {        \
+    Kernel::run(params, anygemm::Group(sycl::ext::oneapi::this_work_item::get_nd_item<1>(), Config::kItems, \
+                                       nullptr));                                                           \
   }
 #endif

@@ -14,17 +14,20 @@ namespace anygemm {
 
 class Group {
  public:
-  AG_DEVICE Group(sycl::nd_item<1> item, void* memory) : item_(item), memory_(memory) {}
+  AG_DEVICE Group(sycl::nd_item<1> item, u32 items, void* memory)
+      : item_(item), items_(items), memory_(memory) {}
 
   AG_DEVICE u32 id() const { return item_.get_group(0); }
   AG_DEVICE u32 count() const { return item_.get_group_range(0); }
-  AG_DEVICE u32 item() const { return item_.get_local_id(0); }
+  // A lone work-item must not ask, or a CPU's compiler vectorises the whole kernel across work-items.
+  AG_DEVICE u32 item() const { return items_ == 1 ? 0 : item_.get_local_id(0); }
   AG_DEVICE void* memory() const { return memory_; }
   AG_DEVICE void barrier() const { sycl::group_barrier(item_.get_group()); }
   AG_DEVICE void await_inputs() const {}  // a kernel starts only when the one before it has ended
 
  private:
   sycl::nd_item<1> item_;
+  u32 items_;
   void* memory_;
 };
 

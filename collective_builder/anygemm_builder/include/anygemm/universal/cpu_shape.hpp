@@ -30,9 +30,16 @@ class TileInMemory {
   AG_DEVICE void drain(const Tile& tile, Sink& sink) const {
     // A long epilogue is one chain of dependent instructions, so it is given two registers' worth at a time.
     constexpr int kSpan = Config::kSpanLanes;
-    for (int row = 0; row < rows_; ++row) {
-      for (int col = 0; col < cols_; col += kSpan)
-        sink.take(Span<Tile, kSpan>{tile, row, col}, load<kSpan>(at(row, col)));
+    // In a sink that reduces, each span waits for the last one of its row, so several rows go side by side.
+    constexpr int kRows = requires { requires Sink::kReduces; } ? 4 : 1;
+    for (int first = 0; first < rows_; first += kRows) {
+      for (int col = 0; col < cols_; col += kSpan) {
+        AG_UNROLL
+        for (int i = 0; i < kRows; ++i) {
+          const int row = kRows == 1 ? first : least(first + i, rows_ - 1);
+          sink.take(Span<Tile, kSpan>{tile, row, col}, load<kSpan>(at(row, col)));
+        }
+      }
     }
   }
 

@@ -47,6 +47,7 @@ struct Mainloop {
         atom.accumulate(shared.a, shared.b, tile.depth_at(k, Config::kTileK));
       } while ((k += Config::kTileK) < tile.k_end);
       atom.drain(tile, sink);
+      sink.end_tile(tile, group.item(), Config::kItems, [&]() AG_INLINE { barrier(group); });
     }
   }
 

@@ -1,6 +1,6 @@
 // Sinks for the CUDA mainloops, which hand on a warp's accumulators in patches of 16 rows:
 //   start();  anticipate(tile, thread, threads);  fetch(patch);  take(patch, fragments, inputs); send(patch);
-//   finish()
+//   end_tile(tile, thread, threads, barrier);  finish()
 #pragma once
 
 #include "fragments.hpp"
@@ -39,24 +39,31 @@ struct PatchSink {
 
   template <class Patch>
   AG_DEVICE void send(const Patch&) const {}
+  template <class... Args>
+  AG_DEVICE void end_tile(const Args&...) const {}
   AG_DEVICE void start() const {}
   AG_DEVICE void finish() const {}
 };
 
 // Straight from the registers, through any portable sink.
-template <class Config, class Params, class Epilogue, class Portable = Store<Params, Epilogue>>
+template <class Params, class Epilogue, class Portable>
 class DirectStore : public PatchSink<Params, Epilogue> {
  public:
   using Shared = typename Portable::Shared;
 
-  AG_DEVICE DirectStore(const Params& params, Shared& shared)
-      : PatchSink<Params, Epilogue>{params}, sink_(params, shared) {}
+  AG_DEVICE DirectStore(const Params& params, const Group& group, Shared& shared)
+      : PatchSink<Params, Epilogue>{params}, sink_(params, group, shared) {}
 
   template <class Patch, class Acc, class Inputs>
   AG_DEVICE void take(const Patch& patch, const Acc* fragments, const Inputs& inputs) {
     AG_UNROLL
     for (int half = 0; half < 2; ++half)
       sink_.take(patch.span(half), patch.values(fragments, half), inputs.halves[half]);
+  }
+
+  template <class... Args>
+  AG_DEVICE void end_tile(const Args&... args) const {
+    sink_.end_tile(args...);
   }
 
  private:

@@ -68,6 +68,7 @@ struct Mainloop {
         }
       }
       drain_strips<Config, 16>(tile, sink, row, col, acc);
+      sink.end_tile(tile, group.item(), Config::kItems, [&] { group.barrier(); });
       group.barrier();  // the next tile's loads overwrite what a slower warp may still be reading
     }
     sink.finish();

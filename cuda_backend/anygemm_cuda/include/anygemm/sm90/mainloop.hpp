@@ -115,6 +115,7 @@ struct Mainloop {
   AG_DEVICE static void consume(Shared& shared, StageRing ring, Scheduler& scheduler, Sink& sink,
                                 u32 consumer, u32 warp) {
     const u32 row = Config::kPingPong ? 0 : consumer * Config::kBlockM;
+    const u32 thread = (row / Config::kBlockM * 4 + warp) * 32 + lane_index();
     for (u32 turn = 0; !scheduler.done(); ++turn) {
       const auto tile = scheduler.tile();
       const u32 slabs = slabs_of(tile);
@@ -123,7 +124,7 @@ struct Mainloop {
         ring.skip(slabs);
         continue;
       }
-      sink.anticipate(tile, (row / Config::kBlockM * 4 + warp) * 32 + lane_index(), kWarpsOnTile * 32);
+      sink.anticipate(tile, thread, kWarpsOnTile * 32);
       // A barrier tells only two phases apart, so the other consumer must have caught up with this cursor.
       if (Config::kPingPong && turn > 0) named_barrier_wait(1 + consumer, 256);
 
@@ -143,6 +144,8 @@ struct Mainloop {
       if (Atom::kOverlapsSlabs) ring.warp_release(previous);
 
       drain_strips<Config, 64>(tile, sink, row + 16 * warp, 0, atom.acc);
+      sink.end_tile(tile, thread, kWarpsOnTile * 32,
+                    [&] { named_barrier_wait(3 + Config::kPingPong * consumer, kWarpsOnTile * 32); });
     }
     sink.finish();
   }

@@ -17,7 +17,7 @@ class StagingSink : public PatchSink<Params, Epilogue> {
     Buffer buffers[Config::kStoringWarps][Config::kStoreBuffers];
   };
 
-  AG_DEVICE StagingSink(const Params& params, Shared& shared)
+  AG_DEVICE StagingSink(const Params& params, const Group&, Shared& shared)
       : PatchSink<Params, Epilogue>{params}, buffers_(shared.buffers[warp_index() % Config::kStoringWarps]) {}
 
   template <class Patch, class Acc, class Inputs>

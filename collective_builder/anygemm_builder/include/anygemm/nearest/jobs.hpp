@@ -1,0 +1,145 @@
+// The passes around the product in a nearest-neighbour search. Each is a job for a team of work-items.
+#pragma once
+
+#include "../math.hpp"
+#include "../teams.hpp"
+#include "sink.hpp"
+
+namespace anygemm::nearest {
+
+enum class Metric { kEuclidean, kSqeuclidean, kCosine, kInnerProduct };
+
+template <class Team, class Left, class Right>
+AG_DEVICE auto dot(const Team& team, const Left& left, const Right& right) {
+  typename Team::Values sum = 0;
+  team.along([&](int, auto x, auto y) AG_INLINE { sum = multiply_add(x, y, sum); }, left, right);
+  return team.sum(sum);
+}
+
+// y is cut into even stretches, and this finds the first finite row of one; or -1. The team is a whole group.
+struct PickSample {
+  template <class Params, class Team>
+  AG_DEVICE static void run(const Params& params, const Team& team) {
+    const i64 rows = params.y.first.lines, stretches = params.samples.first.length;
+    i64 found = -1;
+    for (i64 row = team.row * rows / stretches; row < (team.row + 1) * rows / stretches && found < 0; ++row) {
+      typename Team::Values others = 0;
+      team.along(
+          [&](int, auto y)
+              AG_INLINE { others = select(abs(y) < Best<typename Team::Acc>::none().score, others, 1); },
+          line_of(params.y, row));
+      if (team.sum(others) == 0) found = row;
+    }
+    if (team.writes()) params.samples.first.data[team.row] = found;
+  }
+};
+
+// One feature's mean over the samples, rounded to a power of two near their spread. So subtracting it is
+// exact for the values around it, and data that lies about the origin stays where it is.
+struct FindCentre {
+  template <class Params, class Team>
+  AG_DEVICE static void run(const Params& params, const Team& team) {
+    using Acc = typename Team::Acc;
+    using One = Vec<Acc, 1>;
+    const auto total = [&](auto term) AG_INLINE {
+      One sum = 0;
+      for (int i = team.member(); i < params.samples.first.length; i += Team::kSize) {
+        const i32 row = params.samples.first.data[i];
+        if (row >= 0)
+          sum = sum + term(convert<Acc>(line_of(params.y, row).template load_inside<1>(0, team.row)));
+      }
+      return One(team.sum(sum));
+    };
+    const One count = total([](One) AG_INLINE { return One(1); });
+    const One mean = total([](One y) AG_INLINE { return y; }) / count;
+    const One spread = total([&](One y) AG_INLINE { return abs(y - mean); }) / count;
+    const One unit =
+        bit_cast<Acc>(bit_cast<Unsigned<Acc>>(spread) >> kMantissaBits<Acc> << kMantissaBits<Acc>);
+    const One centre = select(unit > 0, rint(mean / unit) * unit, mean);
+    if (team.writes())
+      store(params.centre.first.data + team.row, select(abs(centre) < Best<Acc>::none().score, centre, 0));
+  }
+};
+
+// What the score needs of one candidate. With z = y - centre,
+//   |x - y|^2 / 2 = z . (z / 2 + centre) - x . z + what is the same for every candidate.
+template <Metric kMetric, bool kCentred>
+struct Weigh {
+  template <class Params, class Team>
+  AG_DEVICE static void run(const Params& params, const Team& team) {
+    const auto y = line_of(params.y, team.row);
+    typename Team::Acc term;
+    if constexpr (kCentred) {
+      typename Team::Values sum = 0;
+      const auto subtract = [&](int at, auto given, auto centre) AG_INLINE {
+        const auto z = given - centre;
+        if (!team.is_spare) line_of(params.centred, team.row).store(0, at, z);
+        sum = multiply_add(z, multiply_add(z, 0.5f, centre), sum);
+      };
+      team.along(subtract, y, line_of(params.centre, 0));
+      term = team.sum(sum);
+    } else {
+      const auto square = dot(team, y, y);
+      term = kMetric != Metric::kCosine ? square / 2 : square == 0 ? 0 : 1 / native_sqrt(square);
+    }
+    if (team.writes()) params.terms.first.data[team.row] = term;
+  }
+};
+
+// Picks the best of a row's slices, and computes its distance afresh from x and y.
+template <Metric kMetric>
+struct Finish {
+  template <class Params, class Team>
+  AG_DEVICE static void run(const Params& params, const Team& team) {
+    using Acc = typename Team::Acc;
+    Best<Acc> best = Best<Acc>::none();
+    for (i64 slice = params.slices > 1 ? team.member() : 0; slice < params.slices; slice += Team::kSize) {
+      const i64 at = slice * params.scores.slice_stride + team.row;
+      best.consider({params.scores.first.data[at], params.cols.first.data[at]});
+    }
+    if (params.slices > 1)
+      best = team.combine(best, [](auto& one, const auto& other) AG_INLINE { one.consider(other); });
+
+    const Acc distance = between(team, line_of(params.x, team.row), line_of(params.y, greatest(best.col, 0)));
+    if (!team.writes()) return;
+    using Distance = typename decltype(params.distances)::Element;
+    const Vec<Acc, 1> reported = best.col < 0 ? __builtin_bit_cast(f32, 0x7fc00000) : distance;
+    line_of(params.indices, team.row).store(0, 0, Vec<i64, 1>(best.col));
+    line_of(params.distances, team.row).store(0, 0, convert<Distance>(reported));
+  }
+
+ private:
+  template <class Team, class X, class Y>
+  AG_DEVICE static auto between(const Team& team, const X& x, const Y& y) {
+    if constexpr (kMetric == Metric::kInnerProduct) {
+      return dot(team, x, y);
+    } else if constexpr (kMetric == Metric::kCosine) {
+      return cosine_distance(team, x, y);
+    } else {
+      typename Team::Values sum = 0;
+      team.along([&](int, auto a, auto b) AG_INLINE { sum = multiply_add(a - b, a - b, sum); }, x, y);
+      const auto square = team.sum(sum);
+      return kMetric == Metric::kEuclidean ? native_sqrt(square) : square;
+    }
+  }
+
+  // 1 - cos cancels for small angles, so there it is sin^2 / (1 + cos), from the part of x that is across y.
+  template <class Team, class X, class Y>
+  AG_DEVICE static auto cosine_distance(const Team& team, const X& x, const Y& y) {
+    using Acc = typename Team::Acc;
+    const Acc xx = dot(team, x, x), xy = dot(team, x, y), yy = dot(team, y, y);
+    typename Team::Values square = 0, leftover = 0;
+    const auto project = [&](int, auto a, auto b) AG_INLINE {
+      const auto across = multiply_add(b, -(xy / yy), a);
+      square = multiply_add(across, across, square);
+      leftover = multiply_add(across, b, leftover);  // which the ratio's rounding leaves along y
+    };
+    team.along(project, x, y);
+    const Acc rr = team.sum(square), ry = team.sum(leftover), cosine = xy / native_sqrt(xx) / native_sqrt(yy);
+    if (xx == 0 || yy == 0) return Acc(1);
+    return cosine > Acc(0.5f) ? greatest<Acc>(rr - ry * (ry / yy), 0) / xx / (1 + cosine)
+                              : least<Acc>(2, 1 - cosine);
+  }
+};
+
+}  // namespace anygemm::nearest

@@ -1,0 +1,68 @@
+"""`nearest` against `addmm` and `argmin`; or against faiss and scikit-learn."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from anygemm_builder.config import Config
+from anygemm_builder.dtypes import DType
+from anygemm_builder.tensors import TensorSpec
+
+from ..backend import Device
+from ..conformance.accuracy import require
+from ..conformance.nearest import check_distances, distances
+from ..neighbours import nearest
+from ..plans import Plan
+from .contest import Arena, Contest, Run, installed
+
+
+@dataclass(frozen=True)
+class Search:
+    m: int
+    n: int
+    k: int
+    dtype: DType
+    precision: str = "ieee"
+    config: Config | None = None
+
+    @property
+    def flops(self) -> int:
+        return 2 * self.m * self.n * self.k
+
+    def _keywords(self, device: Device | None) -> dict[str, Any]:
+        return {"metric": "sqeuclidean", "precision": self.precision, "config": self.config, "device": device}
+
+    def plan(self, device: Device | None, target: str | None = None) -> Plan:
+        specs = tuple(TensorSpec((rows, self.k), self.dtype) for rows in (self.m, self.n))
+        return Plan(nearest, specs, self._keywords(device), target)
+
+    def contest(self, arena: Arena) -> Contest:
+        x, y = (arena.random((rows, self.k), self.dtype) for rows in (self.m, self.n))
+
+        def check(result: Any) -> None:
+            rows = np.unique(np.linspace(0, self.m - 1, 1 + 2**16 // self.n).astype(int))
+            some, every = arena.wide(x, rows), arena.wide(y)
+            indices, measured = (arena.wide(each, rows) for each in result)
+            best = np.array([distances(row, every, "sqeuclidean").min() for row in some])
+            require(measured <= best * (1 + 1e-4), measured, best, str(self))
+            check_distances(measured, some, every[indices.astype(int)], "sqeuclidean", self.dtype, str(self))
+
+        return Contest(partial(nearest, x, y, **self._keywords(arena.device)), dict(self._peers(arena, x, y)), check)
+
+    @staticmethod
+    def _peers(arena: Arena, x: Any, y: Any) -> Iterator[tuple[str, Run]]:
+        if arena.on_gpu:  # with the norms of y given, and no distances asked for
+            arena.torch.backends.cuda.matmul.allow_tf32 = False
+            norms = (y * y).sum(1)
+            yield "addmm + argmin", lambda: arena.torch.addmm(norms, x, y.T, alpha=-2).argmin(1)
+            return
+        if faiss := installed("faiss"):
+            yield "faiss", partial(faiss.knn, x, y, 1)
+        if metrics := installed("sklearn.metrics"):
+            yield "scikit-learn", partial(metrics.pairwise_distances_argmin_min, x, y, metric="sqeuclidean")
+
+    def __str__(self) -> str:
+        return f"nearest {self.m}x{self.n}x{self.k} {self.dtype if self.precision == 'ieee' else self.precision}"
