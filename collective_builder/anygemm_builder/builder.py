@@ -44,9 +44,10 @@ class CollectiveBuilder:
         request = problem.constrain(config or Config(), self.target)
         if problem.needs_f64 and not self.target.f64:
             raise ArgumentTypeError(f"{self.target.name} has no f64 (double precision); convert the arrays to float32")
-        named = [each for each in self.mainloops if request.mainloop in (None, each.name)]
+        offered = (*self.mainloops, *problem.own_mainloops())
+        named = [each for each in offered if request.mainloop in (None, each.name)]
         if not named:
-            names = " and ".join(dict.fromkeys(repr(each.name) for each in self.mainloops))
+            names = " and ".join(dict.fromkeys(repr(each.name) for each in offered))
             raise ConfigError(f"{self.target.name} has no mainloop {request.mainloop!r}; it has {names}")
         able = [each for each in named if request.atom is None or request.atom in each.atoms]
         if not able:

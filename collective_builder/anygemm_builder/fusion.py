@@ -84,30 +84,30 @@ class Fused:
         ]
 
 
-AxisIndex = Callable[[GraphBuilder, int], int]
-"""Gives the value that counts along an axis of the result."""
+Coordinate = Callable[[GraphBuilder, str | int], int]
+"""Gives the value that counts along an axis of the result: "row", "col", "batch", or one by its number."""
 
 
-def fuse(a: DType, b: DType, k: int, fusion: Fusion, axis_index: AxisIndex) -> Fused:
+def fuse(a: DType, b: DType, k: int, fusion: Fusion, coordinate: Coordinate) -> Fused:
     product = product_type(a, b)
     accumulator = widened(product)
     # Whoever asks for a 64-bit integer result does so to avoid a sum that wraps at 32.
     if not product.is_inexact and ({I64, U64} & set(fusion.out_dtypes) or (product is BOOL and k >= 2**31)):
         accumulator = U64 if a.kind == b.kind == "uint" and U64 in (product, *fusion.out_dtypes) else I64
 
-    fused = _Assembly(product, accumulator, fusion, axis_index).build(narrow_sum=False)
+    fused = _Assembly(product, accumulator, fusion, coordinate).build(narrow_sum=False)
     # Narrow sums are kept in 32 bits. If every result is of the narrow type too, it wraps as NumPy's does.
     if product in (I16, U16, BOOL) and set(fused.out_dtypes) == {product}:
-        return _Assembly(product, accumulator, fusion, axis_index).build(narrow_sum=True)
+        return _Assembly(product, accumulator, fusion, coordinate).build(narrow_sum=True)
     return fused
 
 
 class _Assembly:
-    def __init__(self, product: DType, accumulator: DType, fusion: Fusion, axis_index: AxisIndex) -> None:
+    def __init__(self, product: DType, accumulator: DType, fusion: Fusion, coordinate: Coordinate) -> None:
         casts = [step.detail for step in fusion.trace.steps if step.op in ("cast", "astype")]
         asked = [accumulator, *casts, *filter(None, fusion.out_dtypes)]
         self.graph = GraphBuilder(double=any(dtype.needs_f64 for dtype in asked))
-        self.product, self.accumulator, self.fusion, self.axis_index = product, accumulator, fusion, axis_index
+        self.product, self.accumulator, self.fusion, self.coordinate = product, accumulator, fusion, coordinate
         self.inputs: list[ArrayArgument | Scalar] = []
 
     def build(self, narrow_sum: bool) -> Fused:
@@ -128,9 +128,9 @@ class _Assembly:
                 case "constant":
                     values.append(graph.constant(constant_value(step)))
                 case "row" | "col" | "batch":
-                    values.append(graph.add(step.op, I64))
+                    values.append(self.coordinate(graph, step.op))
                 case "axis":
-                    values.append(self.axis_index(graph, step.detail))
+                    values.append(self.coordinate(graph, step.detail))
                 case "cast":
                     values.append(graph.convert(args[0], step.detail))
                 case "astype":

@@ -31,9 +31,9 @@ class Schedule:
 class Lowering:
     """A schedule in the making."""
 
-    def __init__(self, mainloop: Mainloop, config: Choice, target: Target) -> None:
+    def __init__(self, mainloop: Mainloop, config: Choice, target: Target, reserved: int) -> None:
         self.mainloop, self.config, self.target = mainloop, config, target
-        self.workspace = Workspace()
+        self.workspace = Workspace(reserved)
         self.launches: list[Launch] = []
         self._main = 0
         self._tables = bytearray()
@@ -45,12 +45,12 @@ class Lowering:
         return offset
 
     def copy(self, copy: Copy) -> None:
-        if copy.source.rows and copy.source.cols:
+        if copy.source.rows and copy.source.cols and all(copy.batch):
             self.launches.append(copy_pass(copy, self.target))
 
     def repack(self, problem: Problem) -> Problem:
         problem, copies = repacked(problem, self.mainloop, self.config.repack, self.workspace)
-        for copy in copies:
+        for copy in (*problem.preparation, *copies):
             self.copy(copy)
         return problem
 
@@ -81,7 +81,8 @@ def partial_products(problem: Problem, slices: int, workspace: Workspace) -> Pro
 
 
 def lower(problem: Problem, mainloop: Mainloop, config: Choice, target: Target) -> Schedule:
-    lowering = Lowering(mainloop, config, target)
+    problem = mainloop.view(config, problem)
+    lowering = Lowering(mainloop, config, target, problem.reserved)
     if not problem.empty:
         add_launches(problem.transposed() if config.swap else problem, lowering)
     return lowering.schedule()

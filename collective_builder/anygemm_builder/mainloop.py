@@ -68,7 +68,11 @@ class Mainloop(ABC):
         return operand.dtype, operand.row_major
 
     def gains_from_repack(self, problem: Problem, operand: Matrix) -> bool:
-        return False
+        return operand.indirect and not operand.access
+
+    def view(self, config: Choice, problem: Problem) -> Problem:
+        """The problem as this mainloop's kernel sees it, if it arranges the result in some other way."""
+        return problem
 
     @abstractmethod
     def configs(self, problem: Problem, target: Target, request: Config) -> Iterable[Config]:

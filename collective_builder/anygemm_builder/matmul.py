@@ -10,7 +10,7 @@ from .evaluation import checked_axis
 from .fusion import Fusion, Out, check_outputs, fuse
 from .graph import GraphBuilder
 from .problem import Problem
-from .shapes import Shape, broadcast, check_broadcasts
+from .shapes import Shape, broadcast, check_broadcasts, merged
 from .tensors import ArrayArgument, Matrix, TensorSpec
 
 
@@ -49,8 +49,10 @@ class Product:
     def shape(self) -> Shape:
         return (*self.batch, *[self.m] * self.has_rows, *[self.n] * self.has_cols)
 
-    def axis_index(self, graph: GraphBuilder, axis: int) -> int:
-        axis = checked_axis(axis, len(self.shape))
+    def coordinate(self, graph: GraphBuilder, which: str | int) -> int:
+        if isinstance(which, str):
+            return graph.add(which, I64)
+        axis = checked_axis(which, len(self.shape))
         if axis >= len(self.batch):
             return graph.add("row" if axis == len(self.batch) and self.has_rows else "col", I64)
         inner = graph.apply("floor_divide", graph.add("batch", I64), graph.constant(math.prod(self.batch[axis + 1 :])))
@@ -85,7 +87,7 @@ def gemm_problem(
     for name, array in fusion.named_arrays().items():
         check_broadcasts(name, array.spec.shape, shape)
     check_outputs(outs, shape)
-    fused = fuse(a.spec.dtype, b.spec.dtype, product.k, fusion.settled(outs, shape), product.axis_index)
+    fused = fuse(a.spec.dtype, b.spec.dtype, product.k, fusion.settled(outs, shape), product.coordinate)
     results = fused.results(outs, shape)
     problem = Problem(
         a=product.operand(a, product.m, k_is_last=True),
@@ -104,13 +106,7 @@ def gemm_problem(
 def _simplify_batch(problem: Problem) -> Problem:
     """Merges batch axes that memory does not tell apart, and turns the last into more rows if it shares one `b`."""
     matrices = [problem.b, problem.a, *problem.outputs, *(each for each in problem.inputs if isinstance(each, Matrix))]
-    axes: list[tuple[int, list[int]]] = []
-    for axis, extent in enumerate(problem.batch):
-        strides = [matrix.batch_strides[axis] for matrix in matrices]
-        if axes and axes[-1][1] == [stride * extent for stride in strides]:
-            axes[-1] = (axes[-1][0] * extent, strides)
-        elif extent != 1:
-            axes.append((extent, strides))
+    axes = merged((extent, [x.batch_strides[axis] for x in matrices]) for axis, extent in enumerate(problem.batch))
 
     if axes and not problem.epilogue.uses("row", "batch"):
         extent, (b_stride, *strides) = axes[-1]

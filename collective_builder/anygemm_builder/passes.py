@@ -27,7 +27,8 @@ def copy_pass(copy: Copy, target: Target) -> Launch:
     batch = tuple(extent if stride else 1 for extent, stride in zip(batch, destination.batch_strides, strict=True))
     source, destination = (matrix.lines(destination.row_major) for matrix in (source, destination))
     graph = Graph.converting(source.dtype, destination.dtype)
-    problem = Problem(source, source, batch, source.dtype, graph, inputs=(), outputs=(destination,))
+    padded = replace(source, cols=destination.cols)
+    problem = Problem(padded, padded, batch, source.dtype, graph, inputs=(), outputs=(destination,))
     return _map_pass(purpose, problem, source, None, target)
 
 
@@ -46,9 +47,9 @@ class _MapShape:
     tile: tuple[int, int]
 
 
-def _cpu_shape(source: Matrix, target: Target) -> _MapShape:
+def _cpu_shape(source: Matrix, width: int, target: Target) -> _MapShape:
     lanes = max(2, target.vector_bytes // widened(source.dtype).size)
-    cols = min(round_up(source.cols, lanes), 4096 if source.row_major else 64)
+    cols = min(round_up(width, lanes), 4096 if source.row_major else 64)
     return _MapShape(1, 1, lanes, lanes, (ceil_div(16384, cols), cols))
 
 
@@ -59,13 +60,17 @@ def _gpu_shape(problem: Problem, source: Matrix, sums: bool, target: Target) -> 
     if source.row_major and not sums:
         # Where the source is read an element at a time, short runs keep neighbouring work-items in one cache line.
         lanes, run = min(16, 2 * lanes), run if source.access * source.dtype.size >= 16 else max(1, run // 4)
+    width = 1 << (problem.outputs[0].cols - 1).bit_length()
+    if width < items // down * lanes and not sums:  # short rows would leave most work-items idle
+        lanes = run = min(width, max(1, 16 // problem.outputs[0].dtype.size))
+        down = max(down, items // (width // lanes))
     crowded = source.rows * source.cols * problem.count >= 32 * target.compute_units * items * lanes
     return _MapShape(items, down, lanes, run, (down * (4 if crowded else 1), items // down * lanes))
 
 
 def _map_pass(purpose: str, problem: Problem, source: Matrix, slices: int | None, target: Target) -> Launch:
     simd, sums = target.vector_bytes > 0, slices is not None
-    shape = _cpu_shape(source, target) if simd else _gpu_shape(problem, source, sums, target)
+    shape = _cpu_shape(source, problem.outputs[0].cols, target) if simd else _gpu_shape(problem, source, sums, target)
     access = 1 if simd else shape.run
     parts = KernelParts(
         headers=["map.hpp"],
@@ -81,7 +86,7 @@ def _map_pass(purpose: str, problem: Problem, source: Matrix, slices: int | None
             Field("source_slices", "i64", words(slices or 0)),
         ],
         mainloop="MapMainloop<Config>",
-        tiling=Tiling((source.rows, source.cols, 1), problem.batch, Cut((*shape.tile, 1))),
+        tiling=Tiling((source.rows, problem.outputs[0].cols, 1), problem.batch, Cut((*shape.tile, 1))),
         items=shape.items,
         run=access,
         simd=simd,

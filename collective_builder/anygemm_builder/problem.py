@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import ClassVar, NamedTuple
+from typing import TYPE_CHECKING, ClassVar, NamedTuple
 
 from .config import Config
 from .dtypes import DType
@@ -14,6 +14,9 @@ from .target import Target
 from .tensors import Matrix
 from .tiling import Cut, Tiling
 from .workspace import Workspace
+
+if TYPE_CHECKING:
+    from .mainloop import Mainloop
 
 PRECISIONS = ("ieee", "tf32", "tf32x3")
 
@@ -58,6 +61,10 @@ class Problem:
     precision: str = "ieee"
     aliased: bool = False
     """Whether writing an output might change an input that has not been read yet."""
+    reserved: int = 0
+    """The bytes at the start of the workspace that its matrices already refer to."""
+    preparation: tuple[Copy, ...] = ()
+    """What fills them."""
 
     headers: ClassVar[tuple[str, ...]] = ()
     """What its kernels include beside their mainloop."""
@@ -136,6 +143,10 @@ class Problem:
     def constrain(self, request: Config, target: Target) -> Config:
         """The request, with the fields filled in that the operation leaves no choice about."""
         return request.fixed(f"in {self.kind}", accumulation=None)
+
+    def own_mainloops(self) -> Sequence["Mainloop"]:
+        """Portable ones that suit this operation alone. They compete with those of any back end."""
+        return ()
 
     def may_repack(self, side: int) -> bool:
         """Whether the builder should think of copying A (side 0) or B (side 1)."""

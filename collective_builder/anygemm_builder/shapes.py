@@ -1,10 +1,13 @@
-"""Broadcasting, as NumPy does it."""
+"""Axes: broadcasting them as NumPy does, and merging them."""
 
+from collections.abc import Iterable
 from itertools import zip_longest
 
 from .errors import ShapeError
 
 Shape = tuple[int, ...]
+Strided = tuple[int, list[int]]
+"""An axis that several arrays share: its extent, and each one's stride."""
 
 
 def broadcast(first: Shape, second: Shape) -> Shape | None:
@@ -22,3 +25,15 @@ def check_broadcasts(name: str, shape: Shape, result: Shape) -> None:
             else "axes are matched from the right"
         )
         raise ShapeError(f"{name} has shape {shape}, which does not broadcast to the result's {result}; {hint}")
+
+
+def merged(axes: Iterable[Strided]) -> list[Strided]:
+    """Without axes of one element, and with neighbours joined where no array tells them apart."""
+    result: list[Strided] = []
+    for extent, strides in axes:
+        if extent == 1:
+            continue
+        if result and result[-1][1] == [stride * extent for stride in strides]:
+            extent *= result.pop()[0]
+        result.append((extent, strides))
+    return result

@@ -116,6 +116,11 @@ class Matrix:
     """Whether it is an operand whose rows are looked up, so that it is only ever read along them."""
 
     @property
+    def run(self) -> int:
+        """How many elements of a row lie at even steps."""
+        return max(1, self.cols)
+
+    @property
     def atomic(self) -> bool:
         """Whether it is an output that is added to atomically."""
         return False

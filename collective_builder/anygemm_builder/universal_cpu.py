@@ -124,8 +124,11 @@ class UniversalCpu(Mainloop):
             capacity = _capacity(block, loaders, problem)
             fewest = problem.count * ceil_div(problem.m, capacity[0]) * ceil_div(problem.n, capacity[1])
             for split_k in split_options(request, problem.k, slab, fewest, target.compute_units, ceil_div(1024, slab)):
+                # With a single slab, large tiles save little packing, and their accumulators leave the cache.
+                limits = [capacity] + [(capacity[0] // 3, capacity[1] // 3)] * (problem.k <= _SLAB)
+                cores = target.compute_units // split_k
                 tiles = options(
-                    request.tile, _even_tiles(problem, block, capacity, slab, target.compute_units // split_k)
+                    request.tile, [x for each in limits for x in _even_tiles(problem, block, each, slab, cores)]
                 )
                 configs = (kernel.completed(tile=tile, split_k=split_k) for tile in tiles)
                 yield min(configs, key=lambda config: self.seconds(cast(Choice, config), problem, target))
@@ -185,10 +188,12 @@ class UniversalCpu(Mainloop):
 
         if config.loaders[0] == PACK:
             cycles += rows * depth / lanes * (cost_a + (1 if problem.a.row_major else 2))
+            cycles += rows * depth / problem.a.run * 30 * problem.a.indirect  # each run is looked up
         if config.loaders[1] == PACK:
             cycles += across * block_n * depth / lanes * (cost_b + (2.5 if problem.b.row_major else 1))
         scattered = lanes * 3 if problem.outputs[0].access == 0 else 0
-        cycles += rows * ceil_div(cols, lanes) * (2 + problem.epilogue_work + scattered) + 200
+        evicted = 2 * (rows * cols * problem.accumulator.size > target.cache_bytes // 2)
+        cycles += rows * ceil_div(cols, lanes) * (2 + problem.epilogue_work + scattered + evicted) + 200
 
         # Packing waits for memory with the multiply units idle. An operand read in place partly arrives behind them.
         cached = problem.read_bytes < 16 * target.cache_bytes

@@ -8,8 +8,8 @@ from .tensors import WORKSPACE, Matrix
 class Workspace:
     """Hands out matrices in a call's scratch memory."""
 
-    def __init__(self) -> None:
-        self.size = 0
+    def __init__(self, reserved: int = 0) -> None:
+        self.size = reserved
 
     def reserve(self, size: int) -> int:
         """The offset of so many bytes."""

@@ -20,6 +20,7 @@ from . import epilogue
 from .array import Array
 from .backend import Device
 from .collective import CollectiveBuilder
+from .convolution import conv, convolve2d
 from .grouped import grouped_gemm
 from .matmul import gemm
 from .memory import from_pointer, to_device
@@ -48,6 +49,8 @@ __all__ = [
     "Target",
     "TensorSpec",
     "TuningStoreWarning",
+    "conv",
+    "convolve2d",
     "devices",
     "epilogue",
     "from_pointer",

@@ -10,7 +10,7 @@ from anygemm_builder.errors import ArgumentError, ArgumentTypeError, PlacementEr
 from anygemm_builder.problem import Problem
 from anygemm_builder.target import Target
 
-from . import dispatch, grouped, kernels, matmul, neighbours, registry
+from . import convolution, dispatch, grouped, kernels, matmul, neighbours, registry
 from .backend import Backend, Device
 from .explanation import Explanation, explain
 from .grouped import listed
@@ -21,6 +21,8 @@ from .request import OPERANDS, Parsed, Request
 _PARSERS: dict[Callable[..., Any], Callable[..., Parsed]] = {
     matmul.gemm: matmul.parse,
     grouped.grouped_gemm: grouped.parse,
+    convolution.conv: convolution.parse_conv,
+    convolution.convolve2d: convolution.parse_convolve2d,
     neighbours.nearest: neighbours.parse,
 }
 

@@ -179,7 +179,7 @@ def listed_problem(
     writing = options.writing(lists.rows in given, all(isinstance(out, ArrayArgument) for out in outs))
     product = Product((), typical_m, typical_n, typical_k, has_rows=True, has_cols=True)
     a, b = given[lists.a], given[lists.b]
-    fused = fuse(a.dtype, b.dtype, int(k.max(initial=0)), fusion.settled(outs, "(M, N)"), product.axis_index)
+    fused = fuse(a.dtype, b.dtype, int(k.max(initial=0)), fusion.settled(outs, "(M, N)"), product.coordinate)
 
     inputs: dict[int, Matrix] = {}
     for position in (array.position for array in fusion.named_arrays().values()):

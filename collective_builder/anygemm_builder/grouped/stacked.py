@@ -134,7 +134,7 @@ def stacked_problem(
     for name, array in fusion.named_arrays().items():
         bias_for_each = array is fusion.bias and len(array.spec.shape) > 1 and array.spec.shape[0] != 1
         matrices[array.position] = _input(name, array, bias_for_each or array.position in per_group, groups, product)
-    fused = fuse(a.spec.dtype, b.spec.dtype, k, fusion.settled(outs, product.shape), product.axis_index)
+    fused = fuse(a.spec.dtype, b.spec.dtype, k, fusion.settled(outs, product.shape), product.coordinate)
     results = fused.results(outs, shape)
 
     placement, depth = Placement(picks, rows, cols, writing), k if groups else 0

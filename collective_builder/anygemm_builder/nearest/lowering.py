@@ -29,7 +29,6 @@ def _slices(problem: NearestProblem, lowering: Lowering) -> int:
 @add_launches.register
 def _nearest(problem: NearestProblem, lowering: Lowering) -> None:
     workspace, x, y = lowering.workspace, problem.a, problem.y
-    workspace.reserve(problem.reserved)
     job = partial(team_pass, header="nearest/jobs.hpp", accumulator=problem.accumulator, target=lowering.target)
     metric = f"nearest::Metric::{METRICS[problem.metric]}"
 

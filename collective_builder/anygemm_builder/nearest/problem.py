@@ -33,8 +33,6 @@ class NearestProblem(Problem):
     y: Matrix
     results: tuple[Matrix, Matrix]
     """Indices and distances."""
-    reserved: int
-    """The start of the workspace, which holds the centred copy and the epilogue's input."""
     slices: int = 1
 
     headers = ("nearest/sink.hpp",)

@@ -10,6 +10,7 @@ from anygemm_builder.config import Config
 from anygemm_builder.dtypes import BF16, E4M3, F16, F32, F64, I8, DType
 
 from .contest import Workload
+from .convolution import Filter, Layer
 from .grouped import Experts, Ragged
 from .nearest import Search
 from .products import EPILOGUES, Product
@@ -92,6 +93,16 @@ def _nearest(gpu: bool) -> Sequence[Workload]:
     return [replace(usual, dtype=F16), usual, replace(usual, precision="tf32x3"), *extremes]
 
 
+def _convolutions(gpu: bool) -> Sequence[Workload]:
+    images, dtype = (64, BF16) if gpu else (8, F32)
+    return [
+        *(Filter(4096, taps, F32) for taps in ((1, 17), (17, 1), (5, 5))),
+        *(Layer(images, side, channels, channels, 3, dtype) for side, channels in ((56, 64), (28, 128), (14, 256))),
+        Layer(images, 224, 3, 64, 7, dtype, stride=2),
+        Layer(images, 56, 128, 128, 3, dtype, groups=128),
+    ]
+
+
 SUITES: dict[str, Callable[[bool], Sequence[Workload]]] = {
     "quick": lambda gpu: [_cube(side, BF16 if gpu else F32, "nn") for side in ((2048, 4096) if gpu else (1024, 2048))],
     "squares": _squares,
@@ -103,6 +114,7 @@ SUITES: dict[str, Callable[[bool], Sequence[Workload]]] = {
     "grouped": _grouped,
     "groups": _groups,
     "nearest": _nearest,
+    "conv": _convolutions,
     "calls": lambda gpu: [Product(64, 64, 64, BF16 if gpu else F32, call=call) for call in ("gemm", "plan")],
 }
 

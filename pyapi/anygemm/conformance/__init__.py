@@ -7,7 +7,7 @@ for subject in subjects(device):
 
 from collections.abc import Callable
 
-from . import epilogues, grouped, known_cases, nearest, products
+from . import convolution, epilogues, grouped, known_cases, nearest, products
 from .accuracy import Failure
 from .subject import Subject, subjects
 
@@ -34,6 +34,8 @@ STAGES: dict[str, Callable[[Subject], None]] = {
     "nearest": nearest.known_cases,
     "nearest_shapes": nearest.shapes,
     "metrics": nearest.metrics,
+    "convolution": convolution.implicit,
+    "stencil": convolution.stencil,
 }
 
 __all__ = ["STAGES", "Failure", "Subject", "subjects"]

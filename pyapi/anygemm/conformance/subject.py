@@ -62,6 +62,10 @@ class Subject:
         """The type that most cases use."""
         return F32 if self.kernel(F32, F32) else BF16
 
+    @property
+    def is_first(self) -> bool:
+        return self == subjects(self.device)[0]
+
     def kernel(self, a: DType, b: DType, precision: str = "ieee") -> Config | None:
         """One tile and block for these types, so that cases share a few compiled kernels; None if they are refused."""
         return _pinned(self, a, b, precision)

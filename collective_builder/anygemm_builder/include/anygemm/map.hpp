@@ -30,7 +30,9 @@ struct MapMainloop {
           if constexpr (Config::kSum) {
             sink.take(span, sum_slices(params, span));
           } else {
-            sink.take(span, span.fetch(params.source).values());
+            auto stored = tile;  // a copy may be wider than its source, and is padded with zeros
+            stored.cols.count = least<i64>(tile.cols.count, params.source.first.length - tile.cols.first);
+            sink.take(span, decltype(span){stored, row, col}.fetch(params.source).values());
           }
         }
       }

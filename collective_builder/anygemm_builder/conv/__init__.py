@@ -1,0 +1,1 @@
+"""Convolution: an implicit matrix product over every mainloop, and a direct stencil for few channels."""

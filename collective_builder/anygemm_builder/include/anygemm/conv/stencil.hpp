@@ -1,0 +1,249 @@
+// Convolutions with too few channels to fill a tile of a matrix product, computed directly.
+#pragma once
+
+#include "windows.hpp"
+
+namespace anygemm::stencil {
+
+// What lies across the planes: the input channels, and the taps along a third axis.
+struct Layers {
+  i64 channels, x_channel_stride, w_channel_stride;
+  i64 taps, size, stride, dilation, padding, x_pitch, w_pitch;
+  i64 top, left, dilation_y, dilation_x;  // of the plane itself: its padding, and the distance between taps
+};
+
+// A tile is a rectangle of one output channel, and its batch is (image, depth, group, filter). The patch of x
+// that it needs passes through work-group memory, a layer and a chunk of kTapsY x kTapsX taps at a time. With
+// the chunk unrolled, each value that a work-item reads serves all the taps and rows that want it.
+template <class Config>
+struct Planes {
+  using Acc = typename Config::Accumulator;
+  static constexpr int kLanes = Config::kLanes, kRuns = Config::kBlockN / kLanes, kRows = Config::kBlockM;
+  static constexpr int kTapsY = Config::kTapsY, kTapsX = Config::kTapsX, kStrideX = Config::kStrideX;
+  static constexpr int kAcross = AG_SIMD ? 1 : Config::kTileN / Config::kBlockN,
+                       kDown = Config::kItems / kAcross;
+  static constexpr int kHeight =
+      (Config::kTileM - 1) * Config::kStrideY + (kTapsY - 1) * Config::kDilationY + 1;
+  static constexpr int kHalo = (kTapsX - 1) * Config::kDilationX / kStrideX;
+  static constexpr int kWidth = Config::kTileN + ceil_div(kHalo, kLanes) * kLanes;
+
+  using Sums = Vec<Acc, kLanes>[kRows][kRuns];
+
+  // Columns are sorted by their remainder over the stride, so that neighbouring outputs read neighbours.
+  struct Shared {
+    alignas(AG_SIMD ? 64 : 16) Acc patch[kHeight][kStrideX][kWidth];
+    alignas(16) Acc weights[kTapsY][kTapsX];
+    // A lone work-item takes the tile's blocks one after another.
+    If<AG_SIMD, Sums[Config::kTileM / kRows][Config::kTileN / Config::kBlockN], Nothing> sums;
+  };
+
+  template <class Params, class Scheduler, class Sink>
+  AG_DEVICE static void run(const Params& params, const Group& group, Shared& shared, Scheduler& scheduler,
+                            Sink& sink) {
+    group.await_inputs();
+    for (; !scheduler.done(); scheduler.advance()) {
+      const auto tile = scheduler.tile();
+      Sums own;
+      const auto each_block = [&](auto visit) AG_INLINE {
+        if constexpr (AG_SIMD) {
+          for (int row = 0; row < tile.rows.count; row += kRows) {
+            for (int col = 0; col < tile.cols.count; col += Config::kBlockN)
+              visit(row, col, shared.sums[row / kRows][col / Config::kBlockN]);
+          }
+        } else {
+          visit(group.item() / kAcross * kRows, group.item() % kAcross * kLanes, own);
+        }
+      };
+
+      each_block([&](int, int, Sums& sums)
+                     AG_INLINE { each([&](int i, int j) AG_INLINE { sums[i][j] = zeros<Acc, kLanes>(); }); });
+      each_chunk(params, tile, [&](const auto x, const auto w, i64 top, i64 left) AG_INLINE {
+        if constexpr (!AG_SIMD) group.barrier();
+        fill(shared, x, w, top, left, tile, group.item());
+        if constexpr (!AG_SIMD) group.barrier();
+        each_block([&](int row, int col, Sums& sums)
+                       AG_INLINE { accumulate(shared, row, col, w.lines, w.length, sums); });
+      });
+      each_block([&](int row, int col, Sums& sums) AG_INLINE {
+        each([&](int i, int j) AG_INLINE {
+          sink.take(Span<decltype(tile), kLanes>{tile, row + i, col + j * kAcross * kLanes}, sums[i][j]);
+        });
+      });
+    }
+  }
+
+ private:
+  template <class Visit>
+  AG_DEVICE static void each(Visit visit) {
+    AG_UNROLL
+    for (int i = 0; i < kRows * kRuns; ++i) visit(i / kRuns, i % kRuns);
+  }
+
+  // Calls visit(plane of x, window of weights, the patch's top, its left).
+  template <class Params, class Tile, class Visit>
+  AG_DEVICE static void each_chunk(const Params& params, const Tile& tile, Visit visit) {
+    const Layers& layers = params.layers;
+    AG_NO_UNROLL
+    for (i64 channel = 0; channel < layers.channels; ++channel) {
+      AG_NO_UNROLL
+      for (i64 tap = 0; tap < layers.taps; ++tap) {
+        const i64 depth = tile.batch[1] * layers.stride + tap * layers.dilation - layers.padding;
+        auto x = params.x.matrix(tile);
+        auto w = params.w.matrix(tile);
+        x.data += channel * layers.x_channel_stride + depth * layers.x_pitch;
+        w.data += channel * layers.w_channel_stride + tap * layers.w_pitch;
+        if (u64(depth) >= u64(layers.size)) x.lines = 0;
+        AG_NO_UNROLL
+        for (int y = 0; y < (Config::kWholeFilter ? 1 : w.lines); y += kTapsY) {
+          AG_NO_UNROLL
+          for (int t = 0; t < (Config::kWholeFilter ? 1 : w.length); t += kTapsX) {
+            visit(x,
+                  w.window({y, int(least<i64>(kTapsY, w.lines - y))},
+                           {t, int(least<i64>(kTapsX, w.length - t))}),
+                  tile.rows.first * Config::kStrideY + y * layers.dilation_y - layers.top,
+                  tile.cols.first * kStrideX + t * layers.dilation_x - layers.left);
+          }
+        }
+      }
+    }
+  }
+
+  template <class T, int kAccess, class Weights, class Tile>
+  AG_DEVICE static void fill(Shared& shared, const Matrix<T, kAccess>& x, const Weights& w, i64 top, i64 left,
+                             const Tile& tile, u32 item) {
+    constexpr int kSpanned = kWidth * kStrideX;
+    const auto within = [](i64 from, i64 size, int limit) AG_INLINE {
+      const int first = least<i64>(greatest<i64>(-from, 0), limit);
+      return Range{first, int(least<i64>(greatest<i64>(size - from, first), limit)) - first};
+    };
+    const auto holds = [](Range range, int index)
+                           AG_INLINE { return u32(index - int(range.first)) < u32(range.count); };
+    const Range rows = within(top, x.lines, kHeight), cols = within(left, x.length, kSpanned);
+    const auto window = x.window({top, kHeight}, {left, kSpanned});
+    const auto read = [&](int row, int col) AG_INLINE {
+      return holds(rows, row) & holds(cols, col) ? load<1>(window.address(row, col)) : zeros<T, 1>();
+    };
+    const auto write = [&](int row, u32 col, const auto& values) AG_INLINE {
+      store(&shared.patch[row][col % kStrideX][col / kStrideX], promote<Acc>(values));
+    };
+
+    if constexpr (AG_SIMD) {
+      const int height =
+          kHeight - (Config::kTileM - ceil_div(tile.rows.count, kRows) * kRows) * Config::kStrideY;
+      const int width =
+          kSpanned -
+          (Config::kTileN - ceil_div(tile.cols.count, Config::kBlockN) * Config::kBlockN) * kStrideX;
+      for (int row = 0; row < height; ++row) {
+        int col = 0;
+        if (kStrideX == 1 && holds(rows, row)) {
+          for (; col < least<int>(cols.first, width); ++col) write(row, col, zeros<T, 1>());
+          for (; col + kLanes <= least<int>(cols.first + cols.count, width); col += kLanes)
+            write(row, col, window.template load_inside<kLanes>(row, col));
+        }
+        AG_NO_UNROLL
+        for (; col < width; ++col) write(row, col, read(row, col));
+      }
+    } else {
+      // All of a work-item's loads are in flight together.
+      constexpr int kTall = ceil_div(kHeight, kDown), kLong = ceil_div(kSpanned, kAcross);
+      Vec<T, 1> held[kTall][kLong];
+      const auto each_element = [&](auto visit) AG_INLINE {
+        AG_UNROLL
+        for (int i = 0; i < kTall * kLong; ++i)
+          visit(item / kAcross + i / kLong * kDown, item % kAcross + i % kLong * kAcross,
+                held[i / kLong][i % kLong]);
+      };
+      __builtin_assume(item < Config::kItems);
+      each_element([&](int row, int col, auto& value) AG_INLINE { value = read(row, col); });
+      each_element([&](u32 row, u32 col, auto& value) AG_INLINE {
+        if (row < kHeight && col < kSpanned) write(row, col, value);
+      });
+    }
+    for (u32 tap = item; tap < kTapsY * kTapsX; tap += Config::kItems)
+      store(&shared.weights[tap / kTapsX][tap % kTapsX],
+            promote<Acc>(w.template gather<1>(tap / kTapsX, tap % kTapsX)));
+  }
+
+  AG_DEVICE static void accumulate(const Shared& shared, int row, int col, int taps_y, int taps_x,
+                                   Sums& sums) {
+    Sums local;
+    each([&](int i, int j) AG_INLINE { local[i][j] = sums[i][j]; });
+    AG_UNROLL
+    for (int tap = 0; tap < kTapsY * kTapsX; ++tap) {
+      const int y = tap / kTapsX, x = tap % kTapsX, shift = x * Config::kDilationX;
+      if (!Config::kWholeFilter && (y >= taps_y || x >= taps_x)) continue;  // a zero weight would spread NaNs
+      each([&](int i, int j) AG_INLINE {
+        const Acc* line =
+            shared.patch[(row + i) * Config::kStrideY + y * Config::kDilationY][shift % kStrideX];
+        local[i][j] = multiply_add(shifted(line + col + j * kAcross * kLanes, shift / kStrideX),
+                                   shared.weights[y][x], local[i][j]);
+      });
+    }
+    each([&](int i, int j) AG_INLINE { sums[i][j] = local[i][j]; });
+  }
+
+  // Without SIMD, only aligned runs are read, and the compiler shares them between the taps.
+  AG_DEVICE static Vec<Acc, kLanes> shifted(const Acc* aligned, int shift) {
+    if constexpr (AG_SIMD) return load<kLanes>(aligned + shift);
+    Vec<Acc, kLanes> values;
+    AG_UNROLL
+    for (int lane = 0; lane < kLanes; ++lane) {
+      const int at = shift + lane;
+      values.set(lane, load<kLanes, kLanes>(aligned + at / kLanes * kLanes)[at % kLanes]);
+    }
+    return values;
+  }
+};
+
+// For a depthwise filter over adjacent channels. A tile's rows are pixels and its columns channels, so a span
+// multiplies a run of x by a run of weights, lane by lane. The caches see to the reuse between pixels.
+template <class Config>
+struct Channels {
+  using Acc = typename Config::Accumulator;
+  using Shared = Nothing;
+  static constexpr int kLanes = Config::kBlockN, kRows = Config::kBlockM;
+  static constexpr int kAcross = AG_SIMD ? 1 : Config::kTileN / kLanes, kDown = Config::kItems / kAcross;
+
+  template <class Params, class Scheduler, class Sink>
+  AG_DEVICE static void run(const Params& params, const Group& group, Shared&, Scheduler& scheduler,
+                            Sink& sink) {
+    using Windows = decltype(params.x);
+    group.await_inputs();
+    for (; !scheduler.done(); scheduler.advance()) {
+      const auto tile = scheduler.tile();
+      const auto weights = params.w.matrix(tile).window({0, int(tile.k_end)}, tile.cols);
+      for (int row = group.item() / kAcross * kRows; row < tile.rows.count; row += kDown * kRows) {
+        typename Windows::Row pixels[kRows];
+        AG_UNROLL
+        for (int i = 0; i < kRows; ++i) pixels[i] = params.x.row(tile, row + i);
+
+        for (int col = group.item() % kAcross * kLanes; col < tile.cols.count; col += kAcross * kLanes) {
+          Vec<Acc, kLanes> sums[kRows];
+          AG_UNROLL
+          for (auto& sum : sums) sum = zeros<Acc, kLanes>();
+          AG_NO_UNROLL
+          for (int tap = 0; tap < weights.lines; ++tap) {
+            const auto column = params.x.column(tile, tap);
+            const auto weight = promote<Acc>(weights.template load<kLanes>(tap, col));
+            AG_UNROLL
+            for (int i = 0; i < kRows; ++i) {
+              const auto found = params.x.locate(pixels[i], column);
+              using T = typename Windows::Element;
+              const Window<T, Config::kAccess> run{const_cast<T*>(found.address) + tile.cols.first, 0, 1, 1,
+                                                   tile.cols.count};
+              const auto x = !found.count         ? zeros<T, kLanes>()
+                             : Config::kWholeRuns ? run.template load_inside<kLanes>(0, col)
+                                                  : run.template load<kLanes>(0, col);
+              sums[i] = multiply_add(promote<Acc>(x), weight, sums[i]);
+            }
+          }
+          AG_UNROLL
+          for (int i = 0; i < kRows; ++i)
+            sink.take(Span<decltype(tile), kLanes>{tile, row + i, col}, sums[i]);
+        }
+      }
+    }
+  }
+};
+
+}  // namespace anygemm::stencil

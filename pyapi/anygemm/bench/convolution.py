@@ -1,0 +1,124 @@
+"""`conv` against PyTorch (cuDNN or oneDNN); and `convolve2d` against a plain copy on a GPU, or SciPy."""
+
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from anygemm_builder.config import Config
+from anygemm_builder.dtypes import DType, widened
+from anygemm_builder.tensors import TensorSpec
+
+from ..backend import Device
+from ..conformance.accuracy import Array, Reference
+from ..conformance.convolution import correlate
+from ..convolution import conv, convolve2d
+from ..plans import Plan
+from .contest import Arena, Contest, Run, installed
+
+
+def _reference(x: Array, w: Array, stride: int, groups: int = 1) -> Reference:
+    padding = [(taps // 2, taps // 2) for taps in w.shape[1:3]]
+    value, magnitude = (
+        correlate(a, b, (stride, stride), padding, (1, 1), groups) for a, b in ((x, w), (abs(x), abs(w)))
+    )
+    return Reference(value, magnitude, w[0].size)
+
+
+@dataclass(frozen=True)
+class Layer:
+    """Square images and filters, padded by half a filter. All contenders have the channels last in memory."""
+
+    images: int
+    side: int
+    channels: int
+    filters: int
+    taps: int
+    dtype: DType
+    stride: int = 1
+    groups: int = 1
+    config: Config | None = None
+
+    @property
+    def _shapes(self) -> tuple[tuple[int, ...], ...]:
+        return (self.images, self.side, self.side, self.channels), (
+            self.filters,
+            self.taps,
+            self.taps,
+            self.channels // self.groups,
+        )
+
+    @property
+    def flops(self) -> int:
+        return 2 * self.images * (self.side // self.stride) ** 2 * int(np.prod(self._shapes[1]))
+
+    @property
+    def _options(self) -> dict[str, Any]:
+        return {"stride": self.stride, "padding": self.taps // 2, "groups": self.groups}
+
+    def plan(self, device: Device | None, target: str | None = None) -> Plan:
+        specs = tuple(TensorSpec(shape, self.dtype) for shape in self._shapes)
+        return Plan(conv, specs, self._options | {"config": self.config, "device": device}, target)
+
+    def contest(self, arena: Arena) -> Contest:
+        x, w = (arena.random(shape, self.dtype) for shape in self._shapes)
+
+        def check(result: Any) -> None:
+            reference = _reference(arena.wide(x[-1:]), arena.wide(w), self.stride, self.groups)
+            reference.check(arena.wide(result[-1:]), widened(self.dtype), self.dtype, str(self))
+
+        peers: dict[str, Run] = {}
+        if torch := arena.torch:
+            torch.backends.cudnn.benchmark = True
+            tensors = (torch.as_tensor(each).permute(0, 3, 1, 2) for each in (x, w))
+            peers["cuDNN" if arena.on_gpu else "PyTorch"] = partial(torch.conv2d, *tensors, **self._options)
+        return Contest(partial(conv, x, w, **self._options, config=self.config, device=arena.device), peers, check)
+
+    def __str__(self) -> str:
+        how = f" stride {self.stride}" * (self.stride > 1) + " depthwise" * (self.groups > 1)
+        taps = f"{self.taps}x{self.taps}{how}"
+        return f"{self.images} of {self.side}^2, {self.channels} to {self.filters}, {taps} {self.dtype}"
+
+
+@dataclass(frozen=True)
+class Filter:
+    """One square image, in mode "same"."""
+
+    side: int
+    taps: tuple[int, int]
+    dtype: DType
+    config: Config | None = None
+
+    @property
+    def flops(self) -> int:
+        return 2 * self.side**2 * self.taps[0] * self.taps[1]
+
+    def plan(self, device: Device | None, target: str | None = None) -> Plan:
+        specs = TensorSpec((self.side, self.side), self.dtype), TensorSpec(self.taps, self.dtype)
+        return Plan(convolve2d, specs, {"mode": "same", "config": self.config, "device": device}, target)
+
+    def contest(self, arena: Arena) -> Contest:
+        image, kernel = arena.random((self.side, self.side), self.dtype), arena.random(self.taps, self.dtype)
+
+        def check(result: Any) -> None:
+            reference = _reference(
+                arena.wide(image[-128:])[None, ..., None], arena.wide(kernel)[None, ::-1, ::-1, None], 1
+            )
+            last = Reference(reference.value[0, -64:, :, 0], reference.magnitude[0, -64:, :, 0], reference.k)
+            last.check(arena.wide(result[-64:]), widened(self.dtype), self.dtype, str(self))
+
+        peers: dict[str, Run] = {}
+        if arena.on_gpu:
+            peers["a plain copy"] = image.clone
+        elif ndimage := installed("scipy.ndimage"):
+            peers["ndimage.convolve"] = partial(ndimage.convolve, image, kernel, mode="constant")
+            if 1 in self.taps:
+                axis = int(self.taps[0] == 1)
+                peers["ndimage.convolve1d"] = partial(ndimage.convolve1d, image, kernel.ravel(), axis, mode="constant")
+        return Contest(
+            partial(convolve2d, image, kernel, "same", config=self.config, device=arena.device), peers, check
+        )
+
+    def __str__(self) -> str:
+        return f"{self.taps[0]}x{self.taps[1]} filter on {self.side}^2 {self.dtype}"
