@@ -37,7 +37,7 @@ def team_pass(
             min(8, 16 // next(iter(tensors.values())).dtype.size),
             group_size(32 if whole_groups else 128, target),
         )
-        wanted = length // (2 * lanes) if rows > 4 * target.compute_units else length
+        wanted = length // (4 * lanes) if rows > 4 * target.compute_units else length
         team = items if whole_groups else min(items, 32, 1 << max(1, wanted).bit_length() - 1)
         height = items // team
     parts = KernelParts(

@@ -121,6 +121,11 @@ class Matrix:
         return max(1, self.cols)
 
     @property
+    def row_words(self) -> int:
+        """The 32-bit words that a loader keeps for each row that it has looked up."""
+        return 2 * self.indirect
+
+    @property
     def atomic(self) -> bool:
         """Whether it is an output that is added to atomically."""
         return False

@@ -22,8 +22,9 @@ from .mainloop import (
     within_limits,
 )
 from .params import ceil_div
-from .problem import Problem
+from .problem import Layout, Problem
 from .target import Target
+from .tensors import Matrix
 
 _TILES = ((128, 128), (128, 64), (64, 64), (32, 64), (32, 32), (16, 64), (64, 16), (16, 16), (8, 8))
 _BLOCKS = ((8, 8), (8, 4), (4, 4), (2, 4), (2, 2))
@@ -99,6 +100,15 @@ class UniversalGpu(Mainloop):
         registers = max(96, _registers(config, problem)) + self.spare_registers
         return max(1, min(8, _REGISTERS // (_items(config) * registers)))
 
+    def preferred_layout(self, problem: Problem, operand: Matrix) -> Layout:
+        return operand.dtype, operand.indirect
+
+    def gains_from_repack(self, problem: Problem, operand: Matrix) -> bool:
+        """Lines along K are transposed on their way into every stage, which a much used operand can have done once."""
+        if operand.indirect:
+            return not operand.access
+        return operand.row_major and problem.m * problem.n >= 2**15 * operand.rows
+
     def configs(self, problem: Problem, target: Target, request: Config) -> Iterator[Config]:
         fixed = {"atom": "scalar", "stages": 2, "cluster": (1, 1), "schedule": "tiled", "store": "direct"}
         base = request.completed(**(fixed | {"loaders": ("registers", "registers")} | request.given()))
@@ -122,6 +132,7 @@ class UniversalGpu(Mainloop):
         multiply = rows * cols * words * (2 if problem.accumulator.kind == "complex" else 1)
         # Issue slots for one k: the multiply-adds, the reads of both stages, and the copy that fills them.
         slots = multiply + rows * cols * words * (1 / block_m + 1 / block_n) + 6 * (rows + cols)
+        slots += 6 * (rows * problem.a.row_major + cols * problem.b.row_major - rows)
         per_unit = ceil_div(tiling.tiles, target.compute_units)
         if target.kind == "cpu":
             return 1e-5 + per_unit * slots * tiling.slice_k / (3 * target.clock_hz)

@@ -159,6 +159,9 @@ class Sm90(TensorCoreMainloop):
             return refusal
         if config.tile[1] > {4: 192, 5: 128}.get(_warp_groups(config), 256):
             return Refusal("one wgmma must fit in the registers that a thread starts with, before any are moved")
+        rows = config.tile[0] // 16 * problem.a.row_words * (config.loaders[0] == CP_ASYNC)
+        if rows and rows + _LOADER_REGISTERS - 8 > _register_budget(config, problem)[0]:
+            return Refusal(f"a producer's thread has no {rows} registers for the rows that it looks up")
         needed, limit = _consumer_registers(config.block, problem), _register_budget(config, problem)[1]
         return Refusal(f"needs about {needed} registers in a thread; {limit} are available") if needed > limit else None
 

@@ -36,6 +36,27 @@ def sweep():
         result = ag.gemm(a, b, bias=bias, device=device, config=config)
         np.testing.assert_array_equal(result, a.astype(float) @ b + bias, err_msg=f"{m}x{n}x{k}, {config}")
 
+    for (dtype, fields), shape in product(KERNELS[:2] + KERNELS[3:5], SHAPES[:4]):
+        if fields["mainloop"] != "sm90" or device.target.architecture == "sm90":
+            config = ag.Config(**{name: value for name, value in fields.items() if name not in ("repack", "cluster")})
+            other_operations(generator, as_dtype(dtype).numpy, *shape, device=device, config=config)
+    image = generator.integers(-2, 3, (67, 131)).astype(np.float32)
+    assert ag.convolve2d(image, np.ones((3, 17), np.float32), device=device).sum() == 51 * image.sum()
+
+
+def other_operations(generator, dtype, m, n, k, **placement):
+    a, b = (generator.integers(-2, 3, each).astype(dtype) for each in ((m, k), (2, k, n)))
+    rows, product = generator.integers(0, m, m), a.astype(float) @ b[1]
+    on_device = [[ag.to_device(each, placement["device"])] for each in (a, b[1])]
+    np.testing.assert_array_equal(ag.grouped_gemm(*on_device, **placement)[0].numpy(), product)
+    for deterministic in (False, True):
+        out, indices = np.zeros((m, n), np.float32), {"offsets": [0, m], "gather": rows, "scatter": rows}
+        ag.grouped_gemm(a, b, **indices, out=out, accumulate=True, deterministic=deterministic, **placement)
+        np.testing.assert_array_equal(out, product * np.bincount(rows, minlength=m)[:, None])
+    assert (ag.nearest(a, a, **placement).distances == 0).all()
+    found = ag.conv(a[None], np.ascontiguousarray(b.transpose(2, 0, 1)), padding=1, **placement)
+    np.testing.assert_array_equal(found[0, 0], product[0])
+
 
 def main():
     sweep()  # fills the kernel cache, as compiling is slow under the sanitizer

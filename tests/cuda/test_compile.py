@@ -6,6 +6,7 @@ import pytest
 
 import anygemm as ag
 from anygemm import epilogue as ep
+from anygemm.bench import suite
 from anygemm.bench.grouped import Experts, Ragged
 from anygemm_builder.dtypes import BF16, as_dtype
 from anygemm_cuda import nvrtc
@@ -117,3 +118,10 @@ def test_gather_and_scatter_add(target):
     operands = ag.TensorSpec((4096, 4096), "bf16"), ag.TensorSpec((16, 4096, 2048), "bf16")
     keywords = {"offsets": ag.TensorSpec(16, "int32"), "gather": rows, "scatter": rows, "accumulate": True, "out": out}
     assert_compiles_to(ag.Plan(ag.grouped_gemm, operands, keywords, target), "mma", r"cp\.async\.cg", r"red\.global")
+
+
+@pytest.mark.parametrize("workload", [*suite("nearest", "gpu")[:3], *suite("conv", "gpu")], ids=str)
+def test_nearest_and_convolution(workload):
+    plan = workload.plan(None, "sm90")
+    plan.compile()
+    assert_compiles_to(plan, "wgmma" if plan.config.mainloop == "sm90" else r"mma\.sync|fma\.rn")

@@ -174,6 +174,10 @@ class Windows(Matrix):
     def run(self) -> int:
         return max(1, self.geometry.channels * (self.geometry.axes[-1].taps if self._joins_taps else 1))
 
+    @property
+    def row_words(self) -> int:
+        return 2 + len(self.geometry.axes)
+
     def footprint(self, batch: Sequence[int]) -> int:
         return self.geometry.input_bytes
 

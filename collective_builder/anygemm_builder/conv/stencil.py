@@ -216,6 +216,8 @@ class Stencil(Mainloop):
         busy = min(tiles, target.compute_units) * target.clock_hz * (lanes if simd else 100)
         # Each plane of interleaved channels drags the others' bytes along.
         waste = min(max(1, stride), 64 // view.a.dtype.size)
+        if config.atom == CHANNELS:  # and a narrow tile uses only part of each line
+            waste = max(1, min(view.n, 128 // view.a.dtype.size) // config.tile[1])
         memory = (geometry.input_bytes + view.count * view.m * view.n * view.element_bytes) * waste
         seconds = overlapped(
             (outputs * work + tiles * (200 * lanes if simd else 20000)) / busy, memory / (0.85 * target.bandwidth)

@@ -6,7 +6,7 @@ from typing import cast
 
 from ..dtypes import I32, DType
 from ..lowering import Lowering, add_launches
-from ..params import Field, ceil_div, words
+from ..params import Field, ceil_div, round_up, words
 from ..problem import Copy
 from ..teams import team_pass
 from ..tensors import WORKSPACE, Matrix
@@ -14,6 +14,7 @@ from .problem import METRICS, NearestProblem
 
 _SAMPLES = 64
 """Their mean is within a fraction of the spread from that of all the rows, which is as good for a centre."""
+_WIDEST_SPAN = 16
 
 
 def _slices(problem: NearestProblem, lowering: Lowering) -> int:
@@ -54,14 +55,12 @@ def _nearest(problem: NearestProblem, lowering: Lowering) -> None:
                 tensors=tensors | {"centre": centre},
             ),
         ]
-    for terms in cast(tuple[Matrix, ...], problem.inputs):
-        weigh, tensors = (
-            f"nearest::Weigh<{metric}, {str(problem.centred).lower()}>",
-            {"y": y, "terms": terms} | centring,
-        )
-        lowering.launches.append(job("take the norms of y", job=weigh, shape=(y.rows, y.cols), tensors=tensors))
+    slices, tile_cols = _slices(problem, lowering), lowering.config.tile[1]
+    terms = line(round_up(y.rows, slices * tile_cols) + _WIDEST_SPAN, problem.accumulator)
+    weigh, tensors = f"nearest::Weigh<{metric}, {str(problem.centred).lower()}>", {"y": y, "terms": terms} | centring
+    lowering.launches.append(job("take the norms of y", job=weigh, shape=(terms.cols, y.cols), tensors=tensors))
 
-    slices = _slices(problem, lowering)
+    problem = replace(problem, inputs=(replace(cast(Matrix, problem.inputs[0]), offset=terms.offset),))
     scores, cols = (
         replace(each, offset=line(slices * x.rows, each.dtype).offset, slice_stride=x.rows) for each in problem.outputs
     )

@@ -9,7 +9,7 @@ from ..dtypes import BF16, F16, F32, F64, FP8, I32, I64, DType, promote
 from ..errors import ArgumentError, ArgumentTypeError, ShapeError
 from ..fusion import Out, check_outputs
 from ..graph import Graph, GraphBuilder
-from ..params import Field, ceil_div, words
+from ..params import Field, Slot, ceil_div, words
 from ..problem import Problem
 from ..target import Target
 from ..tensors import WORKSPACE, ArrayArgument, Matrix, TensorSpec
@@ -23,6 +23,11 @@ METRICS = {
     "inner_product": "kInnerProduct",
 }
 _LARGEST = 2**31 - 2**20
+
+
+class PaddedLine(Matrix):
+    def field(self, name: str, widest: int = 1) -> Field:
+        return Field(name, f"PaddedLine<{self.dtype.cpp}>", words(0), slots=(Slot(self.argument, self.offset),))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -124,9 +129,7 @@ def _score(metric: str, accumulator: DType) -> Graph:
     term = graph.add("input", accumulator, detail=0)
     if metric == "cosine":
         return graph.finish([graph.apply("multiply", graph.apply("negative", dot), term)])
-    return graph.finish(
-        [graph.apply("negative", dot) if metric == "inner_product" else graph.apply("subtract", term, dot)]
-    )
+    return graph.finish([graph.apply("subtract", term, dot)])
 
 
 def _results(outs: Sequence[Out], rows: int, accumulator: DType) -> list[ArrayArgument]:
@@ -165,9 +168,6 @@ def nearest_problem(
     # A difference of narrow floats would have to be rounded, and their products are exact as they are.
     centred = metric.endswith("euclidean") and common not in (F16, BF16, *FP8) and x.cols > 0
     b = workspace.matrix(y, accumulator, (1,), row_major=True) if centred else y
-    terms = Matrix(
-        WORKSPACE, accumulator, x.rows, y.rows, 0, 1, (0,), offset=workspace.reserve(y.rows * accumulator.size)
-    )
     indices, distances = (
         Matrix(r.position, r.spec.dtype, x.rows, 1, r.strides(1)[0], 1, (0,), r.alignment) for r in results
     )
@@ -177,7 +177,7 @@ def nearest_problem(
         batch=(1,),
         accumulator=accumulator,
         epilogue=_score(metric, accumulator),
-        inputs=() if metric == "inner_product" else (terms,),
+        inputs=(PaddedLine(WORKSPACE, accumulator, x.rows, y.rows, 0, 1, (0,)),),
         outputs=tuple(Matrix(WORKSPACE, dtype, x.rows, 1, 1, 1, (0,)) for dtype in (accumulator, I32)),
         precision=precision,
         aliased=aliased,

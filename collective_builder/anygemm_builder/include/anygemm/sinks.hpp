@@ -73,7 +73,8 @@ struct Span {
       }
     };
     // One test for all runs lets their loads be in flight together.
-    window.remaining(row, col) > offset(kLanes - 1) ? read(Constant<1>{}) : read(Constant<0>{});
+    constexpr bool kPadded = requires { requires Tensor::kPadded; };
+    kPadded || window.remaining(row, col) > offset(kLanes - 1) ? read(Constant<1>{}) : read(Constant<0>{});
     return result;
   }
 

@@ -26,11 +26,18 @@ class Team {
   template <class Visit, class First, class... Others>
   AG_DEVICE void along(Visit visit, const First& first, const Others&... others) const {
     int at = member() * kLanes;
-    AG_UNROLL_BY_2
-    for (; at + kLanes <= first.length; at += kSize * kLanes) {
-      visit(at, convert<Acc>(first.template load_inside<kLanes>(0, at)),
-            convert<Acc>(others.template load_inside<kLanes>(0, at))...);
-    }
+    const auto take = [&](auto runs) AG_INLINE {
+      AG_NO_UNROLL
+      for (; at + (runs.value - 1) * kStep + kLanes <= first.length; at += runs.value * kStep) {
+        [&](const auto... held) AG_INLINE {
+          AG_UNROLL
+          for (int i = 0; i < decltype(runs)::value; ++i)
+            visit(at + i * kStep, convert<Acc>(held.runs[i])...);
+        }(hold(runs, first, at), hold(runs, others, at)...);
+      }
+    };
+    if constexpr (!AG_SIMD) take(Constant<4>{});  // a GPU needs many loads in flight
+    take(Constant<1>{});
     if (at < first.length)
       visit(at, convert<Acc>(first.template gather<kLanes>(0, at)),
             convert<Acc>(others.template gather<kLanes>(0, at))...);
@@ -58,6 +65,18 @@ class Team {
   }
 
  private:
+  static constexpr int kStep = kSize * kLanes;
+
+  template <int kRuns, class T, int kAccess>
+  AG_DEVICE static auto hold(Constant<kRuns>, const Window<T, kAccess>& line, int at) {
+    struct {
+      Vec<T, kLanes> runs[kRuns];
+    } held;
+    AG_UNROLL
+    for (int i = 0; i < kRuns; ++i) held.runs[i] = line.template load_inside<kLanes>(0, at + i * kStep);
+    return held;
+  }
+
   const Group& group_;
   void* slots_;
 };

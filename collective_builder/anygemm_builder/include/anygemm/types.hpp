@@ -5,12 +5,10 @@
 #define AG_INLINE __attribute__((always_inline))  // for lambdas
 #if defined(__clang__) || defined(__CUDACC__)
 #define AG_UNROLL _Pragma("unroll")
-#define AG_UNROLL_BY_2 _Pragma("unroll 2")
 #define AG_UNROLL_BY_8 _Pragma("unroll 8")
 #define AG_NO_UNROLL _Pragma("unroll 1")
 #else
 #define AG_UNROLL _Pragma("GCC unroll 256")
-#define AG_UNROLL_BY_2 _Pragma("GCC unroll 2")
 #define AG_UNROLL_BY_8 _Pragma("GCC unroll 8")
 #define AG_NO_UNROLL _Pragma("GCC unroll 1")
 #endif

@@ -55,6 +55,11 @@ AG_DEVICE Vec<f32, N> native_widen(const Vec<f16, N>& x) {
   return wide;
 }
 
+template <int N>
+AG_DEVICE Vec<f32, N> native_fmin(const Vec<f32, N>& x, const Vec<f32, N>& y) {
+  return lanewise<f32>([](f32 a, f32 b) { return fminf(a, b); }, x, y);
+}
+
 #if __CUDA_ARCH__ >= 800
 // One instruction rounds two values.
 template <int N, class To>

@@ -9,6 +9,8 @@ namespace anygemm::nearest {
 
 enum class Metric { kEuclidean, kSqeuclidean, kCosine, kInnerProduct };
 
+AG_DEVICE f32 not_a_number() { return __builtin_bit_cast(f32, 0x7fc00000); }
+
 template <class Team, class Left, class Right>
 AG_DEVICE auto dot(const Team& team, const Left& left, const Right& right) {
   typename Team::Values sum = 0;
@@ -61,28 +63,29 @@ struct FindCentre {
   }
 };
 
-// What the score needs of one candidate. With z = y - centre,
+// What the score needs of one candidate; NaN for those that only pad the last tiles. With z = y - centre,
 //   |x - y|^2 / 2 = z . (z / 2 + centre) - x . z + what is the same for every candidate.
 template <Metric kMetric, bool kCentred>
 struct Weigh {
   template <class Params, class Team>
   AG_DEVICE static void run(const Params& params, const Team& team) {
-    const auto y = line_of(params.y, team.row);
-    typename Team::Acc term;
+    const bool exists = team.row < params.y.first.lines;
+    const auto y = line_of(params.y, exists ? team.row : 0);
+    typename Team::Acc term = 0;
     if constexpr (kCentred) {
       typename Team::Values sum = 0;
       const auto subtract = [&](int at, auto given, auto centre) AG_INLINE {
         const auto z = given - centre;
-        if (!team.is_spare) line_of(params.centred, team.row).store(0, at, z);
+        if (exists && !team.is_spare) line_of(params.centred, team.row).store(0, at, z);
         sum = multiply_add(z, multiply_add(z, 0.5f, centre), sum);
       };
       team.along(subtract, y, line_of(params.centre, 0));
       term = team.sum(sum);
-    } else {
+    } else if constexpr (kMetric != Metric::kInnerProduct) {
       const auto square = dot(team, y, y);
       term = kMetric != Metric::kCosine ? square / 2 : square == 0 ? 0 : 1 / native_sqrt(square);
     }
-    if (team.writes()) params.terms.first.data[team.row] = term;
+    if (team.writes()) params.terms.first.data[team.row] = exists ? term : not_a_number();
   }
 };
 
@@ -93,6 +96,7 @@ struct Finish {
   AG_DEVICE static void run(const Params& params, const Team& team) {
     using Acc = typename Team::Acc;
     Best<Acc> best = Best<Acc>::none();
+    AG_NO_UNROLL
     for (i64 slice = params.slices > 1 ? team.member() : 0; slice < params.slices; slice += Team::kSize) {
       const i64 at = slice * params.scores.slice_stride + team.row;
       best.consider({params.scores.first.data[at], params.cols.first.data[at]});
@@ -103,7 +107,7 @@ struct Finish {
     const Acc distance = between(team, line_of(params.x, team.row), line_of(params.y, greatest(best.col, 0)));
     if (!team.writes()) return;
     using Distance = typename decltype(params.distances)::Element;
-    const Vec<Acc, 1> reported = best.col < 0 ? __builtin_bit_cast(f32, 0x7fc00000) : distance;
+    const Vec<Acc, 1> reported = best.col < 0 ? not_a_number() : distance;
     line_of(params.indices, team.row).store(0, 0, Vec<i64, 1>(best.col));
     line_of(params.distances, team.row).store(0, 0, convert<Distance>(reported));
   }

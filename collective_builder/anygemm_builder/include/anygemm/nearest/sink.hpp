@@ -6,6 +6,20 @@
 
 namespace anygemm {
 
+// One value for each column, in a line that runs on past every tile. So reading it takes no test for edges.
+template <class T>
+struct PaddedLine {
+  using Element = T;
+  static constexpr int kAccess = 16 / sizeof(T);
+  static constexpr bool kPadded = true;
+
+  T* data;
+
+  AG_DEVICE Window<T, kAccess> window(const Tile<1>& tile) const {
+    return {data + tile.cols.first, 0, 1, 0, 0};
+  }
+};
+
 template <class Acc>
 struct alignas(2 * sizeof(Acc)) Best {
   Acc score;
@@ -27,6 +41,21 @@ AG_DEVICE Best<Acc> best_lane(const Vec<Acc, N>& scores, const Vec<i32, N>& cols
     const auto left_cols = slice<N / 2>(cols, 0), right_cols = slice<N / 2>(cols, N / 2);
     const auto better = (right < left) | (equal(right, left) & (right_cols < left_cols));
     return best_lane(select(better, right, left), select(better, right_cols, left_cols));
+  }
+}
+
+// NaN only if all are.
+template <class Acc, int N>
+AG_DEVICE Acc lowest_lane(const Vec<Acc, N>& scores) {
+  if constexpr (N == 1) {
+    return scores[0];
+  } else {
+    const Vec<Acc, N / 2> left = slice<N / 2>(scores, 0), right = slice<N / 2>(scores, N / 2);
+    if constexpr (requires { native_fmin(left, right); }) {
+      return lowest_lane(native_fmin(left, right));
+    } else {
+      return lowest_lane(select((right < left) | is_nan(left), right, left));
+    }
   }
 }
 
@@ -83,9 +112,9 @@ class RowMinimum {
   template <class Span, int N, class Inputs>
   AG_DEVICE void take(const Span& span, const Vec<Acc, N>& acc, const Inputs& inputs) const {
     Epilogue::apply(params_, span, acc, inputs, [&](auto, const auto&, Vec<Acc, N> scores) AG_INLINE {
-      const Vec<i64, 1> end = span.tile.cols.first + span.tile.cols.count;
-      if (span.col + Span::offset(N - 1) >= span.tile.cols.count)
-        scores = select(span.col_below(end), scores, Best<Acc>::none().score);
+      // A SIMD span may overhang into the next tile. Elsewhere tiles are whole, and the terms past y are NaN.
+      if (AG_SIMD && span.col + N > span.tile.cols.count)
+        scores = select(lane_numbers<N>() < span.tile.cols.count - span.col, scores, Best<Acc>::none().score);
       update(shared_.rows[span.tile.turn * Config::kTileM + span.row], span, scores);
     });
   }
@@ -126,13 +155,12 @@ class RowMinimum {
     constexpr u32 kAcross = Span::kPitch / Span::kRun;
     const u32 col = span.col, set = kOwners > kAcross ? col / Config::kOwnedWidth : 0;
     Best<Acc>& kept = results.items[set * kAcross + col % Span::kPitch / Span::kRun];
-    Acc lowest = kept.score;
-    int offset = -1;
+    // A running minimum with its position would be one long chain, which few warps cannot hide.
+    const Acc to_beat = kept.score, lowest = lowest_lane(scores);
+    int offset = Span::offset(N - 1);
     AG_UNROLL
-    for (int lane = 0; lane < N; ++lane) {
-      if (scores[lane] < lowest) lowest = scores[lane], offset = Span::offset(lane);
-    }
-    if (offset >= 0) kept = {lowest, i32(span.tile.cols.first) + span.col + offset};
+    for (int lane = N - 2; lane >= 0; --lane) offset = scores[lane] == lowest ? Span::offset(lane) : offset;
+    if (lowest < to_beat) kept = {lowest, i32(span.tile.cols.first) + span.col + offset};
   }
 
   const Params& params_;

@@ -16,7 +16,7 @@ struct Mainloop {
   struct Shared {
     typename CopyA::Stage a;
     typename CopyB::Stage b;
-    [[no_unique_address]] typename Atom::Memory accumulators;
+    typename Atom::Memory accumulators;  // not [[no_unique_address]]: NVRTC then misplaces what follows
   };
 
   template <class Params, class Scheduler, class Sink>

@@ -20,11 +20,11 @@ struct AsyncLoader {
  protected:
   // Neighbouring threads take neighbouring runs of a block's lines, and all step down by the same number of
   // lines.
-  template <class Operand>
+  template <class Operand, int kMostAcross = 32>
   struct Share {
     static constexpr int kSize = sizeof(typename Operand::Element),
                          kRun = least(Operand::kAccess, 16 / kSize);
-    static constexpr int kAcross = Stage::kBlockLength / kRun, kDown = kThreads / kAcross;
+    static constexpr int kAcross = least(kMostAcross, Stage::kBlockLength / kRun), kDown = kThreads / kAcross;
 
     u32 first_line, first;
 
@@ -35,9 +35,10 @@ struct AsyncLoader {
     }
 
     // The swizzle repeats every eight lines, so most of this is a constant.
-    AG_DEVICE u32 address(const Stage& stage, int line, int block) const {
-      return shared_address(&stage) + Stage::offset(first_line + line % 8, first) +
-             Stage::plain_offset(line / 8 * 8, block);
+    AG_DEVICE u32 address(const Stage& stage, int line, int along) const {
+      const int in_block = along % Stage::kBlockLength;
+      return shared_address(&stage) + Stage::offset(first_line + line % 8, first + in_block) +
+             Stage::plain_offset(line / 8 * 8, along - in_block);
     }
   };
 
@@ -114,7 +115,7 @@ struct IndirectCopyLoader : AsyncLoader<Stage, kThreads> {
 
   template <class Operand, class Tile>
   AG_DEVICE static auto open(const Operand& operand, const Tile& tile, Range, u32 thread) {
-    using Share = typename Base::template Share<Operand>;
+    using Share = typename Base::template Share<Operand, 8>;  // more across would be more rows for each
     constexpr int kDown = Share::kDown, kRows = ceil_div(Stage::kLines, kDown),
                   kBytes = Share::kRun * Share::kSize;
     const Share share(thread);
@@ -124,13 +125,13 @@ struct IndirectCopyLoader : AsyncLoader<Stage, kThreads> {
 
     return [&operand, &tile, share, rows](Range k, Stage& stage) AG_INLINE {
       AG_UNROLL
-      for (int block = 0; block < Stage::kLength; block += Stage::kBlockLength) {
-        const auto column = operand.column(tile, k.first + block + share.first);
+      for (int along = 0; along < Stage::kLength; along += Share::kAcross * Share::kRun) {
+        const auto column = operand.column(tile, k.first + along + share.first);
         AG_UNROLL
         for (int i = 0; i < kRows; ++i) {
           if (!share.has(i * kDown)) break;
           const auto from = operand.locate(rows[i], column);
-          Base::template copy<kBytes, Operand::kRereads>(share.address(stage, i * kDown, block), from.address,
+          Base::template copy<kBytes, Operand::kRereads>(share.address(stage, i * kDown, along), from.address,
                                                          least(from.count, Share::kRun) * Share::kSize);
         }
       }

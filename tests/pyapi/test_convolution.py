@@ -1,0 +1,155 @@
+"""What `conv` and `convolve2d` do with their arguments. The conformance stages test their kernels."""
+
+import numpy as np
+import pytest
+
+import anygemm as ag
+from anygemm import epilogue as ep
+
+
+def ones(*shape):
+    return np.ones(shape, np.float32)
+
+
+def small(generator, *shape):
+    return generator.integers(-3, 4, shape).astype(np.float32)
+
+
+@pytest.mark.parametrize("taps", [(4, 3), (1, 8)])
+@pytest.mark.parametrize("mode", ["full", "same", "valid"])
+def test_convolve2d_against_scipy(device, mode, taps):
+    signal, generator = pytest.importorskip("scipy.signal"), np.random.default_rng(taps)
+    for _ in range(8):
+        height, width = generator.integers(8, 60, 2)
+        image, kernel = small(generator, height, width + 3)[::-1, 1:-2], small(generator, *taps)
+        found = ag.convolve2d(image, kernel, mode, device=device)
+        np.testing.assert_array_equal(found, signal.convolve2d(image, kernel, mode))
+
+
+@pytest.mark.parametrize("mode", ["full", "same", "valid"])
+def test_a_kernel_larger_than_the_image(device, mode):
+    signal, generator = pytest.importorskip("scipy.signal"), np.random.default_rng(0)
+    image, kernel = small(generator, 4, 3), small(generator, 6, 7).T
+    np.testing.assert_array_equal(
+        ag.convolve2d(image, kernel, mode, device=device), signal.convolve2d(image, kernel, mode)
+    )
+
+
+def test_a_pitched_out(device):
+    buffer = np.full((2, 8), -7, np.float32)
+    ag.convolve2d(ones(2, 4), ones(1, 3), "same", out=buffer[:, :4], device=device)
+    assert (buffer == [2, 3, 3, 2, -7, -7, -7, -7]).all()
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_conv_against_pytorch(device, seed):
+    torch, generator = pytest.importorskip("torch"), np.random.default_rng(seed)
+    rank, groups, channels, filters = 1 + seed % 3, *generator.integers(1, (3, 20, 20)).tolist()
+    options = {
+        name: generator.integers(low, 3, rank).tolist()
+        for name, low in (("stride", 1), ("dilation", 1), ("padding", 0))
+    }
+    x = small(generator, 2, groups * channels, *generator.integers(5, 12, rank))
+    w, bias = (
+        small(generator, groups * filters, channels, *generator.integers(1, 4, rank)),
+        small(generator, groups * filters),
+    )
+    expected = getattr(torch, f"conv{rank}d")(*map(torch.from_numpy, (x, w, bias)), groups=groups, **options).numpy()
+    if seed % 2:
+        x, w, expected = (np.ascontiguousarray(np.moveaxis(each, 1, -1)) for each in (x, w, expected))
+    found = ag.conv(x, w, bias=bias, groups=groups, channel_axis=-1 if seed % 2 else 1, device=device, **options)
+    np.testing.assert_array_equal(found, expected)
+
+
+def test_same_padding_puts_the_odd_element_last(device):
+    assert ag.conv(ones(1, 5, 1), ones(1, 4, 1), padding="same", device=device).ravel().tolist() == [3, 4, 4, 3, 2]
+
+
+def test_empty_extents(device):
+    assert ag.conv(ones(0, 5, 2), ones(3, 2, 2), device=device).shape == (0, 4, 3)
+    assert ag.conv(ones(1, 5, 2), ones(0, 2, 2), device=device).shape == (1, 4, 0)
+    assert (ag.conv(ones(1, 5, 0), ones(3, 2, 0), bias=ones(3), device=device) == 1).all()
+    assert (ag.conv(ones(1, 0, 2), ones(3, 2, 2), padding=1, bias=ones(3), device=device) == 1).all()
+
+
+def test_regions_count_along_the_axes_of_the_result(device):
+    def top_negated(acc):
+        return ep.regions(acc, [1], [lambda x: -x, None], axis=2)
+
+    found = ag.conv(ones(1, 2, 3, 2), ones(2, 2, 1, 1), channel_axis=1, epilogue=top_negated, device=device)
+    assert (found == np.array([-2, 2, 2])[:, None]).all()
+
+
+def test_in_place(cpu):
+    image = small(np.random.default_rng(1), 200, 700)
+    expected = ag.convolve2d(image, ones(4, 3), "same")
+    np.testing.assert_array_equal(ag.convolve2d(image, ones(4, 3), "same", out=image), expected)
+
+
+@pytest.mark.parametrize("target", ["sm90", "sm80", "avx2"])
+@pytest.mark.parametrize(
+    ("channels", "filters", "groups", "atoms"),
+    [
+        (1, 1, 1, {"planes"}),
+        (3, 3, 3, {"planes", "channels"}),
+        (64, 64, 64, {"channels"}),
+        (64, 64, 1, {"wgmma", "mma", "vector"}),
+    ],
+)
+def test_the_builder_suits_the_channels_and_builds_no_im2col(target, channels, filters, groups, atoms):
+    x, w = ag.TensorSpec((8, 256, 256, channels), "bf16"), ag.TensorSpec((filters, 5, 5, channels // groups), "bf16")
+    explanation = ag.Plan(ag.conv, (x, w), {"groups": groups}, target).explain()
+    assert explanation.facts["config"]["atom"] in atoms
+    assert "stencil" in explanation
+    assert explanation.facts["workspace_bytes"] <= 2 * x.nbytes
+
+
+def test_plans_tune(device):
+    x, w = ones(2, 9, 9, 4), ones(5, 3, 3, 4)
+    plan = ag.plan(ag.conv, x, w, bias=ones(5), device=device)
+    plan.tune(2, progress=False)
+    assert (plan(x, w, bias=2 * ones(5)) == 38).all()
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        (
+            {"w": ones(8, 3, 5, 5)},
+            r"\(K, height taps, width taps, C\) means 5 input channels, but x has 3.*moveaxis\(w, 1, -1\)",
+        ),
+        ({"x": ones(1, 3, 9, 9), "w": ones(8, 3, 5, 5)}, "pass channel_axis=1"),
+        ({"w": ones(3, 5, 5, 1)}, "pass groups=3"),
+        ({"w": ones(8, 5, 5, 1), "groups": 3}, "8 output channels, which cannot be shared evenly between 3"),
+        ({"w": ones(8, 5, 12, 3), "padding": 1}, "filter's width is 12, larger than the padded input's 11"),
+        ({"dilation": 3}, "height is 13 \\(5 taps with a dilation of 3\\)"),
+        ({"x": ones(9, 9)}, "convolve2d"),
+        ({"w": ones(5, 5)}, "K output channels"),
+        ({"stride": 0}, "stride must be made of integers from 1"),
+        ({"stride": (1, 2, 3)}, r"one for each of \(height, width\)"),
+        ({"padding": "same", "stride": 2}, "needs a stride of 1"),
+        ({"padding": "full"}, "'same' and 'valid'"),
+        ({"padding": -1}, "from 0"),
+        ({"channel_axis": 2}, "-1 for channels last"),
+        ({"bias": ones(5)}, "one for each of the 8 output channels"),
+        ({"out": ones(1, 9, 9, 8)}, r"the result has shape \(1, 5, 5, 8\)"),
+    ],
+)
+def test_conv_explains_mistakes(device, changes, message):
+    with pytest.raises(ValueError, match=message) as caught:
+        ag.conv(**{"x": ones(1, 9, 9, 3), "w": ones(8, 5, 5, 3), "device": device} | changes)
+    assert isinstance(caught.value, ag.Error)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ((ones(4, 4), ones(3)), r"k\[None, :\].*k\[:, None\]"),
+        ((ones(4, 4, 3), ones(3, 3)), "use conv"),
+        ((ones(4, 4), ones(1, 5), "valid"), "its width is larger"),
+        ((ones(4, 4), ones(1, 3), "wrap"), "'full', 'same', 'valid'"),
+    ],
+)
+def test_convolve2d_explains_mistakes(device, arguments, message):
+    with pytest.raises(ag.Error, match=message):
+        ag.convolve2d(*arguments, device=device)

@@ -1,0 +1,85 @@
+"""What `nearest` does with its arguments. The conformance stages test its kernels."""
+
+import numpy as np
+import pytest
+
+import anygemm as ag
+from anygemm.conformance.nearest import distances
+
+
+def normal(seed, *shape):
+    return np.random.default_rng(seed).standard_normal(shape, np.float32)
+
+
+@pytest.mark.parametrize("metric", ["euclidean", "sqeuclidean", "cosine", "inner_product"])
+def test_against_brute_force(device, metric):
+    x, y = normal(0, 90, 24), normal(1, 333, 24)
+    every = distances(x[:, None], y, metric)
+    best = every.argmax(1) if metric == "inner_product" else every.argmin(1)
+    found = ag.nearest(x, y, metric=metric, device=device)
+    assert (found.indices.dtype, found.distances.dtype) == (np.int64, np.float32)
+    np.testing.assert_array_equal(found.indices, best)
+    np.testing.assert_allclose(found.distances, every[np.arange(90), best], rtol=1e-5)
+
+
+def test_far_from_the_origin(device):
+    x, y = normal(2, 2000, 32) + 1000, normal(3, 1000, 32) + 1000
+    expected = [distances(row, y, "sqeuclidean").argmin() for row in x]
+    assert np.mean(ag.nearest(x, y, device=device).indices == expected) >= 0.995
+
+
+def test_one_feature_and_none(device):
+    assert [each.tolist() for each in ag.nearest([[4096]], [[4096.5], [4096.25]], device=device)] == [[1], [0.25]]
+    assert [each.tolist() for each in ag.nearest(normal(0, 2, 0), normal(0, 3, 0), device=device)] == [[0, 0], [0, 0]]
+
+
+def test_integers_are_measured_as_floats(device):
+    indices, measured = ag.nearest(np.uint8([[0, 255]]), np.uint8([[255, 0], [3, 251]]), device=device)
+    assert (indices.tolist(), measured.tolist(), measured.dtype) == ([1], [5], np.float32)
+
+
+def test_no_queries(device):
+    indices, measured = ag.nearest(normal(0, 0, 3), normal(0, 4, 3), device=device)
+    assert (indices.shape, measured.shape) == ((0,), (0,))
+
+
+def test_out_may_be_strided_partial_or_part_of_an_input(device):
+    x, y, indices = normal(4, 500, 24), normal(5, 40, 24), np.full(1000, -7)
+    expected = ag.nearest(x, y, device=device)
+    found = ag.plan(ag.nearest, x, y, device=device)(x, y, out=(indices[::2], None))
+    assert isinstance(found, ag.Neighbours)
+    assert (indices[::2] == expected.indices).all()
+    assert (indices[1::2] == -7).all()
+    ag.nearest(x, y, out=(None, x[::-1, 0]), device=device)
+    np.testing.assert_array_equal(x[::-1, 0], expected.distances)
+
+
+@pytest.mark.parametrize("target", ["sm90", "avx2"])
+@pytest.mark.parametrize(
+    ("m", "n", "k", "dtype"), [(10**7, 10240, 1280, "f32"), (10**7, 10240, 769, "f16"), (1, 10**7, 128, "f32")]
+)
+def test_extra_memory_is_linear_and_the_device_is_filled(target, m, n, k, dtype):
+    plan = ag.Plan(ag.nearest, (ag.TensorSpec((m, k), dtype), ag.TensorSpec((n, k), dtype)), {}, target)
+    facts = plan.explain().facts
+    assert facts["workspace_bytes"] <= 8 * m + 8 * n * (k + 32) + 2**20
+    (multiply,) = (each for each in facts["launches"] if each["purpose"] == "multiply")
+    assert multiply["groups"] >= 0.95 * plan.target.compute_units
+
+
+@pytest.mark.parametrize(
+    ("changes", "error", "message"),
+    [
+        ({"y": normal(0, 0, 3)}, ValueError, "no candidate"),
+        ({"y": normal(0, 3, 5)}, ValueError, "3 features.*so 5; did you mean to transpose y"),
+        ({"metric": "manhattan"}, ValueError, "'euclidean', 'sqeuclidean', 'cosine', 'inner_product'"),
+        ({"x": normal(0, 3)}, ValueError, r"x\[None, :\]"),
+        ({"x": np.ones((2, 3), complex)}, TypeError, "real numbers"),
+        ({"out": np.zeros(2)}, TypeError, "tuple"),
+        ({"out": (np.zeros(2), np.zeros(2))}, TypeError, "int64 indices"),
+        ({"out": (np.zeros(3, int), None)}, ValueError, r"out\[0\] has shape \(3,\)"),
+    ],
+)
+def test_mistakes(device, changes, error, message):
+    with pytest.raises(error, match=message) as caught:
+        ag.nearest(**{"x": normal(0, 2, 3), "y": normal(0, 4, 3), "device": device} | changes)
+    assert isinstance(caught.value, ag.Error)
