@@ -4,12 +4,13 @@ import anygemm as ag
 from anygemm import conformance
 
 SUBJECTS = [subject for device in ag.devices() for subject in conformance.subjects(device)]
+CHECKS = {f"{stage}-{check.__name__}": check for stage, checks in conformance.STAGES.items() for check in checks}
 
 
-@pytest.mark.parametrize("stage", conformance.STAGES)
+@pytest.mark.parametrize("check", CHECKS)
 @pytest.mark.parametrize("subject", SUBJECTS, ids=str)
-def test_stage(subject, stage):
-    conformance.STAGES[stage](subject)
+def test_stage(subject, check):
+    CHECKS[check](subject)
 
 
 def test_there_is_something_to_test():

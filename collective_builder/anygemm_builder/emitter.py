@@ -77,7 +77,7 @@ def _epilogue_fields(problem: Problem, parts: KernelParts) -> list[Field]:
 def emit(purpose: str, problem: Problem | None, parts: KernelParts) -> Launch:
     """A pass without a problem has no epilogue, and does its own writing."""
     params = Params([parts.tiling.field(), *parts.fields, *(_epilogue_fields(problem, parts) if problem else ())])
-    headers = (*parts.headers, *(problem.headers if problem else ()), "math.hpp", "entry.hpp")
+    headers = ("entry.hpp", *parts.headers, *(problem.headers if problem else ()), "math.hpp")
     sink = parts.sink or (problem.sink if problem else "NoSink")
     constants = {
         **parts.constants,

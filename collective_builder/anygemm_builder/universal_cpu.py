@@ -9,9 +9,7 @@ from .dtypes import BF16, F16
 from .emitter import KernelParts
 from .mainloop import (
     Choice,
-    Mainloop,
     Refusal,
-    composed,
     one_of,
     options,
     owner_constants,
@@ -24,6 +22,7 @@ from .problem import Problem
 from .target import Target
 from .tensors import Matrix
 from .tiling import slice_depth
+from .universal import Universal
 
 PACK, IN_PLACE = "pack", "in_place"
 _SLAB = 384
@@ -90,9 +89,9 @@ def fits_private_memory(config: Choice, problem: Problem, target: Target) -> Ref
     return None
 
 
-class UniversalCpu(Mainloop):
-    name = "universal"
+class UniversalCpu(Universal):
     atoms = ("vector", "dot")
+    headers: Sequence[str] = ("universal/cpu_shape.hpp",)
     rules = (
         one_of("stages", 2),
         one_of("cluster", (1, 1)),
@@ -133,20 +132,23 @@ class UniversalCpu(Mainloop):
                 configs = (kernel.completed(tile=tile, split_k=split_k) for tile in tiles)
                 yield min(configs, key=lambda config: self.seconds(cast(Choice, config), problem, target))
 
-    @staticmethod
-    def _kernels(
-        problem: Problem, target: Target, request: Config
-    ) -> Iterator[tuple[str, tuple[int, int], tuple[str, str], int]]:
-        lanes = _lanes(problem, target)
-        wide = 2 if _registers(target) == 32 else 1
+    def blocks(self, problem: Problem, target: Target) -> list[tuple[int, int]]:
+        """The register blocks that the vector atom tries."""
+        lanes, wide = _lanes(problem, target), 2 if _registers(target) == 32 else 1
         if problem.accumulator.kind == "complex":
-            square, flat = [(4, lanes * wide)], [(1, 4 * lanes)]
-        else:
-            square, flat = (
-                [(6, 2 * lanes * wide), (4, 3 * lanes * wide), (4, 2 * lanes)],
-                [(1, 4 * lanes), (2, 4 * lanes)],
-            )
-            square += [(12, lanes)] if 2 < problem.n <= lanes else []
+            return [(4, lanes * wide)]
+        return [(6, 2 * lanes * wide), (4, 3 * lanes * wide), (4, 2 * lanes)] + [(12, lanes)] * (2 < problem.n <= lanes)
+
+    def copy_type(self, config: Choice, problem: Problem, side: int) -> str:
+        packing = "PackRows" if side == 0 and problem.a.row_major else "PackPanels"
+        name, axis = packing if config.loaders[side] == PACK else "InPlace", "MN"[side]
+        return f"universal::{name}<Config, decltype(Params::{'ab'[side]}), Config::kTile{axis}, Config::kBlock{axis}>"
+
+    def _kernels(
+        self, problem: Problem, target: Target, request: Config
+    ) -> Iterator[tuple[str, tuple[int, int], tuple[str, str], int]]:
+        square, heights = self.blocks(problem, target), [1] if problem.accumulator.kind == "complex" else [1, 2]
+        flat = [(height, 4 * _lanes(problem, target)) for height in heights]
         for atom in options(request.atom, ("vector", "dot")):
             if atom == "dot":
                 for block in options(request.block, [(1, 4), (3, 3)]):
@@ -229,21 +231,11 @@ class UniversalCpu(Mainloop):
         tiling = tiling_of(config, problem, band=max(1, math.isqrt(target.compute_units)))
         b_along_k = problem.b.row_major and (config.loaders[1] == PACK or config.atom == "dot")
         a_along_k = problem.a.row_major
-        pack_a = "PackRows" if a_along_k else "PackPanels"
-        copy_a, copy_b = (
-            name if loader == PACK else "InPlace"
-            for name, loader in zip((pack_a, "PackPanels"), config.loaders, strict=True)
-        )
         return KernelParts(
-            headers=["universal/cpu_shape.hpp"],
+            headers=self.headers,
             constants=constants,
             fields=[problem.a.operand_field("a", a_along_k, 1), problem.b.operand_field("b", b_along_k, 1)],
-            mainloop=composed(
-                "universal::Mainloop",
-                f"universal::{copy_a}<Config, decltype(Params::a), Config::kTileM, Config::kBlockM>",
-                f"universal::{copy_b}<Config, decltype(Params::b), Config::kTileN, Config::kBlockN>",
-                f"universal::{config.atom.title()}Atom<Config>",
-            ),
+            mainloop=self.mainloop_type(config, problem),
             tiling=tiling,
             items=1,
             simd=True,

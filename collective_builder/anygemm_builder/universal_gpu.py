@@ -1,16 +1,14 @@
 """The `universal` mainloop in its GPU shape: many work-items, each with a block of scalar accumulators."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from .config import Config
 from .emitter import KernelParts
 from .mainloop import (
     GPU_LAUNCH_SECONDS,
     Choice,
-    Mainloop,
     Refusal,
     blocks_divide_tile,
-    composed,
     most_groups,
     one_of,
     options,
@@ -25,6 +23,7 @@ from .params import ceil_div
 from .problem import Layout, Problem
 from .target import Target
 from .tensors import Matrix
+from .universal import Universal
 
 _TILES = ((128, 128), (128, 64), (64, 64), (32, 64), (32, 32), (16, 64), (64, 16), (16, 16), (8, 8))
 _BLOCKS = ((8, 8), (8, 4), (4, 4), (2, 4), (2, 2))
@@ -68,33 +67,41 @@ def runs_divide_tile(config: Choice, problem: Problem, target: Target) -> Refusa
     return None
 
 
-def fits_target(config: Choice, problem: Problem, target: Target) -> Refusal | None:
-    if refusal := within_limits(_items(config), _shared_bytes(config, problem), target):
-        return refusal
-    limit = min(255, _REGISTERS // _items(config))
-    if (registers := _registers(config, problem)) > limit:
-        return Refusal(f"needs about {registers} registers in a work-item; {limit} are available")
-    return None
-
-
-class UniversalGpu(Mainloop):
-    name = "universal"
+class UniversalGpu(Universal):
     atoms = ("scalar",)
-    rules = (
-        one_of("stages", 2),
-        one_of("cluster", (1, 1)),
-        one_of("schedule", "tiled"),
-        one_of("store", "direct"),
-        one_of("producers", None),
-        one_of("loaders", "registers"),
-        blocks_divide_tile,
-        runs_divide_tile,
-        fits_target,
-    )
+    headers: Sequence[str] = ("universal/gpu_shape.hpp",)
 
-    def __init__(self, spare_registers: int = 0) -> None:
-        """A back end whose compiler needs more registers than estimated gives up some occupancy for them."""
-        self.spare_registers = spare_registers
+    def __init__(
+        self, tiles: Sequence[tuple[int, int]] = _TILES, registers: int = 255, slab_bytes: int = 64, spare_registers: int = 0
+    ) -> None:
+        """`registers` is the most 32-bit words that a work-item should hold; it bounds the blocks.
+        `slab_bytes` is how much of each row is staged at a time.
+
+        A back end whose compiler needs more than estimated gives up some occupancy for `spare_registers`.
+        """
+        self.tiles, self.registers, self.slab_bytes, self.spare_registers = tiles, registers, slab_bytes, spare_registers
+        self.rules = (
+            one_of("stages", 2),
+            one_of("cluster", (1, 1)),
+            one_of("schedule", "tiled"),
+            one_of("store", "direct"),
+            one_of("producers", None),
+            one_of("loaders", "registers"),
+            blocks_divide_tile,
+            runs_divide_tile,
+            self._fits_target,
+        )
+
+    def copy_type(self, config: Choice, problem: Problem, side: int) -> str:
+        return f"universal::RegisterCopy<Config, decltype(Params::{'ab'[side]}), Config::kTile{'MN'[side]}>"
+
+    def _fits_target(self, config: Choice, problem: Problem, target: Target) -> Refusal | None:
+        if refusal := within_limits(_items(config), _shared_bytes(config, problem), target):
+            return refusal
+        limit = min(self.registers, _REGISTERS // _items(config))
+        if (registers := _registers(config, problem)) > limit:
+            return Refusal(f"needs about {registers} registers in a work-item; {limit} are available")
+        return None
 
     def _groups_per_unit(self, config: Choice, problem: Problem) -> int:
         registers = max(96, _registers(config, problem)) + self.spare_registers
@@ -112,17 +119,20 @@ class UniversalGpu(Mainloop):
     def configs(self, problem: Problem, target: Target, request: Config) -> Iterator[Config]:
         fixed = {"atom": "scalar", "stages": 2, "cluster": (1, 1), "schedule": "tiled", "store": "direct"}
         base = request.completed(**(fixed | {"loaders": ("registers", "registers")} | request.given()))
-        depth = max(8, 4 * _run(problem))
-        for tile in options(request.tile, [(*sides, depth) for sides in _TILES]):
+        depth = max(self.slab_bytes // 8, self.slab_bytes // problem.accumulator.size)
+        for tile in options(request.tile, [(*sides, depth) for sides in self.tiles]):
             tiles = problem.count * ceil_div(problem.m, tile[0]) * ceil_div(problem.n, tile[1])
             for block in options(request.block, [self._block_for(tile, problem)]):
                 for split_k in split_options(request, problem.k, tile[2], tiles, 2 * target.compute_units, 8):
                     yield base.completed(tile=tile, block=block, split_k=split_k)
 
-    @staticmethod
-    def _block_for(tile: tuple[int, int, int], problem: Problem) -> tuple[int, int]:
+    def _block_for(self, tile: tuple[int, int, int], problem: Problem) -> tuple[int, int]:
         """The largest block that fits in registers and still leaves 64 work-items."""
-        fitting = (b for b in _BLOCKS if _accumulator_words(b, problem) <= 64 and tile[0] * tile[1] >= 64 * b[0] * b[1])
+        fitting = (
+            b
+            for b in _BLOCKS
+            if _accumulator_words(b, problem) <= min(64, self.registers // 3) and tile[0] * tile[1] >= 64 * b[0] * b[1]
+        )
         return next(fitting, _BLOCKS[-1])
 
     def seconds(self, config: Choice, problem: Problem, target: Target) -> float:
@@ -147,17 +157,13 @@ class UniversalGpu(Mainloop):
     def parts(self, config: Choice, problem: Problem, target: Target) -> KernelParts:
         run, tiling = _run(problem), tiling_of(config, problem, band=8)
         resident = self._groups_per_unit(config, problem)
-        copies = [
-            f"universal::RegisterCopy<Config, decltype(Params::{name}), Config::{rows}>"
-            for name, rows in (("a", "kTileM"), ("b", "kTileN"))
-        ]
         return KernelParts(
-            headers=["universal/gpu_shape.hpp"],
+            headers=self.headers,
             constants=tile_constants(config, problem)
             | {"kGroupsPerUnit": resident}
             | owner_constants(problem, config.tile[1] // config.block[1], config.tile[1]),
             fields=[x.operand_field(name, x.row_major, run) for name, x in (("a", problem.a), ("b", problem.b))],
-            mainloop=composed("universal::Mainloop", *copies, "universal::ScalarAtom<Config>"),
+            mainloop=self.mainloop_type(config, problem),
             tiling=tiling,
             max_groups=most_groups(tiling, resident * target.compute_units),
             items=_items(config),

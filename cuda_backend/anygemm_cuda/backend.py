@@ -18,6 +18,7 @@ from .targets import NAMED, capability_of
 
 
 class CudaBackend(Backend):
+    interface = 1
     name = "cuda"
     package = "anygemm_cuda"
     kinds = ("gpu",)

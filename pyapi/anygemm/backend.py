@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from anygemm_builder.builder import PORTABLE
+from anygemm_builder.emitter import include_directory
 from anygemm_builder.errors import ArgumentError, BackendError, PlacementError
 from anygemm_builder.mainloop import Mainloop
 from anygemm_builder.target import Target
@@ -20,6 +21,8 @@ Memory = tuple[int, int]
 """Where an array is: DLPack's device type and number."""
 
 HOST: Memory = (1, 0)
+INTERFACE = 1
+"""The version of what a back end provides: this module, the platform header and the native function table."""
 
 
 class Stream(NamedTuple):
@@ -116,13 +119,18 @@ class Backend(ABC):
     Its top-level package is imported along with anygemm, so that package's `__init__` should do almost nothing.
     """
 
+    interface: int
+    """The `INTERFACE` that it was written for, as a literal."""
     name: str
+    """As in its entry point."""
     package: str
     """Holds `include/anygemm/platform.hpp`, `include/anygemm/entry.hpp` and `lib<package>.so`."""
     kinds: tuple[str, ...] = ("cpu", "gpu")
     """The kinds of device it may have. Work on host arrays does not wake a back end that cannot have a CPU."""
-    memory_type: int
-    """DLPack's device type for its memory."""
+    memory_type: int = 12
+    """DLPack's device type for its memory. The default is the one that DLPack keeps for extensions."""
+    priority: int = 0
+    """Of two CPU devices that read host memory, host arrays go to the one whose back end has the higher."""
     libraries: Sequence[Library] = ()
 
     @abstractmethod
@@ -154,6 +162,10 @@ class Backend(ABC):
 
     def stream(self, given: object, device: Device) -> Stream:
         raise PlacementError(f"{device!r} takes no stream, but was given {given!r}")
+
+    def include_directories(self) -> list[Path]:
+        """For the compiler, in this order. A change to any header in them makes cached kernels stale."""
+        return [include_directory(self.package), include_directory()]
 
     def native_library(self) -> Path:
         library = files(self.package) / f"lib{self.package}.so"

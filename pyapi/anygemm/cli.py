@@ -17,11 +17,10 @@ from anygemm_builder.dtypes import as_dtype
 from anygemm_builder.errors import ArgumentError, Error
 from anygemm_builder.problem import PRECISIONS
 
-from . import bench, disk_cache, registry, tuning_store
+from . import bench, conformance, disk_cache, registry, tuning_store
 from .backend import Device
 from .bench import report
 from .bench.products import EPILOGUES, LAYOUTS
-from .conformance import Failure
 from .placement import device_named
 
 
@@ -138,6 +137,22 @@ def _tune(options: argparse.Namespace) -> None:
     )
 
 
+def _conformance(options: argparse.Namespace) -> int:
+    devices = [_device(options)] if options.device else registry.devices(options.backend) or [_device(options)]
+    subjects = [x for device in devices for x in conformance.subjects(device) if options.mainloop in (None, x.mainloop)]
+    if not subjects:
+        raise ArgumentError(f"{', '.join(map(str, devices))} has no mainloop to test; check --mainloop")
+    stages, outcomes = [each for each in conformance.STAGES if each in (options.stage or [each])], []
+    for outcome in conformance.run(subjects, stages, options.quick):
+        outcomes.append(outcome)
+        print(outcome, file=sys.stderr if options.json else sys.stdout, flush=True)
+    failed = asdict(outcomes[-1]) if outcomes[-1].failure else None
+    passed = [{"subject": each.subject, "stage": each.stage} for each in outcomes if not each.failure]
+    verdict = f"the first stage to fail is {outcomes[-1].stage}" if failed else "all stages passed"
+    _show(options, {"ok": not failed, "passed": passed, "failed": failed}, verdict)
+    return 1 if failed else 0
+
+
 def _cache(options: argparse.Namespace) -> None:
     removed = disk_cache.clear() if options.action == "clear" else 0
     entries = disk_cache.entries()
@@ -187,6 +202,13 @@ def _parser() -> argparse.ArgumentParser:
     timing.add_argument("--rounds", type=_positive, default=5, help="turns that each contender takes")
     timing.add_argument("--plot", type=Path, nargs="?", const=Path("bench.png"), help="also draw a chart to this file")
 
+    suite = command(_conformance, "test a back end's kernels, stage by stage, up to the first that fails")
+    suite.add_argument("--backend", default="auto", help="all of its devices are tested; by default, every back end's")
+    suite.add_argument("--device", help="just this one")
+    suite.add_argument("--mainloop", help="just this one, such as universal")
+    suite.add_argument("--stage", choices=conformance.STAGES, action="append", help="may be given several times")
+    suite.add_argument("--quick", action="store_true", help="only the first check of each stage")
+
     cache = command(_cache, "show or clear the compiled kernels on disk")
     cache.add_argument("action", choices=("show", "clear"), nargs="?", default="show")
     return parser
@@ -195,10 +217,10 @@ def _parser() -> argparse.ArgumentParser:
 def main(arguments: Sequence[str] | None = None) -> int:
     options = _parser().parse_args(arguments)
     try:
-        options.function(options)
+        return options.function(options) or 0
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python complains again at exit
-    except (Error, Failure, OSError, MemoryError) as error:
+    except (Error, conformance.Failure, OSError, MemoryError) as error:
         print(f"anygemm: {error}", file=sys.stderr)
         return 1
     return 0

@@ -3,7 +3,6 @@
 import hashlib
 from functools import cache, lru_cache
 
-from anygemm_builder.emitter import include_directory
 from anygemm_builder.lowering import Schedule
 from anygemm_builder.target import Target
 
@@ -12,17 +11,17 @@ from .backend import Backend, Device
 
 
 @cache
-def _headers_digest(package: str) -> bytes:
+def _headers_digest(backend: Backend) -> bytes:
     digest = hashlib.sha256()
-    for root in (include_directory(), include_directory(package)):
-        for path in sorted(root.rglob("*.hpp")):
+    for root in backend.include_directories():
+        for path in sorted(each for each in root.rglob("*") if each.is_file()):
             digest.update(path.read_bytes())
     return digest.digest()
 
 
 def image(backend: Backend, source: str, target: Target, device: Device | None) -> bytes:
     text = "\0".join((backend.name, backend.compiler_identity(target, device), source))
-    key = hashlib.sha256(_headers_digest(backend.package) + text.encode()).hexdigest()
+    key = hashlib.sha256(_headers_digest(backend) + text.encode()).hexdigest()
     if (compiled := disk_cache.read(key)) is None:
         compiled = backend.compile(source, target, device)
         disk_cache.write(key, compiled)

@@ -32,7 +32,7 @@ def _of_kind(kind: str, backend: str) -> list[Device]:
 def default_device(backend: str = "auto") -> Device:
     """For host arrays: a CPU device that reads them in place, or else the best other device."""
     if cpus := _of_kind("cpu", backend):
-        return max(cpus, key=lambda device: device.reads_host_memory)
+        return max(cpus, key=lambda device: (device.reads_host_memory, device.plugin.priority))
     if others := registry.devices(backend):
         return _best(others)
     raise _unavailable("device to run on", _names(backend))

@@ -9,7 +9,8 @@ from importlib.metadata import EntryPoint, entry_points
 from anygemm_builder.errors import ArgumentTypeError, BackendError, PlacementError
 from anygemm_builder.target import Target
 
-from .backend import Backend, Device
+from . import _core
+from .backend import INTERFACE, Backend, Device
 
 
 @dataclass(frozen=True)
@@ -28,7 +29,7 @@ def _entry_points() -> dict[str, EntryPoint]:
 def import_plugins() -> None:
     """Lets each back end set up the process before any library queries a device. A failure shows in `status`."""
     for point in _entry_points().values():
-        with contextlib.suppress(Exception):
+        with contextlib.suppress(Exception, SystemExit):
             importlib.import_module(point.module.partition(".")[0])
 
 
@@ -40,8 +41,14 @@ def names() -> list[str]:
 def _load(name: str) -> Backend | str:
     try:
         backend: Backend = _entry_points()[name].load()()
-    except Exception as error:  # one broken plug-in must not take the others with it
+    except (Exception, SystemExit) as error:  # one broken plug-in must not take the others with it
         return f"its plug-in failed to load: {type(error).__name__}: {error}"
+    if not isinstance(backend, Backend) or getattr(backend, "name", None) != name:
+        return f"its entry point must be a Backend subclass whose name is {name!r}"
+    if (written_for := getattr(backend, "interface", None)) != INTERFACE:
+        return (
+            f"its plug-in is written for interface {written_for}, but this anygemm has {INTERFACE}; upgrade the older"
+        )
     return backend
 
 
@@ -61,11 +68,19 @@ def backends() -> list[Backend]:
 _statuses: dict[str, Status] = {}
 
 
+def _checked_devices(backend: Backend) -> tuple[Device, ...]:
+    found = tuple(backend.find_devices())
+    if not found:
+        raise BackendError("it found no device")
+    _core.check_library(str(backend.native_library()))
+    return found
+
+
 def status(name: str) -> Status:
     if name not in _statuses:
         loaded = _load(name)
         try:
-            found = Status(problem=loaded) if isinstance(loaded, str) else Status(tuple(loaded.find_devices()))
+            found = Status(problem=loaded) if isinstance(loaded, str) else Status(_checked_devices(loaded))
         except Exception as error:
             found = Status(problem=str(error) if isinstance(error, BackendError) else repr(error))
         _statuses.setdefault(name, found)  # of threads that race, all use the first one's devices
@@ -86,7 +101,10 @@ def target_named(target: Target | str) -> Target:
         return target
     if not isinstance(target, str):
         raise ArgumentTypeError(f"target must be a name or an anygemm.Target, not {type(target).__name__}")
-    known = {name: each for backend in backends() for name, each in backend.targets().items()}
+    known: dict[str, Target] = {}
+    for backend in backends():
+        with contextlib.suppress(Exception):
+            known |= backend.targets()
     if (found := known.get(target.replace("sm_", "sm"))) is None:
         raise PlacementError(f"there is no target {target!r}; the named ones are {', '.join(known)}")
     return found

@@ -24,18 +24,22 @@ struct OutOfMemory : std::runtime_error {
 inline std::atomic<int> process_generation{0};
 inline std::atomic<bool> exiting{false};
 
+inline const AnygemmBackend* load_table(const std::string& library) {
+  void* opened = dlopen(library.c_str(), RTLD_NOW | RTLD_LOCAL);
+  void* entry = opened ? dlsym(opened, "anygemm_backend") : nullptr;
+  if (!entry) throw BackendError(dlerror());
+  const AnygemmBackend* table = reinterpret_cast<decltype(&anygemm_backend)>(entry)();
+  if (table->version != ANYGEMM_BACKEND_VERSION) {
+    throw BackendError(library + " has version " + std::to_string(table->version) +
+                       " of the back-end interface; rebuild it for version " +
+                       std::to_string(ANYGEMM_BACKEND_VERSION));
+  }
+  return table;
+}
+
 class Device {
  public:
-  Device(const std::string& library, uintptr_t token) {
-    void* opened = dlopen(library.c_str(), RTLD_NOW | RTLD_LOCAL);
-    void* entry = opened ? dlsym(opened, "anygemm_backend") : nullptr;
-    if (!entry) throw BackendError(dlerror());
-    table_ = reinterpret_cast<decltype(&anygemm_backend)>(entry)();
-    if (table_->version != ANYGEMM_BACKEND_VERSION) {
-      throw BackendError(library + " has version " + std::to_string(table_->version) +
-                         " of the back-end interface; rebuild it for version " +
-                         std::to_string(ANYGEMM_BACKEND_VERSION));
-    }
+  Device(const std::string& library, uintptr_t token) : table_(load_table(library)) {
     check(table_->open(token, &handle_));
   }
 

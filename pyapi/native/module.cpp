@@ -132,6 +132,7 @@ void bind_devices(py::module_& module) {
       .def("prepare", &Dispatcher::prepare)
       .def("clear", &Dispatcher::clear);
 
+  module.def("check_library", [](const std::string& library) { load_table(library); });
   module.def("begin_exit", [] { exiting = true; });
   pthread_atfork(nullptr, nullptr, [] { ++process_generation; });
 }

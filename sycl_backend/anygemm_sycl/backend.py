@@ -10,9 +10,11 @@ from typing import Any
 
 from anygemm import registry
 from anygemm.backend import Backend, Device, Stream
-from anygemm_builder.emitter import include_directory
+from anygemm_builder.builder import PORTABLE
 from anygemm_builder.errors import BackendError, PlacementError
+from anygemm_builder.mainloop import Mainloop
 from anygemm_builder.target import Target
+from anygemm_builder.universal_gpu import UniversalGpu
 
 from . import targets
 from .arrays import ONEAPI, UsmArrays, as_stream
@@ -41,7 +43,9 @@ def _runtime_version() -> str:
 
 
 class SyclBackend(Backend):
+    interface = 1
     name = "sycl"
+    priority = 1
     package = "anygemm_sycl"
     memory_type = ONEAPI
     libraries = (UsmArrays(),)
@@ -77,6 +81,10 @@ class SyclBackend(Backend):
     def targets(self) -> Mapping[str, Target]:
         return targets.NAMED
 
+    def mainloops(self, target: Target) -> Sequence[Mainloop]:
+        # Larger blocks or deeper slabs spill on every Intel GPU.
+        return PORTABLE if target.kind == "cpu" else [UniversalGpu(registers=96, slab_bytes=32)]
+
     def select(self, text: str) -> Device | None:
         devices = registry.devices(self.name)
         try:
@@ -102,11 +110,12 @@ class SyclBackend(Backend):
         return device or status.devices[0]
 
     @staticmethod
-    def _options(device: Device) -> list[str]:
+    def _options(device: Device, target: Target) -> list[str]:
         return [
             "-std=c++20",
             "-fno-sycl-dead-args-optimization",  # arguments are set by position
             f"-DAG_NATIVE_F16={int(device.details.has_aspect_fp16)}",
+            f"-DAG_SUB_GROUP_SIZE={targets.SUB_GROUP_SIZES.get(target.architecture, 0)}",
         ]
 
     def compiler_identity(self, target: Target, device: Device | None) -> str:
@@ -114,7 +123,7 @@ class SyclBackend(Backend):
         about = device.details
         features = _processor_features() if about.is_cpu else ""
         return repr(
-            (_runtime_version(), about.name, about.backend, about.driver_version, features, self._options(device))
+            (_runtime_version(), about.name, about.backend, about.driver_version, features, self._options(device, target))
         )
 
     @cached_property
@@ -133,7 +142,7 @@ class SyclBackend(Backend):
     def compile(self, source: str, target: Target, device: Device | None) -> bytes:
         device = self._compiler_device(device)
         device.native.require_usable()
-        options = [*self._options(device), f"-I{include_directory()}", f"-I{include_directory(self.package)}"]
+        options = [*self._options(device, target), *(f"-I{each}" for each in self.include_directories())]
         encoded = (ctypes.c_char_p * len(options))(*(option.encode() for option in options))
         images: list[bytes] = []
         receive = _RECEIVER(lambda image, size: images.append(ctypes.string_at(image, size)))

@@ -25,7 +25,37 @@ def _cpu(name: str, cores: int, vector_bytes: int, cache_bytes: int, **limits: A
     )
 
 
-NAMED = {"avx2": _cpu("avx2", 8, 32, 512 * 1024), "avx512": _cpu("avx512", 32, 64, 1024 * 1024)}
+def _intel_gpu(name: str, cores: int, cache_mib: int, memory_gib: int, ghz: float, gbs: float, f64: bool) -> Target:
+    return Target(
+        name,
+        backend="sycl",
+        architecture=name,
+        compute_units=cores,
+        max_work_items=512,
+        shared_bytes=64 * 1024,
+        cache_bytes=cache_mib << 20,
+        memory_bytes=memory_gib << 30,
+        f64=f64,
+        atomic_adds=("f32", "int32", "uint32", *["f64"] * f64),
+        clock_hz=ghz * 1e9,
+        bandwidth=gbs * 1e9,
+    )
+
+
+NAMED = {
+    each.name: each
+    for each in (
+        _cpu("avx2", 8, 32, 512 * 1024),
+        _cpu("avx512", 32, 64, 1024 * 1024),
+        _intel_gpu("xe-lp", 6, 4, 8, 1.3, 68, f64=False),  # Iris Xe
+        _intel_gpu("xe-hpg", 32, 16, 16, 2.1, 560, f64=False),  # Arc A770
+        _intel_gpu("xe-hpc", 56, 108, 48, 1.55, 1228, f64=True),  # Data Center GPU Max 1100
+    )
+}
+
+
+SUB_GROUP_SIZES = {"xe-lp": 8, "xe-hpg": 8, "xe-hpc": 16}
+"""The narrowest that each has. The lanes share their thread's 128 registers, and so get 128 words each."""
 
 
 def _second_level_cache() -> int:
@@ -55,4 +85,6 @@ def target_of(device: Any) -> Target:
         return _cpu(name, _threads(device), vector_bytes, _second_level_cache(), **limits)
     # A GPU reports its vector engines; about eight of them share a work-group's memory.
     units = max(1, device.max_compute_units // 8)
-    return Target(name, backend="sycl", compute_units=units, cache_bytes=max(1, device.global_mem_cache_size), **limits)
+    like = {8: "xe-hpg", 16: "xe-hpc"}.get(min(device.sub_group_sizes, default=0), "") if "Intel" in device.vendor else ""
+    cache_bytes = max(1, device.global_mem_cache_size)
+    return Target(name, backend="sycl", architecture=like, compute_units=units, cache_bytes=cache_bytes, **limits)

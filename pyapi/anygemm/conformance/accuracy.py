@@ -25,6 +25,13 @@ INPUT_ERROR = {
 class Failure(AssertionError):
     """A kernel gave a wrong result, or wrote outside it."""
 
+    def __init__(self, message: str, wrong: Array | None = None) -> None:
+        super().__init__(message)
+        self.wrong = wrong
+        """A row of indices for each element that is."""
+        self.case: Any = None
+        """The `Case`, if it was one."""
+
 
 def wide(array: Any) -> Array:
     return np.asarray(array, np.complex128 if np.iscomplexobj(array) else np.float64)
@@ -51,7 +58,8 @@ def require(right: Array, found: Array, expected: Any, what: str) -> None:
     got, wanted = (np.atleast_1d(np.broadcast_to(each, found.shape))[first] for each in (found, expected))
     raise Failure(
         f"{what}: {len(wrong)} of {found.size} elements are wrong, between {wrong.min(0).tolist()} and "
-        f"{wrong.max(0).tolist()}; at {first} it is {got} and should be {wanted}"
+        f"{wrong.max(0).tolist()}; at {first} it is {got} and should be {wanted}",
+        wrong,
     )
 
 

@@ -28,6 +28,10 @@ class Layout:
     reversed: bool = False
     """Whether the lines run backwards through memory."""
 
+    def __repr__(self) -> str:
+        unusual = (f"{name}={value}" for name, value in vars(self).items() if value != getattr(Layout, name))
+        return f"Layout({', '.join(unusual)})"
+
 
 ROWS, COLUMNS, DENSE = Layout(), Layout(column_major=True), Layout(multiple=1)
 
@@ -65,7 +69,10 @@ class Guarded:
             self._view.view(np.uint8)[...] = _POISON
         if (damaged := np.flatnonzero(self._bytes != _POISON)).size:
             first = self._view.ctypes.data - self._bytes.ctypes.data
+            *_, pitch, step = (0, *self._view.strides)
+            by_rows = self._view.ndim == 2 and pitch > step == values.itemsize
             raise Failure(
-                f"{what}: {damaged.size} bytes outside the result were written, from {damaged[0] - first} bytes on"
+                f"{what}: {damaged.size} bytes outside the result were written, from {damaged[0] - first} bytes on",
+                np.stack(np.divmod((damaged - first) // step, pitch // step), 1) if by_rows else None,
             )
         return values

@@ -27,6 +27,11 @@ def _tile(subject: Subject) -> tuple[int, int, int]:
     return tile
 
 
+def one_tile(subject: Subject) -> None:
+    """A single slab of a single tile: the atom, with as little else as can be."""
+    subject.check(Case(*_tile(subject)))
+
+
 def layouts(subject: Subject) -> None:
     """Whole tiles, with each operand stored each way."""
     rows, cols, slab = _tile(subject)

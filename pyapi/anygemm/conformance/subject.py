@@ -14,7 +14,7 @@ from anygemm_builder.tensors import TensorSpec
 from ..backend import Device
 from ..matmul import gemm
 from ..plans import Plan
-from .accuracy import Array, Reference, require_equal, wide
+from .accuracy import Array, Failure, Reference, require_equal, wide
 from .guarded import ROWS, Guarded, Layout
 
 
@@ -35,6 +35,13 @@ class Case:
     precision: str = "ieee"
     overrides: Config = field(default_factory=Config)
     seed: int = 0
+
+    def __str__(self) -> str:
+        usual = Case(0, 0, 0)
+        unusual = (
+            f"{name}={value}" for name, value in vars(self).items() if len(name) > 1 and value != getattr(usual, name)
+        )
+        return ", ".join((f"{self.m}x{self.n}x{self.k}", *unusual))
 
 
 def sample(generator: np.random.Generator, shape: tuple[int, ...], dtype: DType, exact: bool) -> Array:
@@ -92,6 +99,13 @@ class Subject:
         require_equal(self.multiply(a, b, out, what, **keywords), expected, f"{self}, {what}")
 
     def check(self, case: Case) -> Array:
+        try:
+            return self._check(case)
+        except Failure as failure:
+            failure.case = case
+            raise
+
+    def _check(self, case: Case) -> Array:
         a_type, b_type = case.types or (self.dtype, self.dtype)
         out_type, generator = case.out_type or product_type(a_type, b_type), np.random.default_rng(case.seed)
         a = sample(generator, (*case.batches[0], case.m, case.k), a_type, case.exact)

@@ -7,10 +7,12 @@
 #define AG_UNROLL _Pragma("unroll")
 #define AG_UNROLL_BY_8 _Pragma("unroll 8")
 #define AG_NO_UNROLL _Pragma("unroll 1")
+#define AG_ASSUME(condition) __builtin_assume(condition)
 #else
 #define AG_UNROLL _Pragma("GCC unroll 256")
 #define AG_UNROLL_BY_8 _Pragma("GCC unroll 8")
 #define AG_NO_UNROLL _Pragma("GCC unroll 1")
+#define AG_ASSUME(condition) ((condition) ? void() : __builtin_unreachable())
 #endif
 
 namespace anygemm {

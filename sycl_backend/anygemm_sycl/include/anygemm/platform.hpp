@@ -1,13 +1,17 @@
-// What the portable headers need from a device, in SYCL.
-//
-// Only the headers that are used are included: <sycl/sycl.hpp> would add two seconds to every compile.
+// What the portable headers need from a device, in standard SYCL 2020.
 #pragma once
 
 #include <anygemm/vec.hpp>
-#include <sycl/group_barrier.hpp>
-#include <sycl/nd_item.hpp>
-#if AG_ATOMICS
-#include <sycl/atomic_ref.hpp>
+
+// An entry point may include just what is used, and bring the square roots, which take the longest to
+// compile.
+#ifndef AG_LEAN_SYCL
+#include <sycl/sycl.hpp>
+
+namespace anygemm {
+AG_DEVICE f32 native_sqrt(f32 x) { return sycl::sqrt(x); }
+AG_DEVICE f64 native_sqrt(f64 x) { return sycl::sqrt(x); }
+}  // namespace anygemm
 #endif
 
 namespace anygemm {
@@ -31,9 +35,6 @@ class Group {
   void* memory_;
 };
 
-AG_DEVICE f32 native_sqrt(f32 x) { return __builtin_sqrtf(x); }
-AG_DEVICE f64 native_sqrt(f64 x) { return __builtin_sqrt(x); }
-
 #if AG_ATOMICS
 template <class T, int N, int kAligned>
 AG_DEVICE void atomic_add(T* address, const Vec<T, N>& values, Constant<kAligned>) {
@@ -41,19 +42,6 @@ AG_DEVICE void atomic_add(T* address, const Vec<T, N>& values, Constant<kAligned
                                   sycl::access::address_space::global_space>;
   AG_UNROLL
   for (int i = 0; i < N; ++i) Atomic(address[i]).fetch_add(values[i]);
-}
-#endif
-
-// A device without the fp16 aspect drops any kernel that mentions the type, so there software converts.
-#if AG_NATIVE_F16
-template <int N>
-AG_DEVICE Vec<f32, N> native_widen(const Vec<f16, N>& x) {
-  return c_cast<f32>(bit_cast<_Float16>(x));
-}
-
-template <int N>
-AG_DEVICE Vec<f16, N> native_narrow(const Vec<f32, N>& x, f16) {
-  return bit_cast<f16>(c_cast<_Float16>(x));
 }
 #endif
 

@@ -153,7 +153,7 @@ struct Planes {
           visit(item / kAcross + i / kLong * kDown, item % kAcross + i % kLong * kAcross,
                 held[i / kLong][i % kLong]);
       };
-      __builtin_assume(item < Config::kItems);
+      AG_ASSUME(item < Config::kItems);
       each_element([&](int row, int col, auto& value) AG_INLINE { value = read(row, col); });
       each_element([&](u32 row, u32 col, auto& value) AG_INLINE {
         if (row < kHeight && col < kSpanned) write(row, col, value);

@@ -52,7 +52,7 @@ class RegisterCopy {
   AG_DEVICE void each_run(Visit visit) const {
     // Along K, two neighbours share a 32-byte sector of a row; more would collide in the stage's banks.
     constexpr int kAcross = Operand::kAlongK ? 2 : kRows / kRun, kLines = Operand::kAlongK ? kRows : kDepth;
-    __builtin_assume(item_ < Config::kItems);
+    AG_ASSUME(item_ < Config::kItems);
     AG_UNROLL
     for (int i = 0; i < kRunsPerItem; ++i) {
       const u32 run = item_ + i * Config::kItems;

@@ -56,7 +56,8 @@ typedef struct {
   AnygemmStatus (*wait)(void* device, void* stream);
   /* An event behind the work queued so far; null if there is nothing that could be waited for. */
   AnygemmStatus (*mark)(void* device, void* stream, int timed, void** event);
-  /* Says whether the event has been reached, after waiting for that if `block`. */
+  /* Says whether the event has been reached, after waiting for that if `block`. This and `forget` may be null
+   * if `mark` never gives an event. */
   AnygemmStatus (*poll)(void* device, void* event, int block, int* reached);
   void (*forget)(void* device, void* event);
   /* Between two timed events that have been reached. May be null: tuning then uses the host's clock. */

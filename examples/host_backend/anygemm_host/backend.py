@@ -1,0 +1,98 @@
+"""The Python half: one device, and a compiler.
+
+CXX names the compiler, and ANYGEMM_HOST_FLAGS adds to its flags. ANYGEMM_HOST_WORK_ITEMS=64 makes the device pose as
+a GPU with a thread for each work-item, which is slow, but lets a thread sanitizer see the kernels that GPUs run.
+"""
+
+import os
+import platform
+import shlex
+import subprocess
+import tempfile
+import zlib
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+
+from anygemm import BackendError, Target
+from anygemm.plugin import NATIVE_INCLUDE, Backend, Device, cached_compile
+
+
+class HostBackend(Backend):
+    interface = 1
+    name = "host"
+    package = "anygemm_host"
+
+    def find_devices(self) -> list[Device]:
+        # Back ends that share DLPack's type for extensions need numbers of their own.
+        memory = (self.memory_type, zlib.crc32(self.name.encode()) >> 1)
+        return [Device(self, 0, self._target.name, self._target, memory, token=self._cores, reads_host_memory=True)]
+
+    def compile(self, source: str, target: Target, device: Device | None) -> bytes:
+        with tempfile.TemporaryDirectory() as folder:
+            self._run_compiler(source, "-shared", "-o", f"{folder}/kernel.so")
+            return Path(folder, "kernel.so").read_bytes()
+
+    def compiler_identity(self, target: Target, device: Device | None) -> str:
+        return repr((self._command, self._macros))
+
+    def include_directories(self) -> list[Path]:
+        return [*super().include_directories(), NATIVE_INCLUDE]
+
+    def native_library(self) -> Path:
+        return Path(self._native_file.name)
+
+    @cached_property
+    def _native_file(self) -> "tempfile._TemporaryFileWrapper[bytes]":
+        """A vendor would build this into the wheel. Here there is a compiler at hand anyway."""
+        image = cached_compile(self, Path(__file__).with_name("native.cpp").read_text(), self._target, None)
+        file = tempfile.NamedTemporaryFile(suffix=".so")  # noqa: SIM115 - it lasts as long as the back end
+        file.write(image)
+        file.flush()
+        return file
+
+    @cached_property
+    def _cores(self) -> int:
+        return len(os.sched_getaffinity(0))
+
+    @cached_property
+    def _target(self) -> Target:
+        vector_bytes = 64 if "__AVX512F__" in self._macros else 32 if "__AVX2__" in self._macros else 16
+        cpu = Target(
+            f"{platform.machine()} threads",
+            backend=self.name,
+            kind="cpu",
+            compute_units=self._cores,
+            max_work_items=1,
+            vector_bytes=vector_bytes,
+            memory_bytes=os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"),
+            atomic_adds=("f32", "f64", "int32"),
+            clock_hz=3e9,
+            bandwidth=min(2e11, 2e10 * self._cores),
+        )
+        items = int(os.environ.get("ANYGEMM_HOST_WORK_ITEMS", 1))
+        return replace(cpu, kind="gpu", compute_units=1, max_work_items=items, vector_bytes=0) if items > 1 else cpu
+
+    @cached_property
+    def _command(self) -> list[str]:
+        native = "-march=native" if platform.machine() == "x86_64" else "-mcpu=native"
+        flags = (
+            f"-x c++ -std=c++20 -O2 {native} -ffp-contract=fast -fno-strict-aliasing -fno-math-errno -fPIC -pthread -w"
+        )
+        return shlex.split(f"{os.environ.get('CXX', 'c++')} {flags} {os.environ.get('ANYGEMM_HOST_FLAGS', '')}")
+
+    @cached_property
+    def _macros(self) -> str:
+        """They spell out the compiler's version and the processor's features."""
+        return "\n".join(sorted(self._run_compiler("", "-dM", "-E").splitlines()))
+
+    def _run_compiler(self, source: str, *options: str) -> str:
+        command = [*self._command, *(f"-I{each}" for each in self.include_directories()), *options, "-"]
+        environment = {name: value for name, value in os.environ.items() if name != "LD_PRELOAD"}  # a sanitizer's
+        try:
+            done = subprocess.run(command, input=source, capture_output=True, text=True, env=environment)
+        except OSError as error:
+            raise BackendError(f"{command[0]} cannot be run ({error}); install g++ 12 or later, or set CXX") from None
+        if done.returncode:
+            raise BackendError(f"{command[0]} failed; it must be g++ 12 or later, or a recent clang++:\n{done.stderr}")
+        return done.stdout

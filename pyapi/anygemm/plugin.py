@@ -1,0 +1,32 @@
+"""All that the Python half of a back end imports. docs/bring-up.md shows how it is used."""
+
+from pathlib import Path
+
+from anygemm_builder.emitter import KernelParts
+from anygemm_builder.mainloop import Choice, Mainloop, Refusal
+from anygemm_builder.problem import Problem
+from anygemm_builder.universal_cpu import UniversalCpu
+from anygemm_builder.universal_gpu import UniversalGpu
+
+from .backend import INTERFACE, Backend, Device, Library, Stream
+from .kernels import image as cached_compile
+
+__all__ = [
+    "INTERFACE",
+    "NATIVE_INCLUDE",
+    "Backend",
+    "Choice",
+    "Device",
+    "KernelParts",
+    "Library",
+    "Mainloop",
+    "Problem",
+    "Refusal",
+    "Stream",
+    "UniversalCpu",
+    "UniversalGpu",
+    "cached_compile",
+]
+
+NATIVE_INCLUDE = Path(__file__).parent / "include"
+"""The folder of `anygemm_backend.h`."""
