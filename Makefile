@@ -6,7 +6,7 @@ BUILD_INPUTS := pyproject.toml CMakeLists.txt $(wildcard */native/* pyapi/anygem
 NATIVE_SOURCES = $(shell find collective_builder pyapi sycl_backend cuda_backend examples tests -name '*.hpp' -o -name '*.cpp' -o -name '*.h')
 unexport OPENBLAS_CORETYPE OPENBLAS_L2_SIZE
 
-.PHONY: demo test lint format
+.PHONY: demo test portability lint format
 
 demo: .venv/with-cuda
 	$(BIN)/anygemm devices
@@ -15,6 +15,10 @@ demo: .venv/with-cuda
 
 test: .venv/with-test
 	$(BIN)/pytest -n auto --maxprocesses 16
+
+# Needs ocloc, and PoCL in the folder that ANYGEMM_POCL names. .ci/run installs both.
+portability: .venv/with-test
+	$(BIN)/pytest -n auto --maxprocesses 8 tests/portability
 
 lint: .venv/with-test .venv/with-lint
 	$(BIN)/ruff check .

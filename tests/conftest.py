@@ -1,11 +1,15 @@
+import json
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
 import anygemm as ag
 from anygemm import registry
+
+ROOT = Path(__file__).parent.parent
 
 
 @pytest.fixture(autouse=True)
@@ -50,5 +54,37 @@ def python():
         )
         assert done.returncode == 0, done.stderr
         return done.stdout
+
+    return run
+
+
+@pytest.fixture
+def plug_in(tmp_path):
+    """Registers back ends, given as name="module:Class", beside the host example. Returns a process's environment."""
+
+    def register(**entry_points):
+        metadata = tmp_path / "plug_ins-1.dist-info"
+        metadata.mkdir(exist_ok=True)
+        (metadata / "METADATA").write_text("Metadata-Version: 2.1\nName: plug-ins\nVersion: 1\n")
+        lines = (
+            f"{name} = {where}" for name, where in ({"host": "anygemm_host.backend:HostBackend"} | entry_points).items()
+        )
+        (metadata / "entry_points.txt").write_text("\n".join(["[anygemm.backends]", *lines]))
+        folders = (tmp_path, ROOT / "examples/host_backend", ROOT / "tests/plugins", os.environ.get("PYTHONPATH"))
+        return {"PYTHONPATH": os.pathsep.join(map(str, filter(None, folders)))}
+
+    return register
+
+
+@pytest.fixture
+def command():
+    """Runs `anygemm ... --json` in a new process, and returns its exit status and what it printed."""
+
+    def run(arguments, executable=sys.executable, **environment):
+        line = [executable, "-m", "anygemm", *arguments.split(), "--json"]
+        done = subprocess.run(line, env=os.environ | environment, capture_output=True, text=True)
+        assert done.stdout, done.stderr
+        assert "runtime error" not in done.stderr and "Sanitizer" not in done.stderr, done.stderr[-5000:]
+        return done.returncode, json.loads(done.stdout)
 
     return run

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from .errors import EpilogueError
+from .evaluation import checked_axis
 from .expression import MAX_SIZE, TRANSCENDENTAL, Expr, as_expr, in_order, steps_left, too_large
 
 
@@ -21,6 +22,9 @@ class Trace(NamedTuple):
     steps: tuple[Step, ...]
     outputs: tuple[int, ...]
     returns_tuple: bool
+
+    def uses(self, *ops: str) -> bool:
+        return any(step.op in ops for step in self.steps)
 
 
 IDENTITY = Trace((Step("acc", (), None),), (0,), False)
@@ -56,6 +60,23 @@ def trace(function: Callable[..., Any], names: Sequence[str]) -> Trace:
     if any(step.op == "array" for step in numbers):
         raise EpilogueError("the epilogue uses an array from outside; pass it in epilogue_inputs")
     return Trace(tuple(numbers), tuple(number_of[id(output)] for output in outputs), returns_tuple)
+
+
+def replay(recorded: Trace, acc: Expr, inputs: Sequence[Any], origin: tuple[Any, Any]) -> Any:
+    """What the traced function returns, for a block of a matrix that starts at the row and column in `origin`."""
+    values: list[Any] = []
+    for step in recorded.steps:
+        op = ("row", "col")[checked_axis(step.detail, 2)] if step.op == "axis" else step.op
+        if op in ("acc", "input"):
+            values.append(acc if op == "acc" else inputs[step.detail])
+        elif op in ("row", "col"):
+            values.append(Expr(op) + origin[op == "col"])
+        elif op == "constant":
+            values.append(constant_value(step))
+        else:
+            values.append(Expr(op, *(values[arg] for arg in step.args), detail=step.detail))
+    results = tuple(values[output] for output in recorded.outputs)
+    return results if recorded.returns_tuple else results[0]
 
 
 def constant_value(step: Step) -> complex:

@@ -72,14 +72,23 @@ class UniversalGpu(Universal):
     headers: Sequence[str] = ("universal/gpu_shape.hpp",)
 
     def __init__(
-        self, tiles: Sequence[tuple[int, int]] = _TILES, registers: int = 255, slab_bytes: int = 64, spare_registers: int = 0
+        self,
+        tiles: Sequence[tuple[int, int]] = _TILES,
+        registers: int = 255,
+        slab_bytes: int = 64,
+        spare_registers: int = 0,
     ) -> None:
         """`registers` is the most 32-bit words that a work-item should hold; it bounds the blocks.
         `slab_bytes` is how much of each row is staged at a time.
 
         A back end whose compiler needs more than estimated gives up some occupancy for `spare_registers`.
         """
-        self.tiles, self.registers, self.slab_bytes, self.spare_registers = tiles, registers, slab_bytes, spare_registers
+        self.tiles, self.registers, self.slab_bytes, self.spare_registers = (
+            tiles,
+            registers,
+            slab_bytes,
+            spare_registers,
+        )
         self.rules = (
             one_of("stages", 2),
             one_of("cluster", (1, 1)),

@@ -60,6 +60,12 @@ class Device:
     def native(self) -> _core.Device:
         return _core.Device(str(self.plugin.native_library()), self.token)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Another process looks up its own device of the same name."""
+        from .placement import device_named
+
+        return device_named, (str(self),)
+
     def __str__(self) -> str:
         return f"{self.backend}:{self.index}"
 

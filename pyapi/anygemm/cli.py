@@ -139,9 +139,10 @@ def _tune(options: argparse.Namespace) -> None:
 
 def _conformance(options: argparse.Namespace) -> int:
     devices = [_device(options)] if options.device else registry.devices(options.backend) or [_device(options)]
-    subjects = [x for device in devices for x in conformance.subjects(device) if options.mainloop in (None, x.mainloop)]
+    subjects = [each for device in devices for each in conformance.subjects(device)]
+    subjects = [x for x in subjects if options.mainloop in (None, x.mainloop) and options.atom in (None, x.atom)]
     if not subjects:
-        raise ArgumentError(f"{', '.join(map(str, devices))} has no mainloop to test; check --mainloop")
+        raise ArgumentError(f"{', '.join(map(str, devices))} has no mainloop to test; check --mainloop and --atom")
     stages, outcomes = [each for each in conformance.STAGES if each in (options.stage or [each])], []
     for outcome in conformance.run(subjects, stages, options.quick):
         outcomes.append(outcome)
@@ -206,6 +207,7 @@ def _parser() -> argparse.ArgumentParser:
     suite.add_argument("--backend", default="auto", help="all of its devices are tested; by default, every back end's")
     suite.add_argument("--device", help="just this one")
     suite.add_argument("--mainloop", help="just this one, such as universal")
+    suite.add_argument("--atom", help="just this shape of universal: vector or scalar")
     suite.add_argument("--stage", choices=conformance.STAGES, action="append", help="may be given several times")
     suite.add_argument("--quick", action="store_true", help="only the first check of each stage")
 

@@ -87,7 +87,7 @@ def convolve2d(
 
 def _integer(name: str, value: object, least: int) -> int:
     if not isinstance(value, numbers.Integral) or isinstance(value, bool) or not least <= int(value) < 2**31:
-        raise ArgumentError(f"{name} must be made of integers from {least} up, but it has {value!r}")
+        raise ArgumentError(f"{name} must be made of integers from {least} to 2**31 - 1, but it has {value!r}")
     return int(value)
 
 
@@ -131,8 +131,12 @@ def parse_conv(
     config: Config | None = None,
     precision: str = "ieee",
 ) -> Parsed:
+    if not isinstance(channel_axis, numbers.Integral):
+        raise ArgumentError(
+            f"channel_axis must be -1 for channels last, or 1 for PyTorch's order, not {channel_axis!r}"
+        )
     steps = _steps("stride", stride), _padding(padding), _steps("dilation", dilation)
-    options = ConvOptions(*steps, _integer("groups", groups, 1), _integer("channel_axis", channel_axis, -5))
+    options = ConvOptions(*steps, _integer("groups", groups, 1), int(channel_axis))
     trace, inputs = traced(epilogue, epilogue_inputs, lambda: "that of x, with K channels"), epilogue_inputs or {}
     fields = (
         Conv(options),

@@ -77,7 +77,8 @@ class Torch(Library):
         torch = self._torch()
         if array.requires_grad and torch.is_grad_enabled():
             raise ArgumentError(
-                "it requires gradients, which anygemm does not record; detach() it, or use torch.no_grad()"
+                "it requires gradients, which this function does not record; use anygemm.torch.gemm or "
+                "anygemm.torch.linear, which do, or else detach() it or use torch.no_grad()"
             )
         if array.layout != torch.strided or array.is_nested or array.is_meta:
             raise ArgumentTypeError("it is a sparse, nested or meta tensor; anygemm needs dense data")
@@ -139,13 +140,18 @@ class AnyDLPack(Library):
     """The last resort. The producer makes its data ready on the device's default stream."""
 
     def owns(self, array: object) -> bool:
-        return hasattr(array, "__dlpack__")
+        return hasattr(array, "__dlpack__") or is_instance(array, "jax.core", "Tracer")
 
     def view(self, array: Any) -> _core.View:
+        if is_instance(array, "jax.core", "Tracer"):
+            raise ArgumentTypeError("it is being traced by JAX; call anygemm outside jit, or through jax.pure_callback")
         try:
-            capsule = array.__dlpack__(max_version=(1, 1))
-        except TypeError:
-            capsule = array.__dlpack__()
+            try:
+                capsule = array.__dlpack__(max_version=(1, 1))
+            except TypeError:
+                capsule = array.__dlpack__()
+        except (BufferError, RuntimeError) as error:
+            raise ArgumentTypeError(f"its library does not hand it over through DLPack: {error}") from None
         view = _core.View.from_dlpack(capsule)
         if view.dtype not in BY_CODE:
             as_dtype(getattr(array, "dtype", "unknown"), "it")
@@ -185,6 +191,8 @@ def library_of(array: object) -> Library:
     for library in _libraries():
         if library.owns(array):
             return library
+    if is_instance(array, "dask.array", "Array"):
+        raise ArgumentTypeError("it is a Dask array; use anygemm.dask, or compute() it")
     if hasattr(array, "__array__") or hasattr(array, "__array_interface__") or isinstance(array, memoryview):
         return NUMPY
     if isinstance(array, per_group):

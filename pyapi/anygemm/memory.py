@@ -14,20 +14,29 @@ from .libraries import NUMPY, library_of
 from .placement import DeviceLike, device_holding, device_named
 
 
-def to_device(array: object, device: DeviceLike) -> Array:
-    """Copies any supported array to a device, keeping the order of its axes in memory. Returns when that is done."""
-    destination = device_named(device)
+def _on_host(array: object) -> _core.View:
     try:
         library = library_of(array)
         view = library.view(array)
     except Error as error:
         raise type(error)(f"array cannot be used: {error}") from None
-    if view.memory != HOST:
-        source = device_holding(view.memory, "array")
-        stream = library.current_stream(array, source)
-        library.acquire(array, source, stream, chosen=False)
-        view = NUMPY.view(transfer.to_numpy(view, source, stream))
-    return Array(transfer.upload(view, destination, Stream()), destination)
+    if view.memory == HOST:
+        return view
+    source = device_holding(view.memory, "array")
+    stream = library.current_stream(array, source)
+    library.acquire(array, source, stream, chosen=False)
+    return NUMPY.view(transfer.to_numpy(view, source, stream))
+
+
+def to_host(array: object) -> transfer.NumpyArray:
+    """Not a copy, if it is there already."""
+    return transfer.host_array(_on_host(array))
+
+
+def to_device(array: object, device: DeviceLike) -> Array:
+    """Copies any supported array to a device, keeping the order of its axes in memory. Returns when that is done."""
+    destination = device_named(device)
+    return Array(transfer.upload(_on_host(array), destination, Stream()), destination)
 
 
 def from_pointer(

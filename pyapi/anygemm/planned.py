@@ -7,7 +7,7 @@ from typing import Any, Protocol
 from anygemm_builder.dtypes import BY_CODE
 from anygemm_builder.errors import ArgumentError, ArgumentTypeError, ShapeError
 from anygemm_builder.target import Target
-from anygemm_builder.tensors import ArrayArgument
+from anygemm_builder.tensors import ArrayArgument, TensorSpec
 
 from . import _core, scratch
 from .backend import Device
@@ -26,6 +26,9 @@ class Planned(Protocol):
     @property
     def numbers(self) -> tuple[object, ...]:
         """The planned arguments, with None for each array."""
+
+    def specs(self) -> tuple[object, ...]:
+        """The planned arguments, with a `TensorSpec` for each array."""
 
     def call(self, objects: tuple[object, ...], stream: object) -> Any: ...
 
@@ -55,6 +58,13 @@ class PlannedArrays:
         self._layouts = {position: _layout(view) for position, view in views.items()}
         self.numbers = tuple(None if position in views else arguments[position] for position in range(len(objects)))
         self._dispatcher = request.dispatcher()
+
+    def specs(self) -> tuple[object, ...]:
+        specs = {
+            at: TensorSpec(shape, BY_CODE[code], byte_strides=strides)
+            for at, (code, shape, strides) in self._layouts.items()
+        }
+        return tuple(specs.get(position, number) for position, number in enumerate(self.numbers))
 
     def call(self, objects: tuple[object, ...], stream: object) -> Any:
         return self._dispatcher.call(objects, stream, self._build)

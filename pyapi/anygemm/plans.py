@@ -58,15 +58,35 @@ class Plan:
         except TypeError as error:
             hint = "; it takes all but its operands by keyword" if "positional" in str(error) else ""
             raise ArgumentTypeError(f"{operation.__name__}: {error}{hint}") from None
-        fields, objects, self._stream = _PARSERS[operation](**given.arguments)
-        request, named = Request(*fields), None if target is None else registry.target_named(target)
+        fields, objects, stream = _PARSERS[operation](**given.arguments)
+        self._set_up(Request(*fields), objects, None if target is None else registry.target_named(target), stream)
+
+    def _set_up(self, request: Request, objects: tuple[object, ...], target: Target | None, stream: object) -> None:
+        self._target, self._stream = target, stream
         dispatch.check_hashable(request)
-        _check_target(named, request)
+        _check_target(target, request)
         kind = listed.PlannedLists if grouped.takes_lists(request) else PlannedArrays
-        self._planned: Planned = kind(request, objects, named)
+        self._planned: Planned = kind(request, objects, target)
         self._decision = self._planned.decision
         self._rest = self._planned.numbers[OPERANDS:]
         self._objects = partial(request.operation.rebind, request, self._planned.numbers)
+
+    def __getstate__(self) -> tuple[Any, ...]:
+        """What was asked for and what was chosen. Kernels are compiled again, or come from the disk cache."""
+        if self._stream is not None:
+            raise ArgumentError("a plan that holds a stream cannot leave its process; give the stream to each call")
+        decision = self._decision
+        # Specs are in no memory, so a device that the arrays chose has to be named.
+        request = decision.request
+        if self.device and self.device is not default_device(request.backend):
+            request = request._replace(device=self.device)
+        return request, self._planned.specs(), self._target, self.config, decision.tuned
+
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        request, specs, target, config, tuned = state
+        self._set_up(request, specs, target, None)
+        if candidate := self._decision.builder.accepts(self.problem, config):
+            self._decision.choose(candidate, tuned)
 
     @property
     def problem(self) -> Problem:

@@ -123,7 +123,14 @@ class SyclBackend(Backend):
         about = device.details
         features = _processor_features() if about.is_cpu else ""
         return repr(
-            (_runtime_version(), about.name, about.backend, about.driver_version, features, self._options(device, target))
+            (
+                _runtime_version(),
+                about.name,
+                about.backend,
+                about.driver_version,
+                features,
+                self._options(device, target),
+            )
         )
 
     @cached_property

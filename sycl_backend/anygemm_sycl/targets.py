@@ -85,6 +85,8 @@ def target_of(device: Any) -> Target:
         return _cpu(name, _threads(device), vector_bytes, _second_level_cache(), **limits)
     # A GPU reports its vector engines; about eight of them share a work-group's memory.
     units = max(1, device.max_compute_units // 8)
-    like = {8: "xe-hpg", 16: "xe-hpc"}.get(min(device.sub_group_sizes, default=0), "") if "Intel" in device.vendor else ""
+    like = (
+        {8: "xe-hpg", 16: "xe-hpc"}.get(min(device.sub_group_sizes, default=0), "") if "Intel" in device.vendor else ""
+    )
     cache_bytes = max(1, device.global_mem_cache_size)
     return Target(name, backend="sycl", architecture=like, compute_units=units, cache_bytes=cache_bytes, **limits)

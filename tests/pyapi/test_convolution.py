@@ -72,6 +72,13 @@ def test_empty_extents(device):
     assert (ag.conv(ones(1, 0, 2), ones(3, 2, 2), padding=1, bias=ones(3), device=device) == 1).all()
 
 
+@pytest.mark.parametrize("target", ["sm90", "sm80"])
+@pytest.mark.parametrize("w", [(64, 3, 3, 0), (0, 5, 5, 1)])
+def test_empty_extents_are_planned_for_matrix_units(target, w):
+    specs = ag.TensorSpec((1, 8, 8, w[-1]), "f16"), ag.TensorSpec(w, "f16")
+    assert len(ag.Plan(ag.conv, specs, {}, target).explain().facts["launches"]) == bool(w[0])
+
+
 def test_regions_count_along_the_axes_of_the_result(device):
     def top_negated(acc):
         return ep.regions(acc, [1], [lambda x: -x, None], axis=2)
@@ -119,6 +126,8 @@ def test_plans_tune(device):
             r"\(K, height taps, width taps, C\) means 5 input channels, but x has 3.*moveaxis\(w, 1, -1\)",
         ),
         ({"x": ones(1, 3, 9, 9), "w": ones(8, 3, 5, 5)}, "pass channel_axis=1"),
+        ({"w": ones(5, 5, 3, 16)}, r"Keras and JAX, pass moveaxis\(w, -1, 0\)"),
+        ({"x": ones(9, 9, 3)}, r"x\[None\]"),
         ({"w": ones(3, 5, 5, 1)}, "pass groups=3"),
         ({"w": ones(8, 5, 5, 1), "groups": 3}, "8 output channels, which cannot be shared evenly between 3"),
         ({"w": ones(8, 5, 12, 3), "padding": 1}, "filter's width is 12, larger than the padded input's 11"),

@@ -106,6 +106,19 @@ def test_out_may_overlap_an_input(cpu):
     assert_all_equal(ag.grouped_gemm(chained, [b[0]] * 2, out=chained[::-1]), products)
 
 
+def test_out_may_overlap_the_indices(cpu):
+    values, one = np.array([[10], [20], [30], [40]]), np.ones((1, 1, 1), int)
+    out = np.array([[1], [2], [3], [0]])
+    assert ag.grouped_gemm(values, one, offsets=[4], scatter=out[:, 0], out=out).ravel().tolist() == [40, 10, 20, 30]
+    out = np.array([[1], [2], [3], [0]])
+    assert ag.grouped_gemm([values], [one[0]], scatter=[out[:, 0]], out=out).ravel().tolist() == [40, 10, 20, 30]
+
+
+def test_a_bias_with_a_row_for_each_group(device):
+    found = ag.grouped_gemm([ones(2, 1)] * 2, [ones(1, 2)] * 2, bias=np.float32([[1, 1], [2, 2]]), device=device)
+    assert_all_equal(found, [2 * ones(2, 2), 3 * ones(2, 2)])
+
+
 @pytest.mark.parametrize("form", ["stacked", "lists"])
 def test_ordered_sums_take_bounded_workspace(device, form):
     generator, target = np.random.default_rng(7), replace(device.target, cache_bytes=2**14, memory_bytes=2**22)
@@ -217,6 +230,13 @@ def test_a_bound_call_sees_new_contents_and_checks_them(device):
     rows[0][0] = 3
     with pytest.raises(IndexError):
         run()
+
+
+def test_a_bound_call_returns_what_it_wrote(device):
+    a, b, out = [ones(2, 3)], [ones(3, 2)], [ones(2, 2)]
+    run = ag.plan(ag.grouped_gemm, a, b, device=device).bind(a, b, out=out)
+    written = out.pop()
+    assert run()[0] is written
 
 
 def test_plans_check_their_arrays_and_tune(device):

@@ -28,6 +28,16 @@ def test_far_from_the_origin(device):
     assert np.mean(ag.nearest(x, y, device=device).indices == expected) >= 0.995
 
 
+def test_a_far_candidate_harms_no_other(device):
+    x, y = normal(2, 300, 32), normal(3, 1000, 32)
+    y[0], y[500] = 1e9, -1e30
+    expected = [distances(row, y, "sqeuclidean").argmin() for row in x]
+    assert (ag.nearest(x, y, device=device).indices == expected).all()
+    cosine = ag.nearest(1e20 * x[:2], y[499:502], metric="cosine", device=device)
+    assert (cosine.indices != 1).all()
+    assert np.isnan(cosine.distances).all()
+
+
 def test_one_feature_and_none(device):
     assert [each.tolist() for each in ag.nearest([[4096]], [[4096.5], [4096.25]], device=device)] == [[1], [0.25]]
     assert [each.tolist() for each in ag.nearest(normal(0, 2, 0), normal(0, 3, 0), device=device)] == [[0, 0], [0, 0]]

@@ -122,9 +122,8 @@ def test_an_earlier_device_query_is_explained(cpu, python):
 
 
 def test_importing_starts_no_device(python):
-    script = (
-        "import sys, anygemm; print([m for m in ('dpctl', 'cuda.bindings', 'torch', 'ml_dtypes') if m in sys.modules])"
-    )
+    heavy = ("dpctl", "cuda.bindings", "torch", "jax", "dask", "ml_dtypes")
+    script = f"import sys, anygemm; print([m for m in {heavy} if m in sys.modules])"
     assert python(script).strip() == "[]"
 
 
@@ -140,3 +139,25 @@ def test_avx512_kernels_are_right_on_any_cpu(cpu, dtype):
 def test_the_thread_count_can_be_set(cpu, python):
     script = "import anygemm as ag; print(ag.devices('sycl')[0].target.compute_units)"
     assert int(python(script, DPCPP_CPU_NUM_CUS="1")) == 1
+
+
+@pytest.mark.parametrize("order", ["anygemm, dpnp, dpctl", "dpnp, anygemm, dpctl", "dpctl, dpnp, anygemm"])
+def test_dpnp_and_dpctl_work_whichever_is_imported_first(dpnp, python, order):
+    script = f"""
+import {order}
+a = dpnp.ones((9, 9), dtype="f4")
+print(float((anygemm.gemm(a, a) + a @ a).sum()), dpctl.has_cpu_devices())
+"""
+    assert python(script, OCL_ICD_FILENAMES="") == "1458.0 True\n"
+
+
+def test_missing_system_headers_say_what_to_install(cpu, monkeypatch):
+    options = cpu.plugin._options
+    monkeypatch.setattr(
+        cpu.plugin,
+        "_options",
+        lambda *args: [*options(*args), "--sysroot=/nonexistent", "--gcc-toolchain=/nonexistent"],
+    )
+    source = ag.Plan(ag.gemm, [ag.TensorSpec((9, 9), "f32")] * 2, {}, None).source
+    with pytest.raises(ag.BackendError, match=r"install g\+\+"):
+        cpu.plugin.compile(source, cpu.target, cpu)

@@ -40,10 +40,11 @@ def _check_ranks(x: Shape, w: Shape, channels_first: bool) -> None:
         )
     if len(w) != len(x):
         x_layout, w_layout = _layouts(len(x) - 2, channels_first)
+        hint = "for a single image, pass x[None]" if len(w) == len(x) + 1 else "add axes of length 1 with None"
         raise ShapeError(
             f"x has shape {x}, read as {x_layout}, so w must be {w_layout} with K output channels, "
             f"but it has shape {w}; "
-            "add axes of length 1 with None"
+            f"{hint}"
         )
 
 
@@ -53,8 +54,13 @@ def _check_channels(x: Shape, w: Shape, groups: int, channels_first: bool) -> No
     if w[own] * groups != x[own]:
         if w[other] * groups == x[other]:
             hint = f"both fit the other channel order: pass channel_axis={other}"
-        elif w[other] * groups == x[own]:
-            hint = f"w seems to be in the other channel order: pass moveaxis(w, {other}, {own})"
+        elif x[own] in (w[other] * groups, w[-2] * groups):
+            to_ours = "moveaxis(w, (-1, -2), (0, 1))" if channels_first else "moveaxis(w, -1, 0)"
+            hints = {
+                f"if w is in the other channel order, pass moveaxis(w, {other}, {own})": w[other],
+                f"if w is (*taps, C, K), as in Keras and JAX, pass {to_ours}": w[-2],
+            }
+            hint = "; ".join(text for text, channels in hints.items() if channels * groups == x[own])
         elif w[own] and x[own] and x[own] % w[own] == 0 and w[0] % (x[own] // w[own]) == 0:
             hint = f"for each filter to see {w[own]} of them, pass groups={x[own] // w[own]}"
         else:

@@ -34,7 +34,8 @@ class ConvProblem(Problem):
         return [Stencil(dict(self.direct))]
 
     def constrain(self, request: Config, target: Target) -> Config:
-        return request.fixed("in a convolution", swap=False, accumulation=None)
+        request = request.fixed("in a convolution", swap=False, accumulation=None)
+        return request if self.flops else request.completed(repack=(False, False))
 
     def repacked(self, layouts: Sequence[Layout | None], workspace: Workspace) -> tuple[Problem, list[Copy]]:
         """x is copied to channels-last order, never expanded. Zero channels fill out its runs, and the weights'."""

@@ -55,6 +55,10 @@ class Layouts:
     def shape(self, group: int) -> tuple[int, ...]:
         return (int(self.rows[group]), int(self.cols[group]))[2 - self.ranks[group] :]
 
+    def spec(self, group: int) -> TensorSpec:
+        strides = [int(each[group]) * self.dtype.size for each in (self.row_strides, self.col_strides)]
+        return TensorSpec(self.shape(group), self.dtype, byte_strides=strides[2 - self.ranks[group] :])
+
     def entry(self, group: int) -> str:
         return self.name.format(group)
 
@@ -228,4 +232,4 @@ def listed_problem(
 
 def stand_in(position: int, layouts: Layouts) -> ArrayArgument:
     """For a list, where only its type matters."""
-    return ArrayArgument(position, TensorSpec(layouts.shape(0) if len(layouts.ranks) else (), layouts.dtype))
+    return ArrayArgument(position, layouts.spec(0) if len(layouts.ranks) else TensorSpec((), layouts.dtype))

@@ -17,6 +17,7 @@ from ..graph import Graph
 from ..lowering import Lowering, add_launches
 from ..params import Slot, round_up
 from ..passes import group_size
+from ..problem import Copy
 from ..target import Target
 from ..tensors import TABLES, WORKSPACE, Matrix
 from ..tiling import Cut
@@ -72,12 +73,33 @@ def _place(products: list[Matrix], problem: GroupedProblem, lowering: Lowering) 
         lowering.launches.append(emit("place the products in order", copying, parts))
 
 
+def _with_own_indices(problem: Stacked, lowering: Lowering) -> Stacked:
+    """They are still being read while `out` is written."""
+
+    def own(indices: Matrix | None) -> Matrix | None:
+        if indices is None:
+            return None
+        offset = lowering.workspace.reserve(indices.rows * indices.dtype.size)
+        copy = Matrix(WORKSPACE, indices.dtype, indices.rows, indices.cols, 1, 1, (0,), offset=offset)
+        source, destination = (replace(each, cols=1, col_stride=0).transposed() for each in (indices, copy))
+        lowering.copy(Copy("copy indices that may overlap out", source, destination, (1,)))
+        return copy
+
+    given = problem.placement
+    placement = Placement(own(given.picks), own(given.rows), own(given.cols), given.writing)
+    return replace(
+        problem, ends=cast(Matrix, own(problem.ends)), outputs=tuple(map(placement.of, problem.destinations))
+    )
+
+
 @add_launches.register
 def _stacked(problem: Stacked, lowering: Lowering) -> None:
     problem = cast(Stacked, lowering.repack(problem))
     if not _in_two_steps(problem, lowering):
         lowering.multiply(problem)
         return
+    if problem.aliased:
+        problem = _with_own_indices(problem, lowering)
     total, pitch, tile_rows = problem.a.rows, round_up(problem.n, _PADDING), lowering.config.tile[0]
     height = min(total, round_up(max(1, _wave_elements(problem, lowering.target) // pitch), tile_rows))
     rooms = {i: lowering.workspace.reserve(height * pitch * x.dtype.size) for i, x in enumerate(problem.outputs)}

@@ -12,8 +12,8 @@ from ..teams import team_pass
 from ..tensors import WORKSPACE, Matrix
 from .problem import METRICS, NearestProblem
 
-_SAMPLES = 64
-"""Their mean is within a fraction of the spread from that of all the rows, which is as good for a centre."""
+_SAMPLES = 32
+"""Their median is within a fraction of the spread from that of all the rows, which is as good for a centre."""
 _WIDEST_SPAN = 16
 
 
@@ -50,7 +50,7 @@ def _nearest(problem: NearestProblem, lowering: Lowering) -> None:
             ),
             job(
                 "find their centre",
-                job="nearest::FindCentre",
+                job=f"nearest::FindCentre<{_SAMPLES}>",
                 shape=(y.cols, _SAMPLES),
                 tensors=tensors | {"centre": centre},
             ),

@@ -15,6 +15,8 @@ from anygemm_builder.grouped.problem import Integers
 from .. import _core, outputs, transfer
 from ..backend import HOST, Memory
 from ..libraries import NUMPY
+from ..memory import to_device
+from ..placement import device_holding
 from ..request import describe, stand_in
 
 
@@ -114,6 +116,16 @@ class Column:
         column = Column(self.template, copies[:1] if self.layouts.shared else copies, len(views))
         column.arrays = self.arrays
         return column
+
+    def detached(self) -> "Column":
+        """With a copy of each entry, in the same kind of memory."""
+        copies = [
+            transfer.host_array(view).copy()
+            if view.memory == HOST
+            else to_device(array, device_holding(view.memory, "it"))
+            for array, view in zip(self.arrays, map(self.view, range(len(self.arrays))), strict=True)
+        ]
+        return Column(self.template, copies, len(copies))
 
     def view(self, group: int) -> _core.View:
         address, *strides, _, _, rank, code, kind, number, writable, native = self._table[:, group].tolist()

@@ -192,14 +192,20 @@ class PlannedLists:
         self._layouts = {position: each.layouts for position, each in survey.columns.items()}
         self._compiled: Recent[Compiled] = Recent(_KEPT)
 
+    def specs(self) -> tuple[object, ...]:
+        specs: dict[int, object] = {}
+        for position, each in self._layouts.items():
+            entries = [each.spec(group) for group in range(len(each.ranks))]
+            specs[position] = entries[0] if each.shared and entries else entries
+        return tuple(specs.get(position, number) for position, number in enumerate(self.numbers))
+
     def call(self, objects: tuple[object, ...], stream: object) -> Any:
         return self._launcher(objects, stream)()
 
     def bind(self, objects: tuple[object, ...], stream: object) -> Callable[[], Any]:
+        objects = tuple(list(each) if isinstance(each, list) else each for each in objects)  # the caller's may change
         launcher = self._launcher(objects, stream)
-        if not launcher.survey.copied:
-            return launcher.prepare()
-        return partial(self.call, tuple(list(x) if isinstance(x, list) else x for x in objects), stream)
+        return partial(self.call, objects, stream) if launcher.survey.copied else launcher.prepare()
 
     def forget(self) -> None:
         self._compiled.clear()

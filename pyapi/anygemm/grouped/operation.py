@@ -67,14 +67,14 @@ class Grouped(Operation):
             if matrix and position in contents:
                 found[position] = indices.Runs(self.names[position], contents[position], None)
                 found[position].check_range(matrix.cols)
-        # Which rows are written must be known in full, or a repeat may be harmless.
-        if self.accumulate or OFFSETS not in contents or (place.picks and GATHER not in found) or problem.empty:
+        if self.accumulate or problem.empty:
             return
-        written = np.arange(total) < contents[OFFSETS].max(initial=0)
-        if ROWS in found:
-            found[ROWS].check_distinct(written & (found[GATHER].values >= 0) if place.picks else written)
         if COLS in found:
             found[COLS].check_distinct()
+        # Which rows are written must be known in full, or a repeat may be harmless.
+        if ROWS in found and OFFSETS in contents and (GATHER in found or not place.picks):
+            written = np.arange(total) < contents[OFFSETS].max(initial=0)
+            found[ROWS].check_distinct(written & (found[GATHER].values >= 0) if place.picks else written)
 
     def typical_contents(self, problem: Problem) -> Mapping[int, NumpyArray]:
         place, groups = cast(Stacked, problem).placement, problem.batch[0]

@@ -1,5 +1,6 @@
 """The arguments of one call of the list form, read and checked."""
 
+from collections.abc import Sequence
 from functools import cached_property
 from typing import cast
 
@@ -40,9 +41,16 @@ class Survey:
             if given is not None or position in (A, B):
                 self._read(position, name, given, groups, planning)
         self.outs = [self.columns[position] for position in self.output_positions if position in self.columns]
+        for position in self.columns.keys() & {GATHER, ROWS, COLS} if self.aliased else ():
+            # Indices are still being read while `out` is written.
+            if overlap.may_meet(overlap.spans_of(self.outs), overlap.spans_of([self.columns[position]])):
+                self.columns[position], self.copied = self.columns[position].detached(), True
 
     def _read(self, position: int, name: str, given: object, groups: int, planning: bool) -> None:
         marked, written = position in self.operation.per_group, position in self.output_positions
+        shape: Sequence[int] = getattr(given, "shape", ())
+        if position == BIAS and len(shape) == 2:
+            marked = marked or shape[0] != 1  # (G, N), as in the stacked form
         if position < BIAS and not isinstance(given, list | tuple):
             raise ArgumentTypeError(f"without offsets, {name} must be a list with an entry for each group")
         if np.isscalar(given) and not (marked or written or isinstance(given, str)):

@@ -36,30 +36,38 @@ struct PickSample {
   }
 };
 
-// One feature's mean over the samples, rounded to a power of two near their spread. So subtracting it is
-// exact for the values around it, and data that lies about the origin stays where it is.
+// One feature's median over the samples. Unlike a mean it is not dragged away by one far row; and being a
+// value of the data, it can be subtracted exactly from those around it.
+template <int kMostSamples>
 struct FindCentre {
   template <class Params, class Team>
   AG_DEVICE static void run(const Params& params, const Team& team) {
     using Acc = typename Team::Acc;
-    using One = Vec<Acc, 1>;
-    const auto total = [&](auto term) AG_INLINE {
-      One sum = 0;
-      for (int i = team.member(); i < params.samples.first.length; i += Team::kSize) {
-        const i32 row = params.samples.first.data[i];
-        if (row >= 0)
-          sum = sum + term(convert<Acc>(line_of(params.y, row).template load_inside<1>(0, team.row)));
-      }
-      return One(team.sum(sum));
+    constexpr Acc kAbsent = Best<Acc>::none().score;
+    const auto sample = [&](int i) AG_INLINE {
+      const i32 row = i < params.samples.first.length ? params.samples.first.data[i] : -1;
+      return row < 0 ? kAbsent : convert<Acc>(line_of(params.y, row).template load_inside<1>(0, team.row))[0];
     };
-    const One count = total([](One) AG_INLINE { return One(1); });
-    const One mean = total([](One y) AG_INLINE { return y; }) / count;
-    const One spread = total([&](One y) AG_INLINE { return abs(y - mean); }) / count;
-    const One unit =
-        bit_cast<Acc>(bit_cast<Unsigned<Acc>>(spread) >> kMantissaBits<Acc> << kMantissaBits<Acc>);
-    const One centre = select(unit > 0, rint(mean / unit) * unit, mean);
-    if (team.writes())
-      store(params.centre.first.data + team.row, select(abs(centre) < Best<Acc>::none().score, centre, 0));
+    Acc values[kMostSamples];
+    const auto count_below = [&](Acc limit) AG_INLINE {
+      int count = 0;
+      AG_UNROLL
+      for (const Acc value : values) count += value < limit;
+      return count;
+    };
+    AG_UNROLL
+    for (int i = 0; i < kMostSamples; ++i) values[i] = sample(i);
+
+    // It is the highest value that has fewer than half below it.
+    const int count = count_below(kAbsent);
+    Acc median = -kAbsent;
+    AG_NO_UNROLL
+    for (int i = team.member(); i < params.samples.first.length; i += Team::kSize) {
+      const Acc value = sample(i);
+      if (value > median && 2 * count_below(value) < count) median = value;
+    }
+    median = team.combine(median, [](Acc& one, Acc other) AG_INLINE { one = greatest(one, other); });
+    if (team.writes()) params.centre.first.data[team.row] = count ? median : 0;
   }
 };
 
@@ -83,7 +91,9 @@ struct Weigh {
       term = team.sum(sum);
     } else if constexpr (kMetric != Metric::kInnerProduct) {
       const auto square = dot(team, y, y);
-      term = kMetric != Metric::kCosine ? square / 2 : square == 0 ? 0 : 1 / native_sqrt(square);
+      term = kMetric != Metric::kCosine ? square / 2
+             : square == 0 ? 0
+                           : 1 / native_sqrt(square) + 0 * square;  // NaN, not 0, for an infinite one
     }
     if (team.writes()) params.terms.first.data[team.row] = exists ? term : not_a_number();
   }
@@ -141,6 +151,7 @@ struct Finish {
     team.along(project, x, y);
     const Acc rr = team.sum(square), ry = team.sum(leftover), cosine = xy / native_sqrt(xx) / native_sqrt(yy);
     if (xx == 0 || yy == 0) return Acc(1);
+    if (xx == Best<Acc>::none().score) return Acc(not_a_number());
     return cosine > Acc(0.5f) ? greatest<Acc>(rr - ry * (ry / yy), 0) / xx / (1 + cosine)
                               : least<Acc>(2, 1 - cosine);
   }

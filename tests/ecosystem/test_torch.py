@@ -1,0 +1,120 @@
+import pytest
+
+import anygemm as ag
+
+torch = pytest.importorskip("torch")
+import anygemm.torch as agt  # noqa: E402
+
+
+@pytest.fixture
+def tensor(device):
+    if device.kind != "cpu" and not torch.cuda.is_available():
+        pytest.skip("this PyTorch was built without CUDA")
+    torch.manual_seed(0)
+    where = "cpu" if device.kind == "cpu" else "cuda"
+    return lambda *shape, dtype=torch.float64: torch.randn(shape, dtype=dtype, device=where, requires_grad=True)
+
+
+def assert_same_values_and_gradients(ours, theirs, *inputs, **tolerances):
+    found, expected = ours(*inputs), theirs(*inputs)
+    torch.testing.assert_close(found, expected, **tolerances)
+    weights = torch.randn_like(expected)
+    gradients = (torch.autograd.grad(each, inputs, weights) for each in (found, expected))
+    torch.testing.assert_close(*gradients, **tolerances)
+
+
+@pytest.mark.parametrize(
+    ("a", "b", "c"),
+    [
+        ((5, 4), (4, 3), (5, 1)),
+        ((2, 5, 4), (4, 3), (3,)),
+        ((2, 1, 5, 4), (3, 4, 3), ()),
+        ((4,), (2, 4, 3), (2, 3)),
+        ((5, 4), (4,), (5,)),
+        ((4,), (4,), ()),
+        ((0, 4), (4, 3), (3,)),
+    ],
+)
+def test_gradients_of_every_shape(tensor, a, b, c):
+    assert_same_values_and_gradients(
+        lambda a, b, c: agt.gemm(a, b, c=c, alpha=2, beta=-3),
+        lambda a, b, c: 2 * a @ b - 3 * c,
+        tensor(*a),
+        tensor(*b),
+        tensor(*c),
+    )
+
+
+def test_complex_and_second_gradients(tensor):
+    inputs = tensor(3, 2, dtype=torch.complex128), tensor(2, 3, dtype=torch.complex128)
+    assert_same_values_and_gradients(agt.gemm, torch.matmul, *inputs)
+    assert torch.autograd.gradgradcheck(agt.linear, (tensor(3, 2), tensor(4, 2), tensor(4)))
+
+
+def test_an_activation_is_the_same_fused_or_recorded(tensor):
+    inputs = tensor(7, 5), tensor(6, 5), tensor(6)
+    expected = torch.nn.functional.gelu(torch.nn.functional.linear(*inputs))
+    recorded = agt.linear(*inputs, epilogue="gelu")
+    with torch.no_grad():
+        torch.testing.assert_close(agt.linear(*inputs, epilogue="gelu"), expected)
+    torch.testing.assert_close(*(torch.autograd.grad(each.sum(), inputs) for each in (recorded, expected)))
+
+
+def test_the_operator_keeps_pytorchs_rules(tensor):
+    arguments = (tensor(2, 5, 4), tensor(4, 3), None, tensor(3), 1.0, 0.0, None, "ieee")
+    assert set(torch.library.opcheck(torch.ops.anygemm.gemm.default, arguments).values()) == {"SUCCESS"}
+
+
+def test_compile_takes_the_whole_graph(tensor):
+    def model(linear):
+        return lambda x, w, bias: linear(linear(x, w, bias).relu(), w)
+
+    compiled = torch.compile(model(agt.linear), fullgraph=True, dynamic=True)
+    for rows in (9, 14):
+        assert_same_values_and_gradients(
+            compiled, model(torch.nn.functional.linear), tensor(rows, 8), tensor(8, 8), tensor(8)
+        )
+
+
+def test_autocast(tensor):
+    x, w = tensor(4, 8, dtype=torch.float32), tensor(3, 8, dtype=torch.float32)
+    with torch.autocast(x.device.type, torch.bfloat16):
+        assert_same_values_and_gradients(agt.linear, torch.nn.functional.linear, x, w, rtol=2e-2, atol=2e-2)
+
+
+def test_cuda_graphs(gpu):
+    x, w = (
+        torch.randn(shape, device="cuda", dtype=torch.float64, requires_grad=True) for shape in ((32, 64), (48, 64))
+    )
+    graphed = torch.cuda.make_graphed_callables(lambda x, w: agt.linear(x, w), (x.detach().requires_grad_(), w))
+    compiled = torch.compile(lambda x, w: agt.linear(x, w) + 0, fullgraph=True, mode="reduce-overhead")
+    for function in (graphed, *[compiled] * 4):
+        torch.compiler.cudagraph_mark_step_begin()
+        assert_same_values_and_gradients(
+            function, torch.nn.functional.linear, torch.randn_like(x, requires_grad=True), w
+        )
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda w: ag.gemm(w, w),
+        lambda w: ag.grouped_gemm([w], [w])[0],
+        lambda w: ag.conv(w[None], w[:, None])[0],
+        lambda w: ag.convolve2d(w, w, "same"),
+        lambda w: ag.nearest(w, w).distances,
+    ],
+)
+def test_plain_operations_take_parameters_only_without_gradients(tensor, call):
+    weight = torch.nn.Parameter(tensor(4, 4, dtype=torch.float32))
+    with torch.no_grad():
+        assert torch.equal(call(weight), call(weight.detach()))
+    with pytest.raises(ag.ArgumentError, match=r"anygemm\.torch"):
+        call(weight)
+
+
+def test_mistakes(tensor):
+    with pytest.raises(ag.ShapeError, match="K is 4"):
+        agt.gemm(tensor(3, 4), tensor(3, 5))
+    with pytest.raises(ag.ArgumentTypeError, match="only tensors"):
+        agt.linear(tensor(3, 4), [[1.0] * 4])

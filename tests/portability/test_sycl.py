@@ -1,0 +1,71 @@
+"""SYCL beyond Intel's CPU runtime: PoCL, Intel's GPU compiler, and the standard alone."""
+
+import os
+import re
+import subprocess
+from pathlib import Path
+
+import pytest
+
+import anygemm as ag
+from anygemm_builder.emitter import include_directory
+
+SQUARE, HALF = (ag.TensorSpec((4096, 4096), dtype) for dtype in ("f32", "f16"))
+CALLS = {
+    "f32": (ag.gemm, SQUARE, SQUARE),
+    "f16 nt": (ag.gemm, HALF, ag.TensorSpec((4096, 4096), "f16", byte_strides=(2, 8192))),
+    "nearest": (ag.nearest, ag.TensorSpec((100_000, 128), "f32"), ag.TensorSpec((1024, 128), "f32")),
+    "conv": (ag.conv, ag.TensorSpec((8, 56, 56, 64), "f32"), ag.TensorSpec((64, 3, 3, 64), "f32")),
+}
+
+
+@pytest.mark.parametrize("stages", ["launch barrier copies atom gemm edges", "epilogue grouped nearest convolution"])
+def test_pocl(command, stages):
+    pocl = Path(os.environ["ANYGEMM_POCL"])
+    environment = {"OCL_ICD_FILENAMES": str(pocl / "lib/libpocl.so.2"), "PATH": f"{os.environ['PATH']}:{pocl / 'bin'}"}
+    (device,) = (
+        each["device"] for each in command("devices", **environment)[1]["devices"] if each["name"].startswith("cpu-")
+    )
+    options = "".join(f" --stage {stage}" for stage in stages.split()) + " --atom vector" * ("launch" not in stages)
+    status, facts = command(f"conformance --device {device} --quick{options}", **environment)
+    assert (status, facts["failed"]) == (0, None)
+
+
+@pytest.mark.parametrize(("target", "chip"), [("xe-lp", "tgllp"), ("xe-hpg", "acm-g10"), ("xe-hpc", "pvc")])
+@pytest.mark.parametrize("call", CALLS)
+def test_intel_gpus_do_not_spill(tmp_path, call, target, chip):
+    def compiled(**keywords):
+        (tmp_path / "kernel.spv").write_bytes(ag.Plan(operation, operands, keywords, planned_for).emit("spirv"))
+        line = ["ocloc", "compile", "-spirv_input", "-file", "kernel.spv", "-device", chip]
+        return subprocess.run(line, cwd=tmp_path, capture_output=True, text=True, check=True).stdout
+
+    (operation, *operands), planned_for = CALLS[call], target
+    assert "spill" not in compiled()
+    if call == "f32":  # and it would say so
+        planned_for = ag.Target(backend=None)
+        assert "spill" in compiled(config=ag.Config(tile=(128, 128, 16), block=(8, 8)))
+
+
+def test_only_the_entry_point_uses_extensions(cpu):
+    headers = [*include_directory().rglob("*.hpp"), include_directory("anygemm_sycl") / "anygemm/platform.hpp"]
+    foreign = re.compile(r"sycl::ext|ext_oneapi|__spirv|SYCL_EXT|intel|<sycl/(?!sycl\.hpp)")
+    assert [each.name for each in headers if foreign.search(each.read_text())] == []
+
+
+def test_the_headers_compile_with_a_standard_entry_point(cpu):
+    operands, out = (ag.TensorSpec((64, 64), "f32"), ag.TensorSpec((2, 64, 64), "f32")), ag.TensorSpec((64, 64), "f32")
+    keywords = {"offsets": [1, 2], "accumulate": True, "out": out, "epilogue": ag.epilogue.sqrt}
+    source = ag.Plan(ag.grouped_gemm, operands, keywords, "xe-hpg").source.replace("#include <anygemm/entry.hpp>", "")
+    standard = """
+void submit(sycl::queue queue, Params params) {
+  queue.submit([&](sycl::handler& handler) {
+    sycl::local_accessor<Packet<u32, 4>, 1> memory(Config::kSharedBytes / 16, handler);
+    handler.parallel_for(sycl::nd_range<1>(Config::kItems, Config::kItems), [=](sycl::nd_item<1> item) {
+      Kernel::run(params, Group(item, Config::kItems, &memory[0]));
+    });
+  });
+}"""
+    # This compiler hands back only kernels of its own kind, so an empty one stands beside the standard one.
+    own = 'extern "C" SYCL_EXTERNAL SYCL_EXT_ONEAPI_FUNCTION_PROPERTY((sycl::ext::oneapi::experimental::nd_range_kernel<1>))'
+    source = re.sub(r"AG_ENTRY_POINT.*", f"{standard}\n{own} void anygemm_kernel(Params) {{}}", source)
+    assert cpu.plugin.compile(source, cpu.target, cpu)
