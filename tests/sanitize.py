@@ -4,8 +4,10 @@ python tests/sanitize.py          on the first CUDA device, under compute-saniti
 python tests/sanitize.py DEVICE   just the sweep
 """
 
+import os
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from itertools import product
 
 import numpy as np
@@ -57,7 +59,7 @@ def stencils(device):
     assert ag.conv(x, np.ones((21, 2, 2, 1), np.float32), **depthwise, device=device).sum() == 4 * x.sum()
 
 
-def sweep(name):
+def sweep(name, threads=1):
     device = ag.to_device(np.zeros(1), name).device
     kernels, shapes = [("f32", {"mainloop": "universal"})], [(67, 45, 71)]
     if device.backend == "cuda":
@@ -65,16 +67,17 @@ def sweep(name):
             each for each in CUDA_KERNELS if device.target.architecture == "sm90" or each[1]["mainloop"] != "sm90"
         ]
         shapes = CUDA_SHAPES
+    jobs = [(stencils, device)]
     for (index, (dtype, config)), shape in product(enumerate(kernels), shapes):
-        plain(device, as_dtype(dtype).numpy, config, *shape)
-        if index < 4 and shape[0] < 1000:
-            others(device, as_dtype(dtype).numpy, config, *shape)
-    stencils(device)
+        wanted = [plain] + [others] * (index < 4 and shape in shapes[:3:2])
+        jobs += [(each, device, as_dtype(dtype).numpy, config, *shape) for each in wanted]
+    with ThreadPoolExecutor(threads) as pool:
+        list(pool.map(lambda job: job[0](*job[1:]), jobs))
     print("swept", device)
 
 
 def under_compute_sanitizer():
-    sweep("cuda:0")  # fills the kernel cache, as compiling is slow under the sanitizer
+    sweep("cuda:0", os.cpu_count())  # fills the kernel cache, as compiling is slow under the sanitizer
     command = ["compute-sanitizer", "--error-exitcode=1", "--print-limit=10", "--show-backtrace=no"]
     runs = [
         subprocess.Popen([*command, f"--tool={tool}", sys.executable, __file__, "cuda:0"])

@@ -66,6 +66,7 @@ void submit(sycl::queue queue, Params params) {
   });
 }"""
     # This compiler hands back only kernels of its own kind, so an empty one stands beside the standard one.
-    own = 'extern "C" SYCL_EXTERNAL SYCL_EXT_ONEAPI_FUNCTION_PROPERTY((sycl::ext::oneapi::experimental::nd_range_kernel<1>))'
+    kind = "SYCL_EXT_ONEAPI_FUNCTION_PROPERTY((sycl::ext::oneapi::experimental::nd_range_kernel<1>))"
+    own = f'extern "C" SYCL_EXTERNAL {kind}'
     source = re.sub(r"AG_ENTRY_POINT.*", f"{standard}\n{own} void anygemm_kernel(Params) {{}}", source)
     assert cpu.plugin.compile(source, cpu.target, cpu)
