@@ -3,7 +3,7 @@
 It counts what a config asks of the matrix units, of TMA, of L2 and of main memory. Its coefficients were fitted to
 about 4000 timings on an H200: the best few dozen configs of 140 random shapes and of one with epilogues, timed from a
 cold L2, by least squares on the logarithm, weighted towards each shape's fastest. The benchmark's `shapes` and `random`
-suites were left out.
+suites were left out. The terms for loaders that use threads were set by hand, from the `grouped` and `conv` suites.
 """
 
 import math
@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from anygemm_builder.dtypes import FP8
 from anygemm_builder.mainloop import Choice
-from anygemm_builder.params import ceil_div
+from anygemm_builder.params import ceil_div, round_up
 from anygemm_builder.problem import Problem
 from anygemm_builder.target import Target
 from anygemm_builder.tensors import Matrix
@@ -141,8 +141,8 @@ def demands(config: Choice, problem: Problem, target: Target, operands: tuple[Op
         straddles += lines / sharers * max(0, width - operand.alignment) / 128
         sectors += lines / sharers * (width + 16 * (operand.alignment < 32)) / 32
         if loader == "realign":  # a producer waits for memory once for each round of 16-byte chunks
-            rounds = math.ceil(side * slab * size / (16 * 128 * in_flight))
-            thread_load += 1150 * rounds / config.producers + 0.01 * side * slab * size
+            spanned = slab * (side * size if operand.along_k else round_up(side * size, 128))
+            thread_load += 1150 * ceil_div(spanned, 16 * 128 * in_flight) / config.producers + 0.01 * spanned
         elif loader != "tma":
             each = 0.6 if loader == "registers" else size / max(1, operand.access) / 3
             thread_load += side * slab * each / (1 + 0.7 * (config.producers - 1))

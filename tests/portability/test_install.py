@@ -40,7 +40,12 @@ def test_from_a_wheel_an_sdist_and_git_and_with_a_plug_in(tmp_path, command):
     python = tmp_path / "fresh/bin/python"
     run(python, "-m", "pip", "wheel", "--no-deps", "--wheel-dir", tmp_path, ROOT)
     run(sys.executable, "-m", "build", "--sdist", "--outdir", tmp_path, ROOT)
-    for source in (*tmp_path.glob("*.whl"), *tmp_path.glob("*.tar.gz"), f"git+{ROOT.as_uri()}"):
+    (wheel,), (sdist,), repository = tmp_path.glob("*.whl"), tmp_path.glob("*.tar.gz"), tmp_path / "repository"
+    run("git", "init", repository)
+    run("tar", "--extract", "--strip-components=1", "--file", sdist, "--directory", repository)
+    run("git", "-C", repository, "add", ".")
+    run("git", "-C", repository, "-c", "user.name=test", "-c", "user.email=test@invalid", "commit", "--message", "All")
+    for source in (wheel, sdist, f"git+{repository.as_uri()}"):
         run(python, "-m", "pip", "install", source)
         assert run(python, "-c", EVERY_OPERATION) == "48.0 48.0 12.0 144.0 12.0\n"
         if not str(source).startswith("git+"):
