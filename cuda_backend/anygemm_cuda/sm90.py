@@ -30,6 +30,15 @@ from anygemm_builder.tensors import Matrix
 from anygemm_builder.tiling import Tiling, slice_count
 
 from . import sm90_cost
+from .sm90_registers import (
+    COOPERATIVE,
+    LOADER_REGISTERS,
+    PINGPONG,
+    consumer_count,
+    needed_registers,
+    register_budget,
+    warp_groups,
+)
 from .targets import capability_of
 from .tensor_cores import (
     CP_ASYNC,
@@ -45,7 +54,6 @@ from .tensor_cores import (
 from .tensor_map import tma_field, unreachable, unwritable
 from .wgmma import wgmma_source
 
-COOPERATIVE, PINGPONG = "cooperative", "pingpong"
 STAGED, DIRECT = "staged", "direct"
 _SINKS = {TMA: "sm90::TmaStore", STAGED: "sm90::StagedStore"}
 _HEIGHTS = (64, 128, 192, 256)
@@ -54,38 +62,6 @@ _CLUSTERS = ((1, 1), (2, 1), (1, 2))
 _CUTS_KEPT = 12
 _BARRIER_BYTES = 1024
 _MAX_STAGES = 16
-_LOADER_REGISTERS = 48
-"""What a producer's thread needs beside the data that it has in flight."""
-
-
-def _consumers(config: Choice) -> int:
-    return 2 if config.schedule == PINGPONG else config.tile[0] // config.block[0]
-
-
-def _warp_groups(config: Choice) -> int:
-    return config.producers + _consumers(config)
-
-
-def _consumer_registers(block: tuple[int, int], problem: Problem) -> int:
-    partial = block[1] // 2 if problem.a.dtype in FP8 and problem.b.dtype in FP8 else 0
-    # One activation needs few registers, but whole patches of several arrays need many.
-    lean = problem.epilogue_work <= 24 and problem.element_bytes <= problem.outputs[0].dtype.size
-    epilogue = min(20, problem.epilogue_work) if lean else 40
-    return block[0] * block[1] // 128 + max(partial, epilogue) + (36 if any(problem.ragged) else 28)
-
-
-def _register_budget(config: Choice, problem: Problem) -> tuple[int, int]:
-    """For a thread of each producer and of each consumer. All of a block's share 512 between them."""
-    consumers, at_launch = _consumers(config), min(255, 512 // _warp_groups(config) // 8 * 8)
-    if consumers == 1:
-        return at_launch, at_launch
-    total = at_launch * _warp_groups(config)
-    if config.loaders == (TMA, TMA):
-        producer = 40 if any(problem.ragged) else 24
-    else:  # threads that load can use all that the consumers leave
-        left = total - consumers * round_up(_consumer_registers(config.block, problem) + 8, 8)
-        producer = max(88 if config.producers == 1 else 72, min(168, left // config.producers // 8 * 8))
-    return producer, min(240, (total - config.producers * producer) // consumers // 8 * 8)
 
 
 def _patch_bytes(config: Choice, problem: Problem) -> int:
@@ -94,7 +70,7 @@ def _patch_bytes(config: Choice, problem: Problem) -> int:
     return (
         0
         if config.store == DIRECT
-        else 4 * _consumers(config) * round_up(16 * patch_columns(config.tile[1], problem) * out.size, 1024)
+        else 4 * consumer_count(config) * round_up(16 * patch_columns(config.tile[1], problem) * out.size, 1024)
     )
 
 
@@ -153,16 +129,16 @@ class Sm90(TensorCoreMainloop):
         return None if 2 <= config.stages <= 64 else Refusal("needs 2 to 64 stages")
 
     def _fits_target(self, config: Choice, problem: Problem, target: Target) -> Refusal | None:
-        if (consumers := _consumers(config)) > 3:
+        if (consumers := consumer_count(config)) > 3:
             return Refusal(f"needs {consumers} consumer warp groups; there are registers for 3")
-        if refusal := within_limits(128 * _warp_groups(config), self._shared_bytes(config, problem, 1), target):
+        if refusal := within_limits(128 * warp_groups(config), self._shared_bytes(config, problem, 1), target):
             return refusal
-        if config.tile[1] > {4: 192, 5: 128}.get(_warp_groups(config), 256):
+        if config.tile[1] > {4: 192, 5: 128}.get(warp_groups(config), 256):
             return Refusal("one wgmma must fit in the registers that a thread starts with, before any are moved")
         rows = config.tile[0] // 16 * problem.a.row_words * (config.loaders[0] == CP_ASYNC)
-        if rows and rows + _LOADER_REGISTERS - 8 > _register_budget(config, problem)[0]:
+        if rows and rows + LOADER_REGISTERS - 8 > register_budget(config, problem)[0]:
             return Refusal(f"a producer's thread has no {rows} registers for the rows that it looks up")
-        needed, limit = _consumer_registers(config.block, problem), _register_budget(config, problem)[1]
+        needed, limit = needed_registers(config.block, problem), register_budget(config, problem)[1]
         return Refusal(f"needs about {needed} registers in a thread; {limit} are available") if needed > limit else None
 
     def _tma_reaches(self, config: Choice, problem: Problem, target: Target) -> Refusal | None:
@@ -181,7 +157,7 @@ class Sm90(TensorCoreMainloop):
 
     def _shared_bytes(self, config: Choice, problem: Problem, store_buffers: int) -> int:
         stages = config.stages * self.stage_bytes(config.tile, problem)
-        sink = round_up(problem.sink_bytes(_consumers(config) * config.block[0], 4), 1024)
+        sink = round_up(problem.sink_bytes(consumer_count(config) * config.block[0], 4), 1024)
         return stages + _BARRIER_BYTES + sink + store_buffers * _patch_bytes(config, problem)
 
     def configs(self, problem: Problem, target: Target, request: Config) -> Iterator[Config]:
@@ -266,18 +242,18 @@ class Sm90(TensorCoreMainloop):
 
     @staticmethod
     def _cycles(config: Choice, problem: Problem, target: Target, operands: tuple[sm90_cost.Operand, ...]) -> float:
-        spare = _register_budget(config, problem)[0] - _LOADER_REGISTERS if REALIGN in config.loaders else 0
+        spare = register_budget(config, problem)[0] - LOADER_REGISTERS if REALIGN in config.loaders else 0
         return sm90_cost.cycles(sm90_cost.demands(config, problem, target, operands, chunks_in_flight(spare)))
 
     def parts(self, config: Choice, problem: Problem, target: Target) -> KernelParts:
-        consumers, out = _consumers(config), problem.outputs[0]
+        consumers, out = consumer_count(config), problem.outputs[0]
         tiling = tiling_of(config, problem, _band(config, target), turns=1 + (config.schedule == PINGPONG))
         streamed = _streamed(tiling, problem, target)
-        producer_registers, consumer_registers = _register_budget(config, problem)
+        producer_registers, consumer_registers = register_budget(config, problem)
         (field_a, loader_a), (field_b, loader_b) = (
             self._tma_parts(side, config, problem, streamed[side])
             if loader == TMA
-            else self.thread_parts(problem, side, loader, 128, producer_registers - _LOADER_REGISTERS)
+            else self.thread_parts(problem, side, loader, 128, producer_registers - LOADER_REGISTERS)
             for side, loader in enumerate(config.loaders)
         )
         fields, patch = [field_a, field_b], patch_columns(config.tile[1], problem)
@@ -308,7 +284,7 @@ class Sm90(TensorCoreMainloop):
             definitions=wgmma_source(config.tile[1], types, along_k),
             mainloop=composed("sm90::Mainloop", loader_a, loader_b, f"sm90::{atom}<Config, Wgmma>"),
             tiling=tiling,
-            items=128 * _warp_groups(config),
+            items=128 * warp_groups(config),
             shared_bytes=self._shared_bytes(config, problem, buffers),
             sink=direct_sink(problem)
             if config.store == DIRECT

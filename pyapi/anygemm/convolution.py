@@ -15,9 +15,9 @@ from anygemm_builder.problem import Problem
 from anygemm_builder.tensors import TensorSpec
 
 from .dispatch import dispatch
-from .fused import Epilogue, fusion_of, per_output, rebound, traced
+from .fused import Epilogue, fusion_of, parsed, rebound
 from .placement import DeviceLike
-from .request import Described, Operation, Parsed, Request, named_arguments, operand
+from .request import Described, Given, Operation, Parsed, Request, named_arguments, operand
 
 Steps = int | Sequence[int]
 Padding = int | str | Sequence[int | Sequence[int]]
@@ -59,7 +59,7 @@ def conv(
     Returns:
         `out`, or a new array in the order of `x`, with K channels.
     """
-    return dispatch(*parse_conv(**locals()))
+    return dispatch(*parse_conv(locals()))
 
 
 def convolve2d(
@@ -82,7 +82,7 @@ def convolve2d(
             for where the kernel is wholly inside.
         out, backend, device, stream, config, precision: As for `gemm`.
     """
-    return dispatch(*parse_convolve2d(image, kernel, mode, out, backend, device, stream, config, precision))
+    return dispatch(*parse_convolve2d(locals()))
 
 
 def _integer(name: str, value: object, least: int) -> int:
@@ -112,60 +112,20 @@ def _padding(given: Any) -> str | int | tuple[tuple[int, int], ...]:
     return tuple((_integer("padding", low, 0), _integer("padding", high, 0)) for low, high in pairs)
 
 
-def parse_conv(
-    x: Any,
-    w: Any,
-    stride: Steps = 1,
-    padding: Padding = 0,
-    dilation: Steps = 1,
-    groups: int = 1,
-    channel_axis: int = -1,
-    bias: Any = None,
-    epilogue: Epilogue = None,
-    epilogue_inputs: Mapping[str, Any] | None = None,
-    out: Any = None,
-    out_dtype: Any = None,
-    backend: str = "auto",
-    device: DeviceLike = None,
-    stream: object = None,
-    config: Config | None = None,
-    precision: str = "ieee",
-) -> Parsed:
-    if not isinstance(channel_axis, numbers.Integral):
-        raise ArgumentError(
-            f"channel_axis must be -1 for channels last, or 1 for PyTorch's order, not {channel_axis!r}"
-        )
-    steps = _steps("stride", stride), _padding(padding), _steps("dilation", dilation)
-    options = ConvOptions(*steps, _integer("groups", groups, 1), int(channel_axis))
-    trace, inputs = traced(epilogue, epilogue_inputs, lambda: "that of x, with K channels"), epilogue_inputs or {}
-    fields = (
-        Conv(options),
-        trace,
-        tuple(inputs),
-        per_output("out_dtype", out_dtype, trace),
-        backend,
-        device,
-        config,
-        precision,
+def parse_conv(given: Given) -> Parsed:
+    if not isinstance(axis := given["channel_axis"], numbers.Integral):
+        raise ArgumentError(f"channel_axis must be -1 for channels last, or 1 for PyTorch's order, not {axis!r}")
+    stride, dilation = (_steps(name, given[name]) for name in ("stride", "dilation"))
+    options = ConvOptions(
+        stride, _padding(given["padding"]), dilation, _integer("groups", given["groups"], 1), int(axis)
     )
-    return fields, (x, w, bias, *inputs.values(), *per_output("out", out, trace)), stream
+    return parsed(Conv(options), [given[name] for name in Conv.names], given, "that of x, with K channels")
 
 
-def parse_convolve2d(
-    image: Any,
-    kernel: Any,
-    mode: str = "full",
-    out: Any = None,
-    backend: str = "auto",
-    device: DeviceLike = None,
-    stream: object = None,
-    config: Config | None = None,
-    precision: str = "ieee",
-) -> Parsed:
-    if not isinstance(mode, str) or mode not in MODES:
+def parse_convolve2d(given: Given) -> Parsed:
+    if not isinstance(mode := given["mode"], str) or mode not in MODES:
         raise ArgumentError(f"there is no mode {mode!r}; there are {', '.join(map(repr, MODES))}")
-    fields = (Convolve2d(mode), None, (), (None,), backend, device, config, precision)
-    return fields, (image, kernel, *per_output("out", out, None)), stream
+    return parsed(Convolve2d(mode), (given["image"], given["kernel"]), given, "(height, width)")
 
 
 class _Convolution(Operation):

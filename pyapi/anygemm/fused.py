@@ -13,7 +13,7 @@ from anygemm_builder.tensors import ArrayArgument
 from anygemm_builder.tracing import IDENTITY, SignatureMismatch, Trace, trace
 
 from .epilogue import ACTIVATIONS, per_group
-from .request import Described, Request
+from .request import Described, Given, Operation, Parsed, Request, fields_of
 
 Epilogue = str | Callable[..., Any] | None
 
@@ -102,3 +102,11 @@ def rebound(request: Request, planned: Sequence[object], epilogue_inputs: Any = 
             f"the plan's epilogue has the inputs {request.input_names}, but the call gives {tuple(inputs)}"
         )
     return [*inputs.values(), *per_output("out", out, request.trace)]
+
+
+def parsed(operation: Operation, own: Sequence[object], given: Given, shape: str) -> Parsed:
+    """`own` are the arguments that `operation` names, and `shape` describes the result for errors."""
+    inputs = given.get("epilogue_inputs")
+    trace = traced(given.get("epilogue"), inputs, lambda: shape)
+    fields = fields_of(operation, given, trace, per_output("out_dtype", given.get("out_dtype"), trace))
+    return fields, (*own, *(inputs or {}).values(), *per_output("out", given["out"], trace)), given["stream"]

@@ -12,7 +12,7 @@ from anygemm_builder.tensors import ArrayArgument, TensorSpec
 
 from .dispatch import dispatch
 from .placement import DeviceLike
-from .request import OPERANDS, Described, Operation, Parsed, Request, named_arguments, operand
+from .request import OPERANDS, Described, Given, Operation, Parsed, Request, fields_of, named_arguments, operand
 
 
 class Neighbours(NamedTuple):
@@ -43,7 +43,7 @@ def nearest(
     Returns:
         int64 indices, and distances in f32 or f64. A row with no valid candidate gives -1 and NaN.
     """
-    found: Neighbours = dispatch(*parse(x, y, metric, out, backend, device, stream, config, precision))
+    found: Neighbours = dispatch(*parse(locals()))
     return found
 
 
@@ -55,20 +55,11 @@ def _pair(out: Any) -> Sequence[object]:
     return out
 
 
-def parse(
-    x: Any,
-    y: Any,
-    metric: str = "euclidean",
-    out: Any = None,
-    backend: str = "auto",
-    device: DeviceLike = None,
-    stream: object = None,
-    config: Config | None = None,
-    precision: str = "ieee",
-) -> Parsed:
-    if not isinstance(metric, str) or metric not in METRICS:
+def parse(given: Given) -> Parsed:
+    if not isinstance(metric := given["metric"], str) or metric not in METRICS:
         raise ArgumentError(f"there is no metric {metric!r}; there are {', '.join(map(repr, METRICS))}")
-    return (Nearest(metric), None, (), (None, None), backend, device, config, precision), (x, y, *_pair(out)), stream
+    fields = fields_of(Nearest(metric), given, out_dtypes=(None, None))
+    return fields, (given["x"], given["y"], *_pair(given["out"])), given["stream"]
 
 
 @dataclass(frozen=True)

@@ -16,10 +16,10 @@ from .explanation import Explanation, explain
 from .grouped import listed
 from .placement import default_device, device_named
 from .planned import Planned, PlannedArrays
-from .request import OPERANDS, Parsed, Request
+from .request import OPERANDS, Given, Parsed, Request
 
-_PARSERS: dict[Callable[..., Any], Callable[..., Parsed]] = {
-    matmul.gemm: matmul.parse,
+_PARSERS: dict[Callable[..., Any], Callable[[Given], Parsed]] = {
+    matmul.gemm: lambda given: matmul.parse(**given),  # the plain call passes them by position, which is quicker
     grouped.grouped_gemm: grouped.parse,
     convolution.conv: convolution.parse_conv,
     convolution.convolve2d: convolution.parse_convolve2d,
@@ -58,7 +58,8 @@ class Plan:
         except TypeError as error:
             hint = "; it takes all but its operands by keyword" if "positional" in str(error) else ""
             raise ArgumentTypeError(f"{operation.__name__}: {error}{hint}") from None
-        fields, objects, stream = _PARSERS[operation](**given.arguments)
+        given.apply_defaults()
+        fields, objects, stream = _PARSERS[operation](given.arguments)
         self._set_up(Request(*fields), objects, None if target is None else registry.target_named(target), stream)
 
     def _set_up(self, request: Request, objects: tuple[object, ...], target: Target | None, stream: object) -> None:

@@ -58,6 +58,9 @@ class Request(NamedTuple):
         return _core.Dispatcher(self, self.operation.read_anywhere, len(self.out_dtypes))
 
 
+Given = Mapping[str, Any]
+"""All the arguments of a public function, by name."""
+
 OPERANDS = 2
 """Every operation's arguments begin with so many arrays, which are multiplied."""
 
@@ -94,6 +97,13 @@ class Operation(ABC):
     def typical_contents(self, problem: Problem) -> Mapping[int, NumpyArray]:
         """For tuning: the arguments for which random numbers would not do."""
         return {}
+
+
+def fields_of(
+    operation: Operation, given: Given, trace: Trace | None = None, out_dtypes: tuple[Any, ...] = (None,)
+) -> tuple[Any, ...]:
+    inputs = tuple(given.get("epilogue_inputs") or ())
+    return operation, trace, inputs, out_dtypes, given["backend"], given["device"], given["config"], given["precision"]
 
 
 def operand(name: str, given: Described) -> ArrayArgument:

@@ -13,7 +13,8 @@ from ..tensors import TensorSpec
 from ..workspace import Workspace
 from .geometry import Geometry, Windows
 from .result import Arrangement, Result
-from .stencil import Stencil, views
+from .stencil import Stencil
+from .views import views
 
 
 @dataclass(frozen=True, kw_only=True)

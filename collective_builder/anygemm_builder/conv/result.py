@@ -30,7 +30,7 @@ class Arrangement:
 class Result:
     def __init__(self, geometry: Geometry, order: str, fusion: Fusion, outs: Sequence[Out]) -> None:
         """`order` is "last" or "first" for where the channels are, or "plain" for neither images nor channels."""
-        self.geometry, self._order, self._outs = geometry, order, outs
+        self.geometry, self._order = geometry, order
         space, channels = tuple(axis.outputs for axis in geometry.axes), geometry.groups * geometry.filters
         self.extents = (geometry.images, *space, geometry.groups, geometry.filters)
         self.pixel_axes, self.group, self.filter = list(range(len(space) + 1)), len(space) + 1, len(space) + 2

@@ -2,8 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
-from typing import Any, NamedTuple, cast
+from typing import NamedTuple, cast
 
 from ..config import Config
 from ..dtypes import DType
@@ -22,62 +21,28 @@ from ..mainloop import (
 )
 from ..params import Field, ceil_div, round_up, words
 from ..passes import group_size
-from ..problem import Copy, Problem
+from ..problem import Problem
 from ..target import Target
-from ..tensors import WORKSPACE, Matrix, dense_strides
+from ..tensors import Matrix
 from ..tiling import MAX_GROUPS, Cut, Tiling
-from ..workspace import Workspace
-from .geometry import Axis, Geometry, Windows
-from .result import Arrangement, Result
+from .geometry import Windows
+from .views import CHANNELS, PLANES, View, three_axes
 
-PLANES, CHANNELS = "planes", "channels"
 _MOST_TAPS = 49
 """That are unrolled. A larger filter is taken in chunks."""
 _MOST_HELD = 48
 """Elements of the patch in one work-item's registers."""
 _PRIVATE_BYTES = 2**20
-
-
-@dataclass(frozen=True, kw_only=True)
-class View(Problem):
-    """`a` and `b` give only its extents."""
-
-    geometry: Geometry
-    weights: Matrix
-
-
-def views(result: Result, aliased: bool) -> Iterator[tuple[str, Problem]]:
-    geometry = result.geometry
-    if not (geometry.channels and all(result.extents)):
-        return
-
-    def view(way: Arrangement, weights: Matrix, workspace: Workspace, *preparation: Copy) -> View:
-        a, b = (
-            Matrix(0, source.dtype, result.extent(axes), geometry.taps * geometry.channels, 0, 0, ())
-            for source, axes in ((geometry.x, way.rows), (geometry.w, way.cols))
-        )
-        extra: dict[str, Any] = {"aliased": aliased, "reserved": workspace.size, "preparation": preparation}
-        return View(a=a, b=b, **result.arranged(way) | extra, geometry=geometry, weights=weights)
-
-    w, (_, height, width), (_, down, along) = geometry.w, _three(geometry), (0, 0, *geometry.w.space)[-3:]
-    depth, rows, cols = ([], [], *([axis] for axis in result.pixel_axes[1:]))[-3:]
-    weights = w.matrix((height.taps, down), (width.taps, along), 0, 0, w.group, w.outer)
-    yield PLANES, view(Arrangement([[0], depth, [result.group], [result.filter]], rows, cols), weights, Workspace())
-
-    if geometry.channels == geometry.filters == geometry.x.group == 1 < geometry.groups:
-        # The weights are copied so that each tap's are adjacent, as the channels of x are.
-        workspace, taps, pitch = Workspace(), tuple(axis.taps for axis in geometry.axes), round_up(geometry.groups, 16)
-        workspace.reserve(geometry.taps * pitch * w.dtype.size)
-        source = w.matrix((1, 0), (geometry.groups, w.group), *w.space)
-        copy = Matrix(WORKSPACE, w.dtype, 1, geometry.groups, 0, 1, dense_strides(taps, pitch))
-        *leading, pixels = result.in_even_runs(result.pixel_axes)
-        weights = replace(copy, rows=geometry.taps, row_stride=pitch, batch_strides=(0,) * (1 + len(leading)))
-        way = Arrangement([[], *leading], pixels, [result.group])
-        yield CHANNELS, view(way, weights, workspace, Copy("repack w", source, copy, taps))
-
-
-def _three(geometry: Geometry) -> tuple[Axis, ...]:
-    return (Axis(1, 1), Axis(1, 1), *geometry.axes)[-3:]
+_FIXED = {
+    "stages": 1,
+    "split_k": 1,
+    "cluster": (1, 1),
+    "schedule": "tiled",
+    "loaders": ("registers", "registers"),
+    "store": "direct",
+    "repack": (False, False),
+    "producers": None,
+}
 
 
 def _lanes(accumulator: DType, target: Target) -> int:
@@ -101,7 +66,11 @@ class Patch(NamedTuple):
 
 def _patch(config: Choice, view: View, target: Target) -> Patch | None:
     """For the largest chunk that fits."""
-    (_, down, along), (rows, cols, most), lanes = _three(view.geometry), config.tile, _lanes(view.accumulator, target)
+    (_, down, along), (rows, cols, most), lanes = (
+        three_axes(view.geometry),
+        config.tile,
+        _lanes(view.accumulator, target),
+    )
     while most:
         taps_x = ceil_div(along.taps, ceil_div(along.taps, most))
         taps_y = ceil_div(down.taps, ceil_div(down.taps, most // taps_x))
@@ -244,24 +213,13 @@ class Stencil(Mainloop):
         )
 
 
-_FIXED = {
-    "stages": 1,
-    "split_k": 1,
-    "cluster": (1, 1),
-    "schedule": "tiled",
-    "loaders": ("registers", "registers"),
-    "store": "direct",
-    "repack": (False, False),
-    "producers": None,
-}
-
 Parts = tuple[dict[str, int], list[Field], int]
 """Constants, parameters, and the bytes that a work-group shares."""
 
 
 def _plane_parts(config: Choice, view: View, target: Target) -> Parts:
     geometry, patch = view.geometry, cast(Patch, _patch(config, view, target))
-    x, w, (depth, down, along) = geometry.x, geometry.w, _three(geometry)
+    x, w, (depth, down, along) = geometry.x, geometry.w, three_axes(geometry)
     x_pitches, w_pitches = ((0, 0, *each.space)[-3:] for each in (x, w))
     constants = {
         "kLanes": _lanes(view.accumulator, target),

@@ -1,4 +1,4 @@
-"""The matrices of a grouped product, each with its counterpart in `grouped/tensors.hpp`."""
+"""The matrices of a grouped product, each with its counterpart in `grouped/tensors.hpp` or `scatter.hpp`."""
 
 import math
 from dataclasses import dataclass, replace

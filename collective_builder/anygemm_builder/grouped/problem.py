@@ -28,7 +28,7 @@ class GroupedProblem(Problem):
     tangled: bool = False
     """Whether the groups' outputs overlap without being the same array."""
 
-    headers = ("grouped/schedulers.hpp",)
+    headers = ("grouped/schedulers.hpp", "grouped/scatter.hpp")
 
     @property
     def n(self) -> int:
@@ -190,13 +190,14 @@ class Listing(GroupedProblem):
 
     def tiling(self, cut: Cut) -> Tiling:
         offset, count = self.tiles or (0, self._expected_clusters(cut))
-        return ListedTiling((self.m, self.n, self.k), self.batch, cut, count, offset, count)
+        return ListedTiling((self.m, self.n, self.k), self.batch, cut, count, offset, listed=count)
 
 
 @dataclass(frozen=True)
 class ListedTiling(RaggedTiling):
     offset: int
     listed: int
+    """How many tiles the table holds, whatever the `number` of work-groups is made to be."""
 
     scheduler = "ListedScheduler"
 

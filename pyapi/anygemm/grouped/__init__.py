@@ -56,6 +56,6 @@ def grouped_gemm(
     Returns:
         `out`; or else a new (T, N) array, or a list of new arrays.
     """
-    fields, objects, stream = parse(**locals())
+    fields, objects, stream = parse(locals())
     request = Request(*fields)
     return listed.call(request, objects, stream) if takes_lists(request) else dispatch(fields, objects, stream)

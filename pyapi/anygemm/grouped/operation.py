@@ -2,12 +2,11 @@
 
 import sys
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, cast
 
 import numpy as np
 
-from anygemm_builder.config import Config
 from anygemm_builder.errors import ArgumentError, ArgumentTypeError
 from anygemm_builder.grouped.problem import Stacked
 from anygemm_builder.grouped.stacked import Indices, Options, stacked_problem
@@ -15,9 +14,8 @@ from anygemm_builder.problem import Problem
 from anygemm_builder.tensors import TensorSpec
 
 from ..epilogue import per_group
-from ..fused import Epilogue, fusion_of, per_output, rebound, traced
-from ..placement import DeviceLike
-from ..request import Described, Operation, Parsed, Request, named_arguments, operand
+from ..fused import fusion_of, parsed, rebound
+from ..request import Described, Given, Operation, Parsed, Request, named_arguments, operand
 from ..transfer import NumpyArray
 from . import indices
 
@@ -29,7 +27,7 @@ class Grouped(Operation):
     lists: bool
     accumulate: bool
     deterministic: bool
-    per_group: tuple[int, ...]
+    per_group: tuple[int, ...] = ()
     """The positions of the arguments that were marked so."""
 
     names = ("a", "b", "offsets", "gather", "scatter", "scatter[1]", "bias")
@@ -108,47 +106,18 @@ def _rows_and_cols(scatter: Any, lists: bool) -> tuple[Any, Any]:
     return [pair[0] for pair in scatter], [pair[1] for pair in scatter]
 
 
-def parse(
-    a: Any,
-    b: Any,
-    offsets: Any = None,
-    gather: Any = None,
-    scatter: Any = None,
-    accumulate: bool = False,
-    deterministic: bool = False,
-    bias: Any = None,
-    epilogue: Epilogue = None,
-    epilogue_inputs: Mapping[str, Any] | None = None,
-    out: Any = None,
-    out_dtype: Any = None,
-    backend: str = "auto",
-    device: DeviceLike = None,
-    stream: object = None,
-    config: Config | None = None,
-    precision: str = "ieee",
-) -> Parsed:
-    for name, flag in (("accumulate", accumulate), ("deterministic", deterministic)):
-        if not isinstance(flag, bool | np.bool_):
-            raise ArgumentTypeError(f"{name} must be True or False, not {flag!r}")
-    lists = offsets is None
-    if lists and not (isinstance(a, list | tuple) and isinstance(b, list | tuple)):
+def parse(given: Given) -> Parsed:
+    for name in ("accumulate", "deterministic"):
+        if not isinstance(given[name], bool | np.bool_):
+            raise ArgumentTypeError(f"{name} must be True or False, not {given[name]!r}")
+    lists = given["offsets"] is None
+    if lists and not (isinstance(given["a"], list | tuple) and isinstance(given["b"], list | tuple)):
         raise ArgumentTypeError(
             "without offsets, a and b must be lists of matrices; for one (T, K) and one (G, K, N) array, pass offsets, "
             "and for a batch of one size, use gemm"
         )
-    trace = traced(epilogue, epilogue_inputs, lambda: "(rows, N)")
-    inputs = epilogue_inputs or {}
-    fixed = (a, b, offsets, gather, *_rows_and_cols(scatter, lists), bias)
-    objects, marked = _unmarked((*fixed, *inputs.values()))
-    operation = Grouped(lists, bool(accumulate), bool(deterministic), marked)
-    fields = (
-        operation,
-        trace,
-        tuple(inputs),
-        per_output("out_dtype", out_dtype, trace),
-        backend,
-        device,
-        config,
-        precision,
-    )
-    return fields, (*objects, *per_output("out", out, trace)), stream
+    operation = Grouped(lists, bool(given["accumulate"]), bool(given["deterministic"]))
+    own = (*(given[name] for name in Grouped.names[:ROWS]), *_rows_and_cols(given["scatter"], lists), given["bias"])
+    fields, objects, stream = parsed(operation, own, given, "(rows, N)")
+    objects, marked = _unmarked(objects)
+    return (replace(operation, per_group=marked), *fields[1:]), objects, stream

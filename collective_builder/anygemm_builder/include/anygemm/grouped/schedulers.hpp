@@ -1,7 +1,7 @@
 // Schedulers for grouped products. A tile's batch is its group. Both read memory, so they wait for it.
 #pragma once
 
-#include "tensors.hpp"
+#include "../kernel.hpp"
 
 namespace anygemm {
 
