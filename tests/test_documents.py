@@ -6,6 +6,8 @@ from pathlib import Path
 
 import pytest
 
+from anygemm import cli, tuning_store
+
 ROOT = Path(__file__).parent.parent
 BLOCK = re.compile(r"^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -30,3 +32,18 @@ def test_code_blocks(page):
 def test_links_lead_somewhere(page):
     links = re.findall(r"\]\(([^)#:]+)(?:#[^)]*)?\)", BLOCK.sub("", page.read_text()))
     assert [link for link in links if not (page.parent / link).exists()] == []
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
+def test_commands_are_understood(page):
+    """Running them takes minutes, and `make portability` does so for those that install and test."""
+    commands = re.findall(r"(?:^|`)anygemm ((?:explain|tune|bench|conformance|devices)[^`\n]*)", page.read_text(), re.M)
+    for command in (each for each in commands if not re.search(r"[A-Z]", each)):
+        assert cli._parser().parse_args(command.split()).function
+    for target in re.findall(r"(?:^|`)make (\w+)", page.read_text(), re.M):
+        assert f"\n{target}:" in (ROOT / "Makefile").read_text()
+
+
+def test_the_tuning_store_in_the_manual_opens():
+    (text,) = re.findall(r"^```json\n(.*?)^```", (ROOT / "docs/kernels.md").read_text(), re.M | re.S)
+    assert len(tuning_store._parse(text.encode())[1]) == 1

@@ -24,7 +24,12 @@ class Trace(NamedTuple):
     returns_tuple: bool
 
     def uses(self, *ops: str) -> bool:
-        return any(step.op in ops for step in self.steps)
+        """As an epilogue of a matrix, in which an axis is "row" or "col"."""
+        return any(_in_matrix(step) in ops for step in self.steps)
+
+
+def _in_matrix(step: Step) -> str:
+    return ("row", "col")[checked_axis(step.detail, 2)] if step.op == "axis" else step.op
 
 
 IDENTITY = Trace((Step("acc", (), None),), (0,), False)
@@ -66,7 +71,7 @@ def replay(recorded: Trace, acc: Expr, inputs: Sequence[Any], origin: tuple[Any,
     """What the traced function returns, for a block of a matrix that starts at the row and column in `origin`."""
     values: list[Any] = []
     for step in recorded.steps:
-        op = ("row", "col")[checked_axis(step.detail, 2)] if step.op == "axis" else step.op
+        op = _in_matrix(step)
         if op in ("acc", "input"):
             values.append(acc if op == "acc" else inputs[step.detail])
         elif op in ("row", "col"):

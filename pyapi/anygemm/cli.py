@@ -139,10 +139,10 @@ def _tune(options: argparse.Namespace) -> None:
 
 def _conformance(options: argparse.Namespace) -> int:
     devices = [_device(options)] if options.device else registry.devices(options.backend) or [_device(options)]
-    subjects = [each for device in devices for each in conformance.subjects(device)]
-    subjects = [x for x in subjects if options.mainloop in (None, x.mainloop) and options.atom in (None, x.atom)]
+    present = [each for device in devices for each in conformance.subjects(device)]
+    subjects = [x for x in present if options.mainloop in (None, x.mainloop) and options.atom in (None, x.atom)]
     if not subjects:
-        raise ArgumentError(f"{', '.join(map(str, devices))} has no mainloop to test; check --mainloop and --atom")
+        raise ArgumentError(f"--mainloop and --atom leave nothing to test; there are {', '.join(map(str, present))}")
     stages, outcomes = [each for each in conformance.STAGES if each in (options.stage or [each])], []
     for outcome in conformance.run(subjects, stages, options.quick):
         outcomes.append(outcome)

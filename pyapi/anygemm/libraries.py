@@ -192,7 +192,7 @@ def library_of(array: object) -> Library:
         if library.owns(array):
             return library
     if is_instance(array, "dask.array", "Array"):
-        raise ArgumentTypeError("it is a Dask array; use anygemm.dask, or compute() it")
+        raise ArgumentTypeError("it is a Dask array; compute() it, or for an operand use anygemm.dask")
     if hasattr(array, "__array__") or hasattr(array, "__array_interface__") or isinstance(array, memoryview):
         return NUMPY
     if isinstance(array, per_group):

@@ -1,16 +1,15 @@
 """Finds the installed back ends, their devices and their named targets."""
 
 import contextlib
-import importlib
 from dataclasses import dataclass
 from functools import cache
-from importlib.metadata import EntryPoint, entry_points
 
 from anygemm_builder.errors import ArgumentTypeError, BackendError, PlacementError
 from anygemm_builder.target import Target
 
 from . import _core
 from .backend import INTERFACE, Backend, Device
+from .entry_points import installed
 
 
 @dataclass(frozen=True)
@@ -21,26 +20,14 @@ class Status:
     problem: str | None = None
 
 
-@cache
-def _entry_points() -> dict[str, EntryPoint]:
-    return {point.name: point for point in sorted(entry_points(group="anygemm.backends"), key=lambda point: point.name)}
-
-
-def import_plugins() -> None:
-    """Lets each back end set up the process before any library queries a device. A failure shows in `status`."""
-    for point in _entry_points().values():
-        with contextlib.suppress(Exception, SystemExit):
-            importlib.import_module(point.module.partition(".")[0])
-
-
 def names() -> list[str]:
-    return list(_entry_points())
+    return list(installed())
 
 
 @cache
 def _load(name: str) -> Backend | str:
     try:
-        backend: Backend = _entry_points()[name].load()()
+        backend: Backend = installed()[name].load()()
     except (Exception, SystemExit) as error:  # one broken plug-in must not take the others with it
         return f"its plug-in failed to load: {type(error).__name__}: {error}"
     if not isinstance(backend, Backend) or getattr(backend, "name", None) != name:
@@ -53,7 +40,7 @@ def _load(name: str) -> Backend | str:
 
 
 def backend_named(name: str) -> Backend:
-    if not isinstance(name, str) or name not in _entry_points():
+    if not isinstance(name, str) or name not in installed():
         raise PlacementError(f"there is no back end {name!r}; installed are {', '.join(map(repr, names()))}")
     loaded = _load(name)
     if isinstance(loaded, str):

@@ -6,10 +6,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 from torch.nn import functional
 
 from anygemm_builder.dtypes import as_dtype, product_type
 from anygemm_builder.errors import ArgumentError, ArgumentTypeError, ShapeError
+from anygemm_builder.matmul import Product
+from anygemm_builder.problem import PRECISIONS
 
 from . import matmul
 
@@ -82,9 +85,37 @@ def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     return *(fitted(whole(), *given) if needed else None for whole, given, needed in wanted), None, None, None, None
 
 
-_operator = torch.library.custom_op("anygemm::gemm", _multiply, mutates_args=())
+def _batched(info: Any, axes: tuple[int | None, ...], *arguments: Any) -> tuple[Tensor, int]:
+    """For `vmap`, whose axis becomes one more batch axis."""
+    tensors = list(zip(arguments[:4], axes, strict=False))
+    rank = max(x.ndim - (axis is not None) for x, axis in tensors[:2])
+    a, *others = (x if axis is None else x.movedim(axis, 0)[:, *[None] * (rank + 1 - x.ndim)] for x, axis in tensors)
+    a = a.expand(info.batch_size, *[1] * (rank - a.ndim), *a.shape) if axes[0] is None else a
+    return _operator(a, *others, *arguments[4:]), 0
+
+
+_operator: Any = torch.library.custom_op("anygemm::gemm", _multiply, mutates_args=())
 _operator.register_fake(_empty_result)
+_operator.register_vmap(_batched)
 _operator.register_autograd(_backward, setup_context=_remember)
+
+
+def _check(tensors: dict[str, Tensor | None], numbers: dict[str, object], epilogue: object, precision: object) -> None:
+    for position, (name, given) in enumerate(tensors.items()):
+        if not isinstance(given, Tensor):
+            if given is not None or position < 2:
+                raise ArgumentTypeError(f"{name} is a {type(given).__name__}, but anygemm.torch takes only tensors")
+        elif forward_ad.unpack_dual(given).tangent is not None:
+            raise ArgumentError(f"{name} has a tangent, but anygemm.torch has only reverse-mode gradients")
+        elif given.is_complex() and epilogue is not None:
+            raise ArgumentError(f"{name} is complex, and activations are not; apply one to the result")
+    for name, number in numbers.items():
+        if not isinstance(number, (int, float)):
+            raise ArgumentTypeError(f"{name} must be a real number; to scale by a tensor, multiply the result or c")
+    if epilogue is not None and (not isinstance(epilogue, str) or epilogue not in _ACTIVATIONS):
+        raise ArgumentError(f"epilogue must be one of {', '.join(_ACTIVATIONS)}; apply anything else to the result")
+    if precision not in PRECISIONS:
+        raise ArgumentError(f"precision must be one of {', '.join(PRECISIONS)}, not {precision!r}")
 
 
 def gemm(
@@ -100,16 +131,13 @@ def gemm(
 ) -> Tensor:
     """`epilogue(alpha * a @ b + beta * c + bias)`, as `anygemm.gemm` computes it, with gradients for the four tensors.
 
-    `epilogue` is the name of an activation. It is fused unless gradients are being recorded, which need its input.
+    `epilogue` is the name of an activation. It is fused only where gradients are off, as they need its input.
     """
-    for name, given in (("a", a), ("b", b), ("c", c), ("bias", bias)):
-        if not isinstance(given, Tensor) and (given is not None or name in ("a", "b")):
-            raise ArgumentTypeError(f"{name} is a {type(given).__name__}, but anygemm.torch takes only tensors")
-    if epilogue is not None and epilogue not in _ACTIVATIONS:
-        raise ArgumentError(f"epilogue must be one of {', '.join(_ACTIVATIONS)}; apply anything else to the result")
-    if a.ndim == 0 or b.ndim == 0:
-        raise ShapeError("an operand needs at least one axis; to scale by a number, use alpha")
-    if torch.is_autocast_enabled(a.device.type):
+    beta = float(c is not None) if beta is None else beta
+    _check({"a": a, "b": b, "c": c, "bias": bias}, {"alpha": alpha, "beta": beta}, epilogue, precision)
+    if a.ndim == 0 or b.ndim == 0 or a.shape[-1] != b.shape[-min(2, b.ndim)]:
+        Product.of(tuple(a.shape), tuple(b.shape))  # which says what is wrong
+    if not a.is_meta and torch.is_autocast_enabled(a.device.type):
         narrow = torch.get_autocast_dtype(a.device.type)
         a, b = (x.to(narrow) if x.is_floating_point() and x.dtype != torch.float64 else x for x in (a, b))
 
@@ -119,8 +147,7 @@ def gemm(
         c, bias = (x if x is None or x.ndim < -1 - axis else x.unsqueeze(axis) for x in (c, bias))
     a, b = a[None] if a.ndim == 1 else a, b[:, None] if b.ndim == 1 else b
 
-    recording = torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in (a, b, c, bias))
-    beta = float(c is not None) if beta is None else beta
+    recording = torch.is_grad_enabled()  # inside vmap, a tensor does not say whether it requires them
     result = _operator(a, b, c, bias, alpha, beta, None if recording else epilogue, precision)
     result = _ACTIVATIONS[epilogue](result) if recording and epilogue else result
     return result.squeeze(missing) if missing else result
@@ -130,6 +157,10 @@ def linear(
     input: Tensor, weight: Tensor, bias: Tensor | None = None, *, epilogue: str | None = None, precision: str = "ieee"
 ) -> Tensor:
     """As `torch.nn.functional.linear`, with the bias and an activation fused."""
-    return gemm(
-        input, weight.t() if isinstance(weight, Tensor) else weight, bias=bias, epilogue=epilogue, precision=precision
-    )
+    _check({"input": input, "weight": weight, "bias": bias}, {}, epilogue, precision)
+    if weight.ndim not in (1, 2) or weight.shape[-1:] != input.shape[-1:]:
+        raise ShapeError(
+            f"input has shape {tuple(input.shape)}, so weight must be (output features, its last extent), "
+            f"but it has shape {tuple(weight.shape)}"
+        )
+    return gemm(input, weight.t(), bias=bias, epilogue=epilogue, precision=precision)

@@ -31,6 +31,22 @@ def test_the_epilogue_runs_once_with_global_coordinates(depth):
         np.testing.assert_array_equal(lazy.compute(), expected, strict=True)
 
 
+@pytest.mark.parametrize(
+    "fusion",
+    [
+        {"epilogue": lambda acc: ep.regions(acc, [3], [None, np.negative], axis=0)},
+        {"epilogue": lambda acc: ep.col + 0.5, "c": 1.0},
+        {"alpha": 0},
+    ],
+)
+def test_chunking_changes_nothing(fusion):
+    a, b = small(0, 5, 4), small(1, 4, 5)
+    a[4, 0] = np.nan
+    found = agd.gemm(da.from_array(a, ((2, 0, 3), (2, 0, 2))), da.from_array(b, 3), **fusion)
+    np.testing.assert_array_equal(found.compute(), ag.gemm(a, b, **fusion))
+    assert (agd.gemm(da.from_array(a[:1], ((0, 1), (2, 2))), b).compute() == a[:1] @ b).all()
+
+
 def test_partial_sums_are_not_rounded():
     a = np.float16([[2048, 1, 1, 1, 1, -2048]] * 2)
     found = agd.gemm(da.from_array(a, (2, 2)), np.ones((6, 2), np.float16)).compute()

@@ -76,6 +76,26 @@ def test_compile_takes_the_whole_graph(tensor):
         )
 
 
+def test_vmap(tensor):
+    def mapped(function, axes):
+        return torch.vmap(lambda a, b, bias: function(a, b, bias), axes)
+
+    for axes, shapes in (((1, None, None), ((5, 2, 4), (4, 3), (3,))), ((None, None, 0), ((5, 4), (4, 3), (2, 3)))):
+        assert_same_values_and_gradients(
+            mapped(lambda a, b, bias: agt.gemm(a, b, bias=bias, epilogue="relu"), axes),
+            mapped(lambda a, b, bias: (a @ b + bias).relu(), axes),
+            *(tensor(*shape) for shape in shapes),
+        )
+
+
+def test_no_derivative_is_lost_silently(tensor):
+    x = tensor(3, 3)
+    with pytest.raises(ag.ArgumentError, match="reverse-mode"):
+        torch.func.jvp(lambda a: agt.gemm(a, x), (x,), (x,))
+    with pytest.raises(ag.ArgumentTypeError, match="alpha must be a real number"):
+        agt.gemm(x, x, alpha=tensor())
+
+
 def test_autocast(tensor):
     x, w = tensor(4, 8, dtype=torch.float32), tensor(3, 8, dtype=torch.float32)
     with torch.autocast(x.device.type, torch.bfloat16):
@@ -116,5 +136,7 @@ def test_plain_operations_take_parameters_only_without_gradients(tensor, call):
 def test_mistakes(tensor):
     with pytest.raises(ag.ShapeError, match="K is 4"):
         agt.gemm(tensor(3, 4), tensor(3, 5))
+    with pytest.raises(ag.ShapeError, match=r"weight must be .* shape \(4, 5\)"):
+        agt.linear(tensor(2, 4), tensor(4, 5))
     with pytest.raises(ag.ArgumentTypeError, match="only tensors"):
         agt.linear(tensor(3, 4), [[1.0] * 4])

@@ -112,3 +112,10 @@ def test_a_missing_back_end_is_not_swapped_for_another():
 def test_a_bad_pointer(device, arguments, keywords, message):
     with pytest.raises(ValueError, match=message):
         ag.from_pointer(*arguments, **keywords, device=device)
+
+
+def test_every_public_name_exists_and_an_optional_one_says_how_to_get_it(python):
+    assert [name for name in ag.__all__ if not hasattr(ag, name)] == []
+    assert "import anygemm.torch first" in python(
+        "import anygemm\ntry: anygemm.torch\nexcept AttributeError as error: print(error)"
+    )

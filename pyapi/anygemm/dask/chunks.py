@@ -7,7 +7,7 @@ import dask.array as da
 import numpy as np
 
 from anygemm_builder.dtypes import as_dtype
-from anygemm_builder.errors import ShapeError
+from anygemm_builder.errors import ArgumentTypeError, ShapeError
 from anygemm_builder.target import Target
 from anygemm_builder.tensors import TensorSpec
 
@@ -16,10 +16,14 @@ ANY_DEVICE = Target()
 
 
 def chunked(name: str, given: Any) -> Any:
-    array = da.asarray(given)
+    try:
+        array = da.asarray(given)
+    except (TypeError, ValueError) as error:
+        raise ArgumentTypeError(f"{name} cannot be made a Dask array: {error}") from None
     if any(map(math.isnan, array.shape)):
         raise ShapeError(f"{name} has chunks of unknown size; call its compute_chunk_sizes() first")
-    return array
+    # Dask cannot line up chunks of no elements, which filtering leaves.
+    return array.rechunk(tuple(tuple(filter(None, sizes)) or (0,) for sizes in array.chunks)) if array.size else array
 
 
 def matrix(name: str, given: Any) -> Any:

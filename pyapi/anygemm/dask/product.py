@@ -38,14 +38,13 @@ class _Blocks:
     def finish(self, total: Any, a: Any, b: Any, row: Any, col: Any, *extras: Any) -> Any:
         """From the sum of the partial products, and operands with no K; or else from the operands alone."""
         c, bias, *inputs = (x[:, None] if axes == "i" else x for x, axes in zip(extras, self.axes, strict=True))
-        named: dict[str, Any] = (
-            {"row": int(row[0]), "col": int(col[0])} if self.trace.uses("row", "col", "axis") else {}
-        )
+        named: dict[str, Any] = {op: int(start[0]) for op, start in (("row", row), ("col", col)) if self.trace.uses(op)}
         named |= {f"input{position}": each for position, each in enumerate(inputs)}
         linear: dict[str, Any] = {"alpha": self.alpha, "c": c, "beta": self.beta}
         if total is not None:
-            linear = {"c": total, "beta": self.alpha}
-            named |= {"c": c, "beta": self.beta} if self.beta else {}
+            # A beta of 0 would not read the sum, and so lose its NaNs.
+            linear = {"c": total, "beta": self.alpha} if self.alpha else {"c": total * self.alpha}
+            named |= {"c": c, "beta": self.beta} if self.beta and self.trace.uses("acc") else {}
 
         def epilogue(acc: Any, row: Any = 0, col: Any = 0, c: Any = None, beta: Any = 0, **inputs: Any) -> Any:
             return replay(self.trace, acc if c is None else acc + beta * c, [*inputs.values()], (row, col))

@@ -96,8 +96,6 @@ class RowMinimum {
   };
 
  public:
-  static constexpr bool kReduces = true;  // and a span that is given twice does no harm
-
   struct Shared {
     If<AG_SIMD, LaneResults, ItemResults> rows[kRows];
   };
@@ -111,12 +109,29 @@ class RowMinimum {
 
   template <class Span, int N, class Inputs>
   AG_DEVICE void take(const Span& span, const Vec<Acc, N>& acc, const Inputs& inputs) const {
-    Epilogue::apply(params_, span, acc, inputs, [&](auto, const auto&, Vec<Acc, N> scores) AG_INLINE {
-      // A SIMD span may overhang into the next tile. Elsewhere tiles are whole, and the terms past y are NaN.
-      if (AG_SIMD && span.col + N > span.tile.cols.count)
-        scores = select(lane_numbers<N>() < span.tile.cols.count - span.col, scores, Best<Acc>::none().score);
+    Epilogue::apply(params_, span, acc, inputs, [&](auto, const auto&, const Vec<Acc, N>& scores) AG_INLINE {
       update(shared_.rows[span.tile.turn * Config::kTileM + span.row], span, scores);
     });
+  }
+
+  // With SIMD, a row comes whole, so that its running result can stay in registers.
+  AG_DEVICE void take_row(const BandTile& tile, int row, const Acc* acc) const {
+    LaneResults results = shared_.rows[row];
+    const auto step = [&](int col, auto whole) AG_INLINE {
+      const Span<BandTile, kOwners> span{tile, row, col};
+      Epilogue::apply(params_, span, load<kOwners>(acc + col), Epilogue::fetch(params_, span),
+                      [&](auto, const auto&, auto scores) AG_INLINE {
+                        // What overhangs the tile belongs to the next.
+                        if constexpr (!decltype(whole)::value)
+                          scores = select(lane_numbers<kOwners>() < tile.cols.count - col, scores,
+                                          Best<Acc>::none().score);
+                        update(results, span, scores);
+                      });
+    };
+    int col = 0;
+    for (; col + kOwners <= tile.cols.count; col += kOwners) step(col, Constant<1>{});
+    if (col < tile.cols.count) step(col, Constant<0>{});
+    shared_.rows[row] = results;
   }
 
   template <class Span, int N>

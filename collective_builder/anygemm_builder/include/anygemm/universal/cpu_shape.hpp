@@ -30,15 +30,12 @@ class TileInMemory {
   AG_DEVICE void drain(const Tile& tile, Sink& sink) const {
     // A long epilogue is one chain of dependent instructions, so it is given two registers' worth at a time.
     constexpr int kSpan = Config::kSpanLanes;
-    // In a sink that reduces, each span waits for the last one of its row, so several rows go side by side.
-    constexpr int kRows = requires { requires Sink::kReduces; } ? 4 : 1;
-    for (int first = 0; first < rows_; first += kRows) {
-      for (int col = 0; col < cols_; col += kSpan) {
-        AG_UNROLL
-        for (int i = 0; i < kRows; ++i) {
-          const int row = kRows == 1 ? first : least(first + i, rows_ - 1);
+    for (int row = 0; row < rows_; ++row) {
+      if constexpr (requires { sink.take_row(tile, row, values_); }) {
+        sink.take_row(tile, row, at(row, 0));
+      } else {
+        for (int col = 0; col < cols_; col += kSpan)
           sink.take(Span<Tile, kSpan>{tile, row, col}, load<kSpan>(at(row, col)));
-        }
       }
     }
   }
