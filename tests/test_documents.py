@@ -2,6 +2,7 @@
 
 import re
 import runpy
+from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
@@ -11,27 +12,53 @@ from anygemm import cli, tuning_store
 ROOT = Path(__file__).parent.parent
 BLOCK = re.compile(r"^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+OPTIONAL = {"dask", "jax", "matplotlib", "sklearn", "torch", "transformers"}
+
+
+@contextmanager
+def skipping_without_optional_packages():
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        if error.name not in OPTIONAL:
+            raise
+        pytest.skip(f"{error.name} is not installed")
+
+
+def skip_without_its_model(path):
+    for name in re.findall(r"It downloads (\S+)", path.read_text()):
+        try:
+            pytest.importorskip("transformers").AutoConfig.from_pretrained(name)
+        except OSError:
+            pytest.skip(f"{name} cannot be downloaded")
 
 
 @pytest.mark.parametrize("path", sorted(ROOT.glob("examples/*.py")), ids=lambda path: path.stem)
 def test_example(path, capsys, monkeypatch):
     monkeypatch.setattr("sys.argv", [str(path)])
-    runpy.run_path(str(path), run_name="__main__")
+    skip_without_its_model(path)
+    with skipping_without_optional_packages():
+        runpy.run_path(str(path), run_name="__main__")
     assert capsys.readouterr().out
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if BLOCK.search(page.read_text())], ids=lambda page: page.stem)
 def test_code_blocks(page):
     names = {}
-    for block in BLOCK.findall(page.read_text()):
-        exec(compile(block, str(page), "exec"), names)
+    with skipping_without_optional_packages():
+        for block in BLOCK.findall(page.read_text()):
+            exec(compile(block, str(page), "exec"), names)
     assert "ag" in names
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
 def test_links_lead_somewhere(page):
-    links = re.findall(r"\]\(([^)#:]+)(?:#[^)]*)?\)", BLOCK.sub("", page.read_text()))
-    assert [link for link in links if not (page.parent / link).exists()] == []
+    for file, anchor in re.findall(r"\]\(([^)#:]*)(?:#([^)]*))?\)", BLOCK.sub("", page.read_text())):
+        target = page.parent / file if file else page
+        assert target.exists()
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text(), re.M)
+            assert anchor in [re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings]
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)

@@ -45,6 +45,8 @@ def options(capability: int) -> tuple[str, ...]:
         "--std=c++20",
         "--device-as-default-execution-space",
         "--ptxas-options=-v",
+        # The driver's cache would hold a second copy of each kernel, and a hit in it has no log.
+        *(["--no-cache"] if release >= (12, 9) else []),
     )
 
 
