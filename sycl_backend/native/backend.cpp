@@ -103,7 +103,8 @@ void launch(void* device, void* stream, void* handle, const AnygemmGrid* grid, c
 }
 
 void allocate(void* device, void* stream, size_t size, uint64_t* address) {
-  *address = reinterpret_cast<uint64_t>(stream ? allocate_on(queue_of(device, stream), size) : pool_of(device).take(size));
+  *address = reinterpret_cast<uint64_t>(stream ? allocate_on(queue_of(device, stream), size)
+                                               : pool_of(device).take(size));
   if (!*address) throw std::bad_alloc();
 }
 

@@ -1,5 +1,5 @@
-// Memory for one in-order queue. SYCL has no stream-ordered free, and on a CPU fresh pages cost more than most
-// passes over them; but a block can go to the queue's next user with no wait at all.
+// Memory for one in-order queue. SYCL has no stream-ordered free, and on a CPU fresh pages cost more than
+// most passes over them; but a block can go to the queue's next user with no wait at all.
 #pragma once
 
 #include <algorithm>
@@ -10,7 +10,9 @@
 
 namespace anygemm {
 
-inline void* allocate_on(sycl::queue& queue, size_t size) { return sycl::aligned_alloc_device(256, size, queue); }
+inline void* allocate_on(sycl::queue& queue, size_t size) {
+  return sycl::aligned_alloc_device(256, size, queue);
+}
 
 inline void free_on(sycl::queue& queue, void* address) {
   queue.wait_and_throw();

@@ -33,12 +33,14 @@ AG_DEVICE Vec<f16, N> native_narrow(const Vec<f32, N>& x, f16) {
 }  // namespace anygemm
 
 #if AG_SUB_GROUP_SIZE
-#define AG_SUB_GROUP SYCL_EXT_ONEAPI_FUNCTION_PROPERTY((sycl::ext::oneapi::experimental::sub_group_size<AG_SUB_GROUP_SIZE>))
+#define AG_SUB_GROUP \
+  SYCL_EXT_ONEAPI_FUNCTION_PROPERTY((sycl::ext::oneapi::experimental::sub_group_size<AG_SUB_GROUP_SIZE>))
 #else
 #define AG_SUB_GROUP
 #endif
 
-#define AG_KERNEL_PROPERTIES(items) AG_SUB_GROUP                                                       \
+#define AG_KERNEL_PROPERTIES(items)                                                        \
+  AG_SUB_GROUP                                                                             \
   SYCL_EXT_ONEAPI_FUNCTION_PROPERTY((sycl::ext::oneapi::experimental::nd_range_kernel<1>)) \
   SYCL_EXT_ONEAPI_FUNCTION_PROPERTY((sycl::ext::oneapi::experimental::work_group_size<items>))
 
