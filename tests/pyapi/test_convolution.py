@@ -5,6 +5,7 @@ import pytest
 
 import anygemm as ag
 from anygemm import epilogue as ep
+from anygemm.conformance.convolution import correlate
 
 
 def ones(*shape):
@@ -59,6 +60,17 @@ def test_conv_against_pytorch(device, seed):
         x, w, expected = (np.ascontiguousarray(np.moveaxis(each, 1, -1)) for each in (x, w, expected))
     found = ag.conv(x, w, bias=bias, groups=groups, channel_axis=-1 if seed % 2 else 1, device=device, **options)
     np.testing.assert_array_equal(found, expected)
+
+
+@pytest.mark.parametrize(("taps", "stride", "dilation"), [(3, 1, 1), (9, 2, 1), (2, 3, 1), (3, 1, 2)])
+def test_depthwise_blocks_cross_the_ends_of_lines(device, taps, stride, dilation):
+    generator = np.random.default_rng(taps)
+    config = ag.Config(atom="channels", tile=(32, 16, 49), block=(4, 4))
+    for width in range(1, 20):
+        x, w = small(generator, 2, 3, width, 20), small(generator, 20, 2, taps, 1)
+        options = {"stride": (1, stride), "padding": ((1, 0), (taps * dilation - 1, 2)), "dilation": (1, dilation)}
+        found = ag.conv(x, w, groups=20, config=config, device=device, **options)
+        np.testing.assert_array_equal(found, correlate(x, w, groups=20, **options))
 
 
 def test_same_padding_puts_the_odd_element_last(device):

@@ -116,6 +116,7 @@ def stencil(subject: Subject) -> None:
     if not subject.is_first:
         return
     generator, planes, channels = np.random.default_rng(12), Config(atom="planes"), Config(atom="channels")
+    shifted = Layout(multiple=1, offset=1)
     _pitched_image(subject, planes)
     for layer, config in (
         (Layer((70, 530), (3, 5), 1, 1, dtype=F32), planes),
@@ -123,19 +124,7 @@ def stencil(subject: Subject) -> None:
         (Layer((40, 45), (11, 9), 1, 2, groups=3, stride=2, layout=ROWS, dtype=I8), planes),
         (Layer((6, 20, 33), (2, 2, 3), 2, 2, dilation=2, channels_first=True, dtype=C64), planes),
         (Layer((15, 18), (3, 3), 1, 1, groups=48, dtype=BF16), channels),
-        (
-            Layer(
-                (5, 6, 9),
-                (2, 3, 2),
-                1,
-                1,
-                groups=21,
-                stride=2,
-                dilation=2,
-                layout=Layout(multiple=1, offset=1),
-                dtype=F32,
-            ),
-            channels,
-        ),
+        (Layer((7, 41), (2, 11), 1, 1, groups=32, stride=2, dtype=I8), channels),
+        (Layer((5, 6, 9), (2, 3, 2), 1, 1, groups=21, stride=2, dilation=2, layout=shifted, dtype=F32), channels),
     ):
         _check(subject, layer, config, generator)

@@ -67,12 +67,23 @@ struct WindowOperand {
     return column;
   }
 
-  AG_DEVICE Located<T> locate(const Row& row, const Column& column) const {
+  // The element, or the one that is `further` along the input's last axis.
+  AG_DEVICE Located<T> locate(const Row& row, const Column& column, Coordinate further = 0) const {
     bool inside = true;
     AG_UNROLL
-    for (int i = 0; i < kRank; ++i)
-      inside &= Index(row.corner[i]) + Index(column.shift[i]) < Index(axes[i].size);
-    return {row.origin + column.offset, inside ? column.count : 0};
+    for (int i = 0; i < kRank; ++i) {
+      const Index at = Index(row.corner[i]) + Index(column.shift[i]) + Index(i == kRank - 1 ? further : 0);
+      inside &= at < Index(axes[i].size);
+    }
+    return {row.origin + column.offset + further * last_axis().pitch, inside ? column.count : 0};
+  }
+
+  AG_DEVICE const Axis& last_axis() const { return axes[kRank - 1]; }
+
+  // How many of `count` rows from `index` on are pixels of the same line.
+  AG_DEVICE int in_one_line(const Tile& tile, int index, int count) const {
+    Index pixel = tile.rows.first + index;
+    return least<Index>(count, last_axis().outputs.value - last_axis().outputs.take_digit(pixel));
   }
 
   struct Window {
@@ -84,7 +95,7 @@ struct WindowOperand {
     template <class Visit>
     AG_DEVICE void each_run(int line, Visit visit) const {
       const Row row = operand->row(*tile, line);
-      const Axis& last = operand->axes[kRank - 1];
+      const Axis& last = operand->last_axis();
       const i64 corner = row.corner[kRank - 1], taps = last.taps.value;
       const bool joined = operand->joins_taps && corner >= 0 && corner + taps <= last.size;
       for (int offset = 0, count; offset < length; offset += count) {

@@ -1,4 +1,4 @@
-// Convolutions with too few channels to fill a tile of a matrix product, computed directly.
+// Convolutions with too few channels to fill a tile of a matrix product, computed a plane at a time.
 #pragma once
 
 #include "windows.hpp"
@@ -192,57 +192,6 @@ struct Planes {
       values.set(lane, load<kLanes, kLanes>(aligned + at / kLanes * kLanes)[at % kLanes]);
     }
     return values;
-  }
-};
-
-// For a depthwise filter over adjacent channels. A tile's rows are pixels and its columns channels, so a span
-// multiplies a run of x by a run of weights, lane by lane. The caches see to the reuse between pixels.
-template <class Config>
-struct Channels {
-  using Acc = typename Config::Accumulator;
-  using Shared = Nothing;
-  static constexpr int kLanes = Config::kBlockN, kRows = Config::kBlockM;
-  static constexpr int kAcross = AG_SIMD ? 1 : Config::kTileN / kLanes, kDown = Config::kItems / kAcross;
-
-  template <class Params, class Scheduler, class Sink>
-  AG_DEVICE static void run(const Params& params, const Group& group, Shared&, Scheduler& scheduler,
-                            Sink& sink) {
-    using Windows = decltype(params.x);
-    group.await_inputs();
-    for (; !scheduler.done(); scheduler.advance()) {
-      const auto tile = scheduler.tile();
-      const auto weights = params.w.matrix(tile).window({0, int(tile.k_end)}, tile.cols);
-      for (int row = group.item() / kAcross * kRows; row < tile.rows.count; row += kDown * kRows) {
-        typename Windows::Row pixels[kRows];
-        AG_UNROLL
-        for (int i = 0; i < kRows; ++i) pixels[i] = params.x.row(tile, row + i);
-
-        for (int col = group.item() % kAcross * kLanes; col < tile.cols.count; col += kAcross * kLanes) {
-          Vec<Acc, kLanes> sums[kRows];
-          AG_UNROLL
-          for (auto& sum : sums) sum = zeros<Acc, kLanes>();
-          AG_NO_UNROLL
-          for (int tap = 0; tap < weights.lines; ++tap) {
-            const auto column = params.x.column(tile, tap);
-            const auto weight = promote<Acc>(weights.template load<kLanes>(tap, col));
-            AG_UNROLL
-            for (int i = 0; i < kRows; ++i) {
-              const auto found = params.x.locate(pixels[i], column);
-              using T = typename Windows::Element;
-              const Window<T, Config::kAccess> run{const_cast<T*>(found.address) + tile.cols.first, 0, 1, 1,
-                                                   tile.cols.count};
-              const auto x = !found.count         ? zeros<T, kLanes>()
-                             : Config::kWholeRuns ? run.template load_inside<kLanes>(0, col)
-                                                  : run.template load<kLanes>(0, col);
-              sums[i] = multiply_add(promote<Acc>(x), weight, sums[i]);
-            }
-          }
-          AG_UNROLL
-          for (int i = 0; i < kRows; ++i)
-            sink.take(Span<decltype(tile), kLanes>{tile, row + i, col}, sums[i]);
-        }
-      }
-    }
   }
 };
 
