@@ -124,6 +124,7 @@ def stencil(subject: Subject) -> None:
         (Layer((40, 45), (11, 9), 1, 2, groups=3, stride=2, layout=ROWS, dtype=I8), planes),
         (Layer((6, 20, 33), (2, 2, 3), 2, 2, dilation=2, channels_first=True, dtype=C64), planes),
         (Layer((15, 18), (3, 3), 1, 1, groups=48, dtype=BF16), channels),
+        (Layer((23,), (3,), 1, 1, groups=10, dtype=C64), channels),
         (Layer((7, 41), (2, 11), 1, 1, groups=32, stride=2, dtype=I8), channels),
         (Layer((5, 6, 9), (2, 3, 2), 1, 1, groups=21, stride=2, dilation=2, layout=shifted, dtype=F32), channels),
     ):

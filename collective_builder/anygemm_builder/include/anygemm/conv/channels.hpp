@@ -18,8 +18,9 @@ struct Channels {
   static constexpr int kStep = Config::kStep, kReads = (kRows - 1) * kStep + kTaps;
 
   using Run = Vec<Acc, kLanes>;
+  // Only short elements are cut into words. A complex run is not laid out element by element.
   template <class T>
-  using Held = Fetched<T, kLanes, AG_SIMD ? kLanes : least<int>(kLanes, ceil_div(4, int(sizeof(T))))>;
+  using Held = Fetched<T, kLanes, AG_SIMD || sizeof(T) >= 4 ? kLanes : least<int>(kLanes, 4 / sizeof(T))>;
 
   template <class Params, class Scheduler, class Sink>
   AG_DEVICE static void run(const Params& params, const Group& group, Shared&, Scheduler& scheduler,
