@@ -80,8 +80,8 @@ def plug_in(tmp_path):
 def command():
     """Runs `anygemm ... --json` in a new process, and returns its exit status and what it printed."""
 
-    def run(arguments, executable=sys.executable, **environment):
-        line = [executable, "-m", "anygemm", *arguments.split(), "--json"]
+    def run(arguments, **environment):
+        line = [sys.executable, "-m", "anygemm", *arguments.split(), "--json"]
         done = subprocess.run(line, env=os.environ | environment, capture_output=True, text=True)
         assert done.stdout, done.stderr
         assert "runtime error" not in done.stderr and "Sanitizer" not in done.stderr, done.stderr[-5000:]
