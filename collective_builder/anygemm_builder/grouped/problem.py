@@ -1,6 +1,7 @@
 """The two forms of a grouped product, and the tilings that their schedulers take."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, cast
 
@@ -10,10 +11,11 @@ from ..config import Config
 from ..dtypes import DType
 from ..errors import ConfigError
 from ..params import Field, Slot, composite, words
-from ..problem import Problem
+from ..problem import Copy, Layout, Problem
 from ..target import Target
 from ..tensors import TABLES, Matrix
 from ..tiling import Cut, Tiling, divisor
+from ..workspace import Workspace
 from .matrices import Placement, Scattered, Writing
 
 ATOMIC, ORDERED = "atomic", "ordered"
@@ -137,6 +139,11 @@ class Stacked(GroupedProblem):
     def constrain(self, request: Config, target: Target) -> Config:
         request = super().constrain(request, target)
         return request.completed(repack=(False, False)) if self.empty or not self.a.cols else request
+
+    def repacked(self, layouts: Sequence[Layout | None], workspace: Workspace) -> tuple[Problem, list[Copy]]:
+        """A copy of `a` is stored by rows, as only then is every group's start aligned."""
+        a, b = layouts
+        return super().repacked([a and (a[0], True), b], workspace)
 
     def tiling(self, cut: Cut) -> Tiling:
         return StackedTiling((self.m, self.n, self.k), self.batch, cut, self._expected_clusters(cut), self)

@@ -139,8 +139,11 @@ def stacked_problem(
 
     placement, depth = Placement(picks, rows, cols, writing), k if groups else 0
     group_stride, along_k, along_n = b.strides(3)
+    source = replace(_matrix(a), cols=depth)
+    if not source.row_major:  # it is read down its columns, from whichever row a group starts at
+        source = replace(source, alignment=source.dtype.size)
     problem = Stacked(
-        a=Gathered.of(replace(_matrix(a), cols=depth), picks),
+        a=Gathered.of(source, picks),
         b=Matrix(b.position, b.spec.dtype, n, depth, along_n, along_k, (group_stride,), b.alignment),
         batch=(groups,),
         accumulator=fused.accumulator,

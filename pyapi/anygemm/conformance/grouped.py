@@ -51,6 +51,7 @@ def stacked(subject: Subject) -> None:
 
     for sensible in (False, True, True, True):
         _routed_stack(subject, generator, (ROWS, COLUMNS), gathers=False, sensible=sensible)
+        _routed_stack(subject, generator, (COLUMNS, ROWS), gathers=False, sensible=sensible)
         _routed_stack(subject, generator, (ROWS, ROWS), gathers=True, sensible=sensible)
         _routed_stack(
             subject, generator, (Layout(multiple=2, extra=1, offset=1), DENSE), gathers=True, sensible=sensible
