@@ -52,6 +52,16 @@ def test_host_offsets_and_rows_past_the_last(device):
     assert (found.T == [9] * 5 + [0] * 3).all()
 
 
+@pytest.mark.parametrize("repack", [False, True])
+@pytest.mark.parametrize(("dtype", "k"), [(np.float32, 1), (np.float16, 24)])
+def test_groups_start_at_any_row_of_a_column_major_stack(device, dtype, k, repack):
+    generator, ends = np.random.default_rng(9), [3, 70, 329, 512]
+    a, b = small(generator, k, 512).astype(dtype).T, small(generator, 4, k, 32).astype(dtype)
+    operands = ag.to_device(a.T, device).T, ag.to_device(b, device)
+    found = ag.grouped_gemm(*operands, offsets=ends, config=ag.Config(repack=(repack, False))).numpy()
+    assert_all_equal(np.split(found, ends[:-1]), [x @ y for x, y in zip(np.split(a, ends[:-1]), b, strict=True)])
+
+
 def test_a_host_out_keeps_what_is_not_addressed(device):
     out = 7 * ones(4, 6)
     ag.grouped_gemm(ones(3, 2), ones(1, 2, 3), offsets=[3], scatter=[2, -1, 0], out=out[:, :3], device=device)
@@ -75,6 +85,21 @@ def test_against_add_at(device, seed, deterministic):
     keywords = {"accumulate": True, "deterministic": deterministic, "device": device}
     assert ag.grouped_gemm(a, b, gather=picks, scatter=places, out=out, **keywords) is out
     np.testing.assert_array_equal(out, expected[:9, :9])
+
+
+@pytest.mark.parametrize("form", ["stacked", "lists"])
+def test_deterministic_sums_have_the_bits_of_adding_in_order(device, form):
+    generator = np.random.default_rng(8)
+    ends = np.cumsum([*generator.integers(0, 9, 70), 64, 65, 0, 1500, 1])
+    a, b = (generator.standard_normal(shape, np.float32) for shape in ((ends[-1], 1), (len(ends), 1, 150)))
+    rows, cols, pieces = generator.integers(0, 30, len(a)), generator.integers(0, 140, 150), np.split(a, ends[:-1])
+    out, expected = ones(30, 140), ones(30, 140)
+    np.add.at(expected, np.ix_(rows, cols), np.concatenate([x * y for x, y in zip(pieces, b, strict=True)]))
+    operands, where = (a, b), {"offsets": ends, "scatter": (rows, cols)}
+    if form == "lists":
+        operands, where = (pieces, list(b)), {"scatter": [(each, cols) for each in np.split(rows, ends[:-1])]}
+    ag.grouped_gemm(*operands, **where, out=out, accumulate=True, deterministic=True, device=device)
+    np.testing.assert_array_equal(out, expected)
 
 
 @pytest.mark.parametrize("deterministic", [False, True])

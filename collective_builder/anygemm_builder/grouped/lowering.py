@@ -28,6 +28,10 @@ _PADDING = 16
 """A product's rows in the workspace are whole multiples of so many elements, and so of any vector."""
 _WHOLE = 2**31 - 1
 """A tile side that covers everything."""
+_STRIP_BYTES = 96
+"""The work-group memory that `PlaceMainloop` needs for each team of eight work-items."""
+_OWNERS = 6
+"""The work-groups of `PlaceMainloop` on a GPU's compute unit. Each looks at every row, so all must run at once."""
 _GROUP, _ROW, _COL, _ROWS, _COLS, _K = range(6)
 """The columns of a list of tiles, as in `ListedTile`."""
 
@@ -50,7 +54,7 @@ def _place(products: list[Matrix], problem: GroupedProblem, lowering: Lowering) 
     target, placement = lowering.target, problem.placement
     placement = replace(placement, writing=Writing.OWNED_ADD) if problem.accumulates else placement
     simd = target.vector_bytes > 0
-    items, owners = (1, target.compute_units) if simd else (group_size(128, target), 8 * target.compute_units)
+    items, owners = (1, target.compute_units) if simd else (group_size(128, target), _OWNERS * target.compute_units)
     tiling = cast(RaggedTiling, problem.tiling(Cut((2**30, _WHOLE, 1))))
     for source, destination in zip(products, problem.destinations, strict=True):
         dtype = source.dtype
@@ -58,12 +62,12 @@ def _place(products: list[Matrix], problem: GroupedProblem, lowering: Lowering) 
         run = 1 if simd else lanes
         parts = KernelParts(
             headers=["grouped/place.hpp"],
-            constants={"kLanes": lanes},
+            constants={"kLanes": lanes, "kGroupsPerUnit": _OWNERS},
             fields=[source.field("source", run)],
             mainloop="PlaceMainloop<Config>",
             tiling=replace(tiling, number=owners),
             items=items,
-            shared_bytes=0 if simd else max(16, items),
+            shared_bytes=0 if simd else _STRIP_BYTES * max(1, items // 8),
             run=run,
             simd=simd,
         )
