@@ -38,6 +38,16 @@ def test_a_far_candidate_harms_no_other(device):
     assert np.isnan(cosine.distances).all()
 
 
+@pytest.mark.parametrize(
+    ("rows", "value"), [(np.s_[::32], 1e4), (np.s_[::4], 1e4), (np.s_[400:], 1e30), (np.s_[9:], np.finfo("f4").max)]
+)
+def test_periodic_outliers_and_padding_do_not_become_the_centre(device, rows, value):
+    x, y = normal(2, 300, 32), normal(3, 1024, 32)
+    y[rows] = value
+    expected = [distances(row, y, "sqeuclidean").argmin() for row in x]
+    assert (ag.nearest(x, y, device=device).indices == expected).all()
+
+
 def test_one_feature_and_none(device):
     assert [each.tolist() for each in ag.nearest([[4096]], [[4096.5], [4096.25]], device=device)] == [[1], [0.25]]
     assert [each.tolist() for each in ag.nearest(normal(0, 2, 0), normal(0, 3, 0), device=device)] == [[0, 0], [0, 0]]

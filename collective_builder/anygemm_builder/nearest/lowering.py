@@ -42,7 +42,7 @@ def _nearest(problem: NearestProblem, lowering: Lowering) -> None:
         tensors, centring = {"y": y, "samples": samples}, {"centre": centre, "centred": problem.b}
         lowering.launches += [
             job(
-                "pick finite rows of y",
+                "pick valid rows of y",
                 job="nearest::PickSample",
                 shape=(samples.cols, y.cols),
                 tensors=tensors,

@@ -18,19 +18,19 @@ AG_DEVICE auto dot(const Team& team, const Left& left, const Right& right) {
   return team.sum(sum);
 }
 
-// y is cut into even stretches, and this finds the first finite row of one; or -1. The team is a whole group.
+// y is cut into even stretches, and this finds a valid candidate in one; or -1. It starts at a scrambled
+// place, so that periodic data does not give every sample the same phase. The team is a whole group.
 struct PickSample {
   template <class Params, class Team>
   AG_DEVICE static void run(const Params& params, const Team& team) {
     const i64 rows = params.y.first.lines, stretches = params.samples.first.length;
+    const i64 first = team.row * rows / stretches, length = (team.row + 1) * rows / stretches - first;
+    const i64 start = u64(u32(team.row + 1) * 2654435769u) * length >> 32;
     i64 found = -1;
-    for (i64 row = team.row * rows / stretches; row < (team.row + 1) * rows / stretches && found < 0; ++row) {
-      typename Team::Values others = 0;
-      team.along(
-          [&](int, auto y)
-              AG_INLINE { others = select(abs(y) < Best<typename Team::Acc>::none().score, others, 1); },
-          line_of(params.y, row));
-      if (team.sum(others) == 0) found = row;
+    for (i64 step = start; step < start + length && found < 0; ++step) {
+      const i64 row = first + (step < length ? step : step - length);
+      const auto y = line_of(params.y, row);
+      if (dot(team, y, y) < Best<typename Team::Acc>::none().score) found = row;
     }
     if (team.writes()) params.samples.first.data[team.row] = found;
   }
