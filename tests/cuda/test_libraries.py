@@ -144,6 +144,15 @@ def test_a_bad_stream_is_refused(gpu, stream):
         ag.gemm(np.eye(2), np.eye(2), device=gpu, stream=stream)
 
 
+def test_a_bound_list_keeps_the_memory_it_was_given(gpu, torch):
+    a, b, out = (torch.ones(64, 64, device="cuda") for _ in range(3))
+    run = ag.plan(ag.grouped_gemm, [a], [b]).bind([a], [b], out=[out])
+    a.data = torch.zeros(1, device="cuda")
+    reusers = [torch.zeros(64, 64, device="cuda") for _ in range(8)]
+    assert (run()[0] == 64).all()
+    assert not any(each.any() for each in reusers)
+
+
 def test_grouped_calls_are_captured_with_offsets_read_on_the_device(gpu, torch):
     a, b = (torch.ones(shape, dtype=torch.bfloat16, device="cuda") for shape in ((8, 8), (2, 8, 8)))
     offsets, rows = torch.tensor([2, 5], device="cuda"), torch.arange(8, device="cuda")

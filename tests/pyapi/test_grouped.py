@@ -131,6 +131,35 @@ def test_out_may_overlap_an_input(cpu):
     assert_all_equal(ag.grouped_gemm(chained, [b[0]] * 2, out=chained[::-1]), products)
 
 
+def test_unaligned_offsets_beside_an_out_that_overlaps(device):
+    bounds, x = ag.to_device(np.arange(0, 65, 8, dtype=np.int32), device), ag.to_device(ones(64, 16), device)
+    ends = ag.from_pointer(bounds.address + 4, (8,), "int32", device=device, owner=bounds)
+    assert (ag.grouped_gemm(x, ones(8, 16, 16), offsets=ends, out=x).numpy() == 16).all()
+
+
+def test_scatter_takes_what_ix_returns(device):
+    out, where = 7 * ones(3, 3), np.ix_([2, 0], [1])
+    ag.grouped_gemm(ones(2, 2), ones(1, 2, 1), offsets=[2], scatter=where, out=out, device=device)
+    ag.grouped_gemm([ones(1, 3)], [ones(3, 2)], scatter=[np.ix_([1], [2, 0])], out=out, device=device)
+    assert out.tolist() == [[7, 2, 7], [3, 7, 3], [7, 2, 7]]
+
+
+def test_a_bound_call_follows_host_tensors_that_move_or_are_copied(cpu):
+    torch = pytest.importorskip("torch")
+    a, b, out = torch.ones(300, 300), torch.ones(300, 300), torch.zeros(300, 300)
+    run = ag.plan(ag.grouped_gemm, [a], [b]).bind([a], [b], out=[out])
+    assert (run()[0] == 300).all()
+    a.data = 2 * torch.ones(300, 300)
+    out.share_memory_()
+    assert (run()[0] == 600).all()
+
+    z, nested = torch.tensor([[1j]]), [[1j]]
+    run = ag.plan(ag.grouped_gemm, [z.conj()], [nested]).bind([z.conj()], [nested])
+    z *= 2
+    nested[0][0] = 3j
+    assert run()[0].item() == 6
+
+
 def test_out_may_overlap_the_indices(cpu):
     values, one = np.array([[10], [20], [30], [40]]), np.ones((1, 1, 1), int)
     out = np.array([[1], [2], [3], [0]])

@@ -53,7 +53,8 @@ def _indices(
         raise ArgumentTypeError(f"{name} is {dtype}, but must hold integers{hint}")
     if length and shape[0] != length[0]:
         raise ShapeError(f"{name} has {shape[0]} entries, but needs one for each of {length[1]}")
-    return Matrix(given.position, dtype if shape[0] else I64, shape[0], limit, given.strides(1)[0], 1, (0,))
+    dtype = dtype if shape[0] else I64
+    return Matrix(given.position, dtype, shape[0], limit, given.strides(1)[0], 1, (0,), given.alignment)
 
 
 def _matrix(array: ArrayArgument) -> Matrix:

@@ -102,6 +102,10 @@ class Column:
         ]
         return Column(template, views, groups, source=array)
 
+    def locate(self) -> tuple[Integers, list[Any]]:
+        """Reads the caller's arrays again: a table of their addresses and layouts, and the owners of that memory."""
+        return _core.tabulate(self._names, self.arrays)
+
     @property
     def native(self) -> bool:
         return bool(self._table[10].all())

@@ -19,6 +19,7 @@ from ..planned import check_presence
 from ..recent import Recent
 from ..request import Request
 from . import indices
+from .bound import Bound
 from .launcher import Compiled, Launcher, reachable
 from .operation import COLS, GATHER, ROWS
 from .survey import Survey
@@ -63,8 +64,7 @@ class PlannedLists:
 
     def bind(self, objects: tuple[object, ...], stream: object) -> Callable[[], Any]:
         objects = tuple(list(each) if isinstance(each, list) else each for each in objects)  # the caller's may change
-        launcher = self._launcher(objects, stream)
-        return partial(self.call, objects, stream) if launcher.survey.copied else launcher.prepare()
+        return Bound(self._launcher(objects, stream), partial(self.call, objects, stream))
 
     def forget(self) -> None:
         self._compiled.clear()

@@ -93,17 +93,28 @@ def _unmarked(objects: Sequence[object]) -> tuple[tuple[object, ...], tuple[int,
     return tuple(cast(per_group, each).values if at in marked else each for at, each in enumerate(objects)), marked
 
 
+def _plain_pair(rows: Any, cols: Any) -> tuple[Any, Any]:
+    """`numpy.ix_` returns a column and a row."""
+    if (
+        all(isinstance(each, np.ndarray) and each.ndim == 2 for each in (rows, cols))
+        and rows.shape[1] == len(cols) == 1
+    ):
+        return rows[:, 0], cols[0]
+    return rows, cols
+
+
 def _rows_and_cols(scatter: Any, lists: bool) -> tuple[Any, Any]:
     if isinstance(scatter, tuple):
         if len(scatter) != 2 or any(each is None for each in scatter):
             raise ArgumentTypeError("a tuple for scatter must be (rows, cols); for rows alone, pass an array or a list")
-        return scatter[0], scatter[1]
+        return _plain_pair(*scatter)
     if not (lists and isinstance(scatter, list) and tuple in map(type, scatter)):
         return scatter, None
     for group, pair in enumerate(scatter):
         if not isinstance(pair, tuple) or len(pair) != 2:
             raise ArgumentTypeError(f"scatter[{group}] must be a tuple (rows, cols), as some of the entries are")
-    return [pair[0] for pair in scatter], [pair[1] for pair in scatter]
+    pairs = [_plain_pair(*pair) for pair in scatter]
+    return [rows for rows, _ in pairs], [cols for _, cols in pairs]
 
 
 def parse(given: Given) -> Parsed:
