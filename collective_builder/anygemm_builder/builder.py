@@ -65,10 +65,10 @@ class CollectiveBuilder:
         if candidates[0].score is None:
             reasons = Counter(f"{each.config.mainloop}: {each.refusal}" for each in candidates)
             listed = "".join(f"\n  {reason}" for reason, _ in reasons.most_common(6))
-            raise ConfigError(
-                f"{config or 'No kernel'} cannot run {problem} on {self.target.name}:{listed}\n"
-                "Leave a field out for the builder to choose."
-            )
+            what = f"run {problem} on {self.target.name}:{listed}"
+            if not (config and config.given()):
+                raise ConfigError(f"No kernel can {what}")
+            raise ConfigError(f"{config} cannot {what}\nLeave a field out for the builder to choose.")
         return candidates[0]
 
     def accepts(self, problem: Problem, config: Config) -> Candidate | None:

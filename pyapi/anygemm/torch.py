@@ -4,6 +4,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
@@ -105,12 +106,14 @@ def _check(tensors: dict[str, Tensor | None], numbers: dict[str, object], epilog
         if not isinstance(given, Tensor):
             if given is not None or position < 2:
                 raise ArgumentTypeError(f"{name} is a {type(given).__name__}, but anygemm.torch takes only tensors")
+        elif given.is_nested:
+            raise ArgumentTypeError(f"{name} is a nested tensor; pass its values(), or pad it")
         elif forward_ad.unpack_dual(given).tangent is not None:
             raise ArgumentError(f"{name} has a tangent, but anygemm.torch has only reverse-mode gradients")
         elif given.is_complex() and epilogue is not None:
             raise ArgumentError(f"{name} is complex, and activations are not; apply one to the result")
     for name, number in numbers.items():
-        if not isinstance(number, (int, float)):
+        if not isinstance(number, (int, float, np.integer, np.floating)):
             raise ArgumentTypeError(f"{name} must be a real number; to scale by a tensor, multiply the result or c")
     if epilogue is not None and (not isinstance(epilogue, str) or epilogue not in _ACTIVATIONS):
         raise ArgumentError(f"epilogue must be one of {', '.join(_ACTIVATIONS)}; apply anything else to the result")

@@ -160,3 +160,9 @@ def test_any_config_is_either_completed_or_refused(target):
         except ag.ConfigError:
             outcomes.add("refused")
     assert outcomes == {True, "refused"}
+
+
+def test_a_target_that_fits_no_kernel_does_not_blame_a_config():
+    with pytest.raises(ag.ConfigError, match=r"^No kernel can run") as caught:
+        planned(ag.Target(max_work_items=4), (64, 64), (64, 64))
+    assert "Leave a field out" not in str(caught.value)

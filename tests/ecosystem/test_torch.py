@@ -1,3 +1,4 @@
+import numpy as np
 import pytest
 
 import anygemm as ag
@@ -94,6 +95,13 @@ def test_no_derivative_is_lost_silently(tensor):
         torch.func.jvp(lambda a: agt.gemm(a, x), (x,), (x,))
     with pytest.raises(ag.ArgumentTypeError, match="alpha must be a real number"):
         agt.gemm(x, x, alpha=tensor())
+
+
+def test_numpy_scalars_are_numbers_and_nested_tensors_are_refused(tensor):
+    x = tensor(3, 3)
+    torch.testing.assert_close(agt.gemm(x, x, alpha=np.float32(2)), 2 * x @ x)
+    with pytest.raises(ag.ArgumentTypeError, match="nested"):
+        agt.linear(torch.nested.nested_tensor([x.detach(), x.detach()[:2]], layout=torch.jagged), x)
 
 
 def test_autocast(tensor):

@@ -63,6 +63,11 @@ def test_bench(run, tmp_path):
     assert "geometric mean" in run("bench", "96", "--rounds", "1")
 
 
+@pytest.mark.parametrize("dtype", ["bool", "int16"])
+def test_bench_accepts_sums_that_wrap(run, dtype):
+    assert "geometric mean" in run("bench", "8x8x800", "--dtype", dtype, "--rounds", "1")
+
+
 def test_bench_refuses_to_time_a_wrong_result(device, monkeypatch):
     monkeypatch.setattr(products, "gemm", lambda a, b, **keywords: 1.001 * ag.gemm(a, b, **keywords))
     with pytest.raises(conformance.Failure):

@@ -13,7 +13,7 @@ from anygemm_builder.tensors import TensorSpec
 
 from .. import epilogue as ep
 from ..backend import Device
-from ..conformance.accuracy import Reference, limits, require
+from ..conformance.accuracy import Reference, limits, require, require_equal
 from ..matmul import gemm
 from ..plans import Plan, plan
 from .contest import Arena, Contest, Run, installed
@@ -177,6 +177,9 @@ class _Data:
             wide(a, rows), wide(b, slice(None), cols), added=wide(self.bias, cols) if work.epilogue else 0
         )
         found, out = wide(result, rows, cols), as_dtype(result.dtype)
+        if not out.is_inexact:  # sums wrap, and those of bools are logical
+            require_equal(found, reference.value.astype(np.int64).astype(out.numpy), str(work))
+            return
         if not work.epilogue:
             units = "fp8" if work.dtype in FP8 else "exact" if work.precision == "ieee" else work.precision
             reference.check(found, widened(work.dtype), out, str(work), units)
