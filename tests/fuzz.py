@@ -6,10 +6,11 @@ Nearly every case compiles a kernel, so this is too slow for `make test`. It is 
 misaligned access where a CPU does not. Inputs are small integers, so every result is exact.
 """
 
-import multiprocessing
+import faulthandler
 import os
+import subprocess
 import sys
-import traceback
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
@@ -21,6 +22,7 @@ from anygemm.conformance.guarded import Guarded, Layout
 from anygemm.conformance.subject import sample
 from anygemm_builder.dtypes import as_dtype
 
+BATCH, PATIENCE_SECONDS = 10, 60
 FLOATS = ("f32", "f16", "bf16", "bf16", "f64")
 RESULTS = {"f64": "f64", "int8": "int32", "complex64": "complex64"}
 
@@ -153,22 +155,31 @@ def conv(trial):
     require_equal(out.read("out"), np.moveaxis(expected + bias, -1, 1) if first else expected + bias, "out")
 
 
-def passes(name, seeds):
-    """How many do. It stops at a failure, as one on a GPU leaves the process unusable."""
+def try_here(name, seeds):
     device = ag.to_device(np.zeros(1), name).device
-    for count, seed in enumerate(seeds):
+    for seed in seeds:
+        faulthandler.dump_traceback_later(PATIENCE_SECONDS, exit=True)
         trial = Trial(device, seed)
         try:
             trial.operation(trial)
-        except Exception:
-            print(f"seed {seed}", *trial.notes[-12:], traceback.format_exc(-1), sep="\n  ", flush=True)
-            return count
-    return len(seeds)
+        except Exception as error:
+            error.add_note("\n  ".join([f"seed {seed}", *trial.notes[-12:]]))
+            raise
+
+
+def passes_apart(name, seeds):
+    """In a process of its own, as a fault on a GPU leaves that unusable."""
+    line = [sys.executable, "-X", "faulthandler", __file__, name, str(seeds[0]), str(len(seeds))]
+    if status := subprocess.run(line).returncode:
+        print(f"one of seeds {seeds[0]} to {seeds[-1]} failed, with status {status}", flush=True)
+    return status == 0
 
 
 if __name__ == "__main__":
     name, seeds = sys.argv[1], range(int(sys.argv[2]), int(sys.argv[2]) + int(sys.argv[3]))
-    with multiprocessing.get_context("spawn").Pool(min(16, os.cpu_count()), maxtasksperchild=1) as pool:
-        passed = sum(pool.starmap(passes, [(name, seeds[at : at + 10]) for at in range(0, len(seeds), 10)], 1))
-    print(f"{passed} of {len(seeds)} passed")
-    sys.exit(passed < len(seeds))
+    if len(seeds) <= BATCH:
+        sys.exit(try_here(name, seeds))
+    with ThreadPoolExecutor(min(16, os.cpu_count())) as pool:
+        passed = list(pool.map(lambda at: passes_apart(name, seeds[at : at + BATCH]), range(0, len(seeds), BATCH)))
+    print(f"{sum(passed)} of {len(passed)} batches passed")
+    sys.exit(not all(passed))

@@ -65,7 +65,7 @@ def test_bench(run, tmp_path):
 
 @pytest.mark.parametrize("dtype", ["bool", "int16"])
 def test_bench_accepts_sums_that_wrap(run, dtype):
-    assert "geometric mean" in run("bench", "8x8x800", "--dtype", dtype, "--rounds", "1")
+    assert f"8x8x800 {dtype}" in run("bench", "8x8x800", "--dtype", dtype, "--rounds", "1")
 
 
 def test_bench_refuses_to_time_a_wrong_result(device, monkeypatch):
