@@ -81,7 +81,7 @@ def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     def fitted(whole: Tensor, shape: Any, dtype: Any) -> Tensor:
         return (whole if dtype.is_complex else whole.real).sum_to_size(shape).to(dtype)
 
-    wholes = (lambda: product(grad, b.mH), of_b, lambda: grad * ctx.beta, lambda: grad)
+    wholes: list[Callable[[], Tensor]] = [lambda: product(grad, b.mH), of_b, lambda: grad * ctx.beta, lambda: grad]
     wanted = zip(wholes, ctx.inputs, ctx.needs_input_grad, strict=False)
     return *(fitted(whole(), *given) if needed else None for whole, given, needed in wanted), None, None, None, None
 
