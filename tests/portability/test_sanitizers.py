@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-SWEEP = Path(__file__).parent.parent / "sanitize.py"
+SWEEP = Path(__file__).parent.parent.parent / "tools/sanitize.py"
 
 
 def sanitized(sanitizers, work_items, *script, **environment):

@@ -1,7 +1,7 @@
 """Every operation on edge shapes, for a sanitizer to watch. Arrays have their exact size, with no guard bytes.
 
-python tests/sanitize.py          on the first CUDA device, under compute-sanitizer's memcheck and racecheck
-python tests/sanitize.py DEVICE   just the sweep
+python tools/sanitize.py          on the first CUDA device, under compute-sanitizer's memcheck and racecheck
+python tools/sanitize.py DEVICE   just the sweep
 """
 
 import os

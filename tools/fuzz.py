@@ -1,6 +1,6 @@
 """Every operation on random types, extents and layouts, each with a random one of the builder's candidates.
 
-python tests/fuzz.py DEVICE FIRST_SEED COUNT
+python tools/fuzz.py DEVICE FIRST_SEED COUNT
 
 Nearly every case compiles a kernel, so this is too slow for `make test`. It is at its best on a GPU, which faults on a
 misaligned access where a CPU does not. Inputs are small integers, so every result is exact.
