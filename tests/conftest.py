@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 import anygemm as ag
-from anygemm import registry
+from anygemm.backends import registry
 
 ROOT = Path(__file__).parent.parent
 

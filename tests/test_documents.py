@@ -7,7 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from anygemm import cli, tuning_store
+from anygemm import cli
+from anygemm.planning import tuning_store
 
 ROOT = Path(__file__).parent.parent
 BLOCK = re.compile(r"^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)

@@ -20,7 +20,7 @@ from anygemm.conformance.accuracy import require_equal, wide
 from anygemm.conformance.convolution import correlate
 from anygemm.conformance.guarded import Guarded, Layout
 from anygemm.conformance.subject import sample
-from anygemm_builder.dtypes import as_dtype
+from anygemm_builder.model.dtypes import as_dtype
 
 BATCH, PATIENCE_SECONDS = 10, 60
 FLOATS = ("f32", "f16", "bf16", "bf16", "f64")

@@ -13,7 +13,7 @@ from itertools import product
 import numpy as np
 
 import anygemm as ag
-from anygemm_builder.dtypes import as_dtype
+from anygemm_builder.model.dtypes import as_dtype
 
 SM90 = {"mainloop": "sm90", "tile": (128, 128, 64), "repack": (False, False)}
 CUDA_KERNELS = [

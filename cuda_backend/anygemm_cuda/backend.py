@@ -4,16 +4,16 @@ import numbers
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from anygemm.backend import Backend, Device, Stream
-from anygemm_builder.errors import BackendError, PlacementError
-from anygemm_builder.mainloop import Mainloop
-from anygemm_builder.target import Target
-from anygemm_builder.universal_gpu import UniversalGpu
+from anygemm.backends.protocol import Backend, Device, Stream
+from anygemm_builder.mainloops.contract import Mainloop
+from anygemm_builder.mainloops.universal_gpu import UniversalGpu
+from anygemm_builder.model.errors import BackendError, PlacementError
+from anygemm_builder.model.target import Target
 
-from . import driver, nvrtc
-from .arrays import CUDA, CudaArrayInterface, Cupy
-from .sm80 import Sm80
-from .sm90 import Sm90
+from .mainloops.sm80 import Sm80
+from .mainloops.sm90 import Sm90
+from .runtime import driver, nvrtc
+from .runtime.arrays import CUDA, CudaArrayInterface, Cupy
 from .targets import NAMED, capability_of
 
 

@@ -1,6 +1,6 @@
 """NVIDIA GPUs that can be planned for by name. Each has the figures of one well-known card."""
 
-from anygemm_builder.target import Target
+from anygemm_builder.model.target import Target
 
 
 def cuda_target(

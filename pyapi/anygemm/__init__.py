@@ -3,7 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from anygemm_builder.errors import (
+from anygemm_builder.model.errors import (
     ArgumentError,
     ArgumentTypeError,
     BackendError,
@@ -15,43 +15,44 @@ from anygemm_builder.errors import (
     PlacementError,
     ShapeError,
 )
+from anygemm_builder.moved import redirect
 
-from .entry_points import import_plugins
+from .backends.entry_points import import_plugins
 
 if TYPE_CHECKING:
-    from anygemm_builder.config import Config
-    from anygemm_builder.target import Target
-    from anygemm_builder.tensors import TensorSpec
+    from anygemm_builder.model.config import Config
+    from anygemm_builder.model.target import Target
+    from anygemm_builder.model.tensors import TensorSpec
 
     from . import epilogue
-    from .array import Array
-    from .backend import Device
-    from .collective import CollectiveBuilder
-    from .convolution import conv, convolve2d
-    from .grouped import grouped_gemm
-    from .matmul import gemm
-    from .memory import from_pointer, to_device
-    from .neighbours import Neighbours, nearest
-    from .plans import Plan, plan
-    from .registry import devices
-    from .tuning_store import TuningStoreWarning
+    from .arrays.array import Array
+    from .arrays.memory import from_pointer, to_device
+    from .backends.protocol import Device
+    from .backends.registry import devices
+    from .operations.convolution import conv, convolve2d
+    from .operations.gemm import gemm
+    from .operations.grouped import grouped_gemm
+    from .operations.nearest import Neighbours, nearest
+    from .planning.collective import CollectiveBuilder
+    from .planning.plans import Plan, plan
+    from .planning.tuning_store import TuningStoreWarning
 
 # The same names, each imported when it is first used.
 _MODULES = {
-    "anygemm_builder.config": ["Config"],
-    "anygemm_builder.target": ["Target"],
-    "anygemm_builder.tensors": ["TensorSpec"],
-    ".array": ["Array"],
-    ".backend": ["Device"],
-    ".collective": ["CollectiveBuilder"],
-    ".convolution": ["conv", "convolve2d"],
-    ".grouped": ["grouped_gemm"],
-    ".matmul": ["gemm"],
-    ".memory": ["from_pointer", "to_device"],
-    ".neighbours": ["Neighbours", "nearest"],
-    ".plans": ["Plan", "plan"],
-    ".registry": ["devices"],
-    ".tuning_store": ["TuningStoreWarning"],
+    "anygemm_builder.model.config": ["Config"],
+    "anygemm_builder.model.target": ["Target"],
+    "anygemm_builder.model.tensors": ["TensorSpec"],
+    ".arrays.array": ["Array"],
+    ".backends.protocol": ["Device"],
+    ".planning.collective": ["CollectiveBuilder"],
+    ".operations.convolution": ["conv", "convolve2d"],
+    ".operations.grouped": ["grouped_gemm"],
+    ".operations.gemm": ["gemm"],
+    ".arrays.memory": ["from_pointer", "to_device"],
+    ".operations.nearest": ["Neighbours", "nearest"],
+    ".planning.plans": ["Plan", "plan"],
+    ".backends.registry": ["devices"],
+    ".planning.tuning_store": ["TuningStoreWarning"],
 }
 
 __all__ = [
@@ -101,5 +102,18 @@ if not TYPE_CHECKING:
         return sorted({*globals(), *__all__})
 
 
+redirect(
+    __name__,
+    {
+        "convolution": "operations.convolution",
+        "grouped": "operations.grouped",
+        "grouped.operation": "operations.grouped.operation",
+        "matmul": "operations.gemm",
+        "neighbours": "operations.nearest",
+        "placement": "arrays.placement",
+        "plans": "planning.plans",
+        "request": "planning.request",
+    },
+)
 import_plugins()
-del import_plugins
+del import_plugins, redirect

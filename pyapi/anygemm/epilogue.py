@@ -14,11 +14,11 @@ from typing import Any
 
 import numpy as np
 
-from anygemm_builder import expression
-from anygemm_builder.dtypes import as_dtype
-from anygemm_builder.errors import EpilogueError
-from anygemm_builder.evaluation import compute, evaluate_expression
-from anygemm_builder.expression import MAX_SIZE, Expr
+from anygemm_builder.epilogue import expression
+from anygemm_builder.epilogue.evaluation import compute, evaluate_expression
+from anygemm_builder.epilogue.expression import MAX_SIZE, Expr
+from anygemm_builder.model.dtypes import as_dtype
+from anygemm_builder.model.errors import EpilogueError
 
 __all__ = [
     "MAX_SIZE", "abs", "batch", "cast", "clip", "col", "erf", "evaluate", "exp", "gelu", "gelu_tanh", "group",

@@ -2,14 +2,14 @@
 
 from pathlib import Path
 
-from anygemm_builder.emitter import KernelParts
-from anygemm_builder.mainloop import Choice, Mainloop, Refusal
-from anygemm_builder.problem import Problem
-from anygemm_builder.universal_cpu import UniversalCpu
-from anygemm_builder.universal_gpu import UniversalGpu
+from anygemm_builder.codegen.emitter import KernelParts
+from anygemm_builder.mainloops.contract import Choice, Mainloop, Refusal
+from anygemm_builder.mainloops.universal_cpu import UniversalCpu
+from anygemm_builder.mainloops.universal_gpu import UniversalGpu
+from anygemm_builder.problem.problem import Problem
 
-from .backend import INTERFACE, Backend, Device, Library, Stream
-from .kernels import image as cached_compile
+from .backends.protocol import INTERFACE, Backend, Device, Library, Stream
+from .compilation.kernels import image as cached_compile
 
 __all__ = [
     "INTERFACE",

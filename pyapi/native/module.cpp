@@ -18,7 +18,7 @@ using namespace py::literals;
 using Unlocked = py::call_guard<py::gil_scoped_release>;
 
 void raise(const char* name, const std::exception& error) {
-  py::set_error(py::module_::import("anygemm_builder.errors").attr(name), error.what());
+  py::set_error(py::module_::import("anygemm_builder.model.errors").attr(name), error.what());
 }
 
 void translate(std::exception_ptr thrown) {

@@ -4,11 +4,11 @@ from types import SimpleNamespace
 from typing import Any
 
 from anygemm import _core
-from anygemm.backend import Device, Library, Stream
-from anygemm.libraries import OWN
-from anygemm_builder.dtypes import BF16, FP8, as_dtype
-from anygemm_builder.errors import ArgumentTypeError, PlacementError
-from anygemm_builder.tensors import TensorSpec, dense_strides
+from anygemm.arrays.libraries import OWN
+from anygemm.backends.protocol import Device, Library, Stream
+from anygemm_builder.model.dtypes import BF16, FP8, as_dtype
+from anygemm_builder.model.errors import ArgumentTypeError, PlacementError
+from anygemm_builder.model.tensors import TensorSpec, dense_strides
 
 ONEAPI = 14
 """DLPack's device type."""

@@ -8,13 +8,13 @@ from functools import cache, cached_property
 from importlib import metadata
 from typing import Any
 
-from anygemm import registry
-from anygemm.backend import Backend, Device, Stream
-from anygemm_builder.builder import PORTABLE
-from anygemm_builder.errors import BackendError, PlacementError
-from anygemm_builder.mainloop import Mainloop
-from anygemm_builder.target import Target
-from anygemm_builder.universal_gpu import UniversalGpu
+from anygemm.backends import registry
+from anygemm.backends.protocol import Backend, Device, Stream
+from anygemm_builder.mainloops.contract import Mainloop
+from anygemm_builder.mainloops.universal_gpu import UniversalGpu
+from anygemm_builder.model.errors import BackendError, PlacementError
+from anygemm_builder.model.target import Target
+from anygemm_builder.selection.builder import PORTABLE
 
 from . import targets
 from .arrays import ONEAPI, UsmArrays, as_stream

@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-from anygemm_builder.target import Target
+from anygemm_builder.model.target import Target
 
 _BYTES_A_SECOND_A_CORE = 20e9
 _SOCKET_BANDWIDTH = 2e11

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 import anygemm as ag
-from anygemm_builder.emitter import include_directory
+from anygemm_builder.codegen.emitter import include_directory
 
 SQUARE, HALF = (ag.TensorSpec((4096, 4096), dtype) for dtype in ("f32", "f16"))
 CALLS = {

@@ -5,11 +5,10 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
 
-from anygemm_builder.dtypes import DType
-
-from ..backend import Device
-from ..conformance.accuracy import Array
-from ..plans import Plan
+from anygemm.backends.protocol import Device
+from anygemm.conformance.accuracy import Array
+from anygemm.planning.plans import Plan
+from anygemm_builder.model.dtypes import DType
 
 Run = Callable[[], Any]
 

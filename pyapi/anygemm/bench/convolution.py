@@ -6,15 +6,15 @@ from typing import Any
 
 import numpy as np
 
-from anygemm_builder.config import Config
-from anygemm_builder.dtypes import DType, widened
-from anygemm_builder.tensors import TensorSpec
+from anygemm.backends.protocol import Device
+from anygemm.conformance.accuracy import Array, Reference
+from anygemm.conformance.convolution import correlate
+from anygemm.operations.convolution import conv, convolve2d
+from anygemm.planning.plans import Plan
+from anygemm_builder.model.config import Config
+from anygemm_builder.model.dtypes import DType, widened
+from anygemm_builder.model.tensors import TensorSpec
 
-from ..backend import Device
-from ..conformance.accuracy import Array, Reference
-from ..conformance.convolution import correlate
-from ..convolution import conv, convolve2d
-from ..plans import Plan
 from .contest import Arena, Contest, Run, installed
 
 

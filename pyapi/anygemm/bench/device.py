@@ -4,10 +4,10 @@ import statistics
 import timeit
 from typing import Any
 
-from anygemm_builder.dtypes import DType
+from anygemm.backends.protocol import Device
+from anygemm.conformance.accuracy import Array
+from anygemm_builder.model.dtypes import DType
 
-from ..backend import Device
-from ..conformance.accuracy import Array
 from .contest import Arena, Run, installed
 
 _SAMPLES_A_ROUND = 8

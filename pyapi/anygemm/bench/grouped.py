@@ -6,14 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from anygemm_builder.config import Config
-from anygemm_builder.dtypes import DType, widened
-from anygemm_builder.tensors import TensorSpec
+from anygemm.backends.protocol import Device
+from anygemm.conformance.accuracy import Reference, limits, require
+from anygemm.operations.grouped import grouped_gemm
+from anygemm.planning.plans import Plan, plan
+from anygemm_builder.model.config import Config
+from anygemm_builder.model.dtypes import DType, widened
+from anygemm_builder.model.tensors import TensorSpec
 
-from ..backend import Device
-from ..conformance.accuracy import Reference, limits, require
-from ..grouped import grouped_gemm
-from ..plans import Plan, plan
 from .contest import Arena, Contest, Run
 
 _ROWS_OF_THE_SUM = 16384

@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from anygemm_builder.dtypes import DType
+from anygemm.backends.protocol import Device
+from anygemm.conformance.accuracy import Array, wide
+from anygemm_builder.model.dtypes import DType
 
-from ..backend import Device
-from ..conformance.accuracy import Array, wide
 from .contest import Arena, Run
 
 _IDLE_SECONDS = 0.25

@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from typing import Any
 
-from anygemm_builder.config import Config
+from anygemm.backends.protocol import Device
+from anygemm_builder.model.config import Config
 
-from ..backend import Device
 from .contest import Workload
 from .device import DeviceArena, torch_device
 from .host import HostArena

@@ -7,15 +7,15 @@ from typing import Any
 
 import numpy as np
 
-from anygemm_builder.config import Config
-from anygemm_builder.dtypes import DType
-from anygemm_builder.tensors import TensorSpec
+from anygemm.backends.protocol import Device
+from anygemm.conformance.accuracy import require
+from anygemm.conformance.nearest import check_distances, distances
+from anygemm.operations.nearest import nearest
+from anygemm.planning.plans import Plan
+from anygemm_builder.model.config import Config
+from anygemm_builder.model.dtypes import DType
+from anygemm_builder.model.tensors import TensorSpec
 
-from ..backend import Device
-from ..conformance.accuracy import require
-from ..conformance.nearest import check_distances, distances
-from ..neighbours import nearest
-from ..plans import Plan
 from .contest import Arena, Contest, Run, installed
 
 

@@ -7,15 +7,15 @@ from typing import Any
 
 import numpy as np
 
-from anygemm_builder.config import Config
-from anygemm_builder.dtypes import C64, C128, E4M3, F32, F64, FP8, I8, DType, as_dtype, widened
-from anygemm_builder.tensors import TensorSpec
+from anygemm import epilogue as ep
+from anygemm.backends.protocol import Device
+from anygemm.conformance.accuracy import Reference, limits, require, require_equal
+from anygemm.operations.gemm import gemm
+from anygemm.planning.plans import Plan, plan
+from anygemm_builder.model.config import Config
+from anygemm_builder.model.dtypes import C64, C128, E4M3, F32, F64, FP8, I8, DType, as_dtype, widened
+from anygemm_builder.model.tensors import TensorSpec
 
-from .. import epilogue as ep
-from ..backend import Device
-from ..conformance.accuracy import Reference, limits, require, require_equal
-from ..matmul import gemm
-from ..plans import Plan, plan
 from .contest import Arena, Contest, Run, installed
 
 LAYOUTS = {"nn": "A @ B", "nt": "A @ B.T", "tn": "A.T @ B", "tt": "A.T @ B.T"}

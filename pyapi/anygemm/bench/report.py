@@ -6,7 +6,7 @@ from pathlib import Path
 
 from rich.table import Table
 
-from anygemm_builder.errors import ArgumentError
+from anygemm_builder.model.errors import ArgumentError
 
 from .contest import installed
 from .measure import Result

@@ -6,8 +6,8 @@ from itertools import product
 
 import numpy as np
 
-from anygemm_builder.config import Config
-from anygemm_builder.dtypes import BF16, E4M3, F16, F32, F64, I8, DType
+from anygemm_builder.model.config import Config
+from anygemm_builder.model.dtypes import BF16, E4M3, F16, F32, F64, I8, DType
 
 from .contest import Workload
 from .convolution import Filter, Layer

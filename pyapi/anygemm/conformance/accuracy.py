@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from anygemm_builder.dtypes import DType
+from anygemm_builder.model.dtypes import DType
 
 Array = np.ndarray[Any, Any]
 

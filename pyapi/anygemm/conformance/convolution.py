@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from anygemm_builder.config import Config
-from anygemm_builder.dtypes import BF16, C64, F32, I8, I32, DType
+from anygemm import epilogue as ep
+from anygemm.operations.convolution import conv, convolve2d
+from anygemm_builder.model.config import Config
+from anygemm_builder.model.dtypes import BF16, C64, F32, I8, I32, DType
 
-from .. import epilogue as ep
-from ..convolution import conv, convolve2d
 from .accuracy import Array, require_equal, wide
 from .guarded import DENSE, ROWS, Layout
 from .subject import Subject, sample

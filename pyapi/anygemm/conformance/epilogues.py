@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from anygemm_builder.config import Config
-from anygemm_builder.dtypes import BF16, BOOL, E4M3, E5M2, F16, F32, F64, I8, I32, U8, DType
+from anygemm import epilogue as ep
+from anygemm.operations.gemm import gemm
+from anygemm_builder.model.config import Config
+from anygemm_builder.model.dtypes import BF16, BOOL, E4M3, E5M2, F16, F32, F64, I8, I32, U8, DType
 
-from .. import epilogue as ep
-from ..matmul import gemm
 from .accuracy import Array, limits, require, require_equal, wide
 from .guarded import COLUMNS, ROWS
 from .subject import Subject, sample

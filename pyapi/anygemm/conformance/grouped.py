@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from anygemm_builder.config import Config
-from anygemm_builder.dtypes import BF16, F16, F32, F64, I8, I32, I64, DType
+from anygemm import epilogue as ep
+from anygemm.operations.grouped import grouped_gemm
+from anygemm_builder.model.config import Config
+from anygemm_builder.model.dtypes import BF16, F16, F32, F64, I8, I32, I64, DType
 
-from .. import epilogue as ep
-from ..grouped import grouped_gemm
 from .accuracy import Array, require_equal, wide
 from .guarded import COLUMNS, DENSE, ROWS, Guarded, Layout
 from .subject import Subject, sample

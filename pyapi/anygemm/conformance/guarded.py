@@ -5,8 +5,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ..backend import Device
-from ..memory import from_pointer, to_device
+from anygemm.arrays.memory import from_pointer, to_device
+from anygemm.backends.protocol import Device
+
 from .accuracy import Array, Failure
 
 _GUARD_BYTES = 1024

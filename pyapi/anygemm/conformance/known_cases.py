@@ -4,15 +4,15 @@ from dataclasses import replace
 
 import numpy as np
 
-from anygemm_builder.dtypes import BF16, F16, F32
-from anygemm_builder.tensors import TensorSpec
+from anygemm.arrays import transfer
+from anygemm.arrays.array import Array
+from anygemm.arrays.memory import from_pointer
+from anygemm.backends.protocol import Stream
+from anygemm.operations.gemm import gemm
+from anygemm.planning.plans import plan
+from anygemm_builder.model.dtypes import BF16, F16, F32
+from anygemm_builder.model.tensors import TensorSpec
 
-from .. import transfer
-from ..array import Array
-from ..backend import Stream
-from ..matmul import gemm
-from ..memory import from_pointer
-from ..plans import plan
 from .accuracy import require_equal
 from .guarded import COLUMNS, DENSE, Guarded, Layout
 from .subject import Subject

@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from anygemm_builder.dtypes import BF16, F16, F32, F64, I64, DType, widened
+from anygemm.operations.nearest import nearest
+from anygemm_builder.model.dtypes import BF16, F16, F32, F64, I64, DType, widened
 
-from ..neighbours import nearest
 from .accuracy import Array, Failure, limits, require, require_equal, wide
 from .guarded import COLUMNS, DENSE, ROWS, Layout
 from .subject import Subject, sample

@@ -5,18 +5,19 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from anygemm_builder.dtypes import BF16, F16, F32, I64, U8, as_dtype
-from anygemm_builder.emitter import KernelParts, Launch, emit
-from anygemm_builder.lowering import Schedule
-from anygemm_builder.params import Field, words
-from anygemm_builder.passes import copy_pass, group_size
-from anygemm_builder.problem import Copy
-from anygemm_builder.tensors import Matrix
-from anygemm_builder.tiling import Cut, Tiling
+from anygemm import _core
+from anygemm.arrays.array import Array as DeviceArray
+from anygemm.arrays.memory import to_device
+from anygemm.compilation import kernels
+from anygemm_builder.codegen.emitter import KernelParts, emit
+from anygemm_builder.codegen.passes import copy_pass, group_size
+from anygemm_builder.codegen.schedule import Launch, Schedule
+from anygemm_builder.model.dtypes import BF16, F16, F32, I64, U8, as_dtype
+from anygemm_builder.problem.fields import Field, words
+from anygemm_builder.problem.matrix import Matrix
+from anygemm_builder.problem.problem import Copy
+from anygemm_builder.problem.tiling import Cut, Tiling
 
-from .. import _core, kernels
-from ..array import Array as DeviceArray
-from ..memory import to_device
 from .accuracy import Array, require_equal
 from .guarded import COLUMNS, DENSE, ROWS, Layout
 from .subject import Subject, sample

@@ -6,14 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from anygemm_builder import dtypes
-from anygemm_builder.config import Config
-from anygemm_builder.dtypes import BF16, E4M3, E5M2, F16, F32, I8, U8, DType
-from anygemm_builder.tiling import slice_count
+from anygemm.operations.gemm import gemm
+from anygemm.planning.collective import CollectiveBuilder
+from anygemm.planning.plans import Plan
+from anygemm_builder.model import dtypes
+from anygemm_builder.model.config import Config
+from anygemm_builder.model.dtypes import BF16, E4M3, E5M2, F16, F32, I8, U8, DType
+from anygemm_builder.problem.tiling import slice_count
 
-from ..collective import CollectiveBuilder
-from ..matmul import gemm
-from ..plans import Plan
 from .accuracy import require_equal, wide
 from .guarded import COLUMNS, DENSE, ROWS, Layout
 from .subject import Case, Subject, sample

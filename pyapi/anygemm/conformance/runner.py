@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from anygemm_builder.errors import Error
+from anygemm_builder.model.errors import Error
 
 from . import convolution, epilogues, grouped, known_cases, nearest, platform, products
 from .accuracy import Failure

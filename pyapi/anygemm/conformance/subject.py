@@ -6,14 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from anygemm_builder.config import Config
-from anygemm_builder.dtypes import BF16, F32, FP8, DType, as_dtype, product_type, promote, widened
-from anygemm_builder.errors import ArgumentTypeError, ConfigError
-from anygemm_builder.tensors import TensorSpec
+from anygemm.backends.protocol import Device
+from anygemm.operations.gemm import gemm
+from anygemm.planning.plans import Plan
+from anygemm_builder.model.config import Config
+from anygemm_builder.model.dtypes import BF16, F32, FP8, DType, as_dtype, product_type, promote, widened
+from anygemm_builder.model.errors import ArgumentTypeError, ConfigError
+from anygemm_builder.model.tensors import TensorSpec
 
-from ..backend import Device
-from ..matmul import gemm
-from ..plans import Plan
 from .accuracy import Array, Failure, Reference, require_equal, wide
 from .guarded import ROWS, Guarded, Layout
 

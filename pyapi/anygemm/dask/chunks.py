@@ -6,10 +6,10 @@ from typing import Any
 import dask.array as da
 import numpy as np
 
-from anygemm_builder.dtypes import as_dtype
-from anygemm_builder.errors import ArgumentTypeError, ShapeError
-from anygemm_builder.target import Target
-from anygemm_builder.tensors import TensorSpec
+from anygemm_builder.model.dtypes import as_dtype
+from anygemm_builder.model.errors import ArgumentTypeError, ShapeError
+from anygemm_builder.model.target import Target
+from anygemm_builder.model.tensors import TensorSpec
 
 ANY_DEVICE = Target()
 """A whole call is planned for this first, so that mistakes show where it is made, which may have no device."""

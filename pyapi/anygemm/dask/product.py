@@ -8,14 +8,14 @@ from typing import Any
 import dask.array as da
 import numpy as np
 
-from anygemm_builder.config import Config
-from anygemm_builder.dtypes import DType
-from anygemm_builder.tracing import IDENTITY, Trace, replay
+from anygemm.arrays.placement import DeviceLike
+from anygemm.operations import gemm as matmul
+from anygemm.operations.fused import Epilogue, traced
+from anygemm.planning.plans import Plan
+from anygemm_builder.epilogue.tracing import IDENTITY, Trace, replay
+from anygemm_builder.model.config import Config
+from anygemm_builder.model.dtypes import DType
 
-from .. import matmul
-from ..fused import Epilogue, traced
-from ..placement import DeviceLike
-from ..plans import Plan
 from .chunks import ANY_DEVICE, chunked, matrix, spec_of, starts
 
 

@@ -6,12 +6,12 @@ from typing import Any
 import dask.array as da
 import numpy as np
 
-from anygemm_builder.config import Config
+from anygemm.arrays.memory import to_host
+from anygemm.arrays.placement import DeviceLike
+from anygemm.operations import nearest as neighbours
+from anygemm.planning.plans import Plan
+from anygemm_builder.model.config import Config
 
-from .. import neighbours
-from ..memory import to_host
-from ..placement import DeviceLike
-from ..plans import Plan
 from .chunks import ANY_DEVICE, matrix, spec_of, starts
 
 

@@ -1,0 +1,106 @@
+"""Helper passes. Each is the portable map kernel with an epilogue: a copy, a repack, or the sum of a split K."""
+
+from dataclasses import dataclass, replace
+
+from anygemm_builder.epilogue.graph import Graph
+from anygemm_builder.model.dtypes import U8, widened
+from anygemm_builder.model.shapes import ceil_div, round_up
+from anygemm_builder.model.target import Target
+from anygemm_builder.problem.fields import Field, words
+from anygemm_builder.problem.matrix import WORKSPACE, Matrix
+from anygemm_builder.problem.problem import Copy, Problem
+from anygemm_builder.problem.tiling import Cut, Tiling
+from anygemm_builder.problem.workspace import Workspace
+
+from .emitter import KernelParts, emit
+from .schedule import Launch, Schedule
+
+
+def pass_seconds(bytes_moved: int, target: Target) -> float:
+    launch = 8e-6 if target.kind == "cpu" else 3e-6
+    return launch + bytes_moved / (0.85 * target.bandwidth)
+
+
+def group_size(wanted: int, target: Target) -> int:
+    """A power of two."""
+    return min(wanted, 1 << target.max_work_items.bit_length() - 1)
+
+
+def copy_pass(copy: Copy, target: Target) -> Launch:
+    purpose, source, destination, batch = copy
+    batch = tuple(extent if stride else 1 for extent, stride in zip(batch, destination.batch_strides, strict=True))
+    source, destination = (matrix.lines(destination.row_major) for matrix in (source, destination))
+    graph = Graph.converting(source.dtype, destination.dtype)
+    padded = replace(source, cols=destination.cols)
+    problem = Problem(padded, padded, batch, source.dtype, graph, inputs=(), outputs=(destination,))
+    return _map_pass(purpose, problem, source, None, target)
+
+
+def sum_pass(purpose: str, problem: Problem, partials: Matrix, slices: int, target: Target) -> Launch:
+    """Adds up `slices` partial products, which may be none, and applies the problem's epilogue."""
+    return _map_pass(purpose, problem, replace(partials, dtype=problem.accumulator), slices, target)
+
+
+@dataclass(frozen=True)
+class _MapShape:
+    items: int
+    down: int
+    """How many of the work-items lie along a column."""
+    lanes: int
+    run: int
+    tile: tuple[int, int]
+
+
+def _cpu_shape(source: Matrix, width: int, target: Target) -> _MapShape:
+    lanes = max(2, target.vector_bytes // widened(source.dtype).size)
+    cols = min(round_up(width, lanes), 4096 if source.row_major else 64)
+    return _MapShape(1, 1, lanes, lanes, (ceil_div(16384, cols), cols))
+
+
+def _gpu_shape(problem: Problem, source: Matrix, sums: bool, target: Target) -> _MapShape:
+    items = group_size(128 if sums else 256, target)
+    run = lanes = max(1, 16 // (source.dtype if sums else problem.outputs[0].dtype).size)
+    down = max(1, items // 32) if source.row_major else min(32, items)
+    if source.row_major and not sums:
+        # Where the source is read an element at a time, short runs keep neighbouring work-items in one cache line.
+        lanes, run = min(16, 2 * lanes), run if source.access * source.dtype.size >= 16 else max(1, run // 4)
+    width = 1 << (problem.outputs[0].cols - 1).bit_length()
+    if width < items // down * lanes and not sums:  # short rows would leave most work-items idle
+        lanes = run = min(width, max(1, 16 // problem.outputs[0].dtype.size))
+        down = max(down, items // (width // lanes))
+    crowded = source.rows * source.cols * problem.count >= 32 * target.compute_units * items * lanes
+    return _MapShape(items, down, lanes, run, (down * (4 if crowded else 1), items // down * lanes))
+
+
+def _map_pass(purpose: str, problem: Problem, source: Matrix, slices: int | None, target: Target) -> Launch:
+    simd, sums = target.vector_bytes > 0, slices is not None
+    shape = _cpu_shape(source, problem.outputs[0].cols, target) if simd else _gpu_shape(problem, source, sums, target)
+    access = 1 if simd else shape.run
+    parts = KernelParts(
+        headers=["map.hpp"],
+        constants={
+            "kLanes": shape.lanes,
+            "kRun": shape.run,
+            "kItemsDown": shape.down,
+            "kDownFirst": not source.row_major,
+            "kSum": sums,
+        },
+        fields=[
+            source.field("source", min(access, max(1, 16 // source.dtype.size))),
+            Field("source_slices", "i64", words(slices or 0)),
+        ],
+        mainloop="MapMainloop<Config>",
+        tiling=Tiling((source.rows, problem.outputs[0].cols, 1), problem.batch, Cut((*shape.tile, 1))),
+        items=shape.items,
+        run=access,
+        simd=simd,
+    )
+    return emit(purpose, problem, parts)
+
+
+def cache_flush(target: Target) -> Schedule:
+    """A copy within the workspace that leaves nothing else in the device's cache."""
+    workspace, line = Workspace(), 4096
+    shape = Matrix(WORKSPACE, U8, ceil_div(2 * target.cache_bytes, line), line, line, 1, (0,))
+    source, destination = (workspace.matrix(shape, U8, (1,), row_major=True) for _ in range(2))
+    return Schedule((copy_pass(Copy("flush the cache", source, destination, (1,)), target),), workspace.size)

@@ -1,0 +1,29 @@
+"""What the builder hands over to be run: launches in order."""
+
+from dataclasses import dataclass
+
+from anygemm_builder.problem.fields import Slot
+
+
+@dataclass(frozen=True)
+class Launch:
+    purpose: str
+    source: str
+    groups: int
+    items: int
+    cluster: int
+    shared_bytes: int
+    params: bytes
+    slots: tuple[Slot, ...]
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """Launches that run in order, sharing one workspace."""
+
+    launches: tuple[Launch, ...]
+    workspace_bytes: int = 0
+    main: int = 0
+    """Which launch multiplies."""
+    tables: bytes = b""
+    """Constant data that the launches read from device memory."""

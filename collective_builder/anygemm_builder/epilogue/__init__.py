@@ -1,0 +1,1 @@
+"""A user's epilogue function: traced, given types, and then evaluated by NumPy or written as C++."""

@@ -1,0 +1,98 @@
+"""What each traced operation means on NumPy arrays, so that users can check an epilogue without a kernel."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from anygemm_builder.model.dtypes import DType
+from anygemm_builder.model.errors import EpilogueError
+
+from .expression import Expr, in_order
+
+Array = np.ndarray[Any, Any]
+
+
+def _in_float64(function: Callable[[Array], Array]) -> Callable[[Any], Array]:
+    def compute(x: Any) -> Array:
+        result_type = (np.asarray(x) * 1.0).dtype
+        with np.errstate(all="ignore"):
+            return np.asarray(function(np.asarray(x, np.float64))).astype(result_type)
+
+    return compute
+
+
+def _sigmoid(x: Array) -> Array:
+    return np.asarray(1 / (1 + np.exp(-x)))
+
+
+def _gated(x: Array, weight: Array) -> Array:
+    return np.where(weight == 0, -0.0, x * weight)
+
+
+def _cast(x: Any, dtype: DType) -> Array:
+    x = np.asarray(x)
+    if not dtype.is_integer or x.dtype == bool:
+        return np.asarray(x, dtype.numpy)
+    limits = np.iinfo(dtype.numpy)
+    whole = x if x.dtype.kind in "iu" else np.nan_to_num(np.rint(x.astype(np.float64)))
+    low, high = whole <= limits.min, whole >= limits.max
+    inside = np.where(low | high, 0, whole).astype(dtype.numpy)
+    return np.where(low, limits.min, np.where(high, limits.max, inside))
+
+
+_erf, _erfc = (np.vectorize(function, otypes=[float]) for function in (math.erf, math.erfc))
+
+_SPECIAL: dict[str, Callable[..., Array]] = {
+    "erf": _in_float64(_erf),
+    "sigmoid": _in_float64(_sigmoid),
+    "silu": _in_float64(lambda x: _gated(x, _sigmoid(x))),
+    "gelu": _in_float64(lambda x: _gated(x, _erfc(-x / math.sqrt(2)) / 2)),
+    "gelu_tanh": _in_float64(lambda x: _gated(x, _sigmoid(math.sqrt(8 / math.pi) * (x + 0.044715 * x**3)))),
+    "cast": _cast,
+    "astype": lambda x, dtype: np.asarray(x).astype(dtype.numpy),
+}
+
+
+def compute(op: str, *args: Any, detail: Any = None) -> Any:
+    function = _SPECIAL.get(op) or getattr(np, op)
+    return function(*args) if detail is None else function(*args, detail)
+
+
+def evaluate_expression(output: Expr, shape: tuple[int, ...] | None = None) -> Array:
+    """Coordinates count over `shape`, which defaults to that of the expression's arrays."""
+    steps = in_order((output,))
+    arrays = [step.detail for step in steps if step.op == "array"]
+    if shape is None and not arrays:
+        raise EpilogueError(
+            "a traced value has no contents, so it cannot become a NumPy array; use anygemm.epilogue's functions"
+        )
+    if shape is None:
+        shape = np.broadcast_shapes(*(array.shape for array in arrays))
+    *batch, rows, cols = (1, 1, *shape)[-max(2, len(shape)) :]
+    coordinates = {
+        "batch": np.arange(math.prod(batch)).reshape(*batch, 1, 1),
+        "row": np.arange(rows)[:, None],
+        "col": np.arange(cols),
+    }
+
+    values: dict[int, Any] = {}
+    for step in steps:
+        if step.op in ("array", "constant"):
+            value = step.detail
+        elif step.op in coordinates:
+            value = coordinates[step.op]
+        elif step.op == "axis":
+            value = np.indices(shape, sparse=True)[checked_axis(step.detail, len(shape))]
+        else:
+            with np.errstate(all="ignore"):  # the side of a `where` that is not chosen may hold anything
+                value = compute(step.op, *(values[id(arg)] for arg in step.args), detail=step.detail)
+        values[id(step)] = value
+    return np.broadcast_to(values[id(output)], (*batch, rows, cols)).reshape(shape).copy()
+
+
+def checked_axis(axis: int, rank: int) -> int:
+    if not -rank <= axis < rank:
+        raise EpilogueError(f"regions was given axis={axis}, but the result has {rank} axes")
+    return axis % rank

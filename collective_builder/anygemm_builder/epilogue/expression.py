@@ -1,0 +1,275 @@
+"""Traced values: operators on an `Expr` record what was asked for instead of computing it."""
+
+from collections.abc import Callable
+from contextvars import ContextVar
+from typing import Any, NoReturn
+
+import numpy as np
+
+from anygemm_builder.model.dtypes import as_dtype
+from anygemm_builder.model.errors import EpilogueError, Error
+
+MAX_SIZE = 400
+"""The most that an epilogue may hold: each operation counts 1, and each of `TRANSCENDENTAL` counts 8."""
+
+TRANSCENDENTAL = frozenset({"exp", "log", "erf", "sigmoid", "tanh", "silu", "gelu", "gelu_tanh"})
+
+steps_left: ContextVar[list[int] | None] = ContextVar("steps_left", default=None)
+"""While a function is traced, a countdown that stops a runaway loop early."""
+
+
+class _NoSuchMethod(Error, AttributeError):
+    pass
+
+
+def too_large() -> EpilogueError:
+    return EpilogueError(
+        f"the epilogue is larger than the limit of {MAX_SIZE} operations (an activation, exp, log or erf counts 8); "
+        "move part of it into a separate step"
+    )
+
+
+def _operator(op: str, reflected: bool = False) -> Callable[["Expr", object], "Expr"]:
+    return (lambda self, other: Expr(op, other, self)) if reflected else (lambda self, other: Expr(op, self, other))
+
+
+class Expr:
+    """A value inside an epilogue. It stands for every element of the result at once."""
+
+    __slots__ = ("args", "detail", "op")
+
+    def __init__(self, op: str, *args: object, detail: Any = None) -> None:
+        if (countdown := steps_left.get()) is not None:
+            countdown[0] -= 1
+            if countdown[0] < 0:
+                raise too_large()
+        self.op: str = op
+        self.args: tuple[Expr, ...] = tuple(map(as_expr, args))
+        self.detail: Any = detail
+
+    __add__, __radd__ = _operator("add"), _operator("add", True)
+    __sub__, __rsub__ = _operator("subtract"), _operator("subtract", True)
+    __mul__, __rmul__ = _operator("multiply"), _operator("multiply", True)
+    __truediv__, __rtruediv__ = _operator("divide"), _operator("divide", True)
+    __floordiv__, __rfloordiv__ = _operator("floor_divide"), _operator("floor_divide", True)
+    __mod__, __rmod__ = _operator("remainder"), _operator("remainder", True)
+    __and__, __rand__ = _operator("bitwise_and"), _operator("bitwise_and", True)
+    __or__, __ror__ = _operator("bitwise_or"), _operator("bitwise_or", True)
+    __xor__, __rxor__ = _operator("bitwise_xor"), _operator("bitwise_xor", True)
+    __lt__, __gt__ = _operator("less"), _operator("less", True)
+    __le__, __ge__ = _operator("less_equal"), _operator("less_equal", True)
+
+    def __eq__(self, other: object) -> "Expr":  # type: ignore[override]
+        return Expr("equal", self, other)
+
+    def __ne__(self, other: object) -> "Expr":  # type: ignore[override]
+        return ~(self == other)
+
+    def __neg__(self) -> "Expr":
+        return Expr("negative", self)
+
+    def __pos__(self) -> "Expr":
+        return self
+
+    def __abs__(self) -> "Expr":
+        return Expr("absolute", self)
+
+    def __invert__(self) -> "Expr":
+        return Expr("invert", self)
+
+    def __pow__(self, exponent: object) -> "Expr":
+        return power(self, exponent)
+
+    def __rpow__(self, base: object) -> "Expr":
+        return power(base, self)
+
+    @property
+    def real(self) -> "Expr":
+        return Expr("real", self)
+
+    @property
+    def imag(self) -> "Expr":
+        return Expr("imag", self)
+
+    def conj(self) -> "Expr":
+        return Expr("conjugate", self)
+
+    def clip(self, min: object = None, max: object = None) -> "Expr":
+        return clip(self, min, max)
+
+    def astype(self, dtype: object) -> "Expr":
+        """As NumPy's: a float is truncated to an integer, and an integer wraps. See also `epilogue.cast`."""
+        return Expr("astype", self, detail=as_dtype(dtype))
+
+    def __bool__(self) -> NoReturn:
+        raise EpilogueError(
+            "a traced value stands for every element at once, so `if`, `and`, `or`, `not`, min() and max() cannot test "
+            "it; use epilogue.where(condition, then, otherwise), the operators &, | and ~, "
+            "or epilogue.minimum and maximum"
+        )
+
+    def __float__(self) -> NoReturn:
+        raise EpilogueError(
+            "a traced value is not a Python number; use the functions of anygemm.epilogue, not those of `math`"
+        )
+
+    __int__ = __index__ = __complex__ = __float__
+
+    def __getitem__(self, index: object) -> NoReturn:
+        raise EpilogueError(
+            "an epilogue sees one element at a time, so a traced value cannot be indexed; "
+            "select by position with epilogue.regions, or with epilogue.where and epilogue.row or epilogue.col"
+        )
+
+    def __getattr__(self, name: str) -> NoReturn:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        raise _NoSuchMethod(f"an epilogue sees one element at a time, and has no .{name}; see anygemm.epilogue")
+
+    def __round__(self) -> "Expr":
+        return Expr("rint", self)
+
+    def __lshift__(self, other: object) -> NoReturn:
+        raise EpilogueError("an epilogue has no shifts; multiply or floor-divide by a power of two")
+
+    __rshift__ = __rlshift__ = __rrshift__ = __lshift__
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *args: object, **options: object) -> "Expr":
+        if method != "__call__" or options:
+            raise EpilogueError(f"numpy.{ufunc.__name__} works in an epilogue only as a plain call, with no keywords")
+        return _numpy_call(ufunc.__name__, args, {})
+
+    def __array_function__(
+        self, function: Any, types: object, args: tuple[object, ...], options: dict[str, object]
+    ) -> Any:
+        if steps_left.get() is None and function.__name__ not in _NUMPY:
+            return function(*(np.asarray(arg) if isinstance(arg, Expr) else arg for arg in args), **options)
+        return _numpy_call(function.__name__, args, options)
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray[Any, Any]:
+        """The value of an expression that was built from NumPy arrays and the coordinates."""
+        from .evaluation import evaluate_expression
+
+        return np.asarray(evaluate_expression(self), dtype)
+
+    def __repr__(self) -> str:
+        return f"<traced {self.op}>"
+
+
+def as_expr(value: object) -> Expr:
+    if isinstance(value, Expr):
+        return value
+    if isinstance(value, np.generic | np.ndarray) and value.ndim == 0:
+        value = value.item()
+    if isinstance(value, int | float | complex):
+        kind: type = next(kind for kind in (bool, int, float, complex) if isinstance(value, kind))
+        return Expr("constant", detail=kind(value))
+    if isinstance(value, np.ndarray) and steps_left.get() is None:
+        return Expr("array", detail=value)
+    raise EpilogueError(
+        f"an epilogue works with traced values and numbers, not with {type(value).__name__}; "
+        "give the function a parameter for each array, and pass the array in epilogue_inputs"
+    )
+
+
+def clip(x: object, min: object = None, max: object = None) -> Expr:
+    result = as_expr(x) if min is None else Expr("maximum", x, min)
+    return result if max is None else Expr("minimum", result, max)
+
+
+def power(base: object, exponent: object) -> Expr:
+    x, y = as_expr(base), as_expr(exponent)
+    fixed = y.detail if y.op == "constant" and not isinstance(y.detail, complex) else None
+    if fixed is not None and abs(fixed) < 2**31 and fixed == int(fixed):
+        x = x * 1.0 if isinstance(fixed, float) else x
+        return _whole_power(x, int(fixed)) if fixed >= 0 else 1 / _whole_power(x * 1.0, -int(fixed))
+    if fixed == 0.5:
+        return Expr("sqrt", x)
+    size = Expr("exp", y * Expr("log", abs(x)))
+    signed = Expr("where", y % 1 == 0, Expr("where", y % 2 == 0, size, -size), float("nan"))
+    return Expr("where", (y == 0) | (x == 1), 1, Expr("where", x < 0, signed, size))
+
+
+def _whole_power(x: Expr, exponent: int) -> Expr:
+    if exponent < 2:
+        return x if exponent else Expr("where", True, 1, x)  # 1, of the type of x
+    half = _whole_power(x, exponent // 2)
+    return half * half * x if exponent % 2 else half * half
+
+
+def _log1p(x: Expr) -> Expr:
+    # Dividing by what was really added cancels the rounding of 1 + x.
+    total = 1 + x
+    return Expr("where", (total == 1) | (x == float("inf")), x, Expr("log", total) * (x / (total - 1)))
+
+
+def _expm1(x: Expr) -> Expr:
+    half = Expr("tanh", x * 0.5)
+    return Expr("where", abs(x) < 1, 2 * half / (1 - half), Expr("exp", x) - 1)
+
+
+def _primitive(op: str) -> Callable[..., Expr]:
+    return lambda *args: Expr(op, *args)
+
+
+_PRIMITIVES = (
+    "add subtract multiply divide floor_divide remainder negative absolute minimum maximum less less_equal equal "
+    "bitwise_and bitwise_or bitwise_xor invert floor rint sqrt exp log tanh erf real imag conjugate"
+)
+_NUMPY: dict[str, Callable[..., Expr]] = {op: _primitive(op) for op in _PRIMITIVES.split()} | {
+    "where": lambda condition, x, y: Expr("where", condition, x, y),
+    "clip": lambda x, a_min=None, a_max=None, *, min=None, max=None: clip(clip(x, a_min, a_max), min, max),
+    "power": power,
+    "greater": lambda x, y: x > y,
+    "greater_equal": lambda x, y: x >= y,
+    "not_equal": lambda x, y: x != y,
+    "logical_and": lambda x, y: (x != 0) & (y != 0),
+    "logical_or": lambda x, y: (x != 0) | (y != 0),
+    "logical_xor": lambda x, y: (x != 0) ^ (y != 0),
+    "logical_not": lambda x: x == 0,
+    "isnan": lambda x: x != x,
+    "isinf": lambda x: abs(x) == float("inf"),
+    "isfinite": lambda x: abs(x) < float("inf"),
+    "fmin": lambda x, y: Expr("where", (x < y) | (y != y), x, y),
+    "fmax": lambda x, y: Expr("where", (x > y) | (y != y), x, y),
+    "sign": lambda x: Expr("where", x > 0, 1, Expr("where", x < 0, -1, x)),
+    "positive": lambda x: x,
+    "fabs": lambda x: abs(x * 1.0),
+    "square": lambda x: x * x,
+    "reciprocal": lambda x: 1 / x,
+    "ceil": lambda x: -Expr("floor", -x),
+    "trunc": lambda x: Expr("where", x < 0, -Expr("floor", -x), Expr("floor", x)),
+    "round": lambda x: Expr("rint", x),
+    "exp2": lambda x: Expr("exp", x * np.log(2)),
+    "log2": lambda x: Expr("log", x) / np.log(2),
+    "log10": lambda x: Expr("log", x) / np.log(10),
+    "log1p": _log1p,
+    "expm1": _expm1,
+    "logaddexp": lambda x, y: Expr("maximum", x, y) + _log1p(Expr("exp", Expr("where", x == y, 0, -abs(x - y)))),
+    "expit": _primitive("sigmoid"),
+}
+
+
+def _numpy_call(name: str, args: tuple[object, ...], options: dict[str, object]) -> Expr:
+    if name not in _NUMPY:
+        raise EpilogueError(f"numpy.{name} is not available in an epilogue; these are: {', '.join(sorted(_NUMPY))}")
+    try:
+        return _NUMPY[name](*(None if arg is None else as_expr(arg) for arg in args), **options)
+    except EpilogueError:
+        raise
+    except TypeError:
+        raise EpilogueError(f"numpy.{name} does not take these arguments in an epilogue") from None
+
+
+def in_order(outputs: tuple[Expr, ...]) -> list[Expr]:
+    """Everything that the outputs depend on, each once and after its own arguments."""
+    ordered: dict[int, Expr] = {}
+    pending = [(output, False) for output in reversed(outputs)]
+    while pending:
+        expr, expanded = pending.pop()
+        if expanded:
+            ordered.setdefault(id(expr), expr)
+        elif id(expr) not in ordered:
+            pending.append((expr, True))
+            pending.extend((arg, False) for arg in reversed(expr.args))
+    return list(ordered.values())

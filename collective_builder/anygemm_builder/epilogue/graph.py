@@ -1,0 +1,182 @@
+"""An epilogue with a type on every value: what the emitter writes out."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from anygemm_builder.model.dtypes import C64, C128, F32, F64, I32, I64, MASK, U64, DType, widened
+from anygemm_builder.model.errors import EpilogueError
+
+from .expression import TRANSCENDENTAL
+
+
+class Node(NamedTuple):
+    op: str
+    dtype: DType
+    args: tuple[int, ...] = ()
+    detail: Any = None
+
+
+@dataclass(frozen=True)
+class Graph:
+    """Nodes come after their arguments. `input` nodes carry a position in `Problem.inputs`."""
+
+    nodes: tuple[Node, ...]
+    outputs: tuple[int, ...]
+
+    @staticmethod
+    def converting(source: DType, *destinations: DType) -> "Graph":
+        types = list(dict.fromkeys((source, *destinations)))
+        nodes = (Node("acc", source), *(Node("convert", dtype, (0,)) for dtype in types[1:]))
+        return Graph(nodes, tuple(map(types.index, destinations)))
+
+    def uses(self, *ops: str) -> bool:
+        return any(node.op in ops for node in self.nodes)
+
+    @property
+    def work(self) -> int:
+        """Roughly the instructions that one element costs."""
+        return sum(12 if node.op in TRANSCENDENTAL else 1 for node in self.nodes if node.args or node.op == "input")
+
+    def transposed(self) -> "Graph":
+        other = {"row": "col", "col": "row"}
+        return Graph(tuple(node._replace(op=other.get(node.op, node.op)) for node in self.nodes), self.outputs)
+
+
+_COMPARISONS = ("less", "less_equal", "equal")
+_BITWISE = ("bitwise_and", "bitwise_or", "bitwise_xor", "invert")
+_ON_COMPLEX = ("add", "subtract", "multiply", "divide", "negative", "equal", "conjugate")
+_LOGICAL = {"add": "bitwise_or", "maximum": "bitwise_or", "multiply": "bitwise_and", "minimum": "bitwise_and"}
+
+
+class GraphBuilder:
+    """Applies the epilogue's type rules. A value is a node's position.
+
+    All inexact arithmetic is done in one precision, f32 or f64. Integers keep their width, from 32 bits up.
+    """
+
+    def __init__(self, double: bool) -> None:
+        self.real, self.complex = (F64, C128) if double else (F32, C64)
+        self._positions: dict[Node, int] = {}
+        self._nodes: list[Node] = []
+
+    def add(self, op: str, dtype: DType, *args: int, detail: Any = None) -> int:
+        node = Node(op, dtype, args, detail)
+        if node not in self._positions:
+            self._positions[node] = len(self._nodes)
+            self._nodes.append(node)
+        return self._positions[node]
+
+    def dtype(self, value: int) -> DType:
+        return self._nodes[value].dtype
+
+    def register_type(self, dtype: DType) -> DType:
+        return {"bool": MASK, "float": self.real, "complex": self.complex}.get(dtype.kind) or widened(dtype)
+
+    def convert(self, value: int, dtype: DType) -> int:
+        node = self._nodes[value]
+        if node.dtype is dtype:
+            return value
+        if node.dtype.kind == "complex" and dtype.kind not in ("complex", "bool"):
+            raise EpilogueError(f"a complex value cannot be stored as {dtype}; choose a complex type, or take .real")
+        return self.add("convert", dtype, value)
+
+    def to_register(self, value: int) -> int:
+        return self.convert(value, self.register_type(self.dtype(value)))
+
+    def wrap(self, value: int, dtype: DType) -> int:
+        return value if self.dtype(value) is dtype else self.add("wrap", dtype, value)
+
+    def constant(self, number: complex) -> int:
+        if isinstance(number, bool):
+            dtype = MASK
+        elif isinstance(number, int) and -(2**63) <= number < 2**64:
+            dtype = I32 if -(2**31) <= number < 2**31 else I64 if number < 2**63 else U64
+        else:
+            dtype = self.complex if isinstance(number, complex) else self.real
+        return self.add("constant", dtype, detail=repr(number))
+
+    def common_type(self, values: Iterable[int]) -> DType:
+        values = list(values)
+        types = {self.dtype(value) for value in values}
+        for dtype in (self.complex, self.real, U64):
+            if dtype in types:
+                return dtype
+        # As in NumPy, a small constant takes the type of the integer beside it.
+        firm = {self.dtype(value) for value in values if not self._is_small_natural(value)} - {MASK}
+        if not firm:
+            return MASK if types == {MASK} else I32
+        return firm.pop() if len(firm) == 1 else I64
+
+    def _is_small_natural(self, value: int) -> bool:
+        node = self._nodes[value]
+        return node.op == "constant" and node.dtype is I32 and not node.detail.startswith("-")
+
+    def alike(self, *values: int, wrap: bool) -> list[int]:
+        """The values in their common type. No type holds both uint64 and negative numbers: those wrap, or become 0."""
+        dtype = self.common_type(values)
+        return [
+            self.wrap(v, dtype) if wrap and dtype is U64 and self.dtype(v).kind == "int" else self.convert(v, dtype)
+            for v in values
+        ]
+
+    def _compare_with_uint64(self, op: str, left: int, right: int) -> int:
+        signed = left if self.dtype(left).kind == "int" else right
+        negative = self.apply("less", signed, self.constant(0))
+        if_negative = self.constant(op != "equal" and signed == left)
+        return self.apply("where", negative, if_negative, self.add(op, MASK, *self.alike(left, right, wrap=False)))
+
+    def apply(self, op: str, *args: int) -> int:
+        values = [self.to_register(arg) for arg in args]
+        if op == "where":
+            dtype = self.common_type(values[1:])
+            return self.add(op, dtype, self.convert(values[0], MASK), *(self.convert(v, dtype) for v in values[1:]))
+
+        dtype = self.common_type(values)
+        if dtype is self.complex:
+            if op in ("absolute", "real", "imag"):
+                return self.add("modulus" if op == "absolute" else op, self.real, *values)
+            if op not in _ON_COMPLEX:
+                raise EpilogueError(f"{op} is not available for complex values; apply it to .real, .imag or abs()")
+        elif op in ("real", "conjugate") or (op in ("floor", "rint") and dtype is not self.real):
+            return values[0]
+        elif op == "imag":
+            return self.convert(self.constant(0), dtype)
+        elif op in _BITWISE:
+            if dtype is self.real:
+                raise EpilogueError(
+                    "&, |, ^ and ~ need booleans or integers; put comparisons in brackets: (x > 0) & (x < 1)"
+                )
+        elif op in TRANSCENDENTAL or op in ("divide", "sqrt"):
+            dtype = self.real
+        elif dtype is MASK:
+            op, dtype = (_LOGICAL[op], MASK) if op in _LOGICAL else (op, I32)
+
+        if dtype is U64:
+            if op in _COMPARISONS and any(self.dtype(value).kind == "int" for value in values):
+                return self._compare_with_uint64(op, *values)
+            values = self.alike(*values, wrap=op in ("add", "subtract", "multiply", *_BITWISE))
+        values = [self.convert(value, dtype) for value in values]
+        return self.add(op, MASK if op in _COMPARISONS else dtype, *values)
+
+    def astype(self, value: int, dtype: DType) -> int:
+        value = self.to_register(value)
+        if dtype.is_integer and self.dtype(value).is_integer:
+            return self.wrap(value, dtype)
+        if dtype.is_integer and self.dtype(value) is self.real:
+            value = self.add("trunc", self.real, value)
+        return self.convert(value, dtype)
+
+    def finish(self, outputs: Iterable[int]) -> Graph:
+        """The graph of these outputs, without the nodes that they do not need."""
+        outputs = tuple(outputs)
+        needed = set(outputs)
+        for position in reversed(range(len(self._nodes))):
+            if position in needed:
+                needed.update(self._nodes[position].args)
+        renumbered = {old: new for new, old in enumerate(sorted(needed))}
+        nodes = (self._nodes[old] for old in renumbered)
+        return Graph(
+            tuple(node._replace(args=tuple(renumbered[arg] for arg in node.args)) for node in nodes),
+            tuple(renumbered[output] for output in outputs),
+        )

@@ -1,0 +1,195 @@
+"""Writes an epilogue's graph as a C++ function over a span of accumulators."""
+
+import math
+import struct
+from collections.abc import Sequence
+
+import numpy as np
+
+from anygemm_builder.model.dtypes import F32, MASK, DType, as_dtype
+from anygemm_builder.problem.matrix import Matrix
+from anygemm_builder.problem.problem import Scalar
+
+from .expression import TRANSCENDENTAL
+from .graph import Graph, Node
+
+_OPERATORS = {
+    "add": "{} + {}",
+    "subtract": "{} - {}",
+    "multiply": "{} * {}",
+    "divide": "{} / {}",
+    "negative": "-{}",
+    "less": "{} < {}",
+    "less_equal": "{} <= {}",
+    "bitwise_and": "{} & {}",
+    "bitwise_or": "{} | {}",
+    "bitwise_xor": "{} ^ {}",
+    "invert": "~{}",
+    "real": "{}.re",
+    "imag": "{}.im",
+    "absolute": "anygemm::abs({})",
+    "where": "select({}, {}, {})",
+}
+
+Scope = tuple[tuple[int, int], ...]
+"""The branches that a node lies in, from the outside in: each a `where` node and which of its arguments."""
+
+
+def _literal(text: str, dtype: DType) -> str:
+    if dtype is MASK:
+        return "-1" if text == "True" else "0"
+    if dtype.is_integer:
+        return f"{dtype.cpp}({int(text) % 2**64}ull)" if abs(int(text)) >= 2**31 else text
+    if dtype.kind == "complex":
+        part, number = as_dtype(f"f{4 * dtype.size}"), complex(text)
+        return f"{dtype.cpp}{{{_literal(repr(number.real), part)}, {_literal(repr(number.imag), part)}}}"
+    with np.errstate(over="ignore"):
+        value = float(dtype.numpy.type(float(text)))
+    if math.isfinite(value):
+        return f"{np.float32(value)!s}f" if dtype is F32 else repr(value)
+    bits = int.from_bytes(struct.pack("<f" if dtype is F32 else "<d", value), "little")
+    return f"__builtin_bit_cast({dtype.cpp}, u{8 * dtype.size}({bits:#x}ull))"
+
+
+class _Writer:
+    def __init__(self, graph: Graph, inputs: Sequence[Matrix | Scalar]) -> None:
+        self.graph, self.nodes, self.inputs = graph, graph.nodes, inputs
+        # A node that is the same all along a span is computed once for it, in one lane.
+        self.varies: list[bool] = []
+        self.positional: list[bool] = []
+        for node in self.nodes:
+            source = inputs[node.detail] if node.op == "input" else None
+            along = node.op in ("acc", "col") or (isinstance(source, Matrix) and _varies_along_rows(source))
+            self.varies.append(along or any(self.varies[arg] for arg in node.args))
+            self.positional.append(node.op != "acc" and all(self.positional[arg] for arg in node.args))
+        self.scopes = self._assign_scopes()
+
+    def _assign_scopes(self) -> list[Scope]:
+        """Puts each node in the innermost branch that holds all its uses.
+
+        Only a `where` that does not look at the accumulator has branches, as only that is predictable.
+        """
+        scopes: dict[int, Scope] = dict.fromkeys(self.graph.outputs, ())
+        for position, node in reversed(list(enumerate(self.nodes))):
+            branches = node.op == "where" and self.positional[node.args[0]]
+            for which, arg in enumerate(node.args):
+                use = scopes[position] + (((position, which),) if branches and which else ())
+                known = scopes.get(arg, use)
+                shared = next((i for i, (x, y) in enumerate(zip(use, known, strict=False)) if x != y), len(known))
+                scopes[arg] = use[:shared]
+        return [scopes[position] for position in range(len(self.nodes))]
+
+    def body(self, scope: Scope = ()) -> list[str]:
+        lines = []
+        for position, node in enumerate(self.nodes):
+            if self.scopes[position] == scope and node.op != "acc":
+                args = [self.value(arg, self.varies[position]) for arg in node.args]
+                if node.op == "where":
+                    lines += self._branch(position, 1, args) + self._branch(position, 2, args)
+                lines.append(f"const auto v{position} = {self._expression(node, args)};")
+        return lines
+
+    def _branch(self, position: int, which: int, args: list[str]) -> list[str]:
+        """Computes one side of a `where`. If it is costly, a span that does not need it skips it."""
+        scope = (*self.scopes[position], (position, which))
+        lines = self.body(scope)
+        inside = (node for node, its in zip(self.nodes, self.scopes, strict=True) if its[: len(scope)] == scope)
+        if not any(node.op in TRANSCENDENTAL for node in inside):
+            return lines
+        node, name = self.nodes[position], f"{'then' if which == 1 else 'else'}{position}"
+        lines.append(f"{name} = {args[which]};")
+        args[which] = name
+        return [
+            f"auto {name} = zeros<{node.dtype.cpp}, {'N' if self.varies[position] else 1}>();",
+            f"if ({self._any(node.args[0], holds=which == 1)}) {{",
+            *(f"  {line}" for line in lines),
+            "}",
+        ]
+
+    def _any(self, condition: int, holds: bool) -> str:
+        """Whether the condition holds, or fails, anywhere in the span."""
+        if boundary := self._boundary(self.nodes[condition]):
+            bound, below = boundary
+            return f"span.{'starts_below' if below == holds else 'reaches'}(v{bound})"
+        return f"any({'' if holds else '~'}v{condition})"
+
+    def _boundary(self, node: Node) -> tuple[int, bool] | None:
+        """For `col < bound` or `bound <= col`: the bound, and whether it is the first of the two."""
+        if node.op in ("less", "less_equal"):
+            column, bound = node.args if node.op == "less" else node.args[::-1]
+            if self.nodes[column].op == "col" and not self.varies[bound]:
+                return bound, node.op == "less"
+        return None
+
+    def value(self, position: int, wide: bool) -> str:
+        name = "acc" if self.nodes[position].op == "acc" else f"v{position}"
+        return f"broadcast<N>({name})" if wide and not self.varies[position] else name
+
+    def _expression(self, node: Node, args: list[str]) -> str:
+        match node.op:
+            case "constant":
+                return f"Vec<{node.dtype.cpp}, 1>({_literal(node.detail, node.dtype)})"
+            case "input":
+                source = self.inputs[node.detail]
+                if isinstance(source, Scalar):
+                    return f"Vec<{node.dtype.cpp}, 1>(params.in{node.detail})"
+                return f"inputs.in{node.detail}{'.values()' if _varies_along_rows(source) else ''}"
+            case "row" | "col" | "batch":
+                return f"span.{node.op}_index()"
+            case "convert" | "wrap":
+                return f"{'convert' if node.op == 'convert' else 'c_cast'}<{node.dtype.cpp}>({args[0]})"
+        if boundary := self._boundary(node):
+            return f"{'' if boundary[1] else '~'}span.col_below(v{boundary[0]})"
+        return _OPERATORS[node.op].format(*args) if node.op in _OPERATORS else f"anygemm::{node.op}({', '.join(args)})"
+
+
+def _varies_along_rows(matrix: Matrix) -> bool:
+    return matrix.col_stride != 0 or matrix.cols == 1
+
+
+_TEMPLATE = """\
+struct Epilogue {{
+  template <class Span>
+  struct Inputs {{{members}
+  }};
+
+  // `above` may hold the inputs of the same columns in an earlier row.
+  template <class Span>
+  AG_DEVICE static Inputs<Span> fetch(const Params& params, const Span& span, const Inputs<Span>* above = nullptr) {{
+    return {{{fetches}}};
+  }}
+
+  template <class Visit>
+  AG_DEVICE static void for_each_input(const Params& params, Visit visit) {{{visits}
+  }}
+
+  template <class Span, class Acc, int N, class Put>
+  AG_DEVICE static void apply(const Params& params, const Span& span, const Vec<Acc, N>& acc,
+                              const Inputs<Span>& inputs, Put put) {{{body}
+  }}
+}};"""
+
+
+def epilogue_source(graph: Graph, inputs: Sequence[Matrix | Scalar]) -> str:
+    writer = _Writer(graph, inputs)
+    body = writer.body() + [
+        f"put(Constant<{index}>{{}}, params.out{index}, {writer.value(output, wide=True)});"
+        for index, output in enumerate(graph.outputs)
+    ]
+    members, fetches, visits = [], [], []
+    for index, matrix in enumerate(inputs):
+        if isinstance(matrix, Matrix):
+            name, element, varies = f"in{index}", matrix.dtype.cpp, _varies_along_rows(matrix)
+            members.append(
+                f"typename Span::template Fetched<{element}> {name};" if varies else f"Vec<{element}, 1> {name};"
+            )
+            fetch = f"span.{'fetch' if varies else 'fetch_one'}(params.{name})"
+            fetches.append(fetch if matrix.row_stride else f"above ? above->{name} : {fetch}")
+            visits.append(f"visit(params.{name});")
+
+    def indented(lines: list[str]) -> str:
+        return "".join(f"\n    {line}" for line in lines)
+
+    return _TEMPLATE.format(
+        members=indented(members), fetches=", ".join(fetches), visits=indented(visits), body=indented(body)
+    )

@@ -1,0 +1,109 @@
+"""Runs an epilogue function once on traced values, and keeps what it did."""
+
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from anygemm_builder.model.errors import EpilogueError
+
+from .evaluation import checked_axis
+from .expression import MAX_SIZE, TRANSCENDENTAL, Expr, as_expr, in_order, steps_left, too_large
+
+
+class Step(NamedTuple):
+    op: str
+    args: tuple[int, ...]
+    """Positions of earlier steps."""
+    detail: Any
+
+
+class Trace(NamedTuple):
+    """An epilogue with no types yet. Two functions that compute the same way have equal traces."""
+
+    steps: tuple[Step, ...]
+    outputs: tuple[int, ...]
+    returns_tuple: bool
+
+    def uses(self, *ops: str) -> bool:
+        """As an epilogue of a matrix, in which an axis is "row" or "col"."""
+        return any(_in_matrix(step) in ops for step in self.steps)
+
+
+def _in_matrix(step: Step) -> str:
+    return ("row", "col")[checked_axis(step.detail, 2)] if step.op == "axis" else step.op
+
+
+IDENTITY = Trace((Step("acc", (), None),), (0,), False)
+
+
+def trace(function: Callable[..., Any], names: Sequence[str]) -> Trace:
+    """Calls `function(acc, **inputs)`. An input's steps carry its position in `names`, never the name."""
+    token = steps_left.set([50 * MAX_SIZE])
+    try:
+        inputs = {name: Expr("input", detail=position) for position, name in enumerate(names)}
+        try:
+            result = function(Expr("acc"), **inputs)
+        except TypeError:
+            check_signature(function, names)
+            raise
+        returns_tuple = isinstance(result, tuple | list)
+        values = tuple(result) if returns_tuple else (result,)
+        if not values or any(value is None for value in values):
+            raise EpilogueError("the epilogue returned nothing; it must return a value, or a tuple of them")
+        outputs = tuple(map(as_expr, values))
+    finally:
+        steps_left.reset(token)
+
+    numbers: dict[Step, int] = {}
+    number_of: dict[int, int] = {}
+    for expr in in_order(outputs):
+        # As text, because 1, 1.0 and True are equal, and so are 0.0 and -0.0, while NaN is not even equal to itself.
+        detail = (type(expr.detail), repr(expr.detail)) if expr.op == "constant" else expr.detail
+        step = Step(expr.op, tuple(number_of[id(arg)] for arg in expr.args), detail)
+        number_of[id(expr)] = numbers.setdefault(step, len(numbers))
+    if sum(8 if step.op in TRANSCENDENTAL else bool(step.args) for step in numbers) > MAX_SIZE:
+        raise too_large()
+    if any(step.op == "array" for step in numbers):
+        raise EpilogueError("the epilogue uses an array from outside; pass it in epilogue_inputs")
+    return Trace(tuple(numbers), tuple(number_of[id(output)] for output in outputs), returns_tuple)
+
+
+def replay(recorded: Trace, acc: Expr, inputs: Sequence[Any], origin: tuple[Any, Any]) -> Any:
+    """What the traced function returns, for a block of a matrix that starts at the row and column in `origin`."""
+    values: list[Any] = []
+    for step in recorded.steps:
+        op = _in_matrix(step)
+        if op in ("acc", "input"):
+            values.append(acc if op == "acc" else inputs[step.detail])
+        elif op in ("row", "col"):
+            values.append(Expr(op) + origin[op == "col"])
+        elif op == "constant":
+            values.append(constant_value(step))
+        else:
+            values.append(Expr(op, *(values[arg] for arg in step.args), detail=step.detail))
+    results = tuple(values[output] for output in recorded.outputs)
+    return results if recorded.returns_tuple else results[0]
+
+
+def constant_value(step: Step) -> complex:
+    kind, text = step.detail
+    value: complex = text == "True" if kind is bool else kind(text)
+    return value
+
+
+class SignatureMismatch(EpilogueError):
+    """Inputs that the function does not take, or lacks. Whoever knows the arrays' shapes adds them."""
+
+
+def check_signature(function: Callable[..., Any], names: Sequence[str]) -> None:
+    try:
+        signature = inspect.signature(function)
+    except ValueError:  # a built-in that does not say
+        return
+    try:
+        signature.bind(None, **dict.fromkeys(names))
+    except TypeError as mismatch:
+        raise SignatureMismatch(
+            f"the epilogue is called with the accumulator and then epilogue_inputs by name, but it takes {signature}: "
+            f"{mismatch}"
+        ) from None

@@ -1,3 +1,0 @@
-"""Grouped products: many of different sizes in one kernel, with gathered rows and scattered results."""
-
-from . import lowering as lowering  # which registers itself

@@ -1,0 +1,1 @@
+"""What the builder asks of a mainloop and an atom, and the portable mainloops."""

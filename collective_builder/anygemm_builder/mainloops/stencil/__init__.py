@@ -1,0 +1,1 @@
+"""The `stencil` mainloop, which convolves few channels directly."""

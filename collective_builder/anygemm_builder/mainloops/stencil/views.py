@@ -1,0 +1,21 @@
+"""A convolution as each atom of the `stencil` mainloop sees it."""
+
+from dataclasses import dataclass
+
+from anygemm_builder.problem.geometry import Axis, Geometry
+from anygemm_builder.problem.matrix import Matrix
+from anygemm_builder.problem.problem import Problem
+
+PLANES, CHANNELS = "planes", "channels"
+
+
+@dataclass(frozen=True, kw_only=True)
+class View(Problem):
+    """`a` and `b` give only its extents."""
+
+    geometry: Geometry
+    weights: Matrix
+
+
+def three_axes(geometry: Geometry) -> tuple[Axis, ...]:
+    return (Axis(1, 1), Axis(1, 1), *geometry.axes)[-3:]

@@ -1,0 +1,182 @@
+"""The `universal` mainloop in its GPU shape: many work-items, each with a block of scalar accumulators."""
+
+from collections.abc import Iterator, Sequence
+
+from anygemm_builder.codegen.emitter import KernelParts
+from anygemm_builder.model.config import Config
+from anygemm_builder.model.shapes import ceil_div
+from anygemm_builder.model.target import Target
+from anygemm_builder.problem.matrix import Matrix
+from anygemm_builder.problem.problem import Layout, Problem
+
+from .contract import (
+    GPU_LAUNCH_SECONDS,
+    Choice,
+    Refusal,
+    blocks_divide_tile,
+    most_groups,
+    one_of,
+    options,
+    overlapped,
+    owner_constants,
+    split_options,
+    tile_constants,
+    tiling_of,
+    within_limits,
+)
+from .universal import Universal
+
+_TILES = ((128, 128), (128, 64), (64, 64), (32, 64), (32, 32), (16, 64), (64, 16), (16, 16), (8, 8))
+_BLOCKS = ((8, 8), (8, 4), (4, 4), (2, 4), (2, 2))
+_REGISTERS = 65536
+"""32-bit registers in one compute unit. A guess for devices other than NVIDIA's, and used only for scoring."""
+
+
+def _run(problem: Problem) -> int:
+    return 16 // problem.accumulator.size
+
+
+def _items(config: Choice) -> int:
+    return config.tile[0] // config.block[0] * (config.tile[1] // config.block[1])
+
+
+def _shared_bytes(config: Choice, problem: Problem) -> int:
+    rows, cols, depth = config.tile
+    stages = depth * (rows + cols + 2 * _run(problem)) * problem.accumulator.size
+    return stages + problem.sink_bytes(rows, cols // config.block[1]) + 16
+
+
+def _accumulator_words(block: tuple[int, int], problem: Problem) -> int:
+    return block[0] * block[1] * problem.accumulator.size // 4
+
+
+def _registers(config: Choice, problem: Problem) -> int:
+    staged = (config.tile[0] + config.tile[1]) * config.tile[2] // _items(config)
+    return (
+        _accumulator_words(config.block, problem)
+        + (staged + 2 * sum(config.block)) * problem.accumulator.size // 4
+        + 16
+    )
+
+
+def runs_divide_tile(config: Choice, problem: Problem, target: Target) -> Refusal | None:
+    run = _run(problem)
+    if any(side & (side - 1) for side in config.block):
+        return Refusal(f"the sides of block {config.block} must be powers of two")
+    if config.tile[0] % run or config.tile[1] % run or config.tile[2] % (2 * run):
+        return Refusal(f"tile {config.tile} must be a multiple of {(run, run, 2 * run)}, for 16-byte accesses")
+    return None
+
+
+class UniversalGpu(Universal):
+    atoms = ("scalar",)
+    headers: Sequence[str] = ("universal/gpu_shape.hpp",)
+
+    def __init__(
+        self,
+        tiles: Sequence[tuple[int, int]] = _TILES,
+        registers: int = 255,
+        slab_bytes: int = 64,
+        spare_registers: int = 0,
+    ) -> None:
+        """`registers` is the most 32-bit words that a work-item should hold; it bounds the blocks.
+        `slab_bytes` is how much of each row is staged at a time.
+
+        A back end whose compiler needs more than estimated gives up some occupancy for `spare_registers`.
+        """
+        self.tiles, self.registers, self.slab_bytes, self.spare_registers = (
+            tiles,
+            registers,
+            slab_bytes,
+            spare_registers,
+        )
+        self.rules = (
+            one_of("stages", 2),
+            one_of("cluster", (1, 1)),
+            one_of("schedule", "tiled"),
+            one_of("store", "direct"),
+            one_of("producers", None),
+            one_of("loaders", "registers"),
+            blocks_divide_tile,
+            runs_divide_tile,
+            self._fits_target,
+        )
+
+    def copy_type(self, config: Choice, problem: Problem, side: int) -> str:
+        return f"universal::RegisterCopy<Config, decltype(Params::{'ab'[side]}), Config::kTile{'MN'[side]}>"
+
+    def _fits_target(self, config: Choice, problem: Problem, target: Target) -> Refusal | None:
+        if refusal := within_limits(_items(config), _shared_bytes(config, problem), target):
+            return refusal
+        limit = min(self.registers, _REGISTERS // _items(config))
+        if (registers := _registers(config, problem)) > limit:
+            return Refusal(f"needs about {registers} registers in a work-item; {limit} are available")
+        return None
+
+    def _groups_per_unit(self, config: Choice, problem: Problem) -> int:
+        registers = max(96, _registers(config, problem)) + self.spare_registers
+        return max(1, min(8, _REGISTERS // (_items(config) * registers)))
+
+    def preferred_layout(self, problem: Problem, operand: Matrix) -> Layout:
+        return operand.dtype, operand.indirect
+
+    def gains_from_repack(self, problem: Problem, operand: Matrix) -> bool:
+        """Lines along K are transposed on their way into every stage, which a much used operand can have done once."""
+        if operand.indirect:
+            return not operand.access
+        return operand.row_major and problem.m * problem.n >= 2**15 * operand.rows
+
+    def configs(self, problem: Problem, target: Target, request: Config) -> Iterator[Config]:
+        fixed = {"atom": "scalar", "stages": 2, "cluster": (1, 1), "schedule": "tiled", "store": "direct"}
+        base = request.completed(**(fixed | {"loaders": ("registers", "registers")} | request.given()))
+        depth = max(self.slab_bytes // 8, self.slab_bytes // problem.accumulator.size)
+        for tile in options(request.tile, [(*sides, depth) for sides in self.tiles]):
+            tiles = problem.count * ceil_div(problem.m, tile[0]) * ceil_div(problem.n, tile[1])
+            for block in options(request.block, [self._block_for(tile, problem)]):
+                for split_k in split_options(request, problem.k, tile[2], tiles, 2 * target.compute_units, 8):
+                    yield base.completed(tile=tile, block=block, split_k=split_k)
+
+    def _block_for(self, tile: tuple[int, int, int], problem: Problem) -> tuple[int, int]:
+        """The largest block that fits in registers and still leaves 64 work-items."""
+        fitting = (
+            b
+            for b in _BLOCKS
+            if _accumulator_words(b, problem) <= min(64, self.registers // 3) and tile[0] * tile[1] >= 64 * b[0] * b[1]
+        )
+        return next(fitting, _BLOCKS[-1])
+
+    def seconds(self, config: Choice, problem: Problem, target: Target) -> float:
+        tiling = tiling_of(config, problem)
+        (rows, cols, slab), (block_m, block_n) = config.tile, config.block
+        words = problem.accumulator.size / 4
+        multiply = rows * cols * words * (2 if problem.accumulator.kind == "complex" else 1)
+        # Issue slots for one k: the multiply-adds, the reads of both stages, and the copy that fills them.
+        slots = multiply + rows * cols * words * (1 / block_m + 1 / block_n) + 6 * (rows + cols)
+        slots += 6 * (rows * problem.a.row_major + cols * problem.b.row_major - rows)
+        per_unit = ceil_div(tiling.tiles, target.compute_units)
+        if target.kind == "cpu":
+            return 1e-5 + per_unit * slots * tiling.slice_k / (3 * target.clock_hz)
+        resident = min(per_unit, self._groups_per_unit(config, problem))
+        busy = resident * (slots * tiling.slice_k + 8 * rows * cols) / 128
+        # A lone group waits out each slab's loads and barriers; several hide them from each other.
+        alone = tiling.slice_k / slab * (400 + max(600, slab * slots / min(128, _items(config) / 2))) + 2000
+        cycles = per_unit / resident * max(busy, alone)
+        memory = problem.read_bytes + problem.count * problem.m * problem.n * problem.element_bytes * tiling.slices
+        return GPU_LAUNCH_SECONDS + overlapped(cycles / target.clock_hz, memory / (0.65 * target.bandwidth))
+
+    def parts(self, config: Choice, problem: Problem, target: Target) -> KernelParts:
+        run, tiling = _run(problem), tiling_of(config, problem, band=8)
+        resident = self._groups_per_unit(config, problem)
+        return KernelParts(
+            headers=self.headers,
+            constants=tile_constants(config, problem)
+            | {"kGroupsPerUnit": resident}
+            | owner_constants(problem, config.tile[1] // config.block[1], config.tile[1]),
+            fields=[x.operand_field(name, x.row_major, run) for name, x in (("a", problem.a), ("b", problem.b))],
+            mainloop=self.mainloop_type(config, problem),
+            tiling=tiling,
+            max_groups=most_groups(tiling, resident * target.compute_units),
+            items=_items(config),
+            shared_bytes=_shared_bytes(config, problem),
+            run=min(run, config.block[1]),
+        )

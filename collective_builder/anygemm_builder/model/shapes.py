@@ -1,0 +1,47 @@
+"""Axes: broadcasting them as NumPy does, and merging them."""
+
+from collections.abc import Iterable
+from itertools import zip_longest
+
+from .errors import ShapeError
+
+Shape = tuple[int, ...]
+Strided = tuple[int, list[int]]
+"""An axis that several arrays share: its extent, and each one's stride."""
+
+
+def broadcast(first: Shape, second: Shape) -> Shape | None:
+    pairs = list(zip_longest(reversed(first), reversed(second), fillvalue=1))
+    if any(x != y and 1 not in (x, y) for x, y in pairs):
+        return None
+    return tuple(y if x == 1 else x for x, y in reversed(pairs))
+
+
+def check_broadcasts(name: str, shape: Shape, result: Shape) -> None:
+    if broadcast(shape, result) != result:
+        hint = (
+            "for one value a row, pass it as x[:, None]"
+            if shape == result[-2:-1]
+            else "axes are matched from the right"
+        )
+        raise ShapeError(f"{name} has shape {shape}, which does not broadcast to the result's {result}; {hint}")
+
+
+def merged(axes: Iterable[Strided]) -> list[Strided]:
+    """Without axes of one element, and with neighbours joined where no array tells them apart."""
+    result: list[Strided] = []
+    for extent, strides in axes:
+        if extent == 1:
+            continue
+        if result and result[-1][1] == [stride * extent for stride in strides]:
+            extent *= result.pop()[0]
+        result.append((extent, strides))
+    return result
+
+
+def round_up(value: int, multiple: int) -> int:
+    return -(-value // multiple) * multiple
+
+
+def ceil_div(value: int, divisor: int) -> int:
+    return -(-value // divisor)

@@ -1,0 +1,86 @@
+"""Arrays as the caller sees them (`TensorSpec`), and as a kernel does (`Matrix`)."""
+
+import math
+import operator
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from .dtypes import DType, as_dtype
+from .errors import ArgumentError, ArgumentTypeError, OutOfMemoryError, ShapeError
+
+MAX_ALIGNMENT = 16
+"""No kernel gains from more, in bytes."""
+
+
+def _integers(values: Iterable[int] | int, argument: str) -> tuple[int, ...]:
+    try:
+        return tuple(operator.index(value) for value in (values if isinstance(values, Iterable) else [values]))
+    except TypeError:
+        raise ArgumentTypeError(f"{argument} must be a sequence of integers, not {values!r}") from None
+
+
+def dense_strides(shape: Sequence[int], item_size: int) -> tuple[int, ...]:
+    return tuple(item_size * math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+
+
+@dataclass(frozen=True, init=False)
+class TensorSpec:
+    """An array without its contents. `byte_strides` defaults to row-major, and is 0 on an axis of one element."""
+
+    shape: tuple[int, ...]
+    dtype: DType
+    byte_strides: tuple[int, ...]
+
+    def __init__(self, shape: Iterable[int] | int, dtype: object, *, byte_strides: Iterable[int] | None = None) -> None:
+        extents, element = _integers(shape, "shape"), as_dtype(dtype)
+        if any(not 0 <= extent < 2**63 for extent in extents):
+            raise ShapeError(f"shape {extents} has an extent outside 0 to 2**63 - 1")
+        given = (
+            dense_strides(extents, element.size) if byte_strides is None else _integers(byte_strides, "byte_strides")
+        )
+        if len(given) != len(extents):
+            raise ShapeError(f"byte_strides {given} needs one entry for each axis of shape {extents}")
+        strides = tuple(
+            stride if extent > 1 and all(extents) else 0 for extent, stride in zip(extents, given, strict=True)
+        )
+        if any(stride % element.size for stride in strides):
+            raise ArgumentError(
+                f"byte_strides {given} must be multiples of {element}'s {element.size} bytes; "
+                "were they counted in elements?"
+            )
+        if max(map(abs, strides), default=0) >= 2**63:
+            raise OutOfMemoryError(
+                f"an array of shape {extents} would span more than 2**63 bytes; compute it in blocks"
+            )
+        object.__setattr__(self, "shape", extents)
+        object.__setattr__(self, "dtype", element)
+        object.__setattr__(self, "byte_strides", strides)
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.size
+
+    def __str__(self) -> str:
+        return f"{self.dtype} of shape {self.shape} and byte strides {self.byte_strides}"
+
+
+@dataclass(frozen=True)
+class ArrayArgument:
+    """An array in a call: where it is among the arguments, and how far its address is aligned."""
+
+    position: int
+    spec: TensorSpec
+    alignment: int = MAX_ALIGNMENT
+
+    def strides(self, rank: int) -> list[int]:
+        """In elements, when it is broadcast to so many axes."""
+        spec = self.spec
+        return [0] * (rank - len(spec.shape)) + [stride // spec.dtype.size for stride in spec.byte_strides]
+
+
+@dataclass(frozen=True)
+class ScalarArgument:
+    """A number in a call. Its value is given at launch, so a kernel knows only its Python type."""
+
+    position: int
+    kind: type

@@ -1,3 +1,0 @@
-"""Nearest neighbours: a product whose sink keeps each row's lowest score, between passes that prepare and finish it."""
-
-from . import lowering as lowering  # which registers itself

@@ -1,0 +1,1 @@
+"""How each operation poses its problem, and which launches compute it."""

@@ -1,0 +1,87 @@
+"""A convolution as a problem: a matrix product whose left operand is the input's windows."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+
+from anygemm_builder.mainloops.contract import Mainloop
+from anygemm_builder.mainloops.stencil.mainloop import Stencil
+from anygemm_builder.model.config import Config
+from anygemm_builder.model.shapes import round_up
+from anygemm_builder.model.target import Target
+from anygemm_builder.model.tensors import TensorSpec
+from anygemm_builder.operations.fusion import Fusion, Out
+from anygemm_builder.problem.geometry import Geometry, Windows
+from anygemm_builder.problem.problem import Copy, Layout, Problem
+from anygemm_builder.problem.workspace import Workspace
+
+from .result import Arrangement, Result
+from .views import views
+
+
+@dataclass(frozen=True, kw_only=True)
+class ConvProblem(Problem):
+    """Its first batch axis is the group. The others are whichever axes of pixels cannot be merged into its rows."""
+
+    geometry: Geometry
+    direct: tuple[tuple[str, Problem], ...] = field(repr=False)
+    """The same convolution as each atom of the stencil mainloop sees it."""
+
+    headers = ("conv/windows.hpp",)
+
+    @property
+    def kind(self) -> str:
+        return f"conv {self.geometry}:"
+
+    def own_mainloops(self) -> Sequence[Mainloop]:
+        return [Stencil(dict(self.direct))]
+
+    def constrain(self, request: Config, target: Target) -> Config:
+        request = request.fixed("in a convolution", swap=False, accumulation=None)
+        return request if self.flops else request.completed(repack=(False, False))
+
+    def repacked(self, layouts: Sequence[Layout | None], workspace: Workspace) -> tuple[Problem, list[Copy]]:
+        """x is copied to channels-last order, never expanded. Zero channels fill out its runs, and the weights'."""
+        if not layouts[0]:
+            return super().repacked(layouts, workspace)
+        dtype, channels = layouts[0][0], self.geometry.channels
+        size = channels * dtype.size
+        padded = round_up(size, 4 if size <= 4 else 8 if size <= 8 else 16) // dtype.size
+        geometry, copy = self.geometry.with_dense_input(dtype, padded, workspace)
+        if padded == channels:
+            rest, copies = super().repacked([None, layouts[1]], workspace)
+            return replace(rest, a=Windows.of(geometry, self.m, len(self.batch))), [copy, *copies]
+        geometry, weights = geometry.with_dense_weights(
+            layouts[1][0] if layouts[1] else self.b.dtype, padded, workspace
+        )
+        geometry = replace(geometry, channels=padded)
+        b = geometry.weights(len(self.batch))
+        assert b is not None
+        return replace(self, a=Windows.of(geometry, self.m, len(self.batch)), b=b, preparation=()), [copy, weights]
+
+    def __str__(self) -> str:
+        return f"{self.kind} {super().__str__()}"
+
+
+def conv_problem(
+    geometry: Geometry, order: str, fusion: Fusion, outs: Sequence[Out], precision: str, aliased: bool
+) -> tuple[ConvProblem, list[TensorSpec]]:
+    result, workspace = Result(geometry, order, fusion, outs), Workspace()
+    *leading, rows = result.in_even_runs(result.pixel_axes)
+    way = Arrangement([[result.group], *leading], rows, [result.filter])
+    preparation: tuple[Copy, ...] = ()
+    if (b := geometry.weights(len(way.batch))) is None:
+        dense, copy = geometry.with_dense_weights(geometry.w.dtype, geometry.channels, workspace)
+        b, preparation = dense.weights(len(way.batch)), (copy,)
+    assert b is not None
+    problem = ConvProblem(
+        a=Windows.of(geometry, result.extent(rows), len(way.batch)),
+        b=b,
+        **result.arranged(way),
+        precision=precision,
+        aliased=aliased,
+        reserved=workspace.size,
+        preparation=preparation,
+        geometry=geometry,
+        direct=tuple(views(result, aliased)),
+    )
+    return problem, [each.spec for each in result.outputs]

@@ -1,0 +1,138 @@
+"""The result of a convolution, and the ways in which a kernel may see it as a batch of matrices."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+from anygemm_builder.epilogue.evaluation import checked_axis
+from anygemm_builder.epilogue.graph import GraphBuilder
+from anygemm_builder.model.dtypes import I64
+from anygemm_builder.model.errors import ShapeError
+from anygemm_builder.model.shapes import Shape, check_broadcasts, merged
+from anygemm_builder.model.tensors import ArrayArgument, TensorSpec
+from anygemm_builder.operations.fusion import Fusion, Out, check_outputs, fuse
+from anygemm_builder.problem.geometry import Geometry
+from anygemm_builder.problem.matrix import Matrix
+from anygemm_builder.problem.problem import Scalar
+
+Order = Sequence[int]
+"""Some of the result's logical axes, the slowest first: image, each axis of space, group, and filter."""
+
+
+@dataclass(frozen=True)
+class Arrangement:
+    batch: Sequence[Order]
+    rows: Order
+    cols: Order
+
+
+class Result:
+    def __init__(self, geometry: Geometry, order: str, fusion: Fusion, outs: Sequence[Out]) -> None:
+        """`order` is "last" or "first" for where the channels are, or "plain" for neither images nor channels."""
+        self.geometry, self._order = geometry, order
+        space, channels = tuple(axis.outputs for axis in geometry.axes), geometry.groups * geometry.filters
+        self.extents = (geometry.images, *space, geometry.groups, geometry.filters)
+        self.pixel_axes, self.group, self.filter = list(range(len(space) + 1)), len(space) + 1, len(space) + 2
+        shapes = {
+            "last": (geometry.images, *space, channels),
+            "first": (geometry.images, channels, *space),
+            "plain": space,
+        }
+        self.shape: Shape = shapes[order]
+
+        fusion = replace(fusion, bias=self._per_channel(fusion.bias, channels))
+        for name, array in fusion.named_arrays().items():
+            check_broadcasts(name, array.spec.shape, self.shape)
+        check_outputs(outs, self.shape)
+        self._fusion = fusion.settled(outs, self.shape)
+        any_way = self._fuse(Arrangement((), self.pixel_axes, [self.group, self.filter]))
+        self.outputs = any_way.results(outs, self.shape)
+        self._arrays = [*fusion.named_arrays().values(), *self.outputs]
+
+    def _per_channel(self, bias: Any, channels: int) -> Any:
+        if not isinstance(bias, ArrayArgument) or len(bias.spec.shape) != 1:
+            return bias
+        if bias.spec.shape[0] not in (1, channels):
+            raise ShapeError(
+                f"bias has {bias.spec.shape[0]} entries, but needs one for each of the {channels} output channels"
+            )
+        after = len(self.geometry.axes) * (self._order == "first")
+        spec = TensorSpec(
+            (*bias.spec.shape, *[1] * after), bias.spec.dtype, byte_strides=(*bias.spec.byte_strides, *[0] * after)
+        )
+        return replace(bias, spec=spec)
+
+    def _strides(self, array: ArrayArgument) -> list[int]:
+        """Along each logical axis."""
+        strides = array.strides(len(self.shape))
+        if self._order == "plain":
+            return [0, *strides, 0, 0]
+        channel = strides.pop(1 if self._order == "first" else -1)
+        return [*strides, channel * self.geometry.filters, channel]
+
+    def in_even_runs(self, axes: Order) -> list[Order]:
+        """The axes, cut wherever some array's stride does not carry on from one to the next."""
+        strides = [self._strides(array) for array in self._arrays]
+        runs: list[list[int]] = [[]]
+        for axis in axes:
+            if len(merged((self.extents[i], [each[i] for each in strides]) for i in (*runs[-1], axis))) > 1:
+                runs.append([])
+            runs[-1].append(axis)
+        return list(runs)
+
+    def extent(self, axes: Order) -> int:
+        return math.prod(self.extents[axis] for axis in axes)
+
+    def _matrix(self, array: ArrayArgument, way: Arrangement) -> Matrix:
+        strides = self._strides(array)
+
+        def stride(axes: Order) -> int:
+            return next((strides[axis] for axis in reversed(axes) if self.extents[axis] > 1), 0)
+
+        shape = self.extent(way.rows), self.extent(way.cols)
+        batch = tuple(map(stride, way.batch))
+        return Matrix(
+            array.position, array.spec.dtype, *shape, stride(way.rows), stride(way.cols), batch, array.alignment
+        )
+
+    def _coordinate(self, way: Arrangement, graph: GraphBuilder, which: str | int) -> int:
+        """`batch` is the image, `row` the position in it, and `col` the output channel."""
+        space, channel = self.pixel_axes[1:], [self.group, self.filter]
+        if isinstance(which, str):
+            wanted = {"batch": [0], "row": space, "col": channel}[which]
+        else:
+            visible = [[0], *([each] for each in space)]
+            visible.insert(1 if self._order == "first" else len(visible), channel)
+            wanted = visible[checked_axis(which, len(self.shape))]
+
+        counters = {"batch": [axis for run in way.batch for axis in run], "row": list(way.rows), "col": list(way.cols)}
+        counters = {name: [axis for axis in axes if self.extents[axis] > 1] for name, axes in counters.items()}
+        total = None
+        for axis in (axis for axis in wanted if self.extents[axis] > 1):
+            name, axes = next((name, axes) for name, axes in counters.items() if axis in axes)
+            digit, inner = graph.add(name, I64), self.extent(axes[axes.index(axis) + 1 :])
+            digit = graph.apply("floor_divide", digit, graph.constant(inner)) if inner > 1 else digit
+            digit = graph.apply("remainder", digit, graph.constant(self.extents[axis])) if axis != axes[0] else digit
+            total = (
+                digit
+                if total is None
+                else graph.apply("add", graph.apply("multiply", total, graph.constant(self.extents[axis])), digit)
+            )
+        return graph.convert(graph.constant(0), I64) if total is None else total
+
+    def _fuse(self, way: Arrangement) -> Any:
+        x, w, depth = self.geometry.x, self.geometry.w, self.geometry.taps * self.geometry.channels
+        return fuse(x.dtype, w.dtype, depth, self._fusion, partial(self._coordinate, way))
+
+    def arranged(self, way: Arrangement) -> dict[str, Any]:
+        """The fields of a `Problem` that have to do with its result."""
+        fused = self._fuse(way)
+        return {
+            "batch": tuple(map(self.extent, way.batch)),
+            "accumulator": fused.accumulator,
+            "epilogue": fused.graph,
+            "inputs": tuple(each if isinstance(each, Scalar) else self._matrix(each, way) for each in fused.inputs),
+            "outputs": tuple(self._matrix(each, way) for each in self.outputs),
+        }

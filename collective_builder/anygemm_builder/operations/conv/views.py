@@ -1,0 +1,44 @@
+"""A convolution as each atom of the `stencil` mainloop sees it."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+from anygemm_builder.mainloops.stencil.views import CHANNELS, PLANES, View, three_axes
+from anygemm_builder.model.shapes import round_up
+from anygemm_builder.model.tensors import dense_strides
+from anygemm_builder.problem.matrix import WORKSPACE, Matrix
+from anygemm_builder.problem.problem import Copy, Problem
+from anygemm_builder.problem.workspace import Workspace
+
+from .result import Arrangement, Result
+
+
+def views(result: Result, aliased: bool) -> Iterator[tuple[str, Problem]]:
+    geometry = result.geometry
+    if not (geometry.channels and all(result.extents)):
+        return
+
+    def view(way: Arrangement, weights: Matrix, workspace: Workspace, *preparation: Copy) -> View:
+        a, b = (
+            Matrix(0, source.dtype, result.extent(axes), geometry.taps * geometry.channels, 0, 0, ())
+            for source, axes in ((geometry.x, way.rows), (geometry.w, way.cols))
+        )
+        extra: dict[str, Any] = {"aliased": aliased, "reserved": workspace.size, "preparation": preparation}
+        return View(a=a, b=b, **result.arranged(way) | extra, geometry=geometry, weights=weights)
+
+    w, (_, height, width), (_, down, along) = geometry.w, three_axes(geometry), (0, 0, *geometry.w.space)[-3:]
+    depth, rows, cols = ([], [], *([axis] for axis in result.pixel_axes[1:]))[-3:]
+    weights = w.matrix((height.taps, down), (width.taps, along), 0, 0, w.group, w.outer)
+    yield PLANES, view(Arrangement([[0], depth, [result.group], [result.filter]], rows, cols), weights, Workspace())
+
+    if geometry.channels == geometry.filters == geometry.x.group == 1 < geometry.groups:
+        # The weights are copied so that each tap's are adjacent, as the channels of x are.
+        workspace, taps, pitch = Workspace(), tuple(axis.taps for axis in geometry.axes), round_up(geometry.groups, 16)
+        workspace.reserve(geometry.taps * pitch * w.dtype.size)
+        source = w.matrix((1, 0), (geometry.groups, w.group), *w.space)
+        copy = Matrix(WORKSPACE, w.dtype, 1, geometry.groups, 0, 1, dense_strides(taps, pitch))
+        *leading, pixels = result.in_even_runs(result.pixel_axes)
+        weights = replace(copy, rows=geometry.taps, row_stride=pitch, batch_strides=(0,) * (1 + len(leading)))
+        way = Arrangement([[], *leading], pixels, [result.group])
+        yield CHANNELS, view(way, weights, workspace, Copy("repack w", source, copy, taps))

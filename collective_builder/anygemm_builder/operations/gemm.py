@@ -1,0 +1,134 @@
+"""From the arguments of `gemm` to a `Problem`, under the shape rules of `numpy.matmul`."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from anygemm_builder.epilogue.evaluation import checked_axis
+from anygemm_builder.epilogue.graph import GraphBuilder
+from anygemm_builder.model.dtypes import I64
+from anygemm_builder.model.errors import ShapeError
+from anygemm_builder.model.shapes import Shape, broadcast, check_broadcasts, merged
+from anygemm_builder.model.tensors import ArrayArgument, TensorSpec
+from anygemm_builder.problem.matrix import Matrix
+from anygemm_builder.problem.problem import Problem
+
+from .fusion import Fusion, Out, check_outputs, fuse
+
+
+@dataclass(frozen=True)
+class Product:
+    """The shape of `a @ b`. A 1-D operand leaves its axis out of the result."""
+
+    batch: Shape
+    m: int
+    n: int
+    k: int
+    has_rows: bool
+    has_cols: bool
+
+    @staticmethod
+    def of(a: Shape, b: Shape) -> "Product":
+        for name, shape in (("a", a), ("b", b)):
+            if not shape:
+                raise ShapeError(
+                    f"{name} has no axes, but an operand needs at least one; to scale by a number, use alpha"
+                )
+        m, k = (1, *a)[-2:]
+        b_k, n = b[-2:] if len(b) > 1 else (b[0], 1)
+        if k != b_k:
+            hint = "did you mean to transpose b?" if n == k and len(b) > 1 else "(M, K) @ (K, N) gives (M, N)"
+            raise ShapeError(f"a has shape {a}, so K is {k}, but b has shape {b}, so K is {b_k}; {hint}")
+        batch = broadcast(a[:-2], b[:-2])
+        if batch is None:
+            raise ShapeError(
+                f"a has shape {a} and b has shape {b}, whose batch axes {a[:-2]} and {b[:-2]} do not broadcast; "
+                "counted from the right, each pair must be equal or hold a 1"
+            )
+        return Product(batch, m, n, k, len(a) > 1, len(b) > 1)
+
+    @property
+    def shape(self) -> Shape:
+        return (*self.batch, *[self.m] * self.has_rows, *[self.n] * self.has_cols)
+
+    def coordinate(self, graph: GraphBuilder, which: str | int) -> int:
+        if isinstance(which, str):
+            return graph.add(which, I64)
+        axis = checked_axis(which, len(self.shape))
+        if axis >= len(self.batch):
+            return graph.add("row" if axis == len(self.batch) and self.has_rows else "col", I64)
+        inner = graph.apply("floor_divide", graph.add("batch", I64), graph.constant(math.prod(self.batch[axis + 1 :])))
+        return graph.apply("remainder", inner, graph.constant(self.batch[axis]))
+
+    def operand(self, array: ArrayArgument, rows: int, k_is_last: bool) -> Matrix:
+        *batch, first, last = array.strides(len(self.batch) + 2)
+        along_rows, along_k = (first, last) if k_is_last or len(array.spec.shape) == 1 else (last, first)
+        return Matrix(
+            array.position, array.spec.dtype, rows, self.k, along_rows, along_k, tuple(batch), array.alignment
+        )
+
+    def elementwise(self, array: ArrayArgument) -> Matrix:
+        """An array that broadcasts against the result."""
+        strides = array.strides(len(self.shape))
+        col = strides.pop() if self.has_cols else 0
+        row = strides.pop() if self.has_rows else 0
+        return Matrix(array.position, array.spec.dtype, self.m, self.n, row, col, tuple(strides), array.alignment)
+
+
+def gemm_problem(
+    a: ArrayArgument,
+    b: ArrayArgument,
+    fusion: Fusion,
+    outs: Sequence[Out],
+    precision: str = "ieee",
+    aliased: bool = False,
+) -> tuple[Problem, tuple[TensorSpec, ...]]:
+    """The problem, and its results' layouts."""
+    product = Product.of(a.spec.shape, b.spec.shape)
+    shape = product.shape
+    for name, array in fusion.named_arrays().items():
+        check_broadcasts(name, array.spec.shape, shape)
+    check_outputs(outs, shape)
+    fused = fuse(a.spec.dtype, b.spec.dtype, product.k, fusion.settled(outs, shape), product.coordinate)
+    results = fused.results(outs, shape)
+    problem = Problem(
+        a=product.operand(a, product.m, k_is_last=True),
+        b=product.operand(b, product.n, k_is_last=False),
+        batch=product.batch,
+        accumulator=fused.accumulator,
+        epilogue=fused.graph,
+        inputs=tuple(product.elementwise(each) if isinstance(each, ArrayArgument) else each for each in fused.inputs),
+        outputs=tuple(map(product.elementwise, results)),
+        precision=precision,
+        aliased=aliased,
+    )
+    return _simplify_batch(problem), tuple(result.spec for result in results)
+
+
+def _simplify_batch(problem: Problem) -> Problem:
+    """Merges batch axes that memory does not tell apart, and turns the last into more rows if it shares one `b`."""
+    matrices = [problem.b, problem.a, *problem.outputs, *(each for each in problem.inputs if isinstance(each, Matrix))]
+    axes = merged((extent, [x.batch_strides[axis] for x in matrices]) for axis, extent in enumerate(problem.batch))
+
+    if axes and not problem.epilogue.uses("row", "batch"):
+        extent, (b_stride, *strides) = axes[-1]
+        if b_stride == 0 and (problem.m == 1 or strides == [matrix.row_stride * problem.m for matrix in matrices[1:]]):
+            axes.pop()
+            matrices[1:] = (
+                replace(matrix, rows=problem.m * extent, row_stride=stride if problem.m == 1 else matrix.row_stride)
+                for matrix, stride in zip(matrices[1:], strides, strict=True)
+            )
+
+    axes = axes or [(1, [0] * len(matrices))]
+    rebuilt = (
+        replace(matrix, batch_strides=tuple(strides[index] for _, strides in axes))
+        for index, matrix in enumerate(matrices)
+    )
+    return replace(
+        problem,
+        batch=tuple(extent for extent, _ in axes),
+        b=next(rebuilt),
+        a=next(rebuilt),
+        outputs=tuple(next(rebuilt) for _ in problem.outputs),
+        inputs=tuple(next(rebuilt) if isinstance(each, Matrix) else each for each in problem.inputs),
+    )

@@ -1,0 +1,3 @@
+"""Grouped products: many of different sizes in one kernel, with gathered rows and scattered results."""
+
+from . import lowering  # which registers itself

@@ -1,0 +1,237 @@
+"""From the arguments of the list form to a problem. Each argument is a few columns of numbers, never a loop."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from anygemm_builder.model.dtypes import I64, DType
+from anygemm_builder.model.errors import ArgumentTypeError, ShapeError
+from anygemm_builder.model.shapes import check_broadcasts
+from anygemm_builder.model.tensors import ArrayArgument, TensorSpec
+from anygemm_builder.operations.fusion import Fusion, Out, fuse, out_name
+from anygemm_builder.operations.gemm import Product
+from anygemm_builder.problem.matrix import Matrix
+from anygemm_builder.problem.problem import Scalar
+
+from .matrices import Gathered, Listed, Placement
+from .problem import Integers, Listing
+from .stacked import Options
+
+ENTRY_BYTES = 40
+"""The size of `ListedTensor::Entry`."""
+_LARGEST = 2**31 - 2**16
+
+
+def first(where: Any) -> int | None:
+    found = np.flatnonzero(where)
+    return int(found[0]) if len(found) else None
+
+
+@dataclass(frozen=True, eq=False)
+class Layouts:
+    """A list of arrays without their addresses. One of under two axes gains them on the left."""
+
+    name: str
+    """An entry's, with {} for its group; or without, if one array stands for all."""
+    dtype: DType
+    ranks: Integers
+    rows: Integers
+    cols: Integers
+    row_strides: Integers
+    """In elements."""
+    col_strides: Integers
+    alignment: int
+
+    @property
+    def shared(self) -> bool:
+        return self.entry(0) == self.entry(1)
+
+    def numbers(self) -> Integers:
+        return np.stack([self.ranks, self.rows, self.cols, self.row_strides, self.col_strides])
+
+    def key(self) -> tuple[object, ...]:
+        return self.dtype, self.shared, self.alignment, self.numbers().tobytes()
+
+    def shape(self, group: int) -> tuple[int, ...]:
+        return (int(self.rows[group]), int(self.cols[group]))[2 - self.ranks[group] :]
+
+    def spec(self, group: int) -> TensorSpec:
+        strides = [int(each[group]) * self.dtype.size for each in (self.row_strides, self.col_strides)]
+        return TensorSpec(self.shape(group), self.dtype, byte_strides=strides[2 - self.ranks[group] :])
+
+    def entry(self, group: int) -> str:
+        return self.name.format(group)
+
+    def about(self, group: int) -> str:
+        return f"{self.entry(group)} has shape {self.shape(group)}"
+
+    def require_rank(self, rank: int) -> None:
+        if (group := first(self.ranks != rank)) is not None:
+            raise ShapeError(f"{self.about(group)}, but must have {('one axis', 'two axes')[rank - 1]}")
+
+    def as_indices(self, limits: Integers) -> "Layouts":
+        """As `Lookup` reads them."""
+        self.require_rank(1)
+        if not self.dtype.is_integer and self.cols.any():
+            raise ArgumentTypeError(f"{self.entry(first(self.cols) or 0)} is {self.dtype}, but must hold integers")
+        dtype = self.dtype if self.dtype.is_integer else I64
+        return replace(
+            self,
+            dtype=dtype,
+            rows=self.cols,
+            cols=limits,
+            row_strides=self.col_strides,
+            col_strides=np.ones_like(limits),
+        )
+
+    def entries(self, addresses: Integers) -> Integers:
+        return np.stack([addresses, self.row_strides, self.col_strides, self.rows, self.cols], 1)
+
+
+@dataclass(frozen=True)
+class Lists:
+    """The arguments, by their positions in the call."""
+
+    layouts: Mapping[int, Layouts]
+    a: int
+    b: int
+    gather: int
+    rows: int
+    cols: int
+
+
+def _shared_stride(strides: Integers) -> int:
+    """Stands for all: 0 or 1 if they all are, and otherwise something with the alignment that they have in common."""
+    if (strides == 1).all():
+        return 1
+    return 16 + int(np.gcd.reduce(strides, initial=16)) if strides.any() else 0
+
+
+def _typical(sizes: Integers) -> tuple[list[int], int]:
+    """M, N and K, each weighted by the work that goes with it; and how many such products do the same work.
+
+    They are rounded to three bits, so that like lists share a choice of kernel.
+    """
+
+    def rounded(value: float) -> int:
+        unit = 1 << max(0, int(value).bit_length() - 3)
+        return max(1, round(value / unit) * unit)
+
+    sides = np.maximum(sizes, 1.0)
+    work = sides.prod(0)
+    means = [work.sum() / (work / side).sum() if len(work) else 1 for side in sides]
+    return [max(2, rounded(mean)) for mean in means], rounded(work.sum() / np.prod(means))
+
+
+def _sizes(lists: Lists) -> Integers:
+    a, b = lists.layouts[lists.a], lists.layouts[lists.b]
+    a.require_rank(2)
+    b.require_rank(2)
+    if (group := first(a.cols != b.rows)) is not None:
+        raise ShapeError(
+            f"in group {group}, {a.about(group)}, so K is {a.cols[group]}, "
+            f"but {b.about(group)}, so K is {b.rows[group]}"
+        )
+    gather = lists.layouts.get(lists.gather)
+    sizes = np.stack([gather.cols if gather else a.rows, b.cols, a.cols])
+    if (group := first((sizes > _LARGEST).any(0))) is not None:
+        raise ShapeError(f"group {group} has an extent over {_LARGEST}, the most in a list; use the stacked form")
+    return sizes
+
+
+def _check_destination(out: Layouts, like: Layouts, sizes: Integers, lists: Lists) -> None:
+    (m, n, _), rows, cols = sizes, lists.layouts.get(lists.rows), lists.layouts.get(lists.cols)
+    out.require_rank(2)
+    if (group := first((out.rows != like.rows) | (out.cols != like.cols))) is not None:
+        raise ShapeError(f"{out.about(group)}, but {like.about(group)}; the outputs of a group must have one shape")
+    if not rows and (group := first((out.rows != m) | (out.cols != n))) is not None:
+        raise ShapeError(f"{out.about(group)}, but group {group}'s product has shape ({m[group]}, {n[group]})")
+    if rows and not cols and (group := first(out.cols < n)) is not None:
+        raise ShapeError(f"{out.about(group)}, too few columns for the {n[group]} of group {group}'s product")
+
+
+def listed_problem(
+    lists: Lists, fusion: Fusion, outs: Sequence[Out], options: Options, tangled: bool
+) -> tuple[Listing, dict[int, Layouts]]:
+    """The problem, and the layouts in its table: the call's only array, which has their entries in this order.
+
+    `fusion` and `outs` stand for lists by position and type alone.
+    """
+    sizes, given = _sizes(lists), lists.layouts
+    (m, n, k), ((typical_m, typical_n, typical_k), count) = sizes, _typical(sizes)
+    table: dict[int, Layouts] = {}
+
+    def listed(position: int, layouts: Layouts, used: tuple[Integers, Integers], typical: tuple[int, int]) -> Matrix:
+        offset = len(table) * len(m) * ENTRY_BYTES
+        table[position] = layouts
+        present = used[0] * used[1] > 0
+        row_stride = _shared_stride(layouts.row_strides[present & (used[0] > 1)])
+        col_stride = _shared_stride(layouts.col_strides[present & (used[1] > 1)])
+        return Listed(0, layouts.dtype, *typical, row_stride, col_stride, (16,), layouts.alignment, offset)
+
+    def whole(position: int, layouts: Layouts, *typical: int) -> Matrix:
+        return listed(position, layouts, (layouts.rows, layouts.cols), (typical[0], typical[1]))
+
+    def indices(position: int, limits: Integers, needed: Integers, noun: str) -> Matrix | None:
+        if position not in given:
+            return None
+        layouts = given[position].as_indices(limits)
+        if (group := first(layouts.rows != needed)) is not None:
+            raise ShapeError(f"{given[position].about(group)}, but group {group}'s product has {needed[group]} {noun}")
+        return whole(position, layouts, typical_m, 2)
+
+    writing = options.writing(lists.rows in given, all(isinstance(out, ArrayArgument) for out in outs))
+    product = Product((), typical_m, typical_n, typical_k, has_rows=True, has_cols=True)
+    a, b = given[lists.a], given[lists.b]
+    fused = fuse(a.dtype, b.dtype, int(k.max(initial=0)), fusion.settled(outs, "(M, N)"), product.coordinate)
+
+    inputs: dict[int, Matrix] = {}
+    for position in (array.position for array in fusion.named_arrays().values()):
+        each = given[position]
+        if (group := first(((each.rows != 1) & (each.rows != m)) | ((each.cols != 1) & (each.cols != n)))) is not None:
+            check_broadcasts(
+                f"in group {group}, {each.entry(group)}", each.shape(group), (int(m[group]), int(n[group]))
+            )
+        inputs[position] = listed(position, each, (m, n), (typical_m, typical_n))
+
+    results = {}
+    for index, (out, dtype) in enumerate(zip(outs, fused.out_dtypes, strict=True)):
+        if isinstance(out, ArrayArgument):
+            results[out.position] = given[out.position]
+        else:
+            results[out] = Layouts(
+                out_name(index, len(outs)) + "[{}]", dtype, np.full_like(m, 2), m, n, n, np.ones_like(m), 16
+            )
+    like = next(iter(results.values()))
+    for each in results.values():
+        _check_destination(each, like, sizes, lists)
+
+    picks = indices(lists.gather, a.rows, m, "rows")
+    placement = Placement(
+        picks, indices(lists.rows, like.rows, m, "rows"), indices(lists.cols, like.cols, n, "columns"), writing
+    )
+    source = whole(lists.a, a, typical_m, typical_k)
+    if picks:  # a gathered run must end where K does
+        source = replace(source, alignment=int(np.gcd.reduce(k * a.dtype.size, initial=source.alignment)))
+    problem = Listing(
+        a=Gathered.of(source, picks),
+        b=whole(lists.b, b, typical_k, typical_n).transposed(),
+        batch=(count,),
+        accumulator=fused.accumulator,
+        epilogue=fused.graph,
+        inputs=tuple(each if isinstance(each, Scalar) else inputs[each.position] for each in fused.inputs),
+        outputs=tuple(placement.of(whole(at, each, typical_m, typical_n)) for at, each in results.items()),
+        precision=options.precision,
+        aliased=options.aliased,
+        deterministic=options.deterministic,
+        tangled=tangled,
+        sizes=sizes,
+    )
+    return problem, table
+
+
+def stand_in(position: int, layouts: Layouts) -> ArrayArgument:
+    """For a list, where only its type matters."""
+    return ArrayArgument(position, layouts.spec(0) if len(layouts.ranks) else TensorSpec((), layouts.dtype))

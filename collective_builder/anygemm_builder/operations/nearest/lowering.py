@@ -1,0 +1,84 @@
+"""The launches of a nearest-neighbour search."""
+
+from dataclasses import replace
+from functools import partial
+from typing import cast
+
+from anygemm_builder.codegen.teams import team_pass
+from anygemm_builder.model.dtypes import I32, DType
+from anygemm_builder.model.shapes import ceil_div, round_up
+from anygemm_builder.operations.lowering import Lowering, add_launches
+from anygemm_builder.problem.fields import Field, words
+from anygemm_builder.problem.matrix import WORKSPACE, Matrix
+from anygemm_builder.problem.problem import Copy
+
+from .problem import METRICS, NearestProblem
+
+_SAMPLES = 32
+"""Their median is within a fraction of the spread from that of all the rows, which is as good for a centre."""
+_WIDEST_SPAN = 16
+
+
+def _slices(problem: NearestProblem, lowering: Lowering) -> int:
+    """Into how many parts to cut y, so that few rows of x still fill the device."""
+    target, tile = lowering.target, lowering.config.tile
+    slots = target.compute_units * (1 if target.kind == "cpu" else 2)
+    bands, across = ceil_div(problem.m, tile[0]), ceil_div(problem.n, tile[1])
+    counts = range(1, min(across, max(1, 4 * slots // bands)) + 1)
+    best = min(counts, key=lambda count: ceil_div(bands * count, slots) * (ceil_div(across, count) + 0.3))
+    return ceil_div(across, ceil_div(across, best))
+
+
+@add_launches.register
+def _nearest(problem: NearestProblem, lowering: Lowering) -> None:
+    workspace, x, y = lowering.workspace, problem.a, problem.y
+    job = partial(team_pass, header="nearest/jobs.hpp", accumulator=problem.accumulator, target=lowering.target)
+    metric = f"nearest::Metric::{METRICS[problem.metric]}"
+
+    def line(length: int, dtype: DType) -> Matrix:
+        return Matrix(WORKSPACE, dtype, 1, length, 0, 1, (0,), offset=workspace.reserve(length * dtype.size))
+
+    centring = {}
+    if problem.centred:
+        samples, centre = line(min(_SAMPLES, y.rows), I32), line(y.cols, problem.accumulator)
+        tensors, centring = {"y": y, "samples": samples}, {"centre": centre, "centred": problem.b}
+        lowering.launches += [
+            job(
+                "pick valid rows of y",
+                job="nearest::PickSample",
+                shape=(samples.cols, y.cols),
+                tensors=tensors,
+                whole_groups=True,
+            ),
+            job(
+                "find their centre",
+                job=f"nearest::FindCentre<{_SAMPLES}>",
+                shape=(y.cols, _SAMPLES),
+                tensors=tensors | {"centre": centre},
+            ),
+        ]
+    slices, tile_cols = _slices(problem, lowering), lowering.config.tile[1]
+    terms = line(round_up(y.rows, slices * tile_cols) + _WIDEST_SPAN, problem.accumulator)
+    weigh, tensors = f"nearest::Weigh<{metric}, {str(problem.centred).lower()}>", {"y": y, "terms": terms} | centring
+    lowering.launches.append(job("take the norms of y", job=weigh, shape=(terms.cols, y.cols), tensors=tensors))
+
+    problem = replace(problem, inputs=(replace(cast(Matrix, problem.inputs[0]), offset=terms.offset),))
+    scores, cols = (
+        replace(each, offset=line(slices * x.rows, each.dtype).offset, slice_stride=x.rows) for each in problem.outputs
+    )
+    lowering.multiply(lowering.repack(replace(problem, outputs=(scores, cols), slices=slices)))
+
+    results = problem.results
+    indices, distances = (line(x.rows, each.dtype).transposed() if problem.aliased else each for each in results)
+    tensors = {"x": x, "y": y, "scores": scores, "cols": cols, "indices": indices, "distances": distances}
+    lowering.launches.append(
+        job(
+            "measure the winners",
+            job=f"nearest::Finish<{metric}>",
+            shape=(x.rows, x.cols),
+            tensors=tensors,
+            fields=[Field("slices", "i64", words(slices))],
+        )
+    )
+    for temporary, out in zip((indices, distances), results, strict=True) if problem.aliased else ():
+        lowering.copy(Copy("copy to an output that overlaps an input", temporary, out, (1,)))

@@ -1,0 +1,191 @@
+"""From the arguments of `nearest` to a problem."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from anygemm_builder.epilogue.graph import Graph, GraphBuilder
+from anygemm_builder.model.config import Config
+from anygemm_builder.model.dtypes import BF16, F16, F32, F64, FP8, I32, I64, DType, promote
+from anygemm_builder.model.errors import ArgumentError, ArgumentTypeError, ShapeError
+from anygemm_builder.model.shapes import ceil_div
+from anygemm_builder.model.target import Target
+from anygemm_builder.model.tensors import ArrayArgument, TensorSpec
+from anygemm_builder.operations.fusion import Out, check_outputs
+from anygemm_builder.problem.fields import Field, Slot, words
+from anygemm_builder.problem.matrix import WORKSPACE, Matrix
+from anygemm_builder.problem.problem import Problem
+from anygemm_builder.problem.tiling import Cut, Tiling, divisor
+from anygemm_builder.problem.workspace import Workspace
+
+METRICS = {
+    "euclidean": "kEuclidean",
+    "sqeuclidean": "kSqeuclidean",
+    "cosine": "kCosine",
+    "inner_product": "kInnerProduct",
+}
+_LARGEST = 2**31 - 2**20
+
+
+class PaddedLine(Matrix):
+    def field(self, name: str, widest: int = 1) -> Field:
+        return Field(name, f"PaddedLine<{self.dtype.cpp}>", words(0), slots=(Slot(self.argument, self.offset),))
+
+
+@dataclass(frozen=True, kw_only=True)
+class NearestProblem(Problem):
+    """`a` is x, and `b` is y or its centred copy. The outputs are each slice's best score and column for each row."""
+
+    metric: str
+    y: Matrix
+    results: tuple[Matrix, Matrix]
+    """Indices and distances."""
+    slices: int = 1
+
+    headers = ("nearest/sink.hpp",)
+    sink = "RowMinimum<Config, Params, Epilogue>"
+    reduces_rows = True
+
+    @property
+    def kind(self) -> str:
+        return f"nearest by {self.metric}"
+
+    @property
+    def k(self) -> int:
+        return max(1, self.a.cols)
+
+    @property
+    def centred(self) -> bool:
+        return self.b.argument == WORKSPACE
+
+    @cached_property
+    def element_bytes(self) -> int:
+        return 0
+
+    @cached_property
+    def epilogue_work(self) -> int:
+        return 4
+
+    def sink_bytes(self, rows: int, owners: int) -> int:
+        return rows * owners * 2 * self.accumulator.size
+
+    def constrain(self, request: Config, target: Target) -> Config:
+        request = super().constrain(request, target).fixed("in nearest", swap=False, split_k=1, store="direct")
+        return request if self.a.cols else request.completed(repack=(False, False))
+
+    def may_repack(self, side: int) -> bool:
+        return side == 1  # a copy of x would take memory in proportion to M x K
+
+    def tiling(self, cut: Cut) -> Tiling:
+        return Banding((self.m, self.n, self.k), self.batch, cut, self.slices, self.a.cols)
+
+    def __str__(self) -> str:
+        precision = "" if self.precision == "ieee" else f", {self.precision} allowed"
+        return (
+            f"{self.kind} for {self.m} rows of {self.a.dtype} among {self.n} of {self.y.dtype}, "
+            f"with {self.a.cols} features, scored in {self.accumulator}{precision}"
+        )
+
+
+@dataclass(frozen=True)
+class Banding(Tiling):
+    column_slices: int
+    depth: int
+
+    scheduler = "RowBandScheduler"
+
+    @property
+    def walks(self) -> int:
+        return self.grid[0] * self.column_slices
+
+    @property
+    def groups(self) -> int:
+        return ceil_div(self.walks, self.cut.turns) * self.cut.cluster[0]
+
+    def field(self) -> Field:
+        steps = ceil_div(self.grid[1], self.column_slices)
+        data = words(*self.shape[:2], self.depth, *self.cut.tile[:2], steps, self.walks) + divisor(self.column_slices)
+        return Field("banding", "Banding", data)
+
+    def constants(self) -> dict[str, int | DType]:
+        return super().constants() | {"kWideTileIndex": self.walks >= 2**30, "kTurns": self.cut.turns}
+
+
+def _points(name: str, array: ArrayArgument) -> Matrix:
+    shape, dtype = array.spec.shape, array.spec.dtype
+    if len(shape) != 2:
+        hint = f"for one point pass {name}[None, :], and for one feature {name}[:, None]"
+        raise ShapeError(
+            f"{name} has shape {shape}, but must be (points, features); {hint if len(shape) == 1 else 'reshape it'}"
+        )
+    if dtype.kind == "complex":
+        raise ArgumentTypeError(f"{name} is {dtype}, but nearest takes real numbers; make features of the two parts")
+    row_stride, col_stride = array.strides(2)
+    return Matrix(array.position, dtype, shape[0], shape[1], row_stride, col_stride, (0,), array.alignment)
+
+
+def _score(metric: str, accumulator: DType) -> Graph:
+    """What is lowest for the nearest row of y. Its input is what the pass before worked out for each of them."""
+    graph = GraphBuilder(double=accumulator is F64)
+    dot = graph.add("acc", accumulator)
+    term = graph.add("input", accumulator, detail=0)
+    if metric == "cosine":
+        return graph.finish([graph.apply("multiply", graph.apply("negative", dot), term)])
+    return graph.finish([graph.apply("subtract", term, dot)])
+
+
+def _results(outs: Sequence[Out], rows: int, accumulator: DType) -> list[ArrayArgument]:
+    check_outputs(outs, (rows,))
+    indices, distances = (
+        out if isinstance(out, ArrayArgument) else ArrayArgument(out, TensorSpec(rows, dtype))
+        for out, dtype in zip(outs, (I64, accumulator), strict=True)
+    )
+    if indices.spec.dtype is not I64 or distances.spec.dtype.kind != "float":
+        raise ArgumentTypeError(
+            f"out is ({indices.spec.dtype}, {distances.spec.dtype}), but must be int64 indices and then float distances"
+        )
+    return [indices, distances]
+
+
+def nearest_problem(
+    x_array: ArrayArgument, y_array: ArrayArgument, metric: str, outs: Sequence[Out], precision: str, aliased: bool
+) -> tuple[NearestProblem, list[TensorSpec]]:
+    x, y = _points("x", x_array), _points("y", y_array)
+    if x.cols != y.cols:
+        hint = "did you mean to transpose y?" if x.cols == y.rows else "both are (points, features)"
+        raise ShapeError(
+            f"x has shape {x_array.spec.shape}, so {x.cols} features, but y has shape {y_array.spec.shape}, "
+            f"so {y.cols}; {hint}"
+        )
+    if not y.rows:
+        raise ArgumentError(f"y has shape {y_array.spec.shape}, so there is no candidate; it needs at least one row")
+    if max(y.rows, y.cols) > _LARGEST:
+        raise ShapeError(
+            f"y has shape {y_array.spec.shape}, but can have at most {_LARGEST} each way; search it in parts"
+        )
+
+    common = promote(x.dtype, y.dtype)
+    accumulator = F64 if common is F64 or (common.is_integer and common.size > 2) else F32
+    results, workspace = _results(outs, x.rows, accumulator), Workspace()
+    # A difference of narrow floats would have to be rounded, and their products are exact as they are.
+    centred = metric.endswith("euclidean") and common not in (F16, BF16, *FP8) and x.cols > 0
+    b = workspace.matrix(y, accumulator, (1,), row_major=True) if centred else y
+    indices, distances = (
+        Matrix(r.position, r.spec.dtype, x.rows, 1, r.strides(1)[0], 1, (0,), r.alignment) for r in results
+    )
+    problem = NearestProblem(
+        a=x,
+        b=b,
+        batch=(1,),
+        accumulator=accumulator,
+        epilogue=_score(metric, accumulator),
+        inputs=(PaddedLine(WORKSPACE, accumulator, x.rows, y.rows, 0, 1, (0,)),),
+        outputs=tuple(Matrix(WORKSPACE, dtype, x.rows, 1, 1, 1, (0,)) for dtype in (accumulator, I32)),
+        precision=precision,
+        aliased=aliased,
+        metric=metric,
+        y=y,
+        results=(indices, distances),
+        reserved=workspace.size,
+    )
+    return problem, [each.spec for each in results]

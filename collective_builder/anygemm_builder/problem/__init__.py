@@ -1,0 +1,1 @@
+"""What is to be computed: a `Problem`, with its operands, its sink and its tiling."""

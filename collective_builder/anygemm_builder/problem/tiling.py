@@ -1,0 +1,94 @@
+"""How a problem is cut into work for a scheduler."""
+
+import math
+import struct
+from dataclasses import dataclass
+from typing import ClassVar, NamedTuple
+
+from anygemm_builder.model.dtypes import DType
+from anygemm_builder.model.shapes import ceil_div
+
+from .fields import Field, words
+
+MAX_GROUPS = 2**20
+"""Past this, each work-group takes several tiles. Every device can launch so many."""
+
+
+def slice_depth(k: int, slab: int, split_k: int) -> int:
+    """How much of K each part of a split takes: a whole number of slabs."""
+    return max(1, ceil_div(ceil_div(k, slab), split_k)) * slab
+
+
+def slice_count(k: int, slab: int, split_k: int) -> int:
+    return max(1, ceil_div(k, slice_depth(k, slab, split_k)))
+
+
+def divisor(value: int) -> bytes:
+    """With `n * multiplier >> shift == n // value` for every n under 2**31."""
+    shift = 31 + (min(value, 2**31) - 1).bit_length()
+    return struct.pack("=QII", value, ceil_div(1 << shift, value), shift)
+
+
+class Cut(NamedTuple):
+    tile: tuple[int, int, int]
+    split_k: int = 1
+    cluster: tuple[int, int] = (1, 1)
+    band: int = 1
+    """Rows of clusters that are walked together."""
+    turns: int = 1
+    """How many parts of a work-group take tiles in turn."""
+
+
+@dataclass(frozen=True)
+class Tiling:
+    shape: tuple[int, int, int]
+    batch: tuple[int, ...]
+    cut: Cut
+
+    scheduler: ClassVar[str] = "TiledScheduler"
+    persistent: ClassVar[bool] = False
+    """Whether a work-group is costly to start, so that there should be no more than can run at once."""
+
+    @property
+    def grid(self) -> tuple[int, int]:
+        """In clusters."""
+        tile, cluster = self.cut.tile, self.cut.cluster
+        return ceil_div(self.shape[0], tile[0] * cluster[0]), ceil_div(self.shape[1], tile[1] * cluster[1])
+
+    @property
+    def slice_k(self) -> int:
+        return slice_depth(self.shape[2], self.cut.tile[2], self.cut.split_k)
+
+    @property
+    def slices(self) -> int:
+        return slice_count(self.shape[2], self.cut.tile[2], self.cut.split_k)
+
+    @property
+    def clusters(self) -> int:
+        return math.prod(self.grid) * self.slices * math.prod(self.batch)
+
+    @property
+    def tiles(self) -> int:
+        return self.clusters * math.prod(self.cut.cluster)
+
+    @property
+    def groups(self) -> int:
+        """The most work-groups that there is work for."""
+        return self.tiles
+
+    def field(self) -> Field:
+        down, across = self.grid
+        band = min(self.cut.band, down)
+        data = words(*self.shape, *self.cut.tile[:2], self.slice_k, self.clusters, across, down // band)
+        data += b"".join(
+            map(divisor, (down * across, band * across, band, down % band or band, self.slices, *self.batch))
+        )
+        return Field("tiling", f"Tiling<{len(self.batch)}>", data)
+
+    def constants(self) -> dict[str, int | DType]:
+        return {
+            "kBatchRank": len(self.batch),
+            "kClusterM": self.cut.cluster[0],
+            "kClusterN": self.cut.cluster[1],
+            "kWideTileIndex": self.clusters >= 2**31,
+        }

@@ -1,0 +1,1 @@
+"""Chooses a config: lists the candidates, applies the rules, and scores what is left."""

@@ -1,0 +1,215 @@
+"""Candidates for the `sm80` mainloop: cp.async, ldmatrix and mma.sync."""
+
+from collections.abc import Iterator
+
+from anygemm_builder.codegen.emitter import KernelParts
+from anygemm_builder.mainloops.contract import (
+    GPU_LAUNCH_SECONDS,
+    Choice,
+    Refusal,
+    blocks_divide_tile,
+    composed,
+    most_groups,
+    one_of,
+    options,
+    overlapped,
+    owner_constants,
+    split_options,
+    tile_constants,
+    tiling_of,
+    within_limits,
+)
+from anygemm_builder.model.config import Config
+from anygemm_builder.model.dtypes import F32, F64
+from anygemm_builder.model.shapes import ceil_div, round_up
+from anygemm_builder.model.target import Target
+from anygemm_builder.problem.matrix import Matrix
+from anygemm_builder.problem.problem import Problem
+from anygemm_cuda.targets import capability_of
+
+from .tensor_cores import (
+    CP_ASYNC,
+    REALIGN,
+    REGISTERS,
+    THREAD_LOADERS,
+    TensorCoreMainloop,
+    direct_sink,
+    patch_columns,
+    rolls_epilogue,
+)
+
+_TILES = ((128, 256), (256, 128), (128, 128), (128, 64), (64, 128), (64, 64), (32, 64), (16, 64), (64, 32), (32, 32))
+_BLOCKS = ((64, 64), (32, 64), (32, 32), (16, 32), (16, 16))
+
+
+def _threads(config: Choice) -> int:
+    return config.tile[0] // config.block[0] * (config.tile[1] // config.block[1]) * 32
+
+
+def _registers(block: tuple[int, int], atom: str, problem: Problem) -> int:
+    """Accumulators, two sets of fragments, and what addresses take."""
+    words = problem.accumulator.size // 4
+    fragments = (block[0] + block[1]) // 2 * words
+    return block[0] * block[1] // 32 * words + fragments * (2 if atom == "tf32x3" else 1) + 56
+
+
+def _owners(tile: tuple[int, int, int], block: tuple[int, int]) -> int:
+    """The threads that share a row: four in each warp."""
+    return 4 * max(1, tile[1] // block[1])
+
+
+def _sink_bytes(tile: tuple[int, int, int], block: tuple[int, int], problem: Problem) -> int:
+    return round_up(problem.sink_bytes(tile[0], _owners(tile, block)), 1024)
+
+
+class Sm80(TensorCoreMainloop):
+    name = "sm80"
+    atoms = ("mma", "tf32x3")
+    has_fp8 = False
+
+    def __init__(self) -> None:
+        self.rules = (
+            one_of("cluster", (1, 1)),
+            one_of("schedule", "tiled"),
+            one_of("store", "direct"),
+            one_of("producers", None),
+            one_of("loaders", *THREAD_LOADERS),
+            self.loaders_suit_operands,
+            self._atom_suits_precision,
+            blocks_divide_tile,
+            self._shapes_suit_instructions,
+            self._fits_target,
+        )
+
+    def refuses(self, problem: Problem, target: Target) -> Refusal | None:
+        if capability_of(target) < 80:
+            return Refusal(f"cp.async needs SM80 or later; {target.name} is {target.architecture}")
+        return self.refuses_types(problem)
+
+    def _atom_suits_precision(self, config: Choice, problem: Problem, target: Target) -> Refusal | None:
+        is_f32 = self.stage_type(problem, problem.a) is F32
+        if config.atom == "tf32x3" and not is_f32:
+            return Refusal("the tf32x3 atom is only for f32")
+        if config.atom == "mma" and is_f32 and problem.precision != "tf32":
+            return Refusal('the mma atom rounds f32 to tf32, which needs precision="tf32"')
+        return None
+
+    def _shapes_suit_instructions(self, config: Choice, problem: Problem, target: Target) -> Refusal | None:
+        size = self.stage_type(problem, problem.a).size
+        depth = max(16, 64 // size)
+        if config.block[0] % 16 or config.block[1] % 16 or config.tile[2] % depth:
+            return Refusal(f"a warp's block must be a multiple of 16x16, and a slab a multiple of {depth}")
+        return None if config.stages >= 2 else Refusal("needs at least 2 stages")
+
+    def _shared_bytes(self, config: Choice, problem: Problem) -> int:
+        return config.stages * self.stage_bytes(config.tile, problem) + _sink_bytes(config.tile, config.block, problem)
+
+    def _fits_target(self, config: Choice, problem: Problem, target: Target) -> Refusal | None:
+        if refusal := within_limits(_threads(config), self._shared_bytes(config, problem), target):
+            return refusal
+        needed, limit = _registers(config.block, config.atom, problem), min(255, 65536 // _threads(config))
+        return Refusal(f"needs about {needed} registers in a thread; {limit} are available") if needed > limit else None
+
+    def configs(self, problem: Problem, target: Target, request: Config) -> Iterator[Config]:
+        dtype = self.stage_type(problem, problem.a)
+        defaults = {
+            "atom": "tf32x3" if dtype is F32 and problem.precision == "tf32x3" else "mma",
+            "cluster": (1, 1),
+            "schedule": "tiled",
+            "store": "direct",
+            "loaders": (self.thread_loader(problem, problem.a), self.thread_loader(problem, problem.b)),
+        }
+        base = request.completed(**(defaults | request.given()))
+        for tile in options(request.tile, [(*sides, max(32, 128 // dtype.size)) for sides in _TILES]):
+            block = request.block or self._block_for(tile, base.atom or "", problem)
+            # A group of four warps needs company on its multiprocessor, so it gets half the shared memory.
+            room = target.shared_bytes // (2 if tile[0] * tile[1] <= 4 * block[0] * block[1] else 1)
+            stages = request.stages or max(
+                2, min(5, (room - _sink_bytes(tile, block, problem)) // self.stage_bytes(tile, problem))
+            )
+            tiles = problem.count * ceil_div(problem.m, tile[0]) * ceil_div(problem.n, tile[1])
+            for split_k in split_options(request, problem.k, tile[2], tiles, 2 * target.compute_units):
+                yield base.completed(tile=tile, block=block, stages=stages, split_k=split_k)
+
+    @staticmethod
+    def _block_for(tile: tuple[int, int, int], atom: str, problem: Problem) -> tuple[int, int]:
+        """The largest block that fits in registers and still leaves four warps."""
+        for rows, cols in _BLOCKS:
+            divides = not (tile[0] % rows or tile[1] % cols) and tile[0] * tile[1] >= 4 * rows * cols
+            if divides and _registers((rows, cols), atom, problem) <= 255:
+                return rows, cols
+        return _BLOCKS[-1]
+
+    def _groups_per_unit(self, config: Choice, problem: Problem, target: Target) -> int:
+        by_registers = 65536 // (_threads(config) * max(128, _registers(config.block, config.atom, problem)))
+        return max(1, min(by_registers, target.shared_bytes // self._shared_bytes(config, problem)))
+
+    def seconds(self, config: Choice, problem: Problem, target: Target) -> float:
+        tiling = tiling_of(config, problem)
+        (rows, cols, slab), (block_m, block_n) = config.tile, config.block
+        dtype = self.stage_type(problem, problem.a)
+        data_centre = capability_of(target) in (80, 90, 100, 103)
+        if dtype is F64:
+            rate: float = {80: 64, 90: 100, 100: 64}.get(capability_of(target), 2)
+        else:  # multiply-adds a cycle in one multiprocessor
+            rate = (2048 if data_centre else 1024) / dtype.size / (3.5 if config.atom == "tf32x3" else 1)
+        multiply = rows * cols * slab / rate
+        gathers = [
+            1 if dtype.size in (2, 8) or self.along_k(problem, x) else 8 / dtype.size for x in (problem.a, problem.b)
+        ]
+        read = rows * cols * slab * dtype.size * (gathers[0] / block_n + gathers[1] / block_m) / 128
+        load = sum(
+            side * slab * self._load_cycles(problem, operand, loader)
+            for side, loader, operand in zip((rows, cols), config.loaders, (problem.a, problem.b), strict=True)
+        )
+        busy = max(multiply, read, load) + 0.15 * (read + load)
+        latency = 550 + (900 / (config.stages - 1) if config.loaders == (CP_ASYNC, CP_ASYNC) else 1500)
+
+        per_unit = ceil_div(tiling.tiles, target.compute_units)
+        resident = min(per_unit, self._groups_per_unit(config, problem, target))
+        slabs, epilogue = tiling.slice_k // slab, rows * cols * (18 + problem.epilogue_work) / 48
+        cycles = (
+            per_unit
+            / resident
+            * max(resident * (slabs * busy + epilogue), slabs * max(busy, latency) + epilogue + 1200)
+        )
+        memory = problem.read_bytes + problem.count * problem.m * problem.n * problem.element_bytes * tiling.slices
+        return (
+            GPU_LAUNCH_SECONDS
+            + 5e-9 * min(tiling.tiles, target.compute_units)
+            + overlapped(cycles / target.clock_hz, memory / (0.65 * target.bandwidth))
+        )
+
+    def _load_cycles(self, problem: Problem, operand: Matrix, loader: str) -> float:
+        """For one element."""
+        if loader == REGISTERS:
+            return 0.12
+        return operand.dtype.size / (10 if loader == REALIGN else min(40, 5 * self.access_bytes(problem, operand)))
+
+    def parts(self, config: Choice, problem: Problem, target: Target) -> KernelParts:
+        tiling = tiling_of(config, problem, band=max(1, 2048 // config.tile[0]))
+        threads, resident = _threads(config), self._groups_per_unit(config, problem, target)
+        spare = min(255, 65536 // (threads * resident)) - _registers(config.block, config.atom, problem)
+        (field_a, loader_a), (field_b, loader_b) = (
+            self.thread_parts(problem, side, loader, threads, spare) for side, loader in enumerate(config.loaders)
+        )
+        atom = "SplitTf32Mma" if config.atom == "tf32x3" else "Mma"
+        return KernelParts(
+            headers=["sm80/mainloop.hpp"],
+            constants=tile_constants(config, problem)
+            | owner_constants(problem, _owners(config.tile, config.block), config.block[1])
+            | {
+                "kStages": config.stages,
+                "kPatchN": min(32, patch_columns(config.block[1], problem)),
+                "kRollsEpilogue": rolls_epilogue(problem),
+                "kGroupsPerUnit": resident,
+            },
+            fields=[field_a, field_b],
+            mainloop=composed("sm80::Mainloop", loader_a, loader_b, f"sm80::{atom}"),
+            tiling=tiling,
+            max_groups=most_groups(tiling, resident * target.compute_units),
+            items=threads,
+            shared_bytes=self._shared_bytes(config, problem),
+            sink=direct_sink(problem),
+            run=2,
+        )

@@ -1,0 +1,334 @@
+"""Candidates for the `sm90` mainloop: TMA, wgmma, and persistent warp groups that specialise."""
+
+import heapq
+import math
+from collections.abc import Iterator, Sequence
+from itertools import product
+from typing import cast
+
+from anygemm_builder.codegen.emitter import KernelParts
+from anygemm_builder.codegen.passes import pass_seconds
+from anygemm_builder.mainloops.contract import (
+    Choice,
+    Refusal,
+    blocks_divide_tile,
+    composed,
+    one_of,
+    options,
+    owner_constants,
+    split_options,
+    tile_constants,
+    tiling_of,
+    within_limits,
+)
+from anygemm_builder.model.config import Config
+from anygemm_builder.model.dtypes import F32, F64, FP8
+from anygemm_builder.model.shapes import ceil_div, round_up
+from anygemm_builder.model.target import Target
+from anygemm_builder.problem.fields import Field
+from anygemm_builder.problem.matrix import Matrix
+from anygemm_builder.problem.problem import Problem
+from anygemm_builder.problem.tiling import Tiling, slice_count
+from anygemm_cuda.targets import capability_of
+
+from . import sm90_cost
+from .sm90_registers import (
+    COOPERATIVE,
+    LOADER_REGISTERS,
+    PINGPONG,
+    consumer_count,
+    needed_registers,
+    register_budget,
+    warp_groups,
+)
+from .tensor_cores import (
+    CP_ASYNC,
+    REALIGN,
+    THREAD_LOADERS,
+    TMA,
+    TensorCoreMainloop,
+    chunks_in_flight,
+    direct_sink,
+    patch_columns,
+    rolls_epilogue,
+)
+from .tensor_map import tma_field, unreachable, unwritable
+from .wgmma import wgmma_source
+
+STAGED, DIRECT = "staged", "direct"
+_SINKS = {TMA: "sm90::TmaStore", STAGED: "sm90::StagedStore"}
+_HEIGHTS = (64, 128, 192, 256)
+_WIDTHS = (16, 32, 64, 80, 96, 112, 128, 144, 160, 176, 192, 208, 224, 256)
+_CLUSTERS = ((1, 1), (2, 1), (1, 2))
+_CUTS_KEPT = 12
+_BARRIER_BYTES = 1024
+_MAX_STAGES = 16
+
+
+def _patch_bytes(config: Choice, problem: Problem) -> int:
+    """One staging buffer for each consumer warp."""
+    out = problem.outputs[0].dtype
+    return (
+        0
+        if config.store == DIRECT
+        else 4 * consumer_count(config) * round_up(16 * patch_columns(config.tile[1], problem) * out.size, 1024)
+    )
+
+
+class Sm90(TensorCoreMainloop):
+    name = "sm90"
+    atoms = ("wgmma",)
+    has_fp8 = True
+
+    def __init__(self) -> None:
+        self.rules = (
+            one_of("schedule", COOPERATIVE, PINGPONG),
+            one_of("store", *_SINKS, DIRECT),
+            one_of("loaders", TMA, *THREAD_LOADERS),
+            one_of("producers", 1, 2),
+            one_of("cluster", *_CLUSTERS),
+            blocks_divide_tile,
+            self._shapes_suit_instructions,
+            self._fits_target,
+            self.loaders_suit_operands,
+            self._tma_reaches,
+        )
+
+    def refuses(self, problem: Problem, target: Target) -> Refusal | None:
+        if capability_of(target) != 90:
+            return Refusal(f"wgmma exists only on SM90; {target.name} is {target.architecture}")
+        dtype = self.stage_type(problem, problem.a)
+        if dtype is F64 or (dtype is F32 and problem.precision == "tf32x3"):
+            return Refusal("wgmma has neither f64 nor tf32x3; the sm80 mainloop has both")
+        return self.refuses_types(problem)
+
+    def swaps(self, problem: Problem) -> Sequence[bool]:
+        # A tile is at least 64 rows high but may be 16 columns wide, so a short side does better as columns.
+        natural = not problem.outputs[0].row_major
+        return [natural, not natural] if (problem.n if natural else problem.m) <= 48 else [natural]
+
+    def along_k(self, problem: Problem, operand: Matrix) -> bool:
+        return operand.row_major or self.stage_type(problem, operand).size != 2  # only 16-bit stages can be read across
+
+    def _tma_obstacle(self, problem: Problem, operand: Matrix) -> str | None:
+        if operand.dtype is not self.stage_type(problem, operand):
+            return "it must be converted"
+        return unreachable(operand.lines(self.along_k(problem, operand)), problem.batch)
+
+    def gains_from_repack(self, problem: Problem, operand: Matrix) -> bool:
+        return self._tma_obstacle(problem, operand) is not None
+
+    def _shapes_suit_instructions(self, config: Choice, problem: Problem, target: Target) -> Refusal | None:
+        (rows, cols, slab), block = config.tile, config.block
+        depth = 128 // self.stage_type(problem, problem.a).size
+        if block[0] % 64 or cols % 16 or max(rows, cols, slab) > 256 or slab % (depth // 2):
+            return Refusal(f"a tile must be a multiple of 64x16x{depth // 2}, and at most 256 each way")
+        if not self._is_made_of(config.tile, block, config.schedule):
+            return Refusal("a warp group's block spans the tile's columns, and under pingpong its rows too")
+        if config.producers > 1 and (config.loaders == (TMA, TMA) or config.stages % config.producers):
+            return Refusal("two producers need a loader that uses threads, and an even number of stages")
+        return None if 2 <= config.stages <= 64 else Refusal("needs 2 to 64 stages")
+
+    def _fits_target(self, config: Choice, problem: Problem, target: Target) -> Refusal | None:
+        if (consumers := consumer_count(config)) > 3:
+            return Refusal(f"needs {consumers} consumer warp groups; there are registers for 3")
+        if refusal := within_limits(128 * warp_groups(config), self._shared_bytes(config, problem, 1), target):
+            return refusal
+        if config.tile[1] > {4: 192, 5: 128}.get(warp_groups(config), 256):
+            return Refusal("one wgmma must fit in the registers that a thread starts with, before any are moved")
+        rows = config.tile[0] // 16 * problem.a.row_words * (config.loaders[0] == CP_ASYNC)
+        if rows and rows + LOADER_REGISTERS - 8 > register_budget(config, problem)[0]:
+            return Refusal(f"a producer's thread has no {rows} registers for the rows that it looks up")
+        needed, limit = needed_registers(config.block, problem), register_budget(config, problem)[1]
+        return Refusal(f"needs about {needed} registers in a thread; {limit} are available") if needed > limit else None
+
+    def _tma_reaches(self, config: Choice, problem: Problem, target: Target) -> Refusal | None:
+        for name, operand, loader in zip("AB", (problem.a, problem.b), config.loaders, strict=True):
+            if loader == TMA and (obstacle := self._tma_obstacle(problem, operand)):
+                return Refusal(f"TMA cannot load {name}: {obstacle}")
+        if config.cluster != (1, 1) and config.loaders != (TMA, TMA):
+            return Refusal("a cluster shares its loads by multicast, which only TMA can do")
+        if problem.reduces_rows and config.cluster[1] > 1:
+            return Refusal("a cluster's blocks must have rows of their own to reduce")
+        if config.store == TMA and (obstacle := unwritable(problem.outputs[0], problem.batch)):
+            return Refusal(f"TMA cannot store the result: {obstacle}")
+        if config.store == STAGED and not problem.outputs[0].access:
+            return Refusal("a staged store needs the result's rows contiguous")
+        return None
+
+    def _shared_bytes(self, config: Choice, problem: Problem, store_buffers: int) -> int:
+        stages = config.stages * self.stage_bytes(config.tile, problem)
+        sink = round_up(problem.sink_bytes(consumer_count(config) * config.block[0], 4), 1024)
+        return stages + _BARRIER_BYTES + sink + store_buffers * _patch_bytes(config, problem)
+
+    def configs(self, problem: Problem, target: Target, request: Config) -> Iterator[Config]:
+        """There are too many ways to cut the problem to try each in every cluster, so the cuts are ranked first."""
+        cuts = list(self._cuts(problem, target, request))
+        if not cuts and request.block:  # which no usual tile is made of, so try it as a tile of its own
+            slab = 128 // self.stage_type(problem, problem.a).size
+            yield from self.configs(problem, target, request.completed(tile=(*request.block, slab)))
+        for cut in cuts if request.tile else self._most_promising(cuts, problem, target):
+            (rows, cols, _), shared = cast(Choice, cut).tile, cut.loaders == (TMA, TMA)
+            clusters = [(1, 1)] + [(2, 1)] * (shared and problem.m > rows) + [(1, 2)] * (shared and problem.n > cols)
+            yield from (cut.completed(cluster=cluster) for cluster in options(request.cluster, clusters))
+
+    def _most_promising(self, cuts: list[Config], problem: Problem, target: Target) -> list[Config]:
+        operands = self._operands(problem)
+
+        def estimate(cut: Config) -> float:
+            second_pass = pass_seconds(0, target) * target.clock_hz if cut.split_k != 1 else 0
+            return self._cycles(cast(Choice, cut), problem, target, operands) + second_pass
+
+        # A cut that is refused is kept only if it is all there is, for the reason.
+        valid = [each for each in cuts if not self._fits_target(cast(Choice, each), problem, target)]
+        return heapq.nsmallest(_CUTS_KEPT, valid, estimate) or cuts[:_CUTS_KEPT]
+
+    def _cuts(self, problem: Problem, target: Target, request: Config) -> Iterator[Config]:
+        """Each tile, split and schedule."""
+        loaders = request.loaders or tuple(
+            self.thread_loader(problem, each) if self._tma_obstacle(problem, each) else TMA
+            for each in (problem.a, problem.b)
+        )
+        out = problem.outputs[0]
+        best_store = TMA if not unwritable(out, problem.batch) else STAGED if out.access else DIRECT
+        base = request.completed(atom="wgmma", loaders=loaders, cluster=request.cluster or (1, 1))
+        # Loads that pass through L1 need the room that more stages would take from it.
+        most_stages = _MAX_STAGES if set(loaders) <= {TMA, CP_ASYNC} else 4
+        teams = options(request.producers, [1] if loaders == (TMA, TMA) else [1, 2])
+        for tile in options(request.tile, self._tiles(problem, 128 // self.stage_type(problem, problem.a).size)):
+            tiles = problem.count * ceil_div(problem.m, tile[0]) * ceil_div(problem.n, tile[1])
+            room = target.shared_bytes - _BARRIER_BYTES - 4 * (3 if tile[0] == 192 else 2) * 2048
+            fitting = max(2, min(most_stages, room // self.stage_bytes(tile, problem)))
+            for split_k in split_options(request, problem.k, tile[2], tiles, target.compute_units, 2):
+                store = request.store or (TMA if slice_count(problem.k, tile[2], split_k) > 1 else best_store)
+                schedules = [COOPERATIVE] + [PINGPONG] * (tiles * split_k > target.compute_units)
+                for schedule, producers in product(options(request.schedule, schedules), teams):
+                    stages = request.stages or fitting // producers * producers
+                    height = tile[0] if schedule == PINGPONG else tile[0] // 2 if tile[0] % 128 == 0 else 64
+                    block = request.block or (height, tile[1])
+                    if request.tile or not request.block or self._is_made_of(tile, block, schedule):
+                        yield base.completed(
+                            tile=tile,
+                            block=block,
+                            stages=stages,
+                            store=store,
+                            split_k=split_k,
+                            schedule=schedule,
+                            producers=producers,
+                        )
+
+    @staticmethod
+    def _is_made_of(tile: tuple[int, int, int], block: tuple[int, int], schedule: str) -> bool:
+        return block[1] == tile[1] and (block[0] == tile[0] if schedule == PINGPONG else tile[0] % block[0] == 0)
+
+    @staticmethod
+    def _tiles(problem: Problem, slab: int) -> Iterator[tuple[int, int, int]]:
+        for rows in _HEIGHTS:
+            for cols in _WIDTHS:
+                if rows < problem.m + 64 and (cols < 2 * problem.n or cols == 16) and rows * cols <= 256 * 192:
+                    # Each slab has a fixed cost in barriers, which a small tile must spread over more of K.
+                    yield rows, cols, slab * (2 if rows + cols <= 128 and problem.k > 4 * slab else 1)
+
+    def _operands(self, problem: Problem) -> tuple[sm90_cost.Operand, ...]:
+        size = self.stage_type(problem, problem.a).size
+        return tuple(
+            sm90_cost.Operand(
+                size, self.along_k(problem, each), sm90_cost.line_alignment(each), self.access_bytes(problem, each)
+            )
+            for each in (problem.a, problem.b)
+        )
+
+    def seconds(self, config: Choice, problem: Problem, target: Target) -> float:
+        return self._cycles(config, problem, target, self._operands(problem)) / target.clock_hz
+
+    @staticmethod
+    def _cycles(config: Choice, problem: Problem, target: Target, operands: tuple[sm90_cost.Operand, ...]) -> float:
+        spare = register_budget(config, problem)[0] - LOADER_REGISTERS if REALIGN in config.loaders else 0
+        return sm90_cost.cycles(sm90_cost.demands(config, problem, target, operands, chunks_in_flight(spare)))
+
+    def parts(self, config: Choice, problem: Problem, target: Target) -> KernelParts:
+        consumers, out = consumer_count(config), problem.outputs[0]
+        tiling = tiling_of(config, problem, _band(config, target), turns=1 + (config.schedule == PINGPONG))
+        streamed = _streamed(tiling, problem, target)
+        producer_registers, consumer_registers = register_budget(config, problem)
+        (field_a, loader_a), (field_b, loader_b) = (
+            self._tma_parts(side, config, problem, streamed[side])
+            if loader == TMA
+            else self.thread_parts(problem, side, loader, 128, producer_registers - LOADER_REGISTERS)
+            for side, loader in enumerate(config.loaders)
+        )
+        fields, patch = [field_a, field_b], patch_columns(config.tile[1], problem)
+        if config.store == TMA:
+            fields.append(tma_field("out0_map", out, problem.batch, (16, patch), streamed[2], slices=tiling.slices))
+        wanted = (4, 2, 1) if config.store == TMA else (1,)
+        buffers = next(count for count in wanted if self._shared_bytes(config, problem, count) <= target.shared_bytes)
+
+        types = self.stage_type(problem, problem.a), self.stage_type(problem, problem.b)
+        along_k = self.along_k(problem, problem.a), self.along_k(problem, problem.b)
+        atom = "PromotingAtom" if types[0] in FP8 else "WgmmaAtom"
+        return KernelParts(
+            headers=["sm90/mainloop.hpp"],
+            constants=tile_constants(config, problem)
+            | owner_constants(problem, 4, config.tile[1])
+            | {
+                "kStages": config.stages,
+                "kPingPong": config.schedule == PINGPONG,
+                "kProducers": config.producers,
+                "kProducerRegisters": producer_registers,
+                "kConsumerRegisters": consumer_registers,
+                "kPatchN": patch,
+                "kRollsEpilogue": rolls_epilogue(problem),
+                "kStoringWarps": 4 * consumers,
+                "kStoreBuffers": buffers,
+            },
+            fields=fields,
+            definitions=wgmma_source(config.tile[1], types, along_k),
+            mainloop=composed("sm90::Mainloop", loader_a, loader_b, f"sm90::{atom}<Config, Wgmma>"),
+            tiling=tiling,
+            items=128 * warp_groups(config),
+            shared_bytes=self._shared_bytes(config, problem, buffers),
+            sink=direct_sink(problem)
+            if config.store == DIRECT
+            else f"{_SINKS[config.store]}<Config, Params, Epilogue>",
+            run=2,
+            store_run=16 if config.store == STAGED else 0,
+            max_groups=_groups(tiling, target),
+        )
+
+    def _tma_parts(self, side: int, config: Choice, problem: Problem, streamed: bool) -> tuple[Field, str]:
+        """The parameter and the C++ loader of A (side 0) or B (side 1)."""
+        name, operand, stage = "ab"[side], (problem.a, problem.b)[side], self.stage_cpp(problem, side)
+        # A cluster's members are numbered down its columns. Those in a row share A, and those in a column B.
+        sharers, spacing = (config.cluster[0], 1) if side else config.cluster[::-1]
+        along_k, rows, slab = self.along_k(problem, operand), config.tile[side], config.tile[2]
+        lines, length = (rows, slab) if along_k else (slab, rows)
+        if along_k and sharers == 1:
+            lines = min(lines, operand.rows)
+        field = tma_field(
+            name, operand.lines(along_k), problem.batch, (lines // sharers, length), streamed, multiplied=True
+        )
+        return field, f"sm90::TmaLoader<{stage}, {sharers}, {spacing}>"
+
+
+def _band(config: Choice, target: Target) -> int:
+    """A wave of tiles that is about square needs the least of A and B at once."""
+    return max(1, round(math.sqrt(target.compute_units * config.tile[1] / config.tile[0]) / config.cluster[0]))
+
+
+def _groups(tiling: Tiling, target: Target) -> int:
+    """The fewest that need no more waves. Multiprocessors that would idle in the last only cost power before it."""
+    size = math.prod(tiling.cut.cluster)
+    if type(tiling) is not Tiling:  # the others' turns are not alike, or perhaps not as many as expected
+        return target.compute_units
+    waves = ceil_div(tiling.clusters, max(1, target.compute_units // size))
+    return ceil_div(tiling.clusters, waves) * size
+
+
+def _streamed(tiling: Tiling, problem: Problem, target: Target) -> tuple[bool, bool, bool]:
+    """Which of A, B and the result should leave L2 first: what one wave alone reads, and what could not stay anyway."""
+    one_wave, (down, across) = tiling.tiles <= target.compute_units, tiling.grid
+    a, b = (
+        one_wave or (uses == 1 and x.copies(problem.batch) == problem.count)
+        for x, uses in ((problem.a, across), (problem.b, down))
+    )
+    return a, b, problem.outputs[0].footprint(problem.batch) > target.cache_bytes

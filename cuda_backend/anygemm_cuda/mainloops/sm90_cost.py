@@ -1,0 +1,220 @@
+"""The cost model of the `sm90` mainloop.
+
+It counts what a config asks of the matrix units, of TMA, of L2 and of main memory. Its coefficients were fitted to
+about 4000 timings on an H200: the best few dozen configs of 140 random shapes and of one with epilogues, timed from a
+cold L2, by least squares on the logarithm, weighted towards each shape's fastest. The benchmark's `shapes` and `random`
+suites were left out. The terms for loaders that use threads were set by hand, from the `grouped` and `conv` suites.
+"""
+
+import math
+from typing import NamedTuple
+
+from anygemm_builder.mainloops.contract import Choice
+from anygemm_builder.model.dtypes import FP8
+from anygemm_builder.model.shapes import ceil_div, round_up
+from anygemm_builder.model.target import Target
+from anygemm_builder.problem.matrix import Matrix
+from anygemm_builder.problem.problem import Problem
+from anygemm_builder.problem.tiling import slice_depth
+
+_POWER_CYCLES = 2e5
+"""About how long a kernel runs before the power limit lowers the clock."""
+
+
+class Coefficients(NamedTuple):
+    """In cycles of the nominal clock, unless they are ratios."""
+
+    launch: float = 11700
+    cluster_launch: float = 267
+    cluster_split: float = 460
+    """The pass that adds a split K starts later behind a kernel with clusters."""
+    fill: float = 0.193
+    """For each line of the first slabs, which nothing hides."""
+    multiply: float = 1.19
+    """Under load the clock drops."""
+    shared_read: float = 1.13
+    slab: float = 301
+    """The least that a slab takes, for its barriers."""
+    latency: float = 2580
+    own_line: float = 0.716
+    """What TMA takes to request a line, and what it adds if the line straddles two in memory."""
+    own_straddle: float = 1.97
+    received_line: float = 1.01
+    l2_line: float = 0.0127
+    """The same in L2, which all multiprocessors share."""
+    l2_straddle: float = 0.0211
+    l2_sector: float = 0.000197
+    interference: float = 0.132
+    cluster_stall: float = 37.4
+    power: float = 0.169
+    """In a long run, power limits the clock, and traffic from L2 costs power."""
+    tile: float = 92.5
+    patch: float = 299
+    element: float = 0.00028
+    """For each element of a tile and each instruction of the epilogue."""
+    shared_issue: float = 24.1
+    contention: float = 2.42
+    """An epilogue is slower beside the other consumer's multiply."""
+    store: float = 0.0295
+    ragged_store: float = 0.0199
+    read: float = 1.41
+    """Main memory's time over its nominal time."""
+    write: float = 1.21
+    lone_writer: float = 0.413
+    """Fewer warps keep fewer writes in flight."""
+    reread: float = 0.0922
+    sharpness: float = 9.02
+    overlap: float = 4.1
+
+
+class Demands(NamedTuple):
+    """Of one multiprocessor for one slab or tile, unless they are of the whole device."""
+
+    waves: float
+    active: float
+    slabs: float
+    stages: float
+    cluster: float
+    split: float
+    pingpong: float
+    consumers: float
+    multiply: float
+    shared_read: float
+    own_lines: float
+    own_straddles: float
+    own_sectors: float
+    received_lines: float
+    thread_load: float
+    patches: float
+    elements: float
+    work: float
+    stored_bytes: float
+    ragged: float
+    read_cycles: float
+    reread_cycles: float
+    write_cycles: float
+
+
+class Operand(NamedTuple):
+    """What the model needs of A or B."""
+
+    size: int
+    """Of an element in its stage."""
+    along_k: bool
+    alignment: int
+    """Of every line, in bytes, up to 128."""
+    access: int
+    """What a thread can copy at once, in bytes."""
+
+
+def line_alignment(matrix: Matrix) -> int:
+    return math.gcd(128, max(abs(matrix.row_stride), abs(matrix.col_stride)) * matrix.dtype.size)
+
+
+def _store_work(config: Choice, problem: Problem) -> int:
+    """Instructions for each element."""
+    if config.store == "staged":
+        return 6 if problem.outputs[0].access * problem.outputs[0].dtype.size < 16 else 1
+    return 12 if config.store == "direct" and not problem.reduces_rows else 0
+
+
+def demands(config: Choice, problem: Problem, target: Target, operands: tuple[Operand, ...], in_flight: int) -> Demands:
+    (rows, cols, slab), (cluster_m, cluster_n) = config.tile, config.cluster
+    m, n, k, cluster = problem.m, problem.n, problem.k, cluster_m * cluster_n
+    size, depth = operands[0].size, slice_depth(k, slab, config.split_k)
+    slices, down, across = (
+        ceil_div(k, depth),
+        problem.pieces(0, m, rows * cluster_m),
+        problem.pieces(1, n, cols * cluster_n),
+    )
+    clusters = math.ceil(problem.count * slices * down * across)
+    slots = max(1, target.compute_units // cluster)
+    # Where the number of tiles is only expected, so is how full the last wave is.
+    waves = clusters / slots + 0.25 if any(problem.ragged) and clusters > slots else ceil_div(clusters, slots)
+
+    own = straddles = sectors = received = thread_load = 0.0
+    sides = zip(operands, config.loaders, (rows, cols), (m, n), (cluster_n, cluster_m), strict=True)
+    for operand, loader, side, extent, sharers in sides:
+        width = min(128, slab * size if operand.along_k else side * size & -side * size)
+        lines = (min(side, extent) if operand.along_k else side) * slab * size / width
+        received, own = received + lines, own + lines / sharers
+        straddles += lines / sharers * max(0, width - operand.alignment) / 128
+        sectors += lines / sharers * (width + 16 * (operand.alignment < 32)) / 32
+        if loader == "realign":  # a producer waits for memory once for each round of 16-byte chunks
+            spanned = slab * (side * size if operand.along_k else round_up(side * size, 128))
+            thread_load += 1150 * ceil_div(spanned, 16 * 128 * in_flight) / config.producers + 0.01 * spanned
+        elif loader != "tma":
+            each = 0.6 if loader == "registers" else size / max(1, operand.access) / 3
+            thread_load += side * slab * each / (1 + 0.7 * (config.producers - 1))
+
+    out, strips, steps = problem.outputs[0], rows / 64, slab * size / 32
+    consumers = rows // config.block[0]
+    bytes_a_cycle = target.bandwidth / target.clock_hz
+    # What does not fit in L2 is read again by each wave that needs it.
+    wave_bytes = 2 * math.sqrt(target.compute_units * rows * cols) * depth * size
+    return Demands(
+        waves=waves,
+        active=clusters * cluster / waves,
+        slabs=depth / slab,
+        stages=config.stages,
+        cluster=cluster,
+        split=slices > 1,
+        pingpong=config.schedule == "pingpong",
+        consumers=consumers,
+        multiply=strips
+        * steps
+        * cols
+        / 2
+        * (1 + 0.5 / consumers**2 if problem.a.dtype in FP8 else 1),  # fp8 stops to promote
+        shared_read=strips * steps * (16 + cols / 4),
+        own_lines=own,
+        own_straddles=straddles,
+        own_sectors=sectors,
+        received_lines=received,
+        thread_load=thread_load,
+        patches=strips / consumers * cols / min(64, 128 // out.dtype.size, cols & -cols),
+        elements=min(rows, m) * cols,
+        work=problem.epilogue_work + _store_work(config, problem),
+        stored_bytes=min(rows, m) * min(cols, n) * problem.element_bytes,
+        ragged=line_alignment(out) < 32,
+        read_cycles=problem.read_bytes / bytes_a_cycle,
+        reread_cycles=(problem.read_bytes > target.cache_bytes) * (waves - 1) * wave_bytes / bytes_a_cycle,
+        write_cycles=problem.count * m * n * problem.element_bytes * slices / bytes_a_cycle,
+    )
+
+
+def cycles(need: Demands, c: Coefficients = Coefficients()) -> float:  # noqa: B008
+    def slowest(sharpness: float, *times: float) -> float:
+        """Of things that overlap, though never perfectly."""
+        return sum(time**sharpness for time in times) ** (1 / sharpness)  # type: ignore[no-any-return]
+
+    matrix_units = slowest(8, c.multiply * need.multiply, c.shared_read * need.shared_read)
+    tma = c.own_line * need.own_lines + c.own_straddle * need.own_straddles + need.thread_load
+    l2 = need.active * (
+        c.l2_line * need.own_lines + c.l2_straddle * need.own_straddles + c.l2_sector * need.own_sectors
+    )
+    slab = slowest(
+        c.sharpness, matrix_units, tma, l2, c.received_line * need.received_lines, c.slab, c.latency / need.stages
+    )
+    sustained = 1 - 1 / (1 + need.waves * need.slabs * need.multiply / _POWER_CYCLES)
+    traffic = c.interference * l2 + c.power * sustained * need.own_lines
+    main = need.slabs * (slab + traffic + c.cluster_stall * (need.cluster - 1))
+
+    issue = (
+        need.elements
+        * need.work
+        * c.element
+        * (1 / need.consumers + c.shared_issue)
+        * (1 + c.contention * need.pingpong)
+    )
+    store = need.stored_bytes * (c.store + c.ragged_store * need.ragged)
+    epilogue = c.tile + slowest(2, need.patches * c.patch + issue, store)
+    exposed = slowest(c.sharpness, main, (main + epilogue) / 2) - main
+    busy = need.waves * main + epilogue + (need.waves - 1) * (need.pingpong * exposed + (1 - need.pingpong) * epilogue)
+
+    write = need.write_cycles * (c.write + c.lone_writer / need.consumers)
+    memory = c.read * need.read_cycles + c.reread * need.reread_cycles + write
+    start = (
+        c.launch + (c.cluster_launch + c.cluster_split * need.split) * (need.cluster > 1) + c.fill * need.received_lines
+    )
+    return start + slowest(c.overlap, busy, memory)

@@ -1,0 +1,1 @@
+"""The NVIDIA driver, NVRTC, and the array libraries whose memory is CUDA's."""

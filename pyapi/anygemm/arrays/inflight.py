@@ -1,0 +1,34 @@
+"""Keeps arrays alive until the kernels that use them have ended."""
+
+import atexit
+import contextlib
+from collections import deque
+
+from anygemm import _core
+from anygemm_builder.model.errors import Error
+
+_held: deque[tuple[_core.Event, object]] = deque()
+
+
+def hold(event: _core.Event, objects: object) -> None:
+    collect()
+    _held.append((event, objects))
+
+
+def collect(block: bool = False) -> None:
+    """Lets go of what is no longer in use. It takes no lock: each entry is with one thread at a time."""
+    for _ in range(len(_held) if block else min(len(_held), 16)):
+        try:
+            entry = _held.popleft()
+        except IndexError:
+            return
+        if not entry[0].poll(block):
+            _held.append(entry)
+
+
+@atexit.register
+def _drain() -> None:
+    # A runtime that is torn down under a running kernel crashes.
+    with contextlib.suppress(Error):
+        collect(block=True)
+    _core.begin_exit()

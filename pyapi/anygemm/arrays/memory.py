@@ -1,0 +1,60 @@
+"""`to_device` and `from_pointer`."""
+
+import math
+import numbers
+from collections.abc import Iterable
+
+from anygemm import _core
+from anygemm.backends.protocol import HOST, Stream
+from anygemm_builder.model.errors import ArgumentError, Error
+from anygemm_builder.model.tensors import TensorSpec
+
+from . import transfer
+from .array import Array
+from .libraries import NUMPY, library_of
+from .placement import DeviceLike, device_holding, device_named
+
+
+def _on_host(array: object) -> _core.View:
+    try:
+        library = library_of(array)
+        view = library.view(array)
+    except Error as error:
+        raise type(error)(f"array cannot be used: {error}") from None
+    if view.memory == HOST:
+        return view
+    source = device_holding(view.memory, "array")
+    stream = library.current_stream(array, source)
+    library.acquire(array, source, stream, chosen=False)
+    return NUMPY.view(transfer.to_numpy(view, source, stream))
+
+
+def to_host(array: object) -> transfer.NumpyArray:
+    """Not a copy, if it is there already."""
+    return transfer.host_array(_on_host(array))
+
+
+def to_device(array: object, device: DeviceLike) -> Array:
+    """Copies any supported array to a device, keeping the order of its axes in memory. Returns when that is done."""
+    destination = device_named(device)
+    return Array(transfer.upload(_on_host(array), destination, Stream()), destination)
+
+
+def from_pointer(
+    address: int,
+    shape: Iterable[int] | int,
+    dtype: object,
+    *,
+    byte_strides: Iterable[int] | None = None,
+    device: DeviceLike,
+    owner: object = None,
+) -> Array:
+    """An array over memory that `device` can reach. Nothing is copied; `owner` lives as long as the array does."""
+    spec, holder = TensorSpec(shape, dtype, byte_strides=byte_strides), device_named(device)
+    if not isinstance(address, numbers.Integral) or not (math.prod(spec.shape) > 0) <= address < 2**64:
+        raise ArgumentError(f"address must be a non-null pointer, given as an integer, not {address!r}")
+    if address % spec.dtype.size:
+        raise ArgumentError(f"address {address:#x} must be a multiple of {spec.dtype}'s {spec.dtype.size} bytes")
+    return Array(
+        _core.View(int(address), spec.dtype.code, spec.shape, spec.byte_strides, holder.memory, owner=owner), holder
+    )

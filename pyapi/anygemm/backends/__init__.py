@@ -1,0 +1,1 @@
+"""What a back end provides, and the registry of those that are installed."""

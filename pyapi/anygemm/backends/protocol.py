@@ -1,0 +1,181 @@
+"""What a back end provides. One registers a `Backend` subclass under the `anygemm.backends` entry point."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from importlib.resources import files
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from anygemm import _core
+from anygemm_builder.codegen.emitter import include_directory
+from anygemm_builder.mainloops.contract import Mainloop
+from anygemm_builder.model.errors import ArgumentError, BackendError, PlacementError
+from anygemm_builder.model.target import Target
+from anygemm_builder.model.tensors import TensorSpec
+from anygemm_builder.selection.builder import PORTABLE
+
+Memory = tuple[int, int]
+"""Where an array is: DLPack's device type and number."""
+
+HOST: Memory = (1, 0)
+INTERFACE = 1
+"""The version of what a back end provides: this module, the platform header and the native function table."""
+
+
+class Stream(NamedTuple):
+    handle: int = 0
+    """What the native half receives; 0 is the device's default stream."""
+    source: Any = None
+    """The library's own object, if there is one."""
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Device:
+    """One entry of `anygemm.devices()`."""
+
+    plugin: "Backend"
+    index: int
+    """Among its back end's devices."""
+    name: str
+    target: Target
+    memory: Memory
+    token: int
+    """What the native half's `open` receives."""
+    reads_host_memory: bool = False
+    details: Any = field(default=None)
+    """For the back end's own use."""
+
+    @property
+    def backend(self) -> str:
+        return self.plugin.name
+
+    @property
+    def kind(self) -> str:
+        return self.target.kind
+
+    @cached_property
+    def native(self) -> _core.Device:
+        return _core.Device(str(self.plugin.native_library()), self.token)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Another process looks up its own device of the same name."""
+        from anygemm.arrays.placement import device_named
+
+        return device_named, (str(self),)
+
+    def __str__(self) -> str:
+        return f"{self.backend}:{self.index}"
+
+    def __repr__(self) -> str:
+        return f"<Device {self} {self.kind} {self.name!r}>"
+
+
+class Library(ABC):
+    """One kind of array: how to read it, how to make more, and where its pending work is."""
+
+    @abstractmethod
+    def owns(self, array: object) -> bool:
+        """Must not import the library: if it has not been imported, the array is not one of its own."""
+
+    @abstractmethod
+    def view(self, array: Any) -> _core.View: ...
+
+    @abstractmethod
+    def empty(self, spec: TensorSpec, like: Any, device: Device, stream: Stream) -> Any:
+        """A row-major array in the same memory as `like`, to be written on `stream`."""
+
+    def shortcut(self, like: Any, specs: Sequence[TensorSpec]) -> "Shortcut | None":
+        """Offered by a library that frees memory in stream order, so that a call need do nothing but launch."""
+        return None
+
+    def current_stream(self, array: Any, device: Device) -> Stream:
+        return Stream()
+
+    def acquire(self, array: Any, device: Device, stream: Stream, chosen: bool) -> None:
+        """Orders `stream` after the array's pending work. If the caller has `chosen` the stream, that is their job."""
+        own = self.current_stream(array, device)
+        if not chosen and own.handle != stream.handle:
+            device.native.wait(own.handle)
+
+    def release(self, array: Any, device: Device, stream: Stream, chosen: bool, written: bool) -> None:
+        """Orders the library's later work on the array after what has just been queued on `stream`."""
+        if not chosen and self.current_stream(array, device).handle != stream.handle:
+            device.native.wait(stream.handle)
+
+    def deliver(self, result: Any, like: Any) -> Any:
+        """What the caller gets for an array from `empty`, once its kernels are queued."""
+        return result
+
+
+class Shortcut(NamedTuple):
+    allocators: Sequence[Callable[[], Any]]
+    """One for each spec."""
+    stream_handle: Callable[[], int] | None = None
+    """None for host arrays."""
+    written: Callable[[Any], object] | None = None
+    """To be told of an `out` that was written, or of a tuple of them."""
+
+
+class Backend(ABC):
+    """A way to compile and run kernels. Creating one must not start a device.
+
+    Its top-level package is imported along with anygemm, so that package's `__init__` should do almost nothing.
+    """
+
+    interface: int
+    """The `INTERFACE` that it was written for, as a literal."""
+    name: str
+    """As in its entry point."""
+    package: str
+    """Holds `include/anygemm/platform.hpp`, `include/anygemm/entry.hpp` and `lib<package>.so`."""
+    kinds: tuple[str, ...] = ("cpu", "gpu")
+    """The kinds of device it may have. Work on host arrays does not wake a back end that cannot have a CPU."""
+    memory_type: int = 12
+    """DLPack's device type for its memory. The default is the one that DLPack keeps for extensions."""
+    priority: int = 0
+    """Of two CPU devices that read host memory, host arrays go to the one whose back end has the higher."""
+    libraries: Sequence[Library] = ()
+
+    @abstractmethod
+    def find_devices(self) -> Sequence[Device]:
+        """At least one device, or a `BackendError` that says what is missing and how to get it."""
+
+    @abstractmethod
+    def compile(self, source: str, target: Target, device: Device | None) -> bytes:
+        """An image for the native half's `load`."""
+
+    @abstractmethod
+    def compiler_identity(self, target: Target, device: Device | None) -> str:
+        """All that `compile` depends on, other than the source and the headers."""
+
+    def targets(self) -> Mapping[str, Target]:
+        """Devices that can be planned for by name, present or not."""
+        return {}
+
+    def mainloops(self, target: Target) -> Sequence[Mainloop]:
+        return PORTABLE
+
+    def intermediate(self, form: str, source: str, target: Target) -> bytes:
+        """A compiled form for people to read, such as "ptx"."""
+        raise ArgumentError(f"the {self.name} back end cannot emit {form}")
+
+    def select(self, text: str) -> Device | None:
+        """The device that a string of the back end's own syntax names."""
+        return None
+
+    def stream(self, given: object, device: Device) -> Stream:
+        raise PlacementError(f"{device!r} takes no stream, but was given {given!r}")
+
+    def include_directories(self) -> list[Path]:
+        """For the compiler, in this order. A change to any header in them makes cached kernels stale."""
+        return [include_directory(self.package), include_directory()]
+
+    def native_library(self) -> Path:
+        library = files(self.package) / f"lib{self.package}.so"
+        if not library.is_file():
+            raise BackendError(
+                f"anygemm was built without the {self.name} back end; install its requirements, then anygemm again"
+            )
+        return Path(str(library))

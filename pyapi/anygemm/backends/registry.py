@@ -1,0 +1,97 @@
+"""Finds the installed back ends, their devices and their named targets."""
+
+import contextlib
+from dataclasses import dataclass
+from functools import cache
+
+from anygemm import _core
+from anygemm_builder.model.errors import ArgumentTypeError, BackendError, PlacementError
+from anygemm_builder.model.target import Target
+
+from .entry_points import installed
+from .protocol import INTERFACE, Backend, Device
+
+
+@dataclass(frozen=True)
+class Status:
+    """A back end's devices, or why it has none."""
+
+    devices: tuple[Device, ...] = ()
+    problem: str | None = None
+
+
+def names() -> list[str]:
+    return list(installed())
+
+
+@cache
+def _load(name: str) -> Backend | str:
+    try:
+        backend: Backend = installed()[name].load()()
+    except (Exception, SystemExit) as error:  # one broken plug-in must not take the others with it
+        return f"its plug-in failed to load: {type(error).__name__}: {error}"
+    if not isinstance(backend, Backend) or getattr(backend, "name", None) != name:
+        return f"its entry point must be a Backend subclass whose name is {name!r}"
+    if (written_for := getattr(backend, "interface", None)) != INTERFACE:
+        return (
+            f"its plug-in is written for interface {written_for}, but this anygemm has {INTERFACE}; upgrade the older"
+        )
+    return backend
+
+
+def backend_named(name: str) -> Backend:
+    if not isinstance(name, str) or name not in installed():
+        raise PlacementError(f"there is no back end {name!r}; installed are {', '.join(map(repr, names()))}")
+    loaded = _load(name)
+    if isinstance(loaded, str):
+        raise BackendError(f"the {name} back end is unavailable: {loaded}")
+    return loaded
+
+
+def backends() -> list[Backend]:
+    return [loaded for loaded in map(_load, names()) if not isinstance(loaded, str)]
+
+
+_statuses: dict[str, Status] = {}
+
+
+def _checked_devices(backend: Backend) -> tuple[Device, ...]:
+    found = tuple(backend.find_devices())
+    if not found:
+        raise BackendError("it found no device")
+    _core.check_library(str(backend.native_library()))
+    return found
+
+
+def status(name: str) -> Status:
+    if name not in _statuses:
+        loaded = _load(name)
+        try:
+            found = Status(problem=loaded) if isinstance(loaded, str) else Status(_checked_devices(loaded))
+        except Exception as error:
+            found = Status(problem=str(error) if isinstance(error, BackendError) else repr(error))
+        _statuses.setdefault(name, found)  # of threads that race, all use the first one's devices
+    return _statuses[name]
+
+
+def devices(backend: str | None = None) -> list[Device]:
+    """The devices of one back end, or of all. `anygemm devices` says why a back end has none."""
+    if backend in (None, "auto"):
+        return [device for name in names() for device in status(name).devices]
+    if backend not in names():
+        backend_named(backend)
+    return list(status(backend).devices)
+
+
+def target_named(target: Target | str) -> Target:
+    if isinstance(target, Target):
+        return target
+    if not isinstance(target, str):
+        raise ArgumentTypeError(f"target must be a name or an anygemm.Target, not {type(target).__name__}")
+    known: dict[str, Target] = {}
+    for backend in backends():
+        with contextlib.suppress(Exception):
+            known |= backend.targets()
+    if (found := known.get(target.replace("sm_", "sm"))) is None:
+        raise PlacementError(f"there is no target {target!r}; the named ones are {', '.join(known)}")
+    return found

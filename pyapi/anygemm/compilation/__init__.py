@@ -1,0 +1,1 @@
+"""From a kernel's source to a loaded program, through the memory and disk caches."""

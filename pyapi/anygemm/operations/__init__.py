@@ -1,0 +1,1 @@
+"""The public operations. Each reads its keywords into a request, which `planning` runs."""

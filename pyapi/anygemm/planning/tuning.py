@@ -1,0 +1,83 @@
+"""Times a problem's candidates on scratch buffers."""
+
+import os
+import statistics
+import timeit
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+
+from rich.console import Console
+from rich.progress import track
+
+from anygemm import _core
+from anygemm.backends.protocol import Device
+from anygemm.compilation import kernels
+from anygemm_builder.codegen.passes import cache_flush
+from anygemm_builder.model.errors import ArgumentError, PlacementError
+from anygemm_builder.selection.builder import Candidate
+
+from . import tuning_store
+from .decision import Decision
+
+_ROUNDS = 7
+_BURST_SECONDS = 2e-3
+_CLEAR_WIN = 0.97
+"""Anything closer to the builder's own choice than this is as likely to be noise."""
+_MOST_CALLS = 9
+
+
+def tune(decision: Decision, scratch: Callable[[Device], _core.Arguments], count: int, progress: bool) -> None:
+    device, problem, builder = decision.device, decision.problem, decision.builder
+    if device is None:
+        raise PlacementError("a plan that was made for a target has no device to be timed on; plan without target=")
+    if not isinstance(count, int) or count < 1:
+        raise ArgumentError(f"candidates must be a positive integer, not {count!r}")
+    if problem.empty or not problem.flops:
+        return
+
+    candidates = _promising(builder.candidates(problem, decision.request.config), count)
+    schedules = [builder.schedule(problem, each) for each in candidates]
+    console = Console(stderr=True)
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        compiled = pool.map(lambda schedule: kernels.program(device, schedule), schedules)
+        programs = list(
+            track(compiled, "Compiling", len(schedules), console=console, transient=True, disable=not progress)
+        )
+
+    stopwatch = Stopwatch(device, scratch(device))
+    # The first run of each also warms it up.
+    calls = max(1, min(_MOST_CALLS, round(_BURST_SECONDS / min(stopwatch.seconds(each, 1) for each in programs))))
+    rounds = track(range(_ROUNDS), "Timing", console=console, auto_refresh=False, transient=True, disable=not progress)
+    samples = [[stopwatch.seconds(program, calls) for program in programs] for _ in rounds]
+    seconds = [statistics.median(taken) for taken in zip(*samples, strict=True)]
+
+    best = min(range(len(seconds)), key=lambda index: seconds[index] * (1 if index else _CLEAR_WIN))
+    decision.choose(candidates[best], tuned=True)
+    tuning_store.save(builder.target, problem, decision.request.config, candidates[best].config, seconds[best])
+
+
+def _promising(candidates: list[Candidate], count: int) -> list[Candidate]:
+    """The builder's own choice comes first."""
+    limit = 3 * (candidates[0].score or 0)
+    return [each for each in candidates if each.score is not None and each.score <= limit][:count]
+
+
+class Stopwatch:
+    """Times single calls: on the device's own clock and from a cold cache if it has one, or else on the host's."""
+
+    def __init__(self, device: Device, arguments: _core.Arguments) -> None:
+        self._device, self._arguments = device.native, arguments
+        self._flush = kernels.program(device, cache_flush(device.target)) if device.native.has_clock else None
+
+    def seconds(self, program: _core.Program, calls: int) -> float:
+        if self._flush is None:
+            run = partial(program.run, self._arguments, 0, True)
+            return statistics.median(timeit.repeat(run, number=1, repeat=calls))
+        spans = []
+        for _ in range(calls):
+            self._flush.run(self._arguments, 0, False)  # which also keeps the device busy while the rest is queued
+            start = _core.Event(self._device, 0, timed=True)
+            program.run(self._arguments, 0, False)
+            spans.append((start, _core.Event(self._device, 0, timed=True)))
+        return statistics.median(end.seconds_since(start) for start, end in spans)

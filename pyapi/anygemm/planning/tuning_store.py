@@ -1,0 +1,108 @@
+"""The configs that `tune` found, in one JSON file that can be read, edited and copied between machines.
+
+    {"format": 1, "devices": {device: {problem: {"config": {...}, "seconds": ...}}}}
+
+The text of both keys is part of the format.
+"""
+
+import fcntl
+import json
+import os
+import warnings
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+from anygemm.compilation import disk_cache
+from anygemm_builder.epilogue.expression import TRANSCENDENTAL
+from anygemm_builder.model.config import Config
+from anygemm_builder.model.errors import ConfigError
+from anygemm_builder.model.target import Target
+from anygemm_builder.problem.matrix import Matrix
+from anygemm_builder.problem.problem import Problem
+
+FORMAT = 1
+
+Entries = dict[tuple[str, str], Config]
+
+
+class TuningStoreWarning(UserWarning):
+    """The store could not be read or written. Calls go on without it."""
+
+
+def path() -> Path:
+    return Path(os.environ.get("ANYGEMM_TUNING_FILE") or disk_cache.directory() / "tuning.json")
+
+
+def _device_key(target: Target) -> str:
+    return f"{target.backend}: {target.name}, {target.architecture}, {target.compute_units} units"
+
+
+def _problem_key(problem: Problem, request: Config | None) -> str:
+    def layout(matrix: Matrix) -> str:
+        aligned = matrix.lines(matrix.row_major).access * matrix.dtype.size
+        return f"{matrix.dtype} {'rows' if matrix.row_major else 'columns'}/{aligned}"
+
+    parts = [
+        f"{problem.kind} " + "x".join(map(str, (*problem.batch, problem.m, problem.n, problem.k))),
+        f"a {layout(problem.a)}",
+        f"b {layout(problem.b.transposed())}",
+        *(f"out {layout(each)}" for each in problem.outputs),
+        *(f"in {layout(each)}" for each in problem.inputs if isinstance(each, Matrix)),
+        *sorted({node.op for node in problem.epilogue.nodes} & TRANSCENDENTAL),
+        problem.precision,
+        *(f"{name}={value}" for name, value in (request or Config()).given().items()),
+    ]
+    return ", ".join(parts)
+
+
+def _parse(text: bytes) -> tuple[dict[str, Any], Entries]:
+    """Raises `ValueError` with what is wrong."""
+    try:
+        document = json.loads(text)
+        version = document["format"]
+        entries = {
+            (device, problem): Config.from_json(json.dumps(entry["config"]))
+            for device, problems in (document["devices"] if version == FORMAT else {}).items()
+            for problem, entry in problems.items()
+        }
+    except (ValueError, KeyError, TypeError, AttributeError, RecursionError, ConfigError) as error:
+        raise ValueError(f"it is damaged ({error!r}); mend or remove it") from None
+    if version != FORMAT:
+        raise ValueError(f"it has format {version!r}, but this anygemm reads format {FORMAT}; upgrade anygemm")
+    return document, entries
+
+
+@lru_cache(maxsize=1)
+def _entries(file: Path, revision: tuple[int, int, int]) -> Entries:
+    try:
+        return _parse(file.read_bytes())[1]
+    except (OSError, ValueError) as error:
+        warnings.warn(f"the tuning store {file} is not used: {error}", TuningStoreWarning, stacklevel=2)
+        return {}
+
+
+def look_up(target: Target, problem: Problem, request: Config | None) -> Config | None:
+    try:
+        status = (file := path()).stat()
+    except OSError:
+        return None
+    entries = _entries(file, (status.st_ino, status.st_mtime_ns, status.st_size))
+    return entries.get((_device_key(target), _problem_key(problem, request)))
+
+
+def save(target: Target, problem: Problem, request: Config | None, config: Config, seconds: float) -> None:
+    file = path().resolve()
+    try:
+        file.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        with file.with_name(file.name + ".lock").open("w") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)  # or two processes that tune at once would lose one's entry
+            empty: dict[str, Any] = {"format": FORMAT, "devices": {}}
+            document = _parse(file.read_bytes())[0] if file.exists() else empty
+            entry = {"config": config.given(), "seconds": seconds}
+            document["devices"].setdefault(_device_key(target), {})[_problem_key(problem, request)] = entry
+            disk_cache.replace_file(file, json.dumps(document, indent=1).encode())
+    except (OSError, ValueError) as error:
+        warnings.warn(
+            f"the result was not saved, and {file} is left as it is: {error}", TuningStoreWarning, stacklevel=2
+        )

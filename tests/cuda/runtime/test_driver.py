@@ -1,0 +1,24 @@
+"""What is said when the driver will not do. No GPU is needed."""
+
+import ctypes
+
+import pytest
+
+import anygemm as ag
+from anygemm_cuda.backend import CudaBackend
+from anygemm_cuda.runtime import driver
+
+
+def test_a_missing_driver_says_what_to_install(monkeypatch):
+    load = ctypes.CDLL
+    monkeypatch.setattr(
+        ctypes, "CDLL", lambda name, *args, **keywords: load(name.replace("libcuda.", "absent."), *args, **keywords)
+    )
+    with pytest.raises(ag.BackendError, match="install driver 580"):
+        CudaBackend().find_devices()
+
+
+def test_an_old_driver_says_what_to_install(monkeypatch):
+    monkeypatch.setattr(driver, "driver_version", lambda: 12040)
+    with pytest.raises(ag.BackendError, match=r"supports CUDA 12.*driver 580.*nvidia-cuda-nvrtc-cu12"):
+        CudaBackend().find_devices()
