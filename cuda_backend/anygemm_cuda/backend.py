@@ -4,11 +4,8 @@ import numbers
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from anygemm.backends.protocol import Backend, Device, Stream
-from anygemm_builder.mainloops.contract import Mainloop
-from anygemm_builder.mainloops.universal_gpu import UniversalGpu
-from anygemm_builder.model.errors import BackendError, PlacementError
-from anygemm_builder.model.target import Target
+from anygemm import BackendError, PlacementError, Target
+from anygemm.plugin import Backend, Device, Mainloop, Stream, UniversalGpu
 
 from .mainloops.sm80 import Sm80
 from .mainloops.sm90 import Sm90
@@ -44,7 +41,11 @@ class CudaBackend(Backend):
 
     def mainloops(self, target: Target) -> Sequence[Mainloop]:
         # The largest tile fits in 128 registers on SM90, but spills on other generations.
-        return Sm90(), Sm80(), UniversalGpu(spare_registers=0 if capability_of(target) == 90 else 32)
+        return (
+            Sm90(),
+            Sm80(capability_of(target)),
+            UniversalGpu(spare_registers=0 if capability_of(target) == 90 else 32),
+        )
 
     def compiler_identity(self, target: Target, device: Device | None) -> str:
         return repr((nvrtc.version(), nvrtc.options(capability_of(device.target if device else target))))

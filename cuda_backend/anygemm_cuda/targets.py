@@ -1,6 +1,6 @@
 """NVIDIA GPUs that can be planned for by name. Each has the figures of one well-known card."""
 
-from anygemm_builder.model.target import Target
+from anygemm import Target
 
 
 def cuda_target(
@@ -25,11 +25,17 @@ def cuda_target(
         atomic_adds=("f32", "f64", "int32", "uint32", "f16", *["bf16"] * (capability >= 90)),
         clock_hz=clock_hz,
         bandwidth=bandwidth,
+        features=features_of(capability),
     )
 
 
+def features_of(capability: int) -> tuple[str, ...]:
+    ampere = ("cp_async", "mma") if capability >= 80 else ()
+    return (*ampere, "tma", "wgmma") if capability == 90 else ampere
+
+
 def capability_of(target: Target) -> int:
-    """90 for SM90. A target that names no architecture gets the oldest that NVRTC 13 compiles for."""
+    """The compute capability, such as 90. A target that names none gets the oldest that NVRTC 13 compiles for."""
     digits = "".join(filter(str.isdecimal, target.architecture))
     return int(digits or 75)
 

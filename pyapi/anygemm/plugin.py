@@ -1,32 +1,56 @@
-"""All that the Python half of a back end imports. docs/bring-up.md shows how it is used."""
+"""All that the Python half of a back end imports, beside `anygemm` itself. docs/bring-up.md shows how it is used."""
 
 from pathlib import Path
 
-from anygemm_builder.codegen.emitter import KernelParts
+from anygemm_builder.codegen.emitter import KernelParts, include_directory
+from anygemm_builder.codegen.passes import pass_seconds
+from anygemm_builder.mainloops.atoms import Atom, LaneLayout
 from anygemm_builder.mainloops.contract import Choice, Mainloop, Refusal
+from anygemm_builder.mainloops.helpers import (
+    GPU_LAUNCH_SECONDS,
+    composed,
+    options,
+    overlapped,
+    owner_constants,
+    split_options,
+    tile_constants,
+    tiling_of,
+    with_defaults,
+)
+from anygemm_builder.mainloops.rules import blocks_divide_tile, fixed_rules, one_of, within_limits
 from anygemm_builder.mainloops.universal_cpu import UniversalCpu
 from anygemm_builder.mainloops.universal_gpu import UniversalGpu
+from anygemm_builder.model import dtypes
+from anygemm_builder.model.dtypes import DType, as_dtype
+from anygemm_builder.model.shapes import ceil_div, round_up
+from anygemm_builder.model.tensors import dense_strides
+from anygemm_builder.problem.fields import Field, Slot, words
+from anygemm_builder.problem.matrix import WORKSPACE, Matrix
+from anygemm_builder.problem.operands import Operand
 from anygemm_builder.problem.problem import Problem
+from anygemm_builder.problem.sinks import Sink
+from anygemm_builder.problem.tiling import Tiling, slice_count, slice_depth
 
-from .backends.protocol import INTERFACE, Backend, Device, Library, Stream
+from ._core import View
+from .arrays.libraries import OWN as OWN_ARRAYS
+from .arrays.libraries import is_instance
+from .backends.processor import processor_features
+from .backends.protocol import INTERFACE, Backend, Device, Library, Shortcut, Stream
+from .backends.registry import status as backend_status
 from .compilation.kernels import image as cached_compile
 
-__all__ = [
-    "INTERFACE",
-    "NATIVE_INCLUDE",
-    "Backend",
-    "Choice",
-    "Device",
-    "KernelParts",
-    "Library",
-    "Mainloop",
-    "Problem",
-    "Refusal",
-    "Stream",
-    "UniversalCpu",
-    "UniversalGpu",
-    "cached_compile",
-]
+__all__ = [  # noqa: RUF022
+    # Back ends, their devices and their arrays.
+    "INTERFACE", "NATIVE_INCLUDE", "OWN_ARRAYS", "Backend", "Device", "Library", "Shortcut", "Stream", "View",
+    "backend_status", "cached_compile", "dense_strides", "include_directory", "is_instance", "processor_features",
+    # The records that describe a problem and an atom.
+    "WORKSPACE", "Atom", "DType", "LaneLayout", "Matrix", "Operand", "Problem", "Sink", "Tiling", "as_dtype", "dtypes",
+    # Mainloops, their rules, and the steps that they share.
+    "GPU_LAUNCH_SECONDS", "Choice", "Field", "KernelParts", "Mainloop", "Refusal", "Slot", "UniversalCpu",
+    "UniversalGpu", "blocks_divide_tile", "ceil_div", "composed", "fixed_rules", "one_of", "options", "overlapped",
+    "owner_constants", "pass_seconds", "round_up", "slice_count", "slice_depth", "split_options", "tile_constants",
+    "tiling_of", "with_defaults", "within_limits", "words",
+]  # fmt: skip
 
 NATIVE_INCLUDE = Path(__file__).parent / "include"
 """The folder of `anygemm_backend.h`."""

@@ -3,12 +3,8 @@
 from types import SimpleNamespace
 from typing import Any
 
-from anygemm import _core
-from anygemm.arrays.libraries import OWN
-from anygemm.backends.protocol import Device, Library, Stream
-from anygemm_builder.model.dtypes import BF16, FP8, as_dtype
-from anygemm_builder.model.errors import ArgumentTypeError, PlacementError
-from anygemm_builder.model.tensors import TensorSpec, dense_strides
+from anygemm import ArgumentTypeError, PlacementError, TensorSpec
+from anygemm.plugin import OWN_ARRAYS, Device, Library, Stream, View, as_dtype, dense_strides, dtypes
 
 ONEAPI = 14
 """DLPack's device type."""
@@ -40,7 +36,7 @@ class UsmArrays(Library):
     def owns(self, array: object) -> bool:
         return hasattr(array, "__sycl_usm_array_interface__")
 
-    def view(self, array: Any) -> _core.View:
+    def view(self, array: Any) -> View:
         interface = array.__sycl_usm_array_interface__
         dtype, shape = as_dtype(interface["typestr"], "it"), interface["shape"]
         address, read_only = interface["data"]
@@ -51,14 +47,14 @@ class UsmArrays(Library):
         # dpnp fills the interface's flag with the opposite meaning, so an array's own flags come first.
         writable = array.flags.writable if hasattr(getattr(array, "flags", None), "writable") else not read_only
         address += interface.get("offset", 0) * dtype.size
-        return _core.View(
+        return View(
             address, dtype.code, shape, strides, (ONEAPI, device.get_device_id()), writable=writable, owner=array
         )
 
     def empty(self, spec: TensorSpec, like: Any, device: Device, stream: Stream) -> Any:
         if not hasattr(like, "__array_namespace__"):
-            return OWN.empty(spec, like, device, Stream())
-        if spec.dtype in (BF16, *FP8):
+            return OWN_ARRAYS.empty(spec, like, device, Stream())
+        if spec.dtype in (dtypes.BF16, *dtypes.FP8):
             raise ArgumentTypeError(f"{type(like).__name__} has no {spec.dtype}; choose another out_dtype")
         namespace = like.__array_namespace__()
         return namespace.empty(spec.shape, dtype=spec.dtype.numpy, usm_type=like.usm_type, sycl_queue=like.sycl_queue)

@@ -8,13 +8,8 @@ from functools import cache, cached_property
 from importlib import metadata
 from typing import Any
 
-from anygemm.backends import registry
-from anygemm.backends.protocol import Backend, Device, Stream
-from anygemm_builder.mainloops.contract import Mainloop
-from anygemm_builder.mainloops.universal_gpu import UniversalGpu
-from anygemm_builder.model.errors import BackendError, PlacementError
-from anygemm_builder.model.target import Target
-from anygemm_builder.selection.builder import PORTABLE
+from anygemm import BackendError, PlacementError, Target
+from anygemm.plugin import Backend, Device, Mainloop, Stream, UniversalGpu, backend_status
 
 from . import targets
 from .arrays import ONEAPI, UsmArrays, as_stream
@@ -83,10 +78,10 @@ class SyclBackend(Backend):
 
     def mainloops(self, target: Target) -> Sequence[Mainloop]:
         # Larger blocks or deeper slabs spill on every Intel GPU.
-        return PORTABLE if target.kind == "cpu" else [UniversalGpu(registers=96, slab_bytes=32)]
+        return super().mainloops(target) if target.kind == "cpu" else [UniversalGpu(registers=96, slab_bytes=32)]
 
     def select(self, text: str) -> Device | None:
-        devices = registry.devices(self.name)
+        devices = backend_status(self.name).devices
         try:
             named = _dpctl().SyclDevice(text) if devices else None
         except (ValueError, _dpctl().SyclDeviceCreationError):
@@ -103,8 +98,8 @@ class SyclBackend(Backend):
         return as_stream(given)
 
     def _compiler_device(self, device: Device | None) -> Device:
-        """The compiler runs only for a device that is present; for a target that is not, any will do."""
-        status = registry.status(self.name)
+        """The device to run the compiler on. It must be present, and for a target that is not, any device will do."""
+        status = backend_status(self.name)
         if not status.devices:
             raise BackendError(f"compiling SYCL needs some SYCL device: {status.problem}")
         return device or status.devices[0]
@@ -121,17 +116,9 @@ class SyclBackend(Backend):
     def compiler_identity(self, target: Target, device: Device | None) -> str:
         device = self._compiler_device(device)
         about = device.details
-        features = _processor_features() if about.is_cpu else ""
-        return repr(
-            (
-                _runtime_version(),
-                about.name,
-                about.backend,
-                about.driver_version,
-                features,
-                self._options(device, target),
-            )
-        )
+        # Machines that share a home folder may have processors of one name, but with different features.
+        hardware = about.name, device.target.features, about.backend, about.driver_version
+        return repr((_runtime_version(), hardware, self._options(device, target)))
 
     @cached_property
     def _compile(self) -> Any:
@@ -166,13 +153,3 @@ class SyclBackend(Backend):
             return super().intermediate(form, source, target)
         image = self.compile(source, target, None)
         return image[8 : 8 + int.from_bytes(image[:8], "little")]
-
-
-@cache
-def _processor_features() -> str:
-    """Machines that share a home folder may have processors of one name but of different instruction sets."""
-    try:
-        with open("/proc/cpuinfo") as lines:
-            return next((line for line in lines if line.startswith(("flags", "Features"))), "")
-    except OSError:
-        return ""

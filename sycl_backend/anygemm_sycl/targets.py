@@ -4,7 +4,8 @@ import os
 from pathlib import Path
 from typing import Any
 
-from anygemm_builder.model.target import Target
+from anygemm import Target
+from anygemm.plugin import processor_features
 
 _BYTES_A_SECOND_A_CORE = 20e9
 _SOCKET_BANDWIDTH = 2e11
@@ -45,8 +46,8 @@ def _intel_gpu(name: str, cores: int, cache_mib: int, memory_gib: int, ghz: floa
 NAMED = {
     each.name: each
     for each in (
-        _cpu("avx2", 8, 32, 512 * 1024),
-        _cpu("avx512", 32, 64, 1024 * 1024),
+        _cpu("avx2", 8, 32, 512 * 1024, features=("avx2", "fma")),
+        _cpu("avx512", 32, 64, 1024 * 1024, features=("avx2", "fma", "avx512f")),
         _intel_gpu("xe-lp", 6, 4, 8, 1.3, 68, f64=False),  # Iris Xe
         _intel_gpu("xe-hpg", 32, 16, 16, 2.1, 560, f64=False),  # Arc A770
         _intel_gpu("xe-hpc", 56, 108, 48, 1.55, 1228, f64=True),  # Data Center GPU Max 1100
@@ -55,7 +56,7 @@ NAMED = {
 
 
 SUB_GROUP_SIZES = {"xe-lp": 8, "xe-hpg": 8, "xe-hpc": 16}
-"""The narrowest that each has. The lanes share their thread's 128 registers, and so get 128 words each."""
+"""The narrowest sub-group of each GPU. Its lanes share one thread's registers, so fewer lanes get more each."""
 
 
 def _second_level_cache() -> int:
@@ -66,7 +67,7 @@ def _second_level_cache() -> int:
 
 
 def _threads(device: Any) -> int:
-    """The runtime obeys the variable, but still reports every core."""
+    """How many threads the CPU runtime uses. It obeys the variable, but still reports every core."""
     cores, limit = int(device.max_compute_units), os.environ.get("DPCPP_CPU_NUM_CUS", "")
     return min(cores, int(limit) or cores) if limit.isdecimal() else cores
 
@@ -82,7 +83,9 @@ def target_of(device: Any) -> Target:
     name = device.name.strip()
     if device.is_cpu:
         vector_bytes = min(64, max(16, 4 * device.native_vector_width_float))
-        return _cpu(name, _threads(device), vector_bytes, _second_level_cache(), **limits)
+        return _cpu(
+            name, _threads(device), vector_bytes, _second_level_cache(), features=processor_features(), **limits
+        )
     # A GPU reports its vector engines; about eight of them share a work-group's memory.
     units = max(1, device.max_compute_units // 8)
     like = (

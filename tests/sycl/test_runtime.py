@@ -161,3 +161,11 @@ def test_missing_system_headers_say_what_to_install(cpu, monkeypatch):
     source = ag.Plan(ag.gemm, [ag.TensorSpec((9, 9), "f32")] * 2, {}, None).source
     with pytest.raises(ag.BackendError, match=r"install g\+\+"):
         cpu.plugin.compile(source, cpu.target, cpu)
+
+
+def test_a_narrow_panel_does_not_overrun_the_next(cpu):
+    """A complex panel of four rows is packed with vectors of 16, whose overhang must stay in its own slack."""
+    generator = np.random.default_rng(0)
+    a, b = (generator.integers(-3, 4, (384, 32)).astype(np.complex64) for _ in "ab")
+    plan = ag.plan(ag.gemm, a.T, b, target="avx512", config=ag.Config(loaders=("pack", "pack"), swap=False))
+    np.testing.assert_array_equal(plan(a.T, b), a.T @ b)

@@ -37,11 +37,11 @@ class KernelParts:
     shared_bytes: int = 0
     """0 for a kernel that keeps everything in private memory."""
     sink: str | None = None
-    """In place of the problem's own."""
+    """A C++ type to use in place of the portable form of the problem's sink."""
     run: int = 1
     """The most adjacent columns of a span that one aligned access should move."""
     store_run: int = 0
-    """The same for the first output, if the sink regroups it."""
+    """Replaces `run` for the first output, if the sink regroups that before it writes it."""
     simd: bool = False
     max_groups: int = MAX_GROUPS
     definitions: str = ""
@@ -54,22 +54,25 @@ def _member(name: str, value: int | DType) -> str:
 
 
 def _epilogue_fields(problem: Problem, parts: KernelParts) -> list[Field]:
-    def tensor(name: str, matrix: Matrix) -> Field:
+    def widest(name: str, matrix: Matrix) -> int:
         run = parts.store_run if parts.store_run and name == "out0" else parts.run
-        return matrix.field(name, max(1, min(run, 16 // matrix.dtype.size)))
+        return max(1, min(run, 16 // matrix.dtype.size))
 
-    inputs = (
-        each.field(f"in{i}") if isinstance(each, Scalar) else tensor(f"in{i}", each)
-        for i, each in enumerate(problem.inputs)
-    )
-    return [*inputs, *(tensor(f"out{i}", each) for i, each in enumerate(problem.outputs))]
+    found = []
+    for index, each in enumerate(problem.inputs):
+        name = f"in{index}"
+        found.append(each.field(name) if isinstance(each, Scalar) else each.field(name, widest(name, each)))
+    for index, output in enumerate(problem.outputs):
+        name = f"out{index}"
+        found.append(problem.sink.output_field(name, output, widest(name, output)))
+    return found
 
 
 def emit(purpose: str, problem: Problem | None, parts: KernelParts) -> Launch:
-    """A pass without a problem has no epilogue, and does its own writing."""
+    """Writes one launch. A helper pass may have no problem: it then has no epilogue, and does its own writing."""
     params = Params([parts.tiling.field(), *parts.fields, *(_epilogue_fields(problem, parts) if problem else ())])
-    headers = ("entry.hpp", *parts.headers, *(problem.headers if problem else ()), "math.hpp")
-    sink = parts.sink or (problem.sink if problem else "NoSink")
+    headers = ("entry.hpp", *parts.headers, parts.tiling.header, *(problem.headers if problem else ()), "math.hpp")
+    sink = parts.sink or (problem.sink.cpp_type if problem else "NoSink")
     constants = {
         **parts.constants,
         **parts.tiling.constants(),
@@ -80,11 +83,11 @@ def emit(purpose: str, problem: Problem | None, parts: KernelParts) -> Launch:
     switches = {
         "AG_SIMD": parts.simd,
         "AG_SHARES_MEMORY": parts.shared_bytes > 0,
-        "AG_ATOMICS": problem is not None and any(each.atomic for each in problem.outputs),
+        "AG_ATOMICS": problem is not None and problem.sink.atomic,
     }
     sections = [
         "\n".join(f"#define {name} {int(value)}" for name, value in switches.items()),
-        "\n".join(f"#include <anygemm/{header}>" for header in headers),
+        "\n".join(f"#include <anygemm/{header}>" for header in dict.fromkeys(headers) if header),
         "using namespace anygemm;",
         "\n".join(["struct Config {", *(_member(name, value) for name, value in constants.items()), "};"]),
         params.declaration(),

@@ -8,8 +8,9 @@ from anygemm_builder.model.shapes import ceil_div, round_up
 from anygemm_builder.model.target import Target
 from anygemm_builder.problem.fields import Field, words
 from anygemm_builder.problem.matrix import WORKSPACE, Matrix
+from anygemm_builder.problem.operands import Operand
 from anygemm_builder.problem.problem import Copy, Problem
-from anygemm_builder.problem.tiling import Cut, Tiling
+from anygemm_builder.problem.tiling import Cut
 from anygemm_builder.problem.workspace import Workspace
 
 from .emitter import KernelParts, emit
@@ -17,12 +18,13 @@ from .schedule import Launch, Schedule
 
 
 def pass_seconds(bytes_moved: int, target: Target) -> float:
+    """The estimated time of a helper pass."""
     launch = 8e-6 if target.kind == "cpu" else 3e-6
     return launch + bytes_moved / (0.85 * target.bandwidth)
 
 
 def group_size(wanted: int, target: Target) -> int:
-    """A power of two."""
+    """The work-items of a group: `wanted`, or the largest power of two that the target allows."""
     return min(wanted, 1 << target.max_work_items.bit_length() - 1)
 
 
@@ -31,8 +33,8 @@ def copy_pass(copy: Copy, target: Target) -> Launch:
     batch = tuple(extent if stride else 1 for extent, stride in zip(batch, destination.batch_strides, strict=True))
     source, destination = (matrix.lines(destination.row_major) for matrix in (source, destination))
     graph = Graph.converting(source.dtype, destination.dtype)
-    padded = replace(source, cols=destination.cols)
-    problem = Problem(padded, padded, batch, source.dtype, graph, inputs=(), outputs=(destination,))
+    a, b = Operand(source), Operand(destination.transposed())  # nothing is multiplied; they give only M and N
+    problem = Problem(a, b, batch, source.dtype, graph, inputs=(), outputs=(destination,))
     return _map_pass(purpose, problem, source, None, target)
 
 
@@ -43,10 +45,13 @@ def sum_pass(purpose: str, problem: Problem, partials: Matrix, slices: int, targ
 
 @dataclass(frozen=True)
 class _MapShape:
+    """How the map kernel shares a tile between its work-items."""
+
     items: int
     down: int
     """How many of the work-items lie along a column."""
     lanes: int
+    """The elements of one row that a work-item takes at a time, in runs of `run` adjacent ones."""
     run: int
     tile: tuple[int, int]
 
@@ -63,21 +68,24 @@ def _gpu_shape(problem: Problem, source: Matrix, sums: bool, target: Target) -> 
     down = max(1, items // 32) if source.row_major else min(32, items)
     if source.row_major and not sums:
         # Where the source is read an element at a time, short runs keep neighbouring work-items in one cache line.
-        lanes, run = min(16, 2 * lanes), run if source.access * source.dtype.size >= 16 else max(1, run // 4)
-    width = 1 << (problem.outputs[0].cols - 1).bit_length()
+        lanes = min(16, 2 * lanes)
+        if source.access * source.dtype.size < 16:
+            run = max(1, run // 4)
+    width = 1 << (problem.n - 1).bit_length()
     if width < items // down * lanes and not sums:  # short rows would leave most work-items idle
         lanes = run = min(width, max(1, 16 // problem.outputs[0].dtype.size))
         down = max(down, items // (width // lanes))
-    crowded = source.rows * source.cols * problem.count >= 32 * target.compute_units * items * lanes
+    crowded = problem.m * source.cols * problem.count >= 32 * target.compute_units * items * lanes
     return _MapShape(items, down, lanes, run, (down * (4 if crowded else 1), items // down * lanes))
 
 
 def _map_pass(purpose: str, problem: Problem, source: Matrix, slices: int | None, target: Target) -> Launch:
     simd, sums = target.vector_bytes > 0, slices is not None
-    shape = _cpu_shape(source, problem.outputs[0].cols, target) if simd else _gpu_shape(problem, source, sums, target)
+    shape = _cpu_shape(source, problem.n, target) if simd else _gpu_shape(problem, source, sums, target)
     access = 1 if simd else shape.run
+    tiling = problem.tiling(Cut((*shape.tile, 1)))
     parts = KernelParts(
-        headers=["map.hpp"],
+        headers=["passes/map.hpp"],
         constants={
             "kLanes": shape.lanes,
             "kRun": shape.run,
@@ -90,10 +98,11 @@ def _map_pass(purpose: str, problem: Problem, source: Matrix, slices: int | None
             Field("source_slices", "i64", words(slices or 0)),
         ],
         mainloop="MapMainloop<Config>",
-        tiling=Tiling((source.rows, problem.outputs[0].cols, 1), problem.batch, Cut((*shape.tile, 1))),
+        tiling=tiling,
         items=shape.items,
         run=access,
         simd=simd,
+        max_groups=tiling.most_groups(16 * target.compute_units),
     )
     return emit(purpose, problem, parts)
 

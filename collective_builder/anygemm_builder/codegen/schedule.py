@@ -7,6 +7,8 @@ from anygemm_builder.problem.fields import Slot
 
 @dataclass(frozen=True)
 class Launch:
+    """One kernel, its grid, and its parameters with the slots that each call fills in."""
+
     purpose: str
     source: str
     groups: int

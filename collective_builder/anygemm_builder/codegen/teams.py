@@ -33,15 +33,15 @@ def team_pass(
     simd = target.vector_bytes > 0
     if simd:
         widest = target.vector_bytes // accumulator.size
-        lanes, team, items = max(2, min(widest, 1 << max(1, length).bit_length() - 1)), 1, 1
+        lanes = max(2, min(widest, _power_of_two_up_to(length)))
+        team = items = 1
         height = max(1, min(ceil_div(2**16, length + 32), ceil_div(rows, target.compute_units)))
     else:
-        lanes, items = (
-            min(8, 16 // next(iter(tensors.values())).dtype.size),
-            group_size(32 if whole_groups else 128, target),
-        )
+        most_read = next(iter(tensors.values()))
+        lanes = min(8, 16 // most_read.dtype.size)
+        items = group_size(32 if whole_groups else 128, target)
         wanted = length // (4 * lanes) if rows > 4 * target.compute_units else length
-        team = items if whole_groups else min(items, 32, 1 << max(1, wanted).bit_length() - 1)
+        team = items if whole_groups else min(items, 32, _power_of_two_up_to(wanted))
         height = items // team
     parts = KernelParts(
         headers=[header],
@@ -58,3 +58,7 @@ def team_pass(
         max_groups=64 * target.compute_units,
     )
     return emit(purpose, None, parts)
+
+
+def _power_of_two_up_to(limit: int) -> int:
+    return 1 << (max(1, limit).bit_length() - 1)

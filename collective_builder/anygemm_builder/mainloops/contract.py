@@ -1,23 +1,19 @@
-"""What the builder asks of a mainloop, and the helpers that mainloops share."""
+"""What the builder asks of a mainloop."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Protocol, TypeVar
+from types import MappingProxyType
+from typing import Protocol
 
 from anygemm_builder.codegen.emitter import KernelParts
 from anygemm_builder.model.config import Config
-from anygemm_builder.model.dtypes import DType
-from anygemm_builder.model.shapes import ceil_div
 from anygemm_builder.model.target import Target
-from anygemm_builder.problem.matrix import Matrix
-from anygemm_builder.problem.problem import Layout, Problem
-from anygemm_builder.problem.tiling import MAX_GROUPS, Cut, Tiling, slice_count
+from anygemm_builder.problem.operands import Operand
+from anygemm_builder.problem.problem import Copy, Layout, Problem
+from anygemm_builder.problem.workspace import Workspace
 
-T = TypeVar("T")
-
-GPU_LAUNCH_SECONDS = 4.9e-6
-"""What an empty kernel takes with cold caches. It keeps the GPU mainloops' estimates comparable."""
+from .atoms import Atom
 
 
 class Choice(Protocol):
@@ -37,6 +33,7 @@ class Choice(Protocol):
     swap: bool
     producers: int
     accumulation: str | None
+    extra: Mapping[str, int | str]
 
 
 @dataclass(frozen=True)
@@ -48,27 +45,70 @@ Rule = Callable[[Choice, Problem, Target], Refusal | None]
 
 
 class Mainloop(ABC):
-    """A family of kernels. Apart from the first three, its methods see a problem after any swap and repack."""
+    """A family of kernels. `configs`, the rules, `seconds` and `parts` see the problem after any swap and repack."""
 
     name: str
-    atoms: tuple[str, ...]
+    atoms: Sequence[Atom | str]
+    """A bare name is an atom that says nothing of itself, so the mainloop's own rules must judge it."""
+    extra_fields: Mapping[str, Sequence[int | str]] = MappingProxyType({})
+    """Config fields of its own, with the values that each can take. The builder tries them all, in `Config.extra`."""
     rules: Sequence[Rule] = ()
     """Applied in order, so a rule may rely on those before it."""
 
+    @property
+    def records(self) -> Sequence[Atom]:
+        """The atoms that describe themselves."""
+        return [each for each in self.atoms if isinstance(each, Atom)]
+
+    @property
+    def atom_names(self) -> list[str]:
+        return list(dict.fromkeys(each if isinstance(each, str) else each.name for each in self.atoms))
+
+    def features(self, target: Target) -> Collection[str]:
+        """The features that its atoms may count on."""
+        return target.features
+
+    def usable_atoms(self, problem: Problem, target: Target) -> list[Atom]:
+        return [each for each in self.records if not each.refuses(problem, self.features(target))]
+
+    def atom_named(self, name: str, problem: Problem) -> Atom:
+        """The record of that name which takes the problem's types. A bare name gets a record with the defaults."""
+        for each in self.records:
+            if each.name == name and each.staged(problem):
+                return each
+        return Atom(name, f"{self.name}::{str(name).title()}Atom<Config>")
+
     def refuses(self, problem: Problem, target: Target) -> Refusal | None:
-        """Why no config at all would do."""
+        """Why no config at all would do. The builder itself asks the atoms about types and features."""
+        return None
+
+    def refuses_atom(self, atom: Atom, config: Choice, problem: Problem, target: Target) -> Refusal | None:
+        """Why this config does not suit its atom's record. The builder asks this before it applies the rules."""
+        m, n, k = atom.shape
+        if m * n * k > 1 and (config.block[0] % m or config.block[1] % n or config.tile[2] % k):
+            return Refusal(f"a block and a slab must be a multiple of {m}x{n}x{k}, the shape of the {atom.name} atom")
         return None
 
     def swaps(self, problem: Problem) -> Sequence[bool]:
         """The values of `Config.swap` worth trying. Kernels write along rows, so by default `out` decides."""
         return [not problem.outputs[0].row_major]
 
-    def preferred_layout(self, problem: Problem, operand: Matrix) -> Layout:
+    def preferred_layout(self, problem: Problem, operand: Operand) -> Layout:
         """What a repack turns an operand into."""
         return operand.dtype, operand.row_major
 
-    def gains_from_repack(self, problem: Problem, operand: Matrix) -> bool:
-        return operand.indirect and not operand.access
+    def gains_from_repack(self, problem: Problem, operand: Operand) -> bool:
+        """Whether a repack of this operand is worth scoring."""
+        return operand.indirect and not operand.access_along(True)
+
+    def repacked(self, problem: Problem, repack: tuple[bool, bool], workspace: Workspace) -> tuple[Problem, list[Copy]]:
+        """The problem on copies of the operands that `repack` marks, and the passes that make those copies."""
+        if not any(repack):
+            return problem, []
+        pairs = zip(repack, (problem.a, problem.b), strict=True)
+        return problem.repacked(
+            [self.preferred_layout(problem, x) if wanted else None for wanted, x in pairs], workspace
+        )
 
     def view(self, config: Choice, problem: Problem) -> Problem:
         """The problem as this mainloop's kernel sees it, if it arranges the result in some other way."""
@@ -83,77 +123,5 @@ class Mainloop(ABC):
         """The estimated time of the main kernel."""
 
     @abstractmethod
-    def parts(self, config: Choice, problem: Problem, target: Target) -> KernelParts: ...
-
-
-def options(requested: T | None, defaults: Iterable[T]) -> Iterable[T]:
-    return defaults if requested is None else [requested]
-
-
-def split_options(request: Config, k: int, slab: int, tiles: int, slots: int, least_slabs: int = 4) -> Iterator[int]:
-    """No split, and those that fill one or two waves of `slots` when the tiles alone do not."""
-    if request.split_k:
-        yield request.split_k
-        return
-    most = max(1, ceil_div(k, slab) // least_slabs)
-    wanted = {1} | {min(most, max(1, waves * slots // (2 * tiles))) for waves in (1, 2, 4) if tiles < slots}
-    yield from sorted({slice_count(k, slab, split) for split in wanted})
-
-
-def overlapped(first: float, second: float) -> float:
-    """The time of two things that run side by side, but get in each other's way."""
-    return max(first, second) + 0.25 * min(first, second)
-
-
-def tiling_of(config: Choice, problem: Problem, band: int = 1, turns: int = 1) -> Tiling:
-    return problem.tiling(Cut(config.tile, config.split_k, config.cluster, band, turns))
-
-
-def most_groups(tiling: Tiling, resident: int) -> int:
-    """For a mainloop that would sooner leave the sharing out of tiles to the device."""
-    return resident if tiling.persistent else MAX_GROUPS
-
-
-def tile_constants(config: Choice, problem: Problem) -> dict[str, int | DType]:
-    names = ("kTileM", "kTileN", "kTileK", "kBlockM", "kBlockN")
-    return {"Accumulator": problem.accumulator} | dict(zip(names, (*config.tile, *config.block), strict=True))
-
-
-def owner_constants(problem: Problem, owners: int, width: int) -> dict[str, int | DType]:
-    """For a sink that reduces rows: how many work-items share one, in sets that each take `width` columns."""
-    return {"kOwners": owners, "kOwnedWidth": width} if problem.reduces_rows else {}
-
-
-def composed(template: str, *parts: str) -> str:
-    """A mainloop's C++ type, with a line for each of its parts."""
-    return ",\n    ".join((f"{template}<Config", *parts)) + ">"
-
-
-def one_of(field: str, *allowed: object) -> Rule:
-    """A rule for a field that can take only these values."""
-
-    def rule(config: Choice, problem: Problem, target: Target) -> Refusal | None:
-        value = getattr(config, field)
-        if all(each in allowed for each in (value if field == "loaders" else [value])):
-            return None
-        if allowed == (None,):
-            return Refusal(f"it has no {field}")
-        return Refusal(f"{field} is {value!r}, but can only be {' or '.join(map(repr, allowed))}")
-
-    return rule
-
-
-def blocks_divide_tile(config: Choice, problem: Problem, target: Target) -> Refusal | None:
-    if config.tile[0] % config.block[0] or config.tile[1] % config.block[1]:
-        return Refusal(
-            f"a {config.tile[0]}x{config.tile[1]} tile is not made of whole {config.block[0]}x{config.block[1]} blocks"
-        )
-    return None
-
-
-def within_limits(items: int, shared_bytes: int, target: Target) -> Refusal | None:
-    if shared_bytes > target.shared_bytes:
-        return Refusal(f"needs {shared_bytes} bytes of shared memory; {target.name} has {target.shared_bytes}")
-    if items > target.max_work_items:
-        return Refusal(f"needs {items} work-items in a group; {target.name} allows {target.max_work_items}")
-    return None
+    def parts(self, config: Choice, problem: Problem, target: Target) -> KernelParts:
+        """The C++ types, constants and parameters of the kernel."""

@@ -3,23 +3,64 @@
 from abc import abstractmethod
 from collections.abc import Sequence
 
+from anygemm_builder.model.config import Config
+from anygemm_builder.model.dtypes import DType
+from anygemm_builder.model.target import Target
+from anygemm_builder.problem.fields import instance
 from anygemm_builder.problem.problem import Problem
+from anygemm_builder.problem.sinks import DIRECT
 
-from .contract import Choice, Mainloop, composed
+from .atoms import Atom
+from .contract import Choice, Mainloop, Refusal
+from .helpers import composed
+
+FIXED = {"stages": 2, "cluster": (1, 1), "schedule": "tiled", "store": DIRECT, "producers": None}
+"""The fields in which neither shape has a choice."""
 
 
 class Universal(Mainloop):
     name = "universal"
     headers: Sequence[str]
-    """Under `anygemm/` in any of the back end's include directories. They define the types below."""
+    """Paths under `anygemm/` in any of the back end's include directories. They define the copy policies."""
+    plain_atoms: Sequence[Atom]
+    """The shape's atoms that are written in plain arithmetic, and so take every type on every device."""
+
+    @property
+    def records(self) -> Sequence[Atom]:
+        return super().records or self.plain_atoms
+
+    def atoms_to_try(self, problem: Problem, target: Target, request: Config) -> list[Atom]:
+        return [self.atom_named(request.atom, problem)] if request.atom else self.usable_atoms(problem, target)
+
+    def staged_type(self, config: Choice, problem: Problem, side: int) -> DType:
+        """The type of the elements in the stage of A (side 0) or B (side 1)."""
+        staged = self.atom_named(config.atom, problem).staged(problem)
+        assert staged is not None
+        return staged[side]
+
+    def copy_policy(self, template: str, config: Choice, problem: Problem, side: int, *sizes: str) -> str:
+        """One of the built-in copy policies, which stages its operand as the atom's record asks."""
+        atom = self.atom_named(config.atom, problem)
+        arguments = ["Config", f"decltype(Params::{'ab'[side]})", *sizes]
+        if atom.types is not None:
+            arguments.append(instance("Staged", self.staged_type(config, problem, side).cpp, atom.packing))
+        return instance(f"universal::{template}", *arguments)
 
     @abstractmethod
     def copy_type(self, config: Choice, problem: Problem, side: int) -> str:
-        """The C++ copy policy of A (side 0) or B (side 1); see `universal/mainloop.hpp`."""
+        """The C++ copy policy of A (side 0) or B (side 1); see `contracts.hpp`."""
 
     def atom_type(self, config: Choice, problem: Problem) -> str:
-        return f"universal::{config.atom.title()}Atom<Config>"
+        return self.atom_named(config.atom, problem).cpp_type
 
     def mainloop_type(self, config: Choice, problem: Problem) -> str:
         copies = (self.copy_type(config, problem, side) for side in (0, 1))
         return composed("universal::Mainloop", *copies, self.atom_type(config, problem))
+
+    def kernel_headers(self, config: Choice, problem: Problem) -> list[str]:
+        return [*self.headers, self.atom_named(config.atom, problem).header]
+
+    def refuses_atom(self, atom: Atom, config: Choice, problem: Problem, target: Target) -> Refusal | None:
+        if atom.lanes > 1:
+            return Refusal(f"the {atom.name} atom spans {atom.lanes} lanes, but a block here is one work-item's")
+        return super().refuses_atom(atom, config, problem, target)

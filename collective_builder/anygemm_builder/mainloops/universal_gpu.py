@@ -4,46 +4,35 @@ from collections.abc import Iterator, Sequence
 
 from anygemm_builder.codegen.emitter import KernelParts
 from anygemm_builder.model.config import Config
-from anygemm_builder.model.shapes import ceil_div
+from anygemm_builder.model.shapes import ceil_div, round_up
 from anygemm_builder.model.target import Target
-from anygemm_builder.problem.matrix import Matrix
+from anygemm_builder.problem.operands import Operand
 from anygemm_builder.problem.problem import Layout, Problem
 
-from .contract import (
+from .atoms import Atom
+from .contract import Choice, Refusal
+from .helpers import (
     GPU_LAUNCH_SECONDS,
-    Choice,
-    Refusal,
-    blocks_divide_tile,
-    most_groups,
-    one_of,
     options,
     overlapped,
     owner_constants,
     split_options,
     tile_constants,
     tiling_of,
-    within_limits,
+    with_defaults,
 )
-from .universal import Universal
+from .rules import blocks_divide_tile, fixed_rules, within_limits
+from .universal import FIXED, Universal
 
 _TILES = ((128, 128), (128, 64), (64, 64), (32, 64), (32, 32), (16, 64), (64, 16), (16, 16), (8, 8))
 _BLOCKS = ((8, 8), (8, 4), (4, 4), (2, 4), (2, 2))
+_FIXED = FIXED | {"loaders": ("registers", "registers")}
 _REGISTERS = 65536
 """32-bit registers in one compute unit. A guess for devices other than NVIDIA's, and used only for scoring."""
 
 
-def _run(problem: Problem) -> int:
-    return 16 // problem.accumulator.size
-
-
 def _items(config: Choice) -> int:
     return config.tile[0] // config.block[0] * (config.tile[1] // config.block[1])
-
-
-def _shared_bytes(config: Choice, problem: Problem) -> int:
-    rows, cols, depth = config.tile
-    stages = depth * (rows + cols + 2 * _run(problem)) * problem.accumulator.size
-    return stages + problem.sink_bytes(rows, cols // config.block[1]) + 16
 
 
 def _accumulator_words(block: tuple[int, int], problem: Problem) -> int:
@@ -51,6 +40,7 @@ def _accumulator_words(block: tuple[int, int], problem: Problem) -> int:
 
 
 def _registers(config: Choice, problem: Problem) -> int:
+    """An estimate for one work-item: its sums, its share of a slab, two sets of operands, and addresses."""
     staged = (config.tile[0] + config.tile[1]) * config.tile[2] // _items(config)
     return (
         _accumulator_words(config.block, problem)
@@ -59,17 +49,9 @@ def _registers(config: Choice, problem: Problem) -> int:
     )
 
 
-def runs_divide_tile(config: Choice, problem: Problem, target: Target) -> Refusal | None:
-    run = _run(problem)
-    if any(side & (side - 1) for side in config.block):
-        return Refusal(f"the sides of block {config.block} must be powers of two")
-    if config.tile[0] % run or config.tile[1] % run or config.tile[2] % (2 * run):
-        return Refusal(f"tile {config.tile} must be a multiple of {(run, run, 2 * run)}, for 16-byte accesses")
-    return None
-
-
 class UniversalGpu(Universal):
-    atoms = ("scalar",)
+    plain_atoms = (Atom("scalar", "universal::ScalarAtom<Config>"),)
+    atoms: Sequence[Atom | str] = plain_atoms
     headers: Sequence[str] = ("universal/gpu_shape.hpp",)
 
     def __init__(
@@ -84,29 +66,34 @@ class UniversalGpu(Universal):
 
         A back end whose compiler needs more than estimated gives up some occupancy for `spare_registers`.
         """
-        self.tiles, self.registers, self.slab_bytes, self.spare_registers = (
-            tiles,
-            registers,
-            slab_bytes,
-            spare_registers,
-        )
-        self.rules = (
-            one_of("stages", 2),
-            one_of("cluster", (1, 1)),
-            one_of("schedule", "tiled"),
-            one_of("store", "direct"),
-            one_of("producers", None),
-            one_of("loaders", "registers"),
-            blocks_divide_tile,
-            runs_divide_tile,
-            self._fits_target,
-        )
+        self.tiles, self.registers = tiles, registers
+        self.slab_bytes, self.spare_registers = slab_bytes, spare_registers
+        self.rules = (*fixed_rules(_FIXED), blocks_divide_tile, self._fits_target)
 
     def copy_type(self, config: Choice, problem: Problem, side: int) -> str:
-        return f"universal::RegisterCopy<Config, decltype(Params::{'ab'[side]}), Config::kTile{'MN'[side]}>"
+        return self.copy_policy("RegisterCopy", config, problem, side, f"Config::kTile{'MN'[side]}")
+
+    def _run(self, config: Choice, problem: Problem) -> int:
+        """The words of a stage in one 16-byte access."""
+        return 16 // (self.staged_type(config, problem, 0).size * self.atom_named(config.atom, problem).packing)
+
+    def _shared_bytes(self, config: Choice, problem: Problem) -> int:
+        rows, cols, depth = config.tile
+        stages = depth * (rows + cols + 2 * self._run(config, problem)) * self.staged_type(config, problem, 0).size
+        return stages + problem.sink_bytes(rows, cols // config.block[1]) + 16
+
+    def refuses_atom(self, atom: Atom, config: Choice, problem: Problem, target: Target) -> Refusal | None:
+        run = self._run(config, problem)
+        across = max(run, 16 // problem.accumulator.size)
+        multiples = across, across, 2 * run * atom.packing
+        if any(side & (side - 1) for side in config.block):
+            return Refusal(f"the sides of block {config.block} must be powers of two")
+        if any(side % multiple for side, multiple in zip(config.tile, multiples, strict=True)):
+            return Refusal(f"tile {config.tile} must be a multiple of {multiples}, for 16-byte accesses")
+        return super().refuses_atom(atom, config, problem, target)
 
     def _fits_target(self, config: Choice, problem: Problem, target: Target) -> Refusal | None:
-        if refusal := within_limits(_items(config), _shared_bytes(config, problem), target):
+        if refusal := within_limits(_items(config), self._shared_bytes(config, problem), target):
             return refusal
         limit = min(self.registers, _REGISTERS // _items(config))
         if (registers := _registers(config, problem)) > limit:
@@ -117,39 +104,40 @@ class UniversalGpu(Universal):
         registers = max(96, _registers(config, problem)) + self.spare_registers
         return max(1, min(8, _REGISTERS // (_items(config) * registers)))
 
-    def preferred_layout(self, problem: Problem, operand: Matrix) -> Layout:
+    def preferred_layout(self, problem: Problem, operand: Operand) -> Layout:
         return operand.dtype, operand.indirect
 
-    def gains_from_repack(self, problem: Problem, operand: Matrix) -> bool:
-        """Lines along K are transposed on their way into every stage, which a much used operand can have done once."""
+    def gains_from_repack(self, problem: Problem, operand: Operand) -> bool:
+        """A stage's lines run across the rows. If an operand stored along K is read often, one transposition pays."""
         if operand.indirect:
-            return not operand.access
+            return not operand.access_along(True)
         return operand.row_major and problem.m * problem.n >= 2**15 * operand.rows
 
     def configs(self, problem: Problem, target: Target, request: Config) -> Iterator[Config]:
-        fixed = {"atom": "scalar", "stages": 2, "cluster": (1, 1), "schedule": "tiled", "store": "direct"}
-        base = request.completed(**(fixed | {"loaders": ("registers", "registers")} | request.given()))
-        depth = max(self.slab_bytes // 8, self.slab_bytes // problem.accumulator.size)
-        for tile in options(request.tile, [(*sides, depth) for sides in self.tiles]):
-            tiles = problem.count * ceil_div(problem.m, tile[0]) * ceil_div(problem.n, tile[1])
-            for block in options(request.block, [self._block_for(tile, problem)]):
+        base = with_defaults(request, _FIXED)
+        for atom in self.atoms_to_try(problem, target, request):
+            size = (atom.staged(problem) or [problem.accumulator])[0].size
+            depth = round_up(self.slab_bytes // min(8, size), atom.shape[2])
+            for tile in options(request.tile, [(*sides, depth) for sides in self.tiles]):
+                tiles = problem.count * ceil_div(problem.m, tile[0]) * ceil_div(problem.n, tile[1])
+                block = request.block or self._block_for(tile, problem)
                 for split_k in split_options(request, problem.k, tile[2], tiles, 2 * target.compute_units, 8):
-                    yield base.completed(tile=tile, block=block, split_k=split_k)
+                    yield base.completed(atom=atom.name, tile=tile, block=block, split_k=split_k)
 
     def _block_for(self, tile: tuple[int, int, int], problem: Problem) -> tuple[int, int]:
         """The largest block that fits in registers and still leaves 64 work-items."""
-        fitting = (
-            b
-            for b in _BLOCKS
-            if _accumulator_words(b, problem) <= min(64, self.registers // 3) and tile[0] * tile[1] >= 64 * b[0] * b[1]
-        )
-        return next(fitting, _BLOCKS[-1])
+        for block in _BLOCKS:
+            fits = _accumulator_words(block, problem) <= min(64, self.registers // 3)
+            if fits and tile[0] * tile[1] >= 64 * block[0] * block[1]:
+                return block
+        return _BLOCKS[-1]
 
     def seconds(self, config: Choice, problem: Problem, target: Target) -> float:
         tiling = tiling_of(config, problem)
         (rows, cols, slab), (block_m, block_n) = config.tile, config.block
-        words = problem.accumulator.size / 4
-        multiply = rows * cols * words * (2 if problem.accumulator.kind == "complex" else 1)
+        words, rate = self.staged_type(config, problem, 0).size / 4, self.atom_named(config.atom, problem).rate
+        plain = problem.accumulator.size / 4 * (2 if problem.accumulator.kind == "complex" else 1)
+        multiply = rows * cols * (128 / rate if rate else plain)  # a compute unit has 128 issue slots a cycle
         # Issue slots for one k: the multiply-adds, the reads of both stages, and the copy that fills them.
         slots = multiply + rows * cols * words * (1 / block_m + 1 / block_n) + 6 * (rows + cols)
         slots += 6 * (rows * problem.a.row_major + cols * problem.b.row_major - rows)
@@ -165,18 +153,18 @@ class UniversalGpu(Universal):
         return GPU_LAUNCH_SECONDS + overlapped(cycles / target.clock_hz, memory / (0.65 * target.bandwidth))
 
     def parts(self, config: Choice, problem: Problem, target: Target) -> KernelParts:
-        run, tiling = _run(problem), tiling_of(config, problem, band=8)
+        run, tiling = self._run(config, problem), tiling_of(config, problem, band=8)
         resident = self._groups_per_unit(config, problem)
         return KernelParts(
-            headers=self.headers,
+            headers=self.kernel_headers(config, problem),
             constants=tile_constants(config, problem)
             | {"kGroupsPerUnit": resident}
             | owner_constants(problem, config.tile[1] // config.block[1], config.tile[1]),
             fields=[x.operand_field(name, x.row_major, run) for name, x in (("a", problem.a), ("b", problem.b))],
             mainloop=self.mainloop_type(config, problem),
             tiling=tiling,
-            max_groups=most_groups(tiling, resident * target.compute_units),
+            max_groups=tiling.most_groups(resident * target.compute_units),
             items=_items(config),
-            shared_bytes=_shared_bytes(config, problem),
-            run=min(run, config.block[1]),
+            shared_bytes=self._shared_bytes(config, problem),
+            run=min(16 // problem.accumulator.size, config.block[1]),
         )

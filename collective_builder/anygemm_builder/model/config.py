@@ -1,18 +1,26 @@
-"""How a problem is to be computed."""
+"""`Config`: how a problem is to be computed."""
 
 import json
 import numbers
-from dataclasses import asdict, dataclass, fields
+from collections.abc import Mapping
+from dataclasses import dataclass, fields
 from typing import Any
 
 from .errors import ConfigError
 
 FORMAT = 1
-"""The version of `Config.to_json`."""
+"""The version of a config's JSON text, and of its pickled state."""
 
 _LENGTHS = {"tile": 3, "block": 2, "cluster": 2, "loaders": 2, "repack": 2}
 _NAMES = ("mainloop", "atom", "loaders", "schedule", "store", "accumulation")
 _FLAGS = ("repack", "swap")
+
+
+class Extra(dict[str, int | str]):
+    """The fields that a plug-in's mainloop adds to a config. It is never changed, so it can be hashed."""
+
+    def __hash__(self) -> int:  # type: ignore[override]
+        return hash(frozenset(self.items()))
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
@@ -22,10 +30,12 @@ class Config:
     Pairs are (rows, columns) or (A, B), as the kernel sees them: after `swap`, if that is set.
     """
 
+    __module__ = "anygemm"  # so that a pickle holds the public name
+
     mainloop: str | None = None
     """"universal", "sm80" or "sm90"."""
     atom: str | None = None
-    """What multiplies: "vector", "dot" or "scalar" in `universal`, "mma" or "tf32x3" in `sm80`, "wgmma" in `sm90`."""
+    """The name of one of the mainloop's atoms, such as "vector" in `universal` or "wgmma" in `sm90`."""
     tile: tuple[int, int, int] | None = None
     """The rows and columns of the result that a work-group takes at a time, and the depth of one slab of K."""
     block: tuple[int, int] | None = None
@@ -50,20 +60,22 @@ class Config:
     """In `sm90` only: how many warp groups load. Two take slabs in turn."""
     accumulation: str | None = None
     """With `accumulate=True` only: "atomic", or "ordered" through a workspace and a second pass."""
+    extra: Mapping[str, int | str] = Extra()
+    """Values for the fields that a plug-in's mainloop declares in `Mainloop.extra_fields`."""
 
     def __post_init__(self) -> None:
         for name, value in vars(self).items():
-            if value is not None:
+            if value is not None or name == "extra":
                 object.__setattr__(self, name, _checked(name, value))
 
     def completed(self, **choices: Any) -> "Config":
-        """A copy with these fields set. The builder makes hundreds, so this skips the checks."""
+        """A copy with these fields set. The builder makes hundreds of configs, so this skips the checks."""
         config = object.__new__(Config)
         vars(config).update(vars(self), **choices)
         return config
 
     def fixed(self, where: str, **values: Any) -> "Config":
-        """A copy with these fields set, unless they were asked to be something else."""
+        """A copy with these fields set. Raises if the caller gave one of them another value; `where` says why."""
         for name, value in values.items():
             if (asked := getattr(self, name)) not in (None, value):
                 rule = "has no meaning" if value is None else f"can only be {value!r}"
@@ -71,12 +83,12 @@ class Config:
         return self.completed(**values)
 
     def given(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if value is not None}
+        """The fields that have a value, by name."""
+        given = {name: value for name, value in vars(self).items() if value is not None and name != "extra"}
+        return given | {"extra": dict(self.extra)} if self.extra else given
 
     def to_json(self) -> str:
-        return json.dumps(
-            {"format": FORMAT} | {name: value for name, value in asdict(self).items() if value is not None}
-        )
+        return json.dumps(self.__getstate__())
 
     @staticmethod
     def from_json(text: str) -> "Config":
@@ -86,35 +98,55 @@ class Config:
             raise ConfigError(f"a stored config must be JSON text: {error}") from None
         if not isinstance(stored, dict):
             raise ConfigError(f"a stored config must be a JSON object, not {text!r}")
-        if (version := stored.pop("format", FORMAT)) != FORMAT:
-            raise ConfigError(f"the stored config has format {version!r}, but this anygemm reads {FORMAT}; upgrade it")
-        known = [field.name for field in fields(Config)]
-        if unknown := stored.keys() - known:
-            raise ConfigError(f"a config has no field {min(unknown)!r}; it has {', '.join(known)}")
-        return Config(**stored)
+        return _from_stored(stored)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"format": FORMAT} | self.given()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(vars(_from_stored(state)))
 
     def __repr__(self) -> str:
         return f"Config({', '.join(f'{name}={value!r}' for name, value in self.given().items())})"
 
 
-def _checked(name: str, value: object) -> object:
-    def one(item: object) -> object:
-        if name in _NAMES:
-            return item if isinstance(item, str) else None
-        if name in _FLAGS:
-            return item if isinstance(item, bool) else None
-        return (
-            int(item)
-            if isinstance(item, numbers.Integral) and not isinstance(item, bool) and 0 < int(item) < 2**31
-            else None
-        )
+def _from_stored(stored: dict[str, Any]) -> Config:
+    if (version := stored.get("format", FORMAT)) != FORMAT:
+        raise ConfigError(f"the stored config has format {version!r}, but this anygemm reads {FORMAT}; upgrade it")
+    values = {name: value for name, value in stored.items() if name != "format" and value is not None}
+    known = [field.name for field in fields(Config)]
+    if unknown := values.keys() - known:
+        raise ConfigError(f"a config has no field {min(unknown)!r}; it has {', '.join(known)}")
+    return Config(**values)
 
-    noun = "name" if name in _NAMES else "bool" if name in _FLAGS else "positive integer"
+
+def _is_count(value: object) -> bool:
+    return isinstance(value, numbers.Integral) and not isinstance(value, bool) and 0 < int(value) < 2**31
+
+
+def _checked(name: str, value: Any) -> object:
+    """A field's value in its plain form: a list becomes a tuple, and a NumPy integer an int."""
+    if name == "extra":
+        if isinstance(value, Mapping) and all(
+            isinstance(k, str) and isinstance(v, int | str) for k, v in value.items()
+        ):
+            return Extra(sorted(value.items()))
+        raise ConfigError(f"a config's extra must be a dict from names to integers or strings, not {value!r}")
+
+    is_sequence = isinstance(value, tuple | list)
+    items = value if is_sequence else [value]
+    if name in _NAMES:
+        noun, valid = "name", all(isinstance(item, str) for item in items)
+    elif name in _FLAGS:
+        noun, valid = "bool", all(isinstance(item, bool) for item in items)
+    else:
+        noun, valid = "positive integer", all(map(_is_count, items))
+        items = [int(item) for item in items] if valid else items
+
     if name not in _LENGTHS:
-        if (checked := one(value)) is None:
+        if is_sequence or not valid:
             raise ConfigError(f"a config's {name} must be a {noun}, not {value!r}")
-        return checked
-    items = tuple(map(one, value)) if isinstance(value, tuple | list) else ()
-    if len(items) != _LENGTHS[name] or None in items:
+        return items[0]
+    if len(items) != _LENGTHS[name] or not valid:
         raise ConfigError(f"a config's {name} must be {_LENGTHS[name]} {noun}s, not {value!r}")
-    return items
+    return tuple(items)

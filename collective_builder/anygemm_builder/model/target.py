@@ -35,12 +35,17 @@ class Target:
     clock_hz: float = 1.5e9
     bandwidth: float = 4e11
     """Of main memory, in bytes a second."""
+    features: tuple[str, ...] = ()
+    """The instruction sets that it has, such as "avx512_bf16" or "wgmma". An atom names those that it needs."""
 
     def __post_init__(self) -> None:
         for name in ("compute_units", "max_work_items", "cache_bytes", "memory_bytes", "clock_hz", "bandwidth"):
             if not getattr(self, name) > 0:
                 raise ArgumentError(f"a target's {name} must be positive, not {getattr(self, name)!r}")
         object.__setattr__(self, "atomic_adds", tuple(as_dtype(each, "atomic_adds").name for each in self.atomic_adds))
+        if isinstance(self.features, str) or not all(isinstance(each, str) for each in self.features):
+            raise ArgumentError(f"a target's features must be a list of names, not {self.features!r}")
+        object.__setattr__(self, "features", tuple(sorted(set(self.features))))
         if self.vector_bytes not in (0, 16, 32, 64):
             raise ArgumentError(f"a target's vector_bytes must be 0, 16, 32 or 64, not {self.vector_bytes!r}")
 

@@ -11,6 +11,7 @@ from anygemm_builder.model.errors import ShapeError
 from anygemm_builder.model.shapes import Shape, broadcast, check_broadcasts, merged
 from anygemm_builder.model.tensors import ArrayArgument, TensorSpec
 from anygemm_builder.problem.matrix import Matrix
+from anygemm_builder.problem.operands import Operand
 from anygemm_builder.problem.problem import Problem
 
 from .fusion import Fusion, Out, check_outputs, fuse
@@ -49,9 +50,12 @@ class Product:
 
     @property
     def shape(self) -> Shape:
-        return (*self.batch, *[self.m] * self.has_rows, *[self.n] * self.has_cols)
+        rows = (self.m,) if self.has_rows else ()
+        cols = (self.n,) if self.has_cols else ()
+        return self.batch + rows + cols
 
     def coordinate(self, graph: GraphBuilder, which: str | int) -> int:
+        """The epilogue's value for "row", "col" or "batch", or for an axis of the result by its number."""
         if isinstance(which, str):
             return graph.add(which, I64)
         axis = checked_axis(which, len(self.shape))
@@ -60,12 +64,11 @@ class Product:
         inner = graph.apply("floor_divide", graph.add("batch", I64), graph.constant(math.prod(self.batch[axis + 1 :])))
         return graph.apply("remainder", inner, graph.constant(self.batch[axis]))
 
-    def operand(self, array: ArrayArgument, rows: int, k_is_last: bool) -> Matrix:
+    def operand(self, array: ArrayArgument, rows: int, k_is_last: bool) -> Operand:
         *batch, first, last = array.strides(len(self.batch) + 2)
         along_rows, along_k = (first, last) if k_is_last or len(array.spec.shape) == 1 else (last, first)
-        return Matrix(
-            array.position, array.spec.dtype, rows, self.k, along_rows, along_k, tuple(batch), array.alignment
-        )
+        shape = rows, self.k, along_rows, along_k
+        return Operand(Matrix(array.position, array.spec.dtype, *shape, tuple(batch), array.alignment))
 
     def elementwise(self, array: ArrayArgument) -> Matrix:
         """An array that broadcasts against the result."""
@@ -83,7 +86,7 @@ def gemm_problem(
     precision: str = "ieee",
     aliased: bool = False,
 ) -> tuple[Problem, tuple[TensorSpec, ...]]:
-    """The problem, and its results' layouts."""
+    """Poses the problem of a `gemm` call. Also returns the layout of each result."""
     product = Product.of(a.spec.shape, b.spec.shape)
     shape = product.shape
     for name, array in fusion.named_arrays().items():
@@ -102,33 +105,34 @@ def gemm_problem(
         precision=precision,
         aliased=aliased,
     )
-    return _simplify_batch(problem), tuple(result.spec for result in results)
+    return _with_simplest_batch(problem), tuple(result.spec for result in results)
 
 
-def _simplify_batch(problem: Problem) -> Problem:
+def _with_simplest_batch(problem: Problem) -> Problem:
     """Merges batch axes that memory does not tell apart, and turns the last into more rows if it shares one `b`."""
-    matrices = [problem.b, problem.a, *problem.outputs, *(each for each in problem.inputs if isinstance(each, Matrix))]
-    axes = merged((extent, [x.batch_strides[axis] for x in matrices]) for axis, extent in enumerate(problem.batch))
+    inputs = [each for each in problem.inputs if isinstance(each, Matrix)]
+    b, *others = problem.b.matrix, problem.a.matrix, *problem.outputs, *inputs
+    axes = merged((extent, [x.batch_strides[axis] for x in (b, *others)]) for axis, extent in enumerate(problem.batch))
 
     if axes and not problem.epilogue.uses("row", "batch"):
         extent, (b_stride, *strides) = axes[-1]
-        if b_stride == 0 and (problem.m == 1 or strides == [matrix.row_stride * problem.m for matrix in matrices[1:]]):
+        rows_carry_on = problem.m == 1 or strides == [matrix.row_stride * problem.m for matrix in others]
+        if b_stride == 0 and rows_carry_on:
             axes.pop()
-            matrices[1:] = (
+            others = [
                 replace(matrix, rows=problem.m * extent, row_stride=stride if problem.m == 1 else matrix.row_stride)
-                for matrix, stride in zip(matrices[1:], strides, strict=True)
-            )
+                for matrix, stride in zip(others, strides, strict=True)
+            ]
 
-    axes = axes or [(1, [0] * len(matrices))]
-    rebuilt = (
-        replace(matrix, batch_strides=tuple(strides[index] for _, strides in axes))
-        for index, matrix in enumerate(matrices)
-    )
+    axes = axes or [(1, [0] * (1 + len(others)))]
+    new_strides = zip(*(strides for _, strides in axes), strict=True)
+    b, a, *rest = (replace(x, batch_strides=strides) for x, strides in zip((b, *others), new_strides, strict=True))
+    outputs, new_inputs = rest[: len(problem.outputs)], iter(rest[len(problem.outputs) :])
     return replace(
         problem,
+        a=Operand(a),
+        b=Operand(b),
         batch=tuple(extent for extent, _ in axes),
-        b=next(rebuilt),
-        a=next(rebuilt),
-        outputs=tuple(next(rebuilt) for _ in problem.outputs),
-        inputs=tuple(next(rebuilt) if isinstance(each, Matrix) else each for each in problem.inputs),
+        outputs=tuple(outputs),
+        inputs=tuple(next(new_inputs) if isinstance(each, Matrix) else each for each in problem.inputs),
     )

@@ -1,4 +1,4 @@
-"""A kernel's parameters. One list of fields gives the C++ struct, its bytes, and the slots that a call patches."""
+"""How an operand, an output or a tiling describes itself to a kernel: as one field of its parameters."""
 
 import struct
 from collections.abc import Sequence
@@ -22,6 +22,8 @@ class Slot:
 
 @dataclass(frozen=True)
 class Field:
+    """One member of the C++ `Params` struct, with its bytes."""
+
     name: str
     cpp_type: str
     data: bytes
@@ -31,10 +33,12 @@ class Field:
 
 
 def words(*values: int) -> bytes:
+    """The values as consecutive 64-bit integers."""
     return struct.pack(f"={len(values)}q", *values)
 
 
 def laid_out(fields: Sequence[Field]) -> tuple[bytes, tuple[Slot, ...]]:
+    """The fields' bytes end to end, and their slots with offsets counted from the start."""
     data = bytearray()
     slots: list[Slot] = []
     for field in fields:
@@ -44,8 +48,12 @@ def laid_out(fields: Sequence[Field]) -> tuple[bytes, tuple[Slot, ...]]:
 
 
 def composite(name: str, template: str, members: Sequence[Field], *options: object, tail: bytes = b"") -> Field:
-    """A `template<the members' types, options>` that holds those members in order, and then `tail`."""
-    arguments = [member.cpp_type for member in members]
-    arguments += (str(each).lower() if isinstance(each, bool) else str(each) for each in options)
+    """A field that holds the members in order, and then `tail`. Its type is `template<member types, options>`."""
     data, slots = laid_out(members)
-    return Field(name, f"{template}<{', '.join(arguments)}>", data + tail, slots=slots)
+    return Field(name, instance(template, *(member.cpp_type for member in members), *options), data + tail, slots=slots)
+
+
+def instance(template: str, *arguments: object) -> str:
+    """The C++ for a template with these arguments."""
+    spelled = [str(each).lower() if isinstance(each, bool) else str(each) for each in arguments]
+    return f"{template}<{', '.join(spelled)}>"

@@ -1,23 +1,22 @@
 """The shape of a convolution, and where its input and weights are."""
 
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 from anygemm_builder.model.dtypes import DType
-from anygemm_builder.model.shapes import merged
+from anygemm_builder.model.shapes import merged, round_up
 from anygemm_builder.model.tensors import dense_strides
 
-from .fields import Field, Slot, words
 from .matrix import WORKSPACE, Matrix
+from .operands import Operand
 from .problem import Copy
-from .tiling import divisor
 from .workspace import Workspace
 
 
 @dataclass(frozen=True)
 class Axis:
+    """One dimension of space: the input's size along it, and how the filter moves."""
+
     size: int
     taps: int
     stride: int = 1
@@ -26,7 +25,7 @@ class Axis:
 
     @property
     def reach(self) -> int:
-        """From the filter's first tap to past its last."""
+        """How many elements of the input the filter spans."""
         return (self.taps - 1) * self.dilation + 1
 
     @property
@@ -48,19 +47,10 @@ class Source:
     offset: int = 0
 
     def matrix(self, rows: tuple[int, int], cols: tuple[int, int], *batch_strides: int) -> Matrix:
-        """`rows` and `cols` are each an extent and a stride."""
-        strides = (stride if extent > 1 else 0 for extent, stride in (rows, cols))
-        return Matrix(
-            self.argument,
-            self.dtype,
-            rows[0],
-            cols[0],
-            next(strides),
-            next(strides),
-            batch_strides,
-            self.alignment,
-            self.offset,
-        )
+        """Some of its axes as a matrix. `rows` and `cols` are each an extent and a stride."""
+        row_stride, col_stride = (stride if extent > 1 else 0 for extent, stride in (rows, cols))
+        shape = rows[0], cols[0], row_stride, col_stride
+        return Matrix(self.argument, self.dtype, *shape, batch_strides, self.alignment, self.offset)
 
 
 @dataclass(frozen=True)
@@ -71,9 +61,9 @@ class Geometry:
     images: int
     groups: int
     channels: int
-    """Of the input, in each group."""
+    """The input channels in each group."""
     filters: int
-    """In each group."""
+    """The output channels in each group."""
 
     @property
     def taps(self) -> int:
@@ -81,7 +71,7 @@ class Geometry:
 
     @property
     def pixels(self) -> int:
-        """Of the output, in all the images."""
+        """The output pixels of all the images."""
         return self.images * math.prod(axis.outputs for axis in self.axes)
 
     @property
@@ -90,19 +80,8 @@ class Geometry:
             self.images * math.prod(axis.size for axis in self.axes) * self.groups * self.channels * self.x.dtype.size
         )
 
-    def weights(self, batch_rank: int) -> Matrix | None:
-        """Each group's as a (filters, taps x channels) matrix, if one stride leads through those."""
-        w = self.w
-        along = merged(
-            [*((x.taps, [s]) for x, s in zip(self.axes, w.space, strict=True)), (self.channels, [w.channel])]
-        )
-        if len(along) > 1 and self.channels:
-            return None
-        depth = (self.taps * self.channels, along[0][1][0] if along else 0)
-        return w.matrix((self.filters, w.outer), depth, w.group * (self.groups > 1), *[0] * (batch_rank - 1))
-
     def with_dense_input(self, dtype: DType, channels: int, workspace: Workspace) -> tuple["Geometry", Copy]:
-        """With x copied to channels-last order. The channels that are added are zeros."""
+        """The geometry on a channels-last copy of x, padded with zeros to so many channels; and that copy."""
         extents = (self.images, *(axis.size for axis in self.axes), self.groups)
         outer, *space, group, _ = dense_strides((*extents, channels), 1)
         room = workspace.reserve(math.prod(extents) * channels * dtype.size)
@@ -110,87 +89,48 @@ class Geometry:
         return replace(self, x=dense), _copy("repack x", self.x, dense, extents, (self.channels, channels))
 
     def with_dense_weights(self, dtype: DType, channels: int, workspace: Workspace) -> tuple["Geometry", Copy]:
-        extents, taps = (
-            (self.filters, *(axis.taps for axis in self.axes), self.groups),
-            [axis.taps for axis in self.axes],
-        )
-        pitch = -(-self.taps * channels // 16) * 16
+        """The geometry on a copy of w in which each filter is one line of memory; and that copy."""
+        taps = [axis.taps for axis in self.axes]
+        pitch = round_up(self.taps * channels, 16)
         room = workspace.reserve(self.groups * self.filters * pitch * dtype.size)
-        dense = Source(
-            WORKSPACE, dtype, pitch, dense_strides((*taps, channels), 1)[:-1], self.filters * pitch, 1, offset=room
-        )
-        return replace(self, w=dense), _copy("repack w", self.w, dense, extents, (self.channels, channels))
+        tap_strides = dense_strides((*taps, channels), 1)[:-1]
+        dense = Source(WORKSPACE, dtype, pitch, tap_strides, self.filters * pitch, 1, offset=room)
+        copy = _copy("repack w", self.w, dense, (self.filters, *taps, self.groups), (self.channels, channels))
+        return replace(self, w=dense), copy
+
+    def weights(self, batch_rank: int) -> Operand | None:
+        """Each group's weights as a (filters, taps x channels) operand. None if a filter is not evenly strided."""
+        w = self.w
+        taps = [(axis.taps, [stride]) for axis, stride in zip(self.axes, w.space, strict=True)]
+        runs = merged([*taps, (self.channels, [w.channel])])
+        if len(runs) > 1 and self.channels:
+            return None
+        step = runs[0][1][0] if runs else 0
+        batch_strides = [w.group if self.groups > 1 else 0] + [0] * (batch_rank - 1)
+        return Operand(w.matrix((self.filters, w.outer), (self.taps * self.channels, step), *batch_strides))
 
     def __str__(self) -> str:
         def each(name: str) -> str:
             return "x".join(str(getattr(axis, name)) for axis in self.axes)
 
-        unusual = "".join(
-            f" {name} {each(name)}" for name in ("stride", "dilation") if set(each(name).split("x")) != {"1"}
-        )
+        unusual = [name for name in ("stride", "dilation") if any(getattr(axis, name) != 1 for axis in self.axes)]
+        steps = "".join(f" {name} {each(name)}" for name in unusual)
         groups = f"{self.groups} groups of " if self.groups > 1 else ""
         channels = f"{groups}{self.channels} to {self.filters} channels"
-        return f"{self.images} of {each('size')} by {each('taps')} taps{unusual}, {channels}"
+        return f"{self.images} of {each('size')} by {each('taps')} taps{steps}, {channels}"
 
 
 def _copy(purpose: str, old: Source, new: Source, extents: tuple[int, ...], channels: tuple[int, int]) -> Copy:
-    """The channels are the columns, and the longest of the other axes the rows."""
-    strides = zip(*((each.outer, *each.space, each.group) for each in (old, new)), strict=True)
-    axes = merged(zip(extents, map(list, strides), strict=True)) or [(1, [0, 0])]
-    rows, row_strides = axes.pop(max(range(len(axes)), key=lambda index: axes[index][0]))
-    axes = axes or [(1, [0, 0])]
-    source, destination = (
-        each.matrix((rows, row_strides[i]), (channels[i], each.channel), *(axis[1][i] for axis in axes))
-        for i, each in enumerate((old, new))
-    )
-    return Copy(purpose, source, destination, tuple(axis[0] for axis in axes))
+    """A copy whose columns are the channels, and whose rows are the longest of the other axes."""
+    old_strides, new_strides = ((each.outer, *each.space, each.group) for each in (old, new))
+    pairs = [list(pair) for pair in zip(old_strides, new_strides, strict=True)]
+    no_axis = (1, [0, 0])
+    axes = merged(zip(extents, pairs, strict=True))
+    rows, row_strides = longest = max(axes, key=lambda axis: axis[0], default=no_axis)
+    batch = [axis for axis in axes if axis is not longest] or [no_axis]
 
+    def matrix(source: Source, side: int) -> Matrix:
+        batch_strides = (strides[side] for _, strides in batch)
+        return source.matrix((rows, row_strides[side]), (channels[side], source.channel), *batch_strides)
 
-@dataclass(frozen=True, kw_only=True)
-class Windows(Matrix):
-    """The input as the left operand, with a row for each output pixel; see `conv/windows.hpp`."""
-
-    geometry: Geometry
-
-    irregularity = "its rows are a convolution's windows"
-    indirect = True
-
-    @staticmethod
-    def of(geometry: Geometry, rows: int, batch_rank: int) -> "Windows":
-        x, channels = geometry.x, geometry.channels
-        # A run must not cross from one tap to the next, wherever it starts.
-        aligned = math.gcd(16, x.outer, *x.space, x.group * (geometry.groups > 1), channels)
-        plain = x.matrix((rows, 16 + aligned), (geometry.taps * channels, 0), *[0] * batch_rank)
-        described: dict[str, Any] = plain.description() | {
-            "row_stride": 16 + aligned,
-            "col_stride": x.channel if channels > 1 else 1,
-        }
-        return Windows(**described, geometry=geometry)
-
-    @property
-    def _joins_taps(self) -> bool:
-        x, last = self.geometry.x, self.geometry.axes[-1]
-        return last.dilation == 1 and x.space[-1] == self.geometry.channels * self.col_stride
-
-    @property
-    def run(self) -> int:
-        return max(1, self.geometry.channels * (self.geometry.axes[-1].taps if self._joins_taps else 1))
-
-    @property
-    def row_words(self) -> int:
-        return 2 + len(self.geometry.axes)
-
-    def footprint(self, batch: Sequence[int]) -> int:
-        return self.geometry.input_bytes
-
-    def operand_field(self, name: str, along_k: bool, widest: int) -> Field:
-        geometry, x = self.geometry, self.geometry.x
-        data = words(0, x.outer, x.group, self.col_stride, self.rows, geometry.pixels, self._joins_taps)
-        data += divisor(geometry.channels)
-        for axis, pitch in zip(geometry.axes, x.space, strict=True):
-            data += words(axis.size, axis.stride, axis.dilation, axis.padding[0], pitch)
-            data += divisor(axis.outputs) + divisor(axis.taps)
-        wide = max(geometry.pixels, self.cols, *(axis.size + sum(axis.padding) for axis in geometry.axes)) >= 2**30
-        options = (self.compiled_access(widest), len(geometry.axes), str(wide).lower(), len(self.batch_strides))
-        cpp_type = f"WindowOperand<{x.dtype.cpp}, {', '.join(map(str, options))}>"
-        return Field(name, cpp_type, data, slots=(Slot(x.argument, x.offset),))
+    return Copy(purpose, matrix(old, 0), matrix(new, 1), tuple(extent for extent, _ in batch))

@@ -2,19 +2,19 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, fields, replace
-from typing import Any, ClassVar
+from dataclasses import dataclass, replace
+from typing import ClassVar
 
 from anygemm_builder.model.dtypes import DType
 from anygemm_builder.model.tensors import MAX_ALIGNMENT
 
-from .fields import Field, Slot, composite, words
+from .fields import Field, Slot, instance, words
 
 WORKSPACE = -1
-"""In place of an argument's position: the call's scratch memory."""
+"""Stands in place of an argument's position, for the call's scratch memory."""
 
 TABLES = -2
-"""The same for the tables that a schedule brings with it."""
+"""Likewise, for the constant tables that a schedule brings with it."""
 
 
 @dataclass(frozen=True)
@@ -32,40 +32,10 @@ class Matrix:
     offset: int = 0
     """In bytes, from the argument's address."""
     slice_stride: int = 0
-    """Between the partial sums of a split K."""
+    """The distance between the partial sums of a split K."""
 
     irregularity: ClassVar[str | None] = None
-    """Set by a kind whose strides only describe it, and do not lead to its elements: why not."""
-    indirect: ClassVar[bool] = False
-    """Whether it is an operand whose rows are looked up, so that it is only ever read along them."""
-
-    @property
-    def run(self) -> int:
-        """How many elements of a row lie at even steps."""
-        return max(1, self.cols)
-
-    @property
-    def row_words(self) -> int:
-        """The 32-bit words that a loader keeps for each row that it has looked up."""
-        return 2 * self.indirect
-
-    @property
-    def atomic(self) -> bool:
-        """Whether it is an output that is added to atomically."""
-        return False
-
-    def description(self) -> dict[str, Any]:
-        """The fields of a plain matrix that looks like this one."""
-        return {field.name: getattr(self, field.name) for field in fields(Matrix)}
-
-    @property
-    def stored(self) -> "Matrix":
-        """What a repack copies."""
-        return self
-
-    def over(self, copy: "Matrix") -> "Matrix":
-        """The same operand, read from a copy of what is `stored`."""
-        return copy
+    """Why address arithmetic on the strides would not find the elements. None for a plain matrix."""
 
     def transposed(self) -> "Matrix":
         return replace(self, rows=self.cols, cols=self.rows, row_stride=self.col_stride, col_stride=self.row_stride)
@@ -73,8 +43,6 @@ class Matrix:
     @property
     def row_major(self) -> bool:
         """Whether walking along a row is the friendlier way through memory."""
-        if self.indirect:
-            return True
         if not (self.row_stride and self.col_stride):
             return self.rows == 1 or (self.cols > 1 and not self.row_stride)
         return abs(self.col_stride) <= abs(self.row_stride)
@@ -92,6 +60,11 @@ class Matrix:
         strides = (self.row_stride, self.slice_stride, *self.batch_strides)
         return max(1, math.gcd(self.alignment, *(stride * size for stride in strides)) // size)
 
+    @property
+    def line_alignment(self) -> int:
+        """The power of two, up to 128 bytes, that divides the distance between its lines."""
+        return math.gcd(128, max(abs(self.row_stride), abs(self.col_stride)) * self.dtype.size)
+
     def copies(self, batch: Sequence[int]) -> int:
         """How many distinct matrices the batch holds."""
         return math.prod(extent for extent, stride in zip(batch, self.batch_strides, strict=True) if stride)
@@ -100,14 +73,11 @@ class Matrix:
         return self.copies(batch) * self.rows * self.cols * self.dtype.size
 
     def compiled_access(self, widest: int) -> int:
-        """Alignments under `widest` are not told apart, so that there are fewer kernels to compile."""
+        """The access that a kernel is compiled for: `widest`, 1 or 0. So few values mean few kernels."""
         return widest if self.access >= widest else min(self.access, 1)
 
     def field(self, name: str, widest: int = 1) -> Field:
         """A C++ tensor whose lines are the rows, accessed `widest` elements at a time if it is aligned for that."""
         data = words(0, self.row_stride, self.col_stride, self.rows, self.cols, self.slice_stride, *self.batch_strides)
-        cpp_type = f"Tensor<{self.dtype.cpp}, {self.compiled_access(widest)}, {len(self.batch_strides)}>"
+        cpp_type = instance("Tensor", self.dtype.cpp, self.compiled_access(widest), len(self.batch_strides))
         return Field(name, cpp_type, data, slots=(Slot(self.argument, self.offset),))
-
-    def operand_field(self, name: str, along_k: bool, widest: int) -> Field:
-        return composite(name, "StridedOperand", [self.lines(along_k).field(name, widest)], along_k)

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import TYPE_CHECKING, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple, Self
 
 from anygemm_builder.epilogue.graph import Graph
 from anygemm_builder.model.config import Config
@@ -14,11 +14,10 @@ from anygemm_builder.model.target import Target
 
 from .fields import Field, Slot
 from .matrix import Matrix
+from .operands import Operand
+from .sinks import DIRECT, Sink
 from .tiling import Cut, Tiling
 from .workspace import Workspace
-
-if TYPE_CHECKING:
-    from anygemm_builder.mainloops.contract import Mainloop
 
 PRECISIONS = ("ieee", "tf32", "tf32x3")
 
@@ -36,6 +35,8 @@ class Scalar:
 
 
 class Copy(NamedTuple):
+    """A helper pass that copies, and perhaps converts, a batch of matrices."""
+
     purpose: str
     source: Matrix
     destination: Matrix
@@ -43,7 +44,7 @@ class Copy(NamedTuple):
 
 
 Layout = tuple[DType, bool]
-"""Of a repacked operand: its type, and whether its lines run along K."""
+"""What a repack turns an operand into: a type, and whether the lines run along K."""
 
 
 @dataclass(frozen=True)
@@ -53,8 +54,8 @@ class Problem:
     The other operations are subclasses, which bring their own scheduler, operand or sink.
     """
 
-    a: Matrix
-    b: Matrix
+    a: Operand
+    b: Operand
     batch: tuple[int, ...]
     accumulator: DType
     epilogue: Graph
@@ -66,35 +67,21 @@ class Problem:
     reserved: int = 0
     """The bytes at the start of the workspace that its matrices already refer to."""
     preparation: tuple[Copy, ...] = ()
-    """What fills them."""
+    """The copies that fill those bytes."""
+    sink: Sink = Sink()  # noqa: RUF009
 
-    headers: ClassVar[tuple[str, ...]] = ()
-    """What its kernels include beside their mainloop."""
     ragged: ClassVar[tuple[bool, bool]] = (False, False)
     """Whether `m`, and whether `n`, is only typical of the products in the batch."""
 
-    sink: ClassVar[str] = "Store<Params, Epilogue>"
-    """The portable sink, which a mainloop may replace with a faster one unless it `reduces_rows`."""
-    reduces_rows: ClassVar[bool] = False
-
-    def sink_bytes(self, rows: int, owners: int) -> int:
-        """The work-group memory that the sink takes for so many rows, each shared between so many work-items."""
-        return 0
-
     @property
     def kind(self) -> str:
-        """Names the operation in the tuning store, with whatever else than sizes and layouts bears on its speed."""
+        """The operation's name in the tuning store. It includes any option that bears on speed."""
         return "gemm"
 
     @property
     def empty(self) -> bool:
         """Whether there is nothing to write."""
         return 0 in (self.m, self.n, self.count)
-
-    @property
-    def keeps_outputs(self) -> bool:
-        """Whether some of what the outputs held before is left in them, or added to."""
-        return False
 
     @property
     def m(self) -> int:
@@ -123,9 +110,10 @@ class Problem:
 
     @cached_property
     def element_bytes(self) -> int:
-        """What the epilogue moves for each element of the result."""
+        """The bytes that the epilogue reads and writes for each element of the product."""
         whole = [m for m in self.inputs if isinstance(m, Matrix) and m.row_stride and m.col_stride]
-        return sum(matrix.dtype.size for matrix in (*whole, *self.outputs))
+        written = () if self.sink.reduces_rows else self.outputs
+        return sum(matrix.dtype.size for matrix in (*whole, *written))
 
     @cached_property
     def epilogue_work(self) -> int:
@@ -133,7 +121,25 @@ class Problem:
 
     @property
     def needs_f64(self) -> bool:
-        return any(dtype.needs_f64 for dtype in (self.a.dtype, self.b.dtype, *(n.dtype for n in self.epilogue.nodes)))
+        read = [tensor.dtype for tensor in (*self.a.tensors, *self.b.tensors)]
+        return any(dtype.needs_f64 for dtype in (*read, *(node.dtype for node in self.epilogue.nodes)))
+
+    @property
+    def headers(self) -> tuple[str, ...]:
+        """What its kernels include for its operands and its sink."""
+        return tuple(part.header for part in (self.a, self.b, self.sink) if part.header)
+
+    @property
+    def keeps_outputs(self) -> bool:
+        return self.sink.keeps_outputs
+
+    @property
+    def reduces_rows(self) -> bool:
+        return self.sink.reduces_rows
+
+    def sink_bytes(self, rows: int, owners: int) -> int:
+        """The work-group memory that the sink takes for so many rows, each shared between so many work-items."""
+        return rows * owners * self.sink.owner_bytes
 
     def pieces(self, side: int, extent: int, size: int) -> float:
         """How many pieces of `size` cover `extent` rows (side 0) or columns (side 1), on average."""
@@ -143,12 +149,25 @@ class Problem:
         return Tiling((self.m, self.n, self.k), self.batch, cut)
 
     def constrain(self, request: Config, target: Target) -> Config:
-        """The request, with the fields filled in that the operation leaves no choice about."""
-        return request.fixed(f"in {self.kind}", accumulation=None)
+        """The request, with the fields filled in that the operation or its sink leaves no choice about."""
+        if self.sink.reduces_rows:
+            request = request.fixed("where rows are reduced", swap=False, store=DIRECT)
+        if not self.sink.takes_partial_sums:
+            request = request.fixed(f"in {self.kind}", split_k=1)
+        return request if self.sink.atomic else request.fixed("without accumulate=True", accumulation=None)
 
-    def own_mainloops(self) -> Sequence["Mainloop"]:
-        """Portable ones that suit this operation alone. They compete with those of any back end."""
+    def own_mainloops(self) -> Sequence[Any]:
+        """The portable `Mainloop`s that suit this operation alone. They compete with those of any back end."""
         return ()
+
+    def room_for_partial_sums(self, slices: int, workspace: Workspace) -> Matrix:
+        """Where the slices of a split K wait to be added."""
+        return workspace.matrix(self.outputs[0], self.accumulator, self.batch, True, slices)
+
+    def partial_sums(self, room: Matrix) -> Self:
+        """The first half of a split K: the same product, with its plain sums written to `room`."""
+        plain = Graph.converting(self.accumulator, self.accumulator)
+        return replace(self, epilogue=plain, inputs=(), outputs=(room,), sink=self.sink.for_partial_sums())
 
     def may_repack(self, side: int) -> bool:
         """Whether the builder should think of copying A (side 0) or B (side 1)."""
@@ -159,10 +178,10 @@ class Problem:
         operands, copies = [self.a, self.b], []
         for side, layout in enumerate(layouts):
             if layout:
-                source = operands[side].stored
+                source = operands[side].matrix
                 copy = workspace.matrix(source, layout[0], self.batch, layout[1])
                 copies.append(Copy(f"repack {'AB'[side]}", source, copy, self.batch))
-                operands[side] = operands[side].over(copy)
+                operands[side] = replace(operands[side], matrix=copy)
         return replace(self, a=operands[0], b=operands[1]), copies
 
     def transposed(self) -> "Problem":

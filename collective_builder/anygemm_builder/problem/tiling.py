@@ -1,4 +1,4 @@
-"""How a problem is cut into work for a scheduler."""
+"""The Python half of a scheduler: how a problem is cut into tiles, and K into slices."""
 
 import math
 import struct
@@ -24,12 +24,14 @@ def slice_count(k: int, slab: int, split_k: int) -> int:
 
 
 def divisor(value: int) -> bytes:
-    """With `n * multiplier >> shift == n // value` for every n under 2**31."""
+    """The bytes of a C++ `Divisor`, for which `n * multiplier >> shift == n // value` if n is under 2**31."""
     shift = 31 + (min(value, 2**31) - 1).bit_length()
     return struct.pack("=QII", value, ceil_div(1 << shift, value), shift)
 
 
 class Cut(NamedTuple):
+    """What a mainloop asks of a scheduler."""
+
     tile: tuple[int, int, int]
     split_k: int = 1
     cluster: tuple[int, int] = (1, 1)
@@ -41,17 +43,23 @@ class Cut(NamedTuple):
 
 @dataclass(frozen=True)
 class Tiling:
+    """The work of one launch, as `TiledScheduler` hands it out. Every other scheduler has a subclass."""
+
     shape: tuple[int, int, int]
+    """M, N and K."""
     batch: tuple[int, ...]
     cut: Cut
 
     scheduler: ClassVar[str] = "TiledScheduler"
+    header: ClassVar[str] = ""
+    ragged_k: ClassVar[bool] = False
+    """Whether a tile's K may end in the middle of a slab, at a place where the operands' memory goes on."""
     persistent: ClassVar[bool] = False
     """Whether a work-group is costly to start, so that there should be no more than can run at once."""
 
     @property
     def grid(self) -> tuple[int, int]:
-        """In clusters."""
+        """How many clusters lie down and across one matrix."""
         tile, cluster = self.cut.tile, self.cut.cluster
         return ceil_div(self.shape[0], tile[0] * cluster[0]), ceil_div(self.shape[1], tile[1] * cluster[1])
 
@@ -76,19 +84,31 @@ class Tiling:
         """The most work-groups that there is work for."""
         return self.tiles
 
+    def most_groups(self, resident: int) -> int:
+        """The most work-groups to launch: one for each tile, or those that fit at once if it is persistent."""
+        return resident if self.persistent else MAX_GROUPS
+
+    def cut_of_k(self, longest: int) -> bytes:
+        """The bytes of a C++ `CutOfK`, whose slices together cover a K of up to `longest`."""
+        return words(slice_depth(longest, self.cut.tile[2], self.slices)) + divisor(self.slices)
+
     def field(self) -> Field:
+        """The scheduler's parameters."""
         down, across = self.grid
         band = min(self.cut.band, down)
-        data = words(*self.shape, *self.cut.tile[:2], self.slice_k, self.clusters, across, down // band)
-        data += b"".join(
-            map(divisor, (down * across, band * across, band, down % band or band, self.slices, *self.batch))
+        last_band = down % band or band
+        data = words(*self.shape, *self.cut.tile[:2], self.clusters, across, down // band) + self.cut_of_k(
+            self.shape[2]
         )
+        data += b"".join(map(divisor, (down * across, band * across, band, last_band, *self.batch)))
         return Field("tiling", f"Tiling<{len(self.batch)}>", data)
 
     def constants(self) -> dict[str, int | DType]:
+        """The scheduler's members of the C++ `Config`."""
         return {
             "kBatchRank": len(self.batch),
             "kClusterM": self.cut.cluster[0],
             "kClusterN": self.cut.cluster[1],
             "kWideTileIndex": self.clusters >= 2**31,
+            "kRaggedK": self.ragged_k,
         }

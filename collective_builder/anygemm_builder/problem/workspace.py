@@ -1,4 +1,4 @@
-"""A call's scratch memory."""
+"""The device memory that a call needs beside its arrays."""
 
 from anygemm_builder.model.dtypes import DType
 from anygemm_builder.model.shapes import round_up
@@ -7,14 +7,22 @@ from .matrix import WORKSPACE, Matrix
 
 
 class Workspace:
-    """Hands out matrices in a call's scratch memory."""
+    """Hands out room in a call's scratch memory, and collects the constant tables that its launches read."""
 
     def __init__(self, reserved: int = 0) -> None:
         self.size = reserved
+        self.tables = bytearray()
 
     def reserve(self, size: int) -> int:
-        """The offset of so many bytes."""
-        offset, self.size = self.size, self.size + round_up(size, 256)
+        """Sets so many bytes of scratch memory aside, and returns their offset."""
+        offset = self.size
+        self.size += round_up(size, 256)
+        return offset
+
+    def table(self, contents: bytes) -> int:
+        """Adds a table, and returns its offset among the tables."""
+        offset = len(self.tables)
+        self.tables += contents.ljust(round_up(len(contents), 16), b"\0")
         return offset
 
     def matrix(self, like: Matrix, dtype: DType, batch: tuple[int, ...], row_major: bool, slices: int = 1) -> Matrix:

@@ -1,32 +1,33 @@
 """Candidates for the `sm80` mainloop: cp.async, ldmatrix and mma.sync."""
 
 from collections.abc import Iterator
+from typing import cast
 
-from anygemm_builder.codegen.emitter import KernelParts
-from anygemm_builder.mainloops.contract import (
+from anygemm import Config, Target
+from anygemm.plugin import (
     GPU_LAUNCH_SECONDS,
     Choice,
+    KernelParts,
+    Operand,
+    Problem,
     Refusal,
     blocks_divide_tile,
+    ceil_div,
     composed,
-    most_groups,
+    fixed_rules,
     one_of,
     options,
     overlapped,
     owner_constants,
+    round_up,
     split_options,
     tile_constants,
     tiling_of,
+    with_defaults,
     within_limits,
 )
-from anygemm_builder.model.config import Config
-from anygemm_builder.model.dtypes import F32, F64
-from anygemm_builder.model.shapes import ceil_div, round_up
-from anygemm_builder.model.target import Target
-from anygemm_builder.problem.matrix import Matrix
-from anygemm_builder.problem.problem import Problem
-from anygemm_cuda.targets import capability_of
 
+from .atoms import SUMS, mma_atoms
 from .tensor_cores import (
     CP_ASYNC,
     REALIGN,
@@ -39,6 +40,7 @@ from .tensor_cores import (
 )
 
 _TILES = ((128, 256), (256, 128), (128, 128), (128, 64), (64, 128), (64, 64), (32, 64), (16, 64), (64, 32), (32, 32))
+_FIXED = {"cluster": (1, 1), "schedule": "tiled", "store": "direct", "producers": None}
 _BLOCKS = ((64, 64), (32, 64), (32, 32), (16, 32), (16, 16))
 
 
@@ -47,15 +49,15 @@ def _threads(config: Choice) -> int:
 
 
 def _registers(block: tuple[int, int], atom: str, problem: Problem) -> int:
-    """Accumulators, two sets of fragments, and what addresses take."""
+    """An estimate for one thread: accumulators, two sets of fragments, and addresses."""
     words = problem.accumulator.size // 4
     fragments = (block[0] + block[1]) // 2 * words
     return block[0] * block[1] // 32 * words + fragments * (2 if atom == "tf32x3" else 1) + 56
 
 
 def _owners(tile: tuple[int, int, int], block: tuple[int, int]) -> int:
-    """The threads that share a row: four in each warp."""
-    return 4 * max(1, tile[1] // block[1])
+    """How many threads share a row of the tile."""
+    return SUMS.lanes_in_a_row * max(1, tile[1] // block[1])
 
 
 def _sink_bytes(tile: tuple[int, int, int], block: tuple[int, int], problem: Problem) -> int:
@@ -64,39 +66,25 @@ def _sink_bytes(tile: tuple[int, int, int], block: tuple[int, int], problem: Pro
 
 class Sm80(TensorCoreMainloop):
     name = "sm80"
-    atoms = ("mma", "tf32x3")
-    has_fp8 = False
 
-    def __init__(self) -> None:
+    def __init__(self, capability: int) -> None:
+        self.atoms = mma_atoms(capability)
         self.rules = (
-            one_of("cluster", (1, 1)),
-            one_of("schedule", "tiled"),
-            one_of("store", "direct"),
-            one_of("producers", None),
+            *fixed_rules(_FIXED),
             one_of("loaders", *THREAD_LOADERS),
             self.loaders_suit_operands,
-            self._atom_suits_precision,
             blocks_divide_tile,
             self._shapes_suit_instructions,
             self._fits_target,
         )
 
     def refuses(self, problem: Problem, target: Target) -> Refusal | None:
-        if capability_of(target) < 80:
+        if "cp_async" not in self.features(target):
             return Refusal(f"cp.async needs SM80 or later; {target.name} is {target.architecture}")
-        return self.refuses_types(problem)
-
-    def _atom_suits_precision(self, config: Choice, problem: Problem, target: Target) -> Refusal | None:
-        is_f32 = self.stage_type(problem, problem.a) is F32
-        if config.atom == "tf32x3" and not is_f32:
-            return Refusal("the tf32x3 atom is only for f32")
-        if config.atom == "mma" and is_f32 and problem.precision != "tf32":
-            return Refusal('the mma atom rounds f32 to tf32, which needs precision="tf32"')
         return None
 
     def _shapes_suit_instructions(self, config: Choice, problem: Problem, target: Target) -> Refusal | None:
-        size = self.stage_type(problem, problem.a).size
-        depth = max(16, 64 // size)
+        depth = 2 * self.atom_named(config.atom, problem).shape[2]  # the two sets of fragments alternate
         if config.block[0] % 16 or config.block[1] % 16 or config.tile[2] % depth:
             return Refusal(f"a warp's block must be a multiple of 16x16, and a slab a multiple of {depth}")
         return None if config.stages >= 2 else Refusal("needs at least 2 stages")
@@ -112,16 +100,11 @@ class Sm80(TensorCoreMainloop):
 
     def configs(self, problem: Problem, target: Target, request: Config) -> Iterator[Config]:
         dtype = self.stage_type(problem, problem.a)
-        defaults = {
-            "atom": "tf32x3" if dtype is F32 and problem.precision == "tf32x3" else "mma",
-            "cluster": (1, 1),
-            "schedule": "tiled",
-            "store": "direct",
-            "loaders": (self.thread_loader(problem, problem.a), self.thread_loader(problem, problem.b)),
-        }
-        base = request.completed(**(defaults | request.given()))
+        atom = request.atom or self.usable_atoms(problem, target)[0].name
+        loaders = self.thread_loader(problem, problem.a), self.thread_loader(problem, problem.b)
+        base = with_defaults(request, _FIXED | {"atom": atom, "loaders": loaders})
         for tile in options(request.tile, [(*sides, max(32, 128 // dtype.size)) for sides in _TILES]):
-            block = request.block or self._block_for(tile, base.atom or "", problem)
+            block = request.block or self._block_for(tile, atom, problem)
             # A group of four warps needs company on its multiprocessor, so it gets half the shared memory.
             room = target.shared_bytes // (2 if tile[0] * tile[1] <= 4 * block[0] * block[1] else 1)
             stages = request.stages or max(
@@ -148,12 +131,8 @@ class Sm80(TensorCoreMainloop):
         tiling = tiling_of(config, problem)
         (rows, cols, slab), (block_m, block_n) = config.tile, config.block
         dtype = self.stage_type(problem, problem.a)
-        data_centre = capability_of(target) in (80, 90, 100, 103)
-        if dtype is F64:
-            rate: float = {80: 64, 90: 100, 100: 64}.get(capability_of(target), 2)
-        else:  # multiply-adds a cycle in one multiprocessor
-            rate = (2048 if data_centre else 1024) / dtype.size / (3.5 if config.atom == "tf32x3" else 1)
-        multiply = rows * cols * slab / rate
+        multiply = rows * cols * slab / cast(float, self.atom_named(config.atom, problem).rate)
+        # ldmatrix transposes only 16-bit elements. Other stages whose lines cross K are read an element at a time.
         gathers = [
             1 if dtype.size in (2, 8) or self.along_k(problem, x) else 8 / dtype.size for x in (problem.a, problem.b)
         ]
@@ -168,11 +147,8 @@ class Sm80(TensorCoreMainloop):
         per_unit = ceil_div(tiling.tiles, target.compute_units)
         resident = min(per_unit, self._groups_per_unit(config, problem, target))
         slabs, epilogue = tiling.slice_k // slab, rows * cols * (18 + problem.epilogue_work) / 48
-        cycles = (
-            per_unit
-            / resident
-            * max(resident * (slabs * busy + epilogue), slabs * max(busy, latency) + epilogue + 1200)
-        )
+        together, alone = resident * (slabs * busy + epilogue), slabs * max(busy, latency) + epilogue + 1200
+        cycles = per_unit / resident * max(together, alone)
         memory = problem.read_bytes + problem.count * problem.m * problem.n * problem.element_bytes * tiling.slices
         return (
             GPU_LAUNCH_SECONDS
@@ -180,8 +156,8 @@ class Sm80(TensorCoreMainloop):
             + overlapped(cycles / target.clock_hz, memory / (0.65 * target.bandwidth))
         )
 
-    def _load_cycles(self, problem: Problem, operand: Matrix, loader: str) -> float:
-        """For one element."""
+    def _load_cycles(self, problem: Problem, operand: Operand, loader: str) -> float:
+        """The cycles that a loader takes for one element."""
         if loader == REGISTERS:
             return 0.12
         return operand.dtype.size / (10 if loader == REALIGN else min(40, 5 * self.access_bytes(problem, operand)))
@@ -193,9 +169,9 @@ class Sm80(TensorCoreMainloop):
         (field_a, loader_a), (field_b, loader_b) = (
             self.thread_parts(problem, side, loader, threads, spare) for side, loader in enumerate(config.loaders)
         )
-        atom = "SplitTf32Mma" if config.atom == "tf32x3" else "Mma"
+        atom = self.atom_named(config.atom, problem)
         return KernelParts(
-            headers=["sm80/mainloop.hpp"],
+            headers=["sm80/mainloop.hpp", atom.header],
             constants=tile_constants(config, problem)
             | owner_constants(problem, _owners(config.tile, config.block), config.block[1])
             | {
@@ -205,9 +181,9 @@ class Sm80(TensorCoreMainloop):
                 "kGroupsPerUnit": resident,
             },
             fields=[field_a, field_b],
-            mainloop=composed("sm80::Mainloop", loader_a, loader_b, f"sm80::{atom}"),
+            mainloop=composed("sm80::Mainloop", loader_a, loader_b, atom.cpp_type),
             tiling=tiling,
-            max_groups=most_groups(tiling, resident * target.compute_units),
+            max_groups=tiling.most_groups(resident * target.compute_units),
             items=threads,
             shared_bytes=self._shared_bytes(config, problem),
             sink=direct_sink(problem),

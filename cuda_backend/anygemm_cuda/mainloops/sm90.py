@@ -6,32 +6,32 @@ from collections.abc import Iterator, Sequence
 from itertools import product
 from typing import cast
 
-from anygemm_builder.codegen.emitter import KernelParts
-from anygemm_builder.codegen.passes import pass_seconds
-from anygemm_builder.mainloops.contract import (
+from anygemm import Config, Target
+from anygemm.plugin import (
     Choice,
+    Field,
+    KernelParts,
+    Operand,
+    Problem,
     Refusal,
+    Tiling,
     blocks_divide_tile,
+    ceil_div,
     composed,
     one_of,
     options,
     owner_constants,
+    pass_seconds,
+    round_up,
+    slice_count,
     split_options,
     tile_constants,
     tiling_of,
     within_limits,
 )
-from anygemm_builder.model.config import Config
-from anygemm_builder.model.dtypes import F32, F64, FP8
-from anygemm_builder.model.shapes import ceil_div, round_up
-from anygemm_builder.model.target import Target
-from anygemm_builder.problem.fields import Field
-from anygemm_builder.problem.matrix import Matrix
-from anygemm_builder.problem.problem import Problem
-from anygemm_builder.problem.tiling import Tiling, slice_count
-from anygemm_cuda.targets import capability_of
 
 from . import sm90_cost
+from .atoms import SUMS, WGMMA_ATOMS
 from .sm90_registers import (
     COOPERATIVE,
     LOADER_REGISTERS,
@@ -66,19 +66,24 @@ _MAX_STAGES = 16
 
 
 def _patch_bytes(config: Choice, problem: Problem) -> int:
-    """One staging buffer for each consumer warp."""
-    out = problem.outputs[0].dtype
-    return (
-        0
-        if config.store == DIRECT
-        else 4 * consumer_count(config) * round_up(16 * patch_columns(config.tile[1], problem) * out.size, 1024)
-    )
+    """The shared memory for one staging buffer in each consumer warp."""
+    if config.store == DIRECT:
+        return 0
+    patch = 16 * patch_columns(config.tile[1], problem) * problem.outputs[0].dtype.size
+    return 4 * consumer_count(config) * round_up(patch, 1024)
+
+
+def _best_store(problem: Problem) -> str:
+    """The fastest store that suits both the sink and the layout of the first output."""
+    sink, out = problem.sink, problem.outputs[0]
+    if not sink.refuses_store(TMA) and not unwritable(out, problem.batch):
+        return TMA
+    return STAGED if out.access and not sink.refuses_store(STAGED) else DIRECT
 
 
 class Sm90(TensorCoreMainloop):
     name = "sm90"
-    atoms = ("wgmma",)
-    has_fp8 = True
+    atoms = WGMMA_ATOMS
 
     def __init__(self) -> None:
         self.rules = (
@@ -95,27 +100,26 @@ class Sm90(TensorCoreMainloop):
         )
 
     def refuses(self, problem: Problem, target: Target) -> Refusal | None:
-        if capability_of(target) != 90:
-            return Refusal(f"wgmma exists only on SM90; {target.name} is {target.architecture}")
-        dtype = self.stage_type(problem, problem.a)
-        if dtype is F64 or (dtype is F32 and problem.precision == "tf32x3"):
-            return Refusal("wgmma has neither f64 nor tf32x3; the sm80 mainloop has both")
-        return self.refuses_types(problem)
+        if "tma" not in self.features(target):
+            return Refusal(
+                f"this pipeline runs only on SM90, with TMA and wgmma; {target.name} is {target.architecture}"
+            )
+        return None
 
     def swaps(self, problem: Problem) -> Sequence[bool]:
         # A tile is at least 64 rows high but may be 16 columns wide, so a short side does better as columns.
         natural = not problem.outputs[0].row_major
         return [natural, not natural] if (problem.n if natural else problem.m) <= 48 else [natural]
 
-    def along_k(self, problem: Problem, operand: Matrix) -> bool:
+    def along_k(self, problem: Problem, operand: Operand) -> bool:
         return operand.row_major or self.stage_type(problem, operand).size != 2  # only 16-bit stages can be read across
 
-    def _tma_obstacle(self, problem: Problem, operand: Matrix) -> str | None:
+    def _tma_obstacle(self, problem: Problem, operand: Operand) -> str | None:
         if operand.dtype is not self.stage_type(problem, operand):
             return "it must be converted"
-        return unreachable(operand.lines(self.along_k(problem, operand)), problem.batch)
+        return operand.irregularity or unreachable(operand.matrix.lines(self.along_k(problem, operand)), problem.batch)
 
-    def gains_from_repack(self, problem: Problem, operand: Matrix) -> bool:
+    def gains_from_repack(self, problem: Problem, operand: Operand) -> bool:
         return self._tma_obstacle(problem, operand) is not None
 
     def _shapes_suit_instructions(self, config: Choice, problem: Problem, target: Target) -> Refusal | None:
@@ -136,10 +140,12 @@ class Sm90(TensorCoreMainloop):
             return refusal
         if config.tile[1] > {4: 192, 5: 128}.get(warp_groups(config), 256):
             return Refusal("one wgmma must fit in the registers that a thread starts with, before any are moved")
-        rows = config.tile[0] // 16 * problem.a.row_words * (config.loaders[0] == CP_ASYNC)
-        if rows and rows + LOADER_REGISTERS - 8 > register_budget(config, problem)[0]:
+        atom = self.atom_for(problem)
+        for_producers, limit = register_budget(config, atom, problem)
+        rows = config.tile[0] // 16 * problem.a.row_words if config.loaders[0] == CP_ASYNC else 0
+        if rows and rows + LOADER_REGISTERS - 8 > for_producers:
             return Refusal(f"a producer's thread has no {rows} registers for the rows that it looks up")
-        needed, limit = needed_registers(config.block, problem), register_budget(config, problem)[1]
+        needed = needed_registers(config.block, atom, problem)
         return Refusal(f"needs about {needed} registers in a thread; {limit} are available") if needed > limit else None
 
     def _tma_reaches(self, config: Choice, problem: Problem, target: Target) -> Refusal | None:
@@ -148,7 +154,7 @@ class Sm90(TensorCoreMainloop):
                 return Refusal(f"TMA cannot load {name}: {obstacle}")
         if config.cluster != (1, 1) and config.loaders != (TMA, TMA):
             return Refusal("a cluster shares its loads by multicast, which only TMA can do")
-        if problem.reduces_rows and config.cluster[1] > 1:
+        if problem.sink.reduces_rows and config.cluster[1] > 1:
             return Refusal("a cluster's blocks must have rows of their own to reduce")
         if config.store == TMA and (obstacle := unwritable(problem.outputs[0], problem.batch)):
             return Refusal(f"TMA cannot store the result: {obstacle}")
@@ -158,7 +164,7 @@ class Sm90(TensorCoreMainloop):
 
     def _shared_bytes(self, config: Choice, problem: Problem, store_buffers: int) -> int:
         stages = config.stages * self.stage_bytes(config.tile, problem)
-        sink = round_up(problem.sink_bytes(consumer_count(config) * config.block[0], 4), 1024)
+        sink = round_up(problem.sink_bytes(consumer_count(config) * config.block[0], SUMS.lanes_in_a_row), 1024)
         return stages + _BARRIER_BYTES + sink + store_buffers * _patch_bytes(config, problem)
 
     def configs(self, problem: Problem, target: Target, request: Config) -> Iterator[Config]:
@@ -168,29 +174,30 @@ class Sm90(TensorCoreMainloop):
             slab = 128 // self.stage_type(problem, problem.a).size
             yield from self.configs(problem, target, request.completed(tile=(*request.block, slab)))
         for cut in cuts if request.tile else self._most_promising(cuts, problem, target):
-            (rows, cols, _), shared = cast(Choice, cut).tile, cut.loaders == (TMA, TMA)
-            clusters = [(1, 1)] + [(2, 1)] * (shared and problem.m > rows) + [(1, 2)] * (shared and problem.n > cols)
+            (rows, cols, _), clusters = cast(Choice, cut).tile, [(1, 1)]
+            if cut.loaders == (TMA, TMA):  # which can share a load between two tiles, if there are two
+                clusters += [each for each, fits in (((2, 1), problem.m > rows), ((1, 2), problem.n > cols)) if fits]
             yield from (cut.completed(cluster=cluster) for cluster in options(request.cluster, clusters))
 
     def _most_promising(self, cuts: list[Config], problem: Problem, target: Target) -> list[Config]:
-        operands = self._operands(problem)
+        traffic = self._traffic(problem)
 
         def estimate(cut: Config) -> float:
             second_pass = pass_seconds(0, target) * target.clock_hz if cut.split_k != 1 else 0
-            return self._cycles(cast(Choice, cut), problem, target, operands) + second_pass
+            return sm90_cost.cycles(self.demands(cast(Choice, cut), problem, target, traffic)) + second_pass
 
-        # A cut that is refused is kept only if it is all there is, for the reason.
+        # If every cut is refused, some are kept so that the user learns why.
         valid = [each for each in cuts if not self._fits_target(cast(Choice, each), problem, target)]
         return heapq.nsmallest(_CUTS_KEPT, valid, estimate) or cuts[:_CUTS_KEPT]
 
     def _cuts(self, problem: Problem, target: Target, request: Config) -> Iterator[Config]:
-        """Each tile, split and schedule."""
+        """A config for each tile, split of K and schedule, with no cluster chosen yet."""
         loaders = request.loaders or tuple(
             self.thread_loader(problem, each) if self._tma_obstacle(problem, each) else TMA
             for each in (problem.a, problem.b)
         )
-        out = problem.outputs[0]
-        best_store = TMA if not unwritable(out, problem.batch) else STAGED if out.access else DIRECT
+        whole_store = _best_store(problem)
+        split_store = STAGED if problem.sink.for_partial_sums().refuses_store(TMA) else TMA  # to the workspace
         base = request.completed(atom="wgmma", loaders=loaders, cluster=request.cluster or (1, 1))
         # Loads that pass through L1 need the room that more stages would take from it.
         most_stages = _MAX_STAGES if set(loaders) <= {TMA, CP_ASYNC} else 4
@@ -200,8 +207,8 @@ class Sm90(TensorCoreMainloop):
             room = target.shared_bytes - _BARRIER_BYTES - 4 * (3 if tile[0] == 192 else 2) * 2048
             fitting = max(2, min(most_stages, room // self.stage_bytes(tile, problem)))
             for split_k in split_options(request, problem.k, tile[2], tiles, target.compute_units, 2):
-                store = request.store or (TMA if slice_count(problem.k, tile[2], split_k) > 1 else best_store)
-                schedules = [COOPERATIVE] + [PINGPONG] * (tiles * split_k > target.compute_units)
+                store = request.store or (split_store if slice_count(problem.k, tile[2], split_k) > 1 else whole_store)
+                schedules = [COOPERATIVE, PINGPONG] if tiles * split_k > target.compute_units else [COOPERATIVE]
                 for schedule, producers in product(options(request.schedule, schedules), teams):
                     stages = request.stages or fitting // producers * producers
                     height = tile[0] if schedule == PINGPONG else tile[0] // 2 if tile[0] % 128 == 0 else 64
@@ -229,28 +236,31 @@ class Sm90(TensorCoreMainloop):
                     # Each slab has a fixed cost in barriers, which a small tile must spread over more of K.
                     yield rows, cols, slab * (2 if rows + cols <= 128 and problem.k > 4 * slab else 1)
 
-    def _operands(self, problem: Problem) -> tuple[sm90_cost.Operand, ...]:
+    def _traffic(self, problem: Problem) -> tuple[sm90_cost.Traffic, ...]:
         size = self.stage_type(problem, problem.a).size
         return tuple(
-            sm90_cost.Operand(
-                size, self.along_k(problem, each), sm90_cost.line_alignment(each), self.access_bytes(problem, each)
-            )
-            for each in (problem.a, problem.b)
+            sm90_cost.Traffic(size, self.along_k(problem, x), x.matrix.line_alignment, self.access_bytes(problem, x))
+            for x in (problem.a, problem.b)
+        )
+
+    def demands(
+        self, config: Choice, problem: Problem, target: Target, traffic: tuple[sm90_cost.Traffic, ...] = ()
+    ) -> sm90_cost.Demands:
+        """What the cost model needs to know of a config. A caller with many configs works out `traffic` once."""
+        atom = self.atom_for(problem)
+        spare = register_budget(config, atom, problem)[0] - LOADER_REGISTERS if REALIGN in config.loaders else 0
+        return sm90_cost.demands(
+            config, atom, problem, target, traffic or self._traffic(problem), chunks_in_flight(spare)
         )
 
     def seconds(self, config: Choice, problem: Problem, target: Target) -> float:
-        return self._cycles(config, problem, target, self._operands(problem)) / target.clock_hz
-
-    @staticmethod
-    def _cycles(config: Choice, problem: Problem, target: Target, operands: tuple[sm90_cost.Operand, ...]) -> float:
-        spare = register_budget(config, problem)[0] - LOADER_REGISTERS if REALIGN in config.loaders else 0
-        return sm90_cost.cycles(sm90_cost.demands(config, problem, target, operands, chunks_in_flight(spare)))
+        return sm90_cost.cycles(self.demands(config, problem, target)) / target.clock_hz
 
     def parts(self, config: Choice, problem: Problem, target: Target) -> KernelParts:
-        consumers, out = consumer_count(config), problem.outputs[0]
+        atom, consumers, out = self.atom_for(problem), consumer_count(config), problem.outputs[0]
         tiling = tiling_of(config, problem, _band(config, target), turns=1 + (config.schedule == PINGPONG))
         streamed = _streamed(tiling, problem, target)
-        producer_registers, consumer_registers = register_budget(config, problem)
+        producer_registers, consumer_registers = register_budget(config, atom, problem)
         (field_a, loader_a), (field_b, loader_b) = (
             self._tma_parts(side, config, problem, streamed[side])
             if loader == TMA
@@ -265,11 +275,10 @@ class Sm90(TensorCoreMainloop):
 
         types = self.stage_type(problem, problem.a), self.stage_type(problem, problem.b)
         along_k = self.along_k(problem, problem.a), self.along_k(problem, problem.b)
-        atom = "PromotingAtom" if types[0] in FP8 else "WgmmaAtom"
         return KernelParts(
-            headers=["sm90/mainloop.hpp"],
+            headers=["sm90/mainloop.hpp", atom.header],
             constants=tile_constants(config, problem)
-            | owner_constants(problem, 4, config.tile[1])
+            | owner_constants(problem, SUMS.lanes_in_a_row, config.tile[1])
             | {
                 "kStages": config.stages,
                 "kPingPong": config.schedule == PINGPONG,
@@ -283,7 +292,7 @@ class Sm90(TensorCoreMainloop):
             },
             fields=fields,
             definitions=wgmma_source(config.tile[1], types, along_k),
-            mainloop=composed("sm90::Mainloop", loader_a, loader_b, f"sm90::{atom}<Config, Wgmma>"),
+            mainloop=composed("sm90::Mainloop", loader_a, loader_b, atom.cpp_type),
             tiling=tiling,
             items=128 * warp_groups(config),
             shared_bytes=self._shared_bytes(config, problem, buffers),
@@ -305,30 +314,30 @@ class Sm90(TensorCoreMainloop):
         if along_k and sharers == 1:
             lines = min(lines, operand.rows)
         field = tma_field(
-            name, operand.lines(along_k), problem.batch, (lines // sharers, length), streamed, multiplied=True
+            name, operand.matrix.lines(along_k), problem.batch, (lines // sharers, length), streamed, multiplied=True
         )
         return field, f"sm90::TmaLoader<{stage}, {sharers}, {spacing}>"
 
 
 def _band(config: Choice, target: Target) -> int:
-    """A wave of tiles that is about square needs the least of A and B at once."""
+    """The height of a band. It makes each wave of tiles about square, which needs the least of A and B at once."""
     return max(1, round(math.sqrt(target.compute_units * config.tile[1] / config.tile[0]) / config.cluster[0]))
 
 
 def _groups(tiling: Tiling, target: Target) -> int:
-    """The fewest that need no more waves. Multiprocessors that would idle in the last only cost power before it."""
+    """The fewest blocks that finish in as few waves as all would. More would only draw power, and idle in the last."""
     size = math.prod(tiling.cut.cluster)
-    if type(tiling) is not Tiling:  # the others' turns are not alike, or perhaps not as many as expected
+    if type(tiling) is not Tiling:  # other schedulers' tiles differ in cost, and their number may be a guess
         return target.compute_units
     waves = ceil_div(tiling.clusters, max(1, target.compute_units // size))
     return ceil_div(tiling.clusters, waves) * size
 
 
 def _streamed(tiling: Tiling, problem: Problem, target: Target) -> tuple[bool, bool, bool]:
-    """Which of A, B and the result should leave L2 first: what one wave alone reads, and what could not stay anyway."""
+    """For A, B and the result: whether it should leave L2 first, as it is read once or is too large to stay."""
     one_wave, (down, across) = tiling.tiles <= target.compute_units, tiling.grid
     a, b = (
-        one_wave or (uses == 1 and x.copies(problem.batch) == problem.count)
+        one_wave or (uses == 1 and x.matrix.copies(problem.batch) == problem.count)
         for x, uses in ((problem.a, across), (problem.b, down))
     )
     return a, b, problem.outputs[0].footprint(problem.batch) > target.cache_bytes

@@ -7,22 +7,19 @@ suites were left out. The terms for loaders that use threads were set by hand, f
 """
 
 import math
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
-from anygemm_builder.mainloops.contract import Choice
-from anygemm_builder.model.dtypes import FP8
-from anygemm_builder.model.shapes import ceil_div, round_up
-from anygemm_builder.model.target import Target
-from anygemm_builder.problem.matrix import Matrix
-from anygemm_builder.problem.problem import Problem
-from anygemm_builder.problem.tiling import slice_depth
+from anygemm import Target
+from anygemm.plugin import Atom, Choice, Problem, ceil_div, round_up, slice_depth
+
+from .atoms import promotes
 
 _POWER_CYCLES = 2e5
 """About how long a kernel runs before the power limit lowers the clock."""
 
 
 class Coefficients(NamedTuple):
-    """In cycles of the nominal clock, unless they are ratios."""
+    """The fitted numbers. Each is in cycles of the nominal clock, or is a ratio."""
 
     launch: float = 11700
     cluster_launch: float = 267
@@ -68,7 +65,7 @@ class Coefficients(NamedTuple):
 
 
 class Demands(NamedTuple):
-    """Of one multiprocessor for one slab or tile, unless they are of the whole device."""
+    """What a config asks of the hardware. Most are counts for one multiprocessor, and for one slab or one tile."""
 
     waves: float
     active: float
@@ -95,30 +92,28 @@ class Demands(NamedTuple):
     write_cycles: float
 
 
-class Operand(NamedTuple):
-    """What the model needs of A or B."""
+class Traffic(NamedTuple):
+    """How A or B travels to its stage."""
 
     size: int
-    """Of an element in its stage."""
+    """The bytes of an element in the stage."""
     along_k: bool
     alignment: int
-    """Of every line, in bytes, up to 128."""
+    """The alignment of every line, in bytes, up to 128."""
     access: int
     """What a thread can copy at once, in bytes."""
 
 
-def line_alignment(matrix: Matrix) -> int:
-    return math.gcd(128, max(abs(matrix.row_stride), abs(matrix.col_stride)) * matrix.dtype.size)
-
-
 def _store_work(config: Choice, problem: Problem) -> int:
-    """Instructions for each element."""
+    """The instructions that the store adds for each element."""
     if config.store == "staged":
         return 6 if problem.outputs[0].access * problem.outputs[0].dtype.size < 16 else 1
-    return 12 if config.store == "direct" and not problem.reduces_rows else 0
+    return 12 if config.store == "direct" and not problem.sink.reduces_rows else 0
 
 
-def demands(config: Choice, problem: Problem, target: Target, operands: tuple[Operand, ...], in_flight: int) -> Demands:
+def demands(
+    config: Choice, atom: Atom, problem: Problem, target: Target, operands: tuple[Traffic, ...], in_flight: int
+) -> Demands:
     (rows, cols, slab), (cluster_m, cluster_n) = config.tile, config.cluster
     m, n, k, cluster = problem.m, problem.n, problem.k, cluster_m * cluster_n
     size, depth = operands[0].size, slice_depth(k, slab, config.split_k)
@@ -135,7 +130,7 @@ def demands(config: Choice, problem: Problem, target: Target, operands: tuple[Op
     own = straddles = sectors = received = thread_load = 0.0
     sides = zip(operands, config.loaders, (rows, cols), (m, n), (cluster_n, cluster_m), strict=True)
     for operand, loader, side, extent, sharers in sides:
-        width = min(128, slab * size if operand.along_k else side * size & -side * size)
+        width = min(128, slab * size) if operand.along_k else math.gcd(128, side * size)
         lines = (min(side, extent) if operand.along_k else side) * slab * size / width
         received, own = received + lines, own + lines / sharers
         straddles += lines / sharers * max(0, width - operand.alignment) / 128
@@ -149,6 +144,7 @@ def demands(config: Choice, problem: Problem, target: Target, operands: tuple[Op
 
     out, strips, steps = problem.outputs[0], rows / 64, slab * size / 32
     consumers = rows // config.block[0]
+    stalls = 1 + 0.5 / consumers**2 if promotes(atom) else 1
     bytes_a_cycle = target.bandwidth / target.clock_hz
     # What does not fit in L2 is read again by each wave that needs it.
     wave_bytes = 2 * math.sqrt(target.compute_units * rows * cols) * depth * size
@@ -161,11 +157,7 @@ def demands(config: Choice, problem: Problem, target: Target, operands: tuple[Op
         split=slices > 1,
         pingpong=config.schedule == "pingpong",
         consumers=consumers,
-        multiply=strips
-        * steps
-        * cols
-        / 2
-        * (1 + 0.5 / consumers**2 if problem.a.dtype in FP8 else 1),  # fp8 stops to promote
+        multiply=rows * cols * slab / cast(float, atom.rate) * stalls,
         shared_read=strips * steps * (16 + cols / 4),
         own_lines=own,
         own_straddles=straddles,
@@ -176,7 +168,7 @@ def demands(config: Choice, problem: Problem, target: Target, operands: tuple[Op
         elements=min(rows, m) * cols,
         work=problem.epilogue_work + _store_work(config, problem),
         stored_bytes=min(rows, m) * min(cols, n) * problem.element_bytes,
-        ragged=line_alignment(out) < 32,
+        ragged=out.line_alignment < 32,
         read_cycles=problem.read_bytes / bytes_a_cycle,
         reread_cycles=(problem.read_bytes > target.cache_bytes) * (waves - 1) * wave_bytes / bytes_a_cycle,
         write_cycles=problem.count * m * n * problem.element_bytes * slices / bytes_a_cycle,
@@ -185,7 +177,7 @@ def demands(config: Choice, problem: Problem, target: Target, operands: tuple[Op
 
 def cycles(need: Demands, c: Coefficients = Coefficients()) -> float:  # noqa: B008
     def slowest(sharpness: float, *times: float) -> float:
-        """Of things that overlap, though never perfectly."""
+        """A smooth maximum: the time of several things that overlap, though never perfectly."""
         return sum(time**sharpness for time in times) ** (1 / sharpness)  # type: ignore[no-any-return]
 
     matrix_units = slowest(8, c.multiply * need.multiply, c.shared_read * need.shared_read)

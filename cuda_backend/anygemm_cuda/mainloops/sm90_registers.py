@@ -1,10 +1,8 @@
 """How the warp groups of the `sm90` mainloop share a block's registers."""
 
-from anygemm_builder.mainloops.contract import Choice
-from anygemm_builder.model.dtypes import FP8
-from anygemm_builder.model.shapes import round_up
-from anygemm_builder.problem.problem import Problem
+from anygemm.plugin import Atom, Choice, Problem, round_up
 
+from .atoms import promotes
 from .tensor_cores import TMA
 
 COOPERATIVE, PINGPONG = "cooperative", "pingpong"
@@ -20,16 +18,17 @@ def warp_groups(config: Choice) -> int:
     return config.producers + consumer_count(config)
 
 
-def needed_registers(block: tuple[int, int], problem: Problem) -> int:
-    partial = block[1] // 2 if problem.a.dtype in FP8 and problem.b.dtype in FP8 else 0
+def needed_registers(block: tuple[int, int], atom: Atom, problem: Problem) -> int:
+    """An estimate for one thread of a consumer."""
+    partial = block[1] // 2 if promotes(atom) else 0
     # One activation needs few registers, but whole patches of several arrays need many.
     lean = problem.epilogue_work <= 24 and problem.element_bytes <= problem.outputs[0].dtype.size
     epilogue = min(20, problem.epilogue_work) if lean else 40
     return block[0] * block[1] // 128 + max(partial, epilogue) + (36 if any(problem.ragged) else 28)
 
 
-def register_budget(config: Choice, problem: Problem) -> tuple[int, int]:
-    """For a thread of each producer and of each consumer. All of a block's share 512 between them."""
+def register_budget(config: Choice, atom: Atom, problem: Problem) -> tuple[int, int]:
+    """The registers for a producer's thread and for a consumer's. One thread of each warp group may have 512 in all."""
     consumers, at_launch = consumer_count(config), min(255, 512 // warp_groups(config) // 8 * 8)
     if consumers == 1:
         return at_launch, at_launch
@@ -37,6 +36,6 @@ def register_budget(config: Choice, problem: Problem) -> tuple[int, int]:
     if config.loaders == (TMA, TMA):
         producer = 40 if any(problem.ragged) else 24
     else:  # threads that load can use all that the consumers leave
-        left = total - consumers * round_up(needed_registers(config.block, problem) + 8, 8)
+        left = total - consumers * round_up(needed_registers(config.block, atom, problem) + 8, 8)
         producer = max(88 if config.producers == 1 else 72, min(168, left // config.producers // 8 * 8))
     return producer, min(240, (total - config.producers * producer) // consumers // 8 * 8)

@@ -3,14 +3,12 @@
 import math
 import struct
 
-from anygemm_builder.model.dtypes import F32
-from anygemm_builder.problem.fields import Field, Slot, words
-from anygemm_builder.problem.matrix import WORKSPACE, Matrix
+from anygemm.plugin import WORKSPACE, Field, Matrix, Slot, dtypes, words
 
 _UNSIGNED = {1: 0, 2: 1, 4: 2, 8: 4}
-"""CUtensorMapDataType by size: a copy needs no more than that."""
+"""The CUtensorMapDataType for each size of element. A plain copy needs to know only the size."""
 _TF32 = 11
-"""As this type, a load rounds f32 for the matrix units, which would truncate it."""
+"""The type with which a load rounds f32 to tf32. The matrix units alone would truncate it."""
 _SWIZZLE = {16: 0, 32: 1, 64: 2, 128: 3}
 _PROMOTE_TO_128_BYTES = 2
 """What L2 fetches at a time. 256 costs up to 14% where lines are not aligned to it."""
@@ -18,7 +16,7 @@ _COORDINATE_LIMIT = 2**31 - 2**10
 
 
 def _outer_axis(lines: Matrix, batch: tuple[int, ...], slices: int) -> tuple[int, int, list[int]]:
-    """The stride and extent of one axis that reaches every matrix, and the steps along it for slice and batch axes."""
+    """Folds the slices and batch axes onto one axis. Returns its stride and extent, and each one's step along it."""
     strides = (lines.slice_stride, *lines.batch_strides)
     unit = math.gcd(*strides) or 16
     steps = [stride // unit for stride in strides]
@@ -28,8 +26,10 @@ def _outer_axis(lines: Matrix, batch: tuple[int, ...], slices: int) -> tuple[int
 def unreachable(lines: Matrix, batch: tuple[int, ...]) -> str | None:
     """Why TMA cannot move the rows of `lines`, if it cannot."""
     size = lines.dtype.size
-    if lines.irregularity or not (lines.rows and lines.cols):
-        return lines.irregularity or "it is empty"
+    if not (lines.rows and lines.cols):
+        return "it is empty"
+    if lines.irregularity:
+        return lines.irregularity
     if lines.access * size < 16 or size > 8:
         return "its lines must be contiguous, and its address and strides multiples of 16 bytes"
     strides = (lines.row_stride, *lines.batch_strides)
@@ -58,14 +58,14 @@ def tma_field(
 ) -> Field:
     """A `TmaTensor` for a `SwizzledTile` of `box`: so many lines, of so many elements."""
     size = lines.dtype.size
-    swizzle = min(128, box[1] * size & -box[1] * size)
+    swizzle = math.gcd(128, box[1] * size)
     unit, extent, steps = _outer_axis(lines, batch, slices)
     recipe = struct.pack(
         "=5Q3I3i",
         *(lines.cols, lines.rows, extent),
         *(lines.row_stride * size or 16, unit * size),
         *(swizzle // size, box[0], 1),
-        _TF32 if multiplied and lines.dtype is F32 else _UNSIGNED[size],
+        _TF32 if multiplied and lines.dtype is dtypes.F32 else _UNSIGNED[size],
         _SWIZZLE[swizzle],
         _PROMOTE_TO_128_BYTES,
     )

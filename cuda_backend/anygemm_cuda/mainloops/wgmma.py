@@ -2,11 +2,11 @@
 
 import textwrap
 
-from anygemm_builder.model.dtypes import F32, I8, U8, DType
+from anygemm.plugin import DType
 
 
 def wgmma_source(columns: int, types: tuple[DType, DType], along_k: tuple[bool, bool]) -> str:
-    names = ".".join({F32: "tf32", I8: "s8", U8: "u8"}.get(dtype, dtype.cpp) for dtype in types)
+    names = ".".join({"f32": "tf32", "i8": "s8"}.get(dtype.cpp, dtype.cpp) for dtype in types)
     size, count = types[0].size, columns // 2
     if types[0].is_integer:
         accumulator, ptx_type, constraint, modifiers = "i32", "s32", "+r", ""

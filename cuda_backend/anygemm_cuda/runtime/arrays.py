@@ -5,12 +5,19 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
-from anygemm import _core
-from anygemm.arrays.libraries import OWN, is_instance
-from anygemm.backends.protocol import Device, Library, Shortcut, Stream
-from anygemm_builder.model.dtypes import DType, as_dtype
-from anygemm_builder.model.errors import ArgumentTypeError
-from anygemm_builder.model.tensors import TensorSpec, dense_strides
+from anygemm import ArgumentTypeError, TensorSpec
+from anygemm.plugin import (
+    OWN_ARRAYS,
+    Device,
+    DType,
+    Library,
+    Shortcut,
+    Stream,
+    View,
+    as_dtype,
+    dense_strides,
+    is_instance,
+)
 
 from .driver import ordinal_holding
 
@@ -20,11 +27,9 @@ CUDA = 2
 
 def _view(
     array: Any, address: int, dtype: DType, shape: Sequence[int], strides: Sequence[int], ordinal: int, writable: bool
-) -> _core.View:
+) -> View:
     aligned = not any(offset % dtype.size for offset in (address, *strides))
-    return _core.View(
-        address, dtype.code, shape, strides, (CUDA, ordinal), writable=writable, native=aligned, owner=array
-    )
+    return View(address, dtype.code, shape, strides, (CUDA, ordinal), writable=writable, native=aligned, owner=array)
 
 
 class _ForeignStream:
@@ -39,7 +44,7 @@ class Cupy(Library):
     def owns(self, array: object) -> bool:
         return is_instance(array, "cupy", "ndarray")
 
-    def view(self, array: Any) -> _core.View:
+    def view(self, array: Any) -> View:
         return _view(
             array, array.data.ptr, as_dtype(array.dtype, "it"), array.shape, array.strides, array.device.id, True
         )
@@ -81,7 +86,7 @@ class CudaArrayInterface(Library):
     def owns(self, array: object) -> bool:
         return not hasattr(array, "__dlpack__") and hasattr(array, "__cuda_array_interface__")
 
-    def view(self, array: Any) -> _core.View:
+    def view(self, array: Any) -> View:
         interface = array.__cuda_array_interface__
         if interface.get("mask") is not None or interface["typestr"].startswith(">"):
             raise ArgumentTypeError("it is masked or byte-swapped; pass plain data")
@@ -91,7 +96,7 @@ class CudaArrayInterface(Library):
         return _view(array, address, dtype, shape, strides, ordinal_holding(address) if address else 0, not read_only)
 
     def empty(self, spec: TensorSpec, like: Any, device: Device, stream: Stream) -> Any:
-        return OWN.empty(spec, like, device, stream)
+        return OWN_ARRAYS.empty(spec, like, device, stream)
 
     def current_stream(self, array: Any, device: Device) -> Stream:
         return Stream(array.__cuda_array_interface__.get("stream") or 0)

@@ -4,8 +4,7 @@ import ctypes
 import importlib
 from typing import Any
 
-from anygemm_builder.model.errors import ArgumentError, BackendError
-from anygemm_builder.model.target import Target
+from anygemm import ArgumentError, BackendError, Target
 from anygemm_cuda.targets import cuda_target
 
 INSTALL = 'install anygemm with its cuda extra: pip install ".[cuda]"'

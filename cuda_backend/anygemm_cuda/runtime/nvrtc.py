@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
-from anygemm_builder.codegen.emitter import include_directory
-from anygemm_builder.model.errors import BackendError
+from anygemm import BackendError
+from anygemm.plugin import include_directory
 
 from .driver import INSTALL, INSTALL_12, bindings, checked
 

@@ -40,7 +40,7 @@ def _probe(subject: Subject, name: str, shape: tuple[int, ...], token: int, what
     out = subject.room(shape, I64, DENSE)
     _run(
         subject,
-        emit(what, None, KernelParts(["probes.hpp"], {}, fields, name, tiling, items, shared_bytes)),
+        emit(what, None, KernelParts(["passes/probes.hpp"], {}, fields, name, tiling, items, shared_bytes)),
         [out.array],
     )
     return out.read(what)

@@ -148,7 +148,7 @@ def candidates(subject: Subject) -> None:
         problem = Plan(gemm, operands, {"out": subject.room((m, n), dtype).array}, None).problem
         for candidate in builder.candidates(problem, Config(mainloop=subject.mainloop)):
             config: Any = candidate.config
-            if candidate.refusal or (subject.atom and subject.atom not in candidate.mainloop.atoms):
+            if candidate.refusal or (subject.atom and subject.atom not in candidate.mainloop.atom_names):
                 continue
             split = slice_count(k, config.tile[2], config.split_k) > 1
             kind = (

@@ -165,5 +165,5 @@ def _pinned(subject: Subject, a: DType, b: DType, precision: str) -> Config | No
 
 def subjects(device: Device) -> list[Subject]:
     mainloops = device.plugin.mainloops(device.target)
-    found = [Subject(device, each.name, each.atoms[0] if each.name == "universal" else None) for each in mainloops]
+    found = [Subject(device, each.name, each.atom_names[0] if each.name == "universal" else None) for each in mainloops]
     return [subject for subject in found if subject.kernel(F32, F32) or subject.kernel(BF16, BF16)]

@@ -1,11 +1,16 @@
 """The collective builder, with the mainloops that the target's back end offers."""
 
 from collections.abc import Sequence
+from typing import cast
 
 from anygemm.backends import registry
-from anygemm_builder.mainloops.contract import Mainloop
+from anygemm_builder.codegen.schedule import Schedule
+from anygemm_builder.mainloops.contract import Choice, Mainloop
 from anygemm_builder.model.target import Target
+from anygemm_builder.operations.schedules import schedule_of
+from anygemm_builder.problem.problem import Problem
 from anygemm_builder.selection import builder
+from anygemm_builder.selection.candidates import Candidate
 
 
 class CollectiveBuilder(builder.CollectiveBuilder):
@@ -16,3 +21,7 @@ class CollectiveBuilder(builder.CollectiveBuilder):
         if mainloops is None:
             mainloops = registry.backend_named(target.backend).mainloops(target) if target.backend else builder.PORTABLE
         super().__init__(target, mainloops)
+
+    def schedule(self, problem: Problem, candidate: Candidate) -> Schedule:
+        """The launches that compute the problem with this candidate."""
+        return schedule_of(problem, candidate.mainloop, cast(Choice, candidate.config), self.target)

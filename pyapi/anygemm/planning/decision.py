@@ -10,7 +10,7 @@ from anygemm_builder.model.config import Config
 from anygemm_builder.model.errors import ArgumentError, ArgumentTypeError, PlacementError
 from anygemm_builder.model.target import Target
 from anygemm_builder.problem.problem import PRECISIONS, Problem
-from anygemm_builder.selection.builder import Candidate
+from anygemm_builder.selection.candidates import Candidate
 
 from . import tuning_store
 from .collective import CollectiveBuilder

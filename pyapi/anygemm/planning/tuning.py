@@ -15,7 +15,7 @@ from anygemm.backends.protocol import Device
 from anygemm.compilation import kernels
 from anygemm_builder.codegen.passes import cache_flush
 from anygemm_builder.model.errors import ArgumentError, PlacementError
-from anygemm_builder.selection.builder import Candidate
+from anygemm_builder.selection.candidates import Candidate
 
 from . import tuning_store
 from .decision import Decision

@@ -19,6 +19,7 @@ from anygemm_builder.model.config import Config
 from anygemm_builder.model.errors import ConfigError
 from anygemm_builder.model.target import Target
 from anygemm_builder.problem.matrix import Matrix
+from anygemm_builder.problem.operands import Operand
 from anygemm_builder.problem.problem import Problem
 
 FORMAT = 1
@@ -39,14 +40,15 @@ def _device_key(target: Target) -> str:
 
 
 def _problem_key(problem: Problem, request: Config | None) -> str:
-    def layout(matrix: Matrix) -> str:
-        aligned = matrix.lines(matrix.row_major).access * matrix.dtype.size
-        return f"{matrix.dtype} {'rows' if matrix.row_major else 'columns'}/{aligned}"
+    def layout(array: Operand | Matrix) -> str:
+        lines = array if isinstance(array, Operand) else Operand(array)
+        aligned = lines.access_along(lines.row_major) * lines.dtype.size
+        return f"{lines.dtype} {'rows' if lines.row_major else 'columns'}/{aligned}"
 
     parts = [
         f"{problem.kind} " + "x".join(map(str, (*problem.batch, problem.m, problem.n, problem.k))),
         f"a {layout(problem.a)}",
-        f"b {layout(problem.b.transposed())}",
+        f"b {layout(problem.b.matrix.transposed())}",
         *(f"out {layout(each)}" for each in problem.outputs),
         *(f"in {layout(each)}" for each in problem.inputs if isinstance(each, Matrix)),
         *sorted({node.op for node in problem.epilogue.nodes} & TRANSCENDENTAL),

@@ -230,7 +230,7 @@ LISTS = {"a": [ones(2, 3), ones(2, 5)], "b": [ones(3, 2), ones(5, 2)], "scatter"
         (STACK | {"scatter": [0, 1, 2, 3], "out": None}, ValueError, "needs out"),
         (STACK | {"accumulate": True, "out": None}, ValueError, "needs out"),
         (STACK | {"bias": ones(3, 2)}, ValueError, "one entry for each of the 2 groups"),
-        (STACK | {"config": ag.Config(split_k=2)}, ValueError, "split_k can only be 1"),
+        (STACK | {"config": ag.Config(swap=True)}, ValueError, "swap can only be False"),
         (
             STACK | {"accumulate": True, "deterministic": True, "config": ag.Config(accumulation="atomic")},
             ValueError,

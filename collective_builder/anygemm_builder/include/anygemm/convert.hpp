@@ -166,7 +166,7 @@ AG_DEVICE Vec<To, N> convert(const Vec<From, N>& x) {
 // An operand's elements as the type that they are multiplied in. Integers wrap, as their sums do.
 template <class Acc, class From, int N>
 AG_DEVICE Vec<Acc, N> promote(const Vec<From, N>& x) {
-  if constexpr (kIsFloat<Acc> || kIsComplex<Acc> || kSame<From, b8>) {
+  if constexpr (kIsFloat<Acc> || kIsNarrowFloat<Acc> || kIsComplex<Acc> || kSame<From, b8>) {
     return convert<Acc>(x);
   } else {
     return c_cast<Acc>(x);

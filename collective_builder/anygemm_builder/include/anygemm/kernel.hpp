@@ -3,6 +3,7 @@
 
 #include <anygemm/platform.hpp>
 
+#include "contracts.hpp"
 #include "convert.hpp"
 #include "operands.hpp"
 #include "scheduler.hpp"
@@ -19,6 +20,11 @@ struct GemmKernel {
 
   template <class Params>
   AG_DEVICE static void run(const Params& params, const Group& group) {
+    static_assert(contract::Scheduler<Scheduler, Params, Group>, "the scheduler breaks contract::Scheduler");
+    static_assert(contract::Sink<Sink, Params, Group, typename Scheduler::Tile>,
+                  "the sink breaks contract::Sink");
+    static_assert(contract::Mainloop<Mainloop, Params, Group, Scheduler, Sink>,
+                  "the mainloop breaks contract::Mainloop");
     if constexpr (Config::kSharedBytes == 0) {
       // Nothing is shared, or there is nobody to share it with; and private memory has no size limit.
       Shared memory;

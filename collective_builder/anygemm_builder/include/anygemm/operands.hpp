@@ -1,4 +1,5 @@
-// Operands say where element (row, k) lives. A's rows are the tile's rows, and B's rows are its columns.
+// The plain operand, and what the others in operands/ share. A's rows are the tile's rows, and B's rows are
+// its columns.
 #pragma once
 
 #include "tensor.hpp"

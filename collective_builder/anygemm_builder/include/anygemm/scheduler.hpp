@@ -1,4 +1,4 @@
-// Schedulers say which tile, and which part of K, a work-group takes next.
+// What all schedulers share, and the plain one. The others are in schedulers/.
 #pragma once
 
 #include "tensor.hpp"
@@ -19,19 +19,46 @@ struct Divisor {
   }
 };
 
+// Part `number` of a `total` that is cut into parts of `size`.
 AG_DEVICE Range cut(i64 number, i64 size, i64 total) {
   return {number * size, static_cast<int>(least(size, total - number * size))};
 }
+
+// How a scheduler cuts K into slices. Mainloops see only the range that a tile is given.
+struct CutOfK {
+  i64 depth;  // of each slice: whole slabs
+  Divisor slices;
+
+  // Gives the tile one slice of a K of `k`.
+  template <class Tile>
+  AG_DEVICE void assign(Tile& tile, int slice, i64 k) const {
+    tile.slice = slice;
+    tile.k_begin = slice * depth;
+    tile.k_end = least(tile.k_begin + depth, k);
+  }
+
+  // The same where tiles differ in K, so that a slice may lie past the end. Such a slice is empty.
+  template <bool kSplitsK, class Tile>
+  AG_DEVICE void assign_ragged(Tile& tile, int slice, i64 k) const {
+    if constexpr (kSplitsK) {
+      assign(tile, slice, k);
+      if (tile.k_begin >= k) tile.k_begin = tile.k_end = 0;
+    } else {
+      tile.k_end = k;
+    }
+  }
+};
 
 // A cluster is a block of tiles that run together, often just one. A band is some rows of clusters that are
 // walked a column at a time, so that B is reused from the cache.
 template <int kBatchRank>
 struct Tiling {
   i64 m, n, k;
-  i64 tile_m, tile_n, slice_k;
+  i64 tile_m, tile_n;
   u64 count;  // of clusters, over all slices and batches
   u64 across, whole_bands;
-  Divisor per_matrix, per_band, band_height, last_band_height, slices, batch[kBatchRank];
+  CutOfK cut_of_k;
+  Divisor per_matrix, per_band, band_height, last_band_height, batch[kBatchRank];
 };
 
 // Work-groups take tiles in turn. With as many groups as tiles each takes one; with fewer they are
@@ -75,9 +102,7 @@ class TiledScheduler {
     Tile tile;
     tile.rows = cut(i64(row) * Config::kClusterM + member_ % Config::kClusterM, tiling_.tile_m, tiling_.m);
     tile.cols = cut(i64(col) * Config::kClusterN + member_ / Config::kClusterM, tiling_.tile_n, tiling_.n);
-    tile.slice = tiling_.slices.take_digit(index);
-    tile.k_begin = tile.slice * tiling_.slice_k;
-    tile.k_end = least(tile.k_begin + tiling_.slice_k, tiling_.k);
+    tiling_.cut_of_k.assign(tile, tiling_.cut_of_k.slices.take_digit(index), tiling_.k);
     tile.flat_batch = index;
     AG_UNROLL
     for (int axis = kRank - 1; axis > 0; --axis) tile.batch[axis] = tiling_.batch[axis].take_digit(index);

@@ -101,10 +101,7 @@ struct Span {
   }
 };
 
-// Sinks have these members. Those that end_tile calls with are all the work-items that had a part in the
-// tile.
-//   Shared;  Sink(params, group, shared);  take(span, accumulators[, inputs]);  end_tile(tile, item, items,
-//   barrier)
+// For a helper pass that does its own writing.
 struct NoSink {
   using Shared = Nothing;
 

@@ -7,7 +7,7 @@ namespace anygemm {
 
 struct Range {
   i64 first;
-  int count;  // zero or less for a tile that only keeps its cluster company
+  int count;  // zero or less for a tile past the edge, which runs only to complete its cluster
 };
 
 template <int kBatchRank>

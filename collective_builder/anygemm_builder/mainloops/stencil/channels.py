@@ -1,19 +1,21 @@
-"""The stencil atom for depthwise filters over adjacent channels; see `conv/channels.hpp`."""
+"""The stencil atom for depthwise filters over adjacent channels; see `stencil/channels.hpp`."""
 
 import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
 from anygemm_builder.codegen.passes import group_size
+from anygemm_builder.mainloops.atoms import Atom
 from anygemm_builder.mainloops.contract import Choice, Refusal
 from anygemm_builder.model.shapes import ceil_div
-from anygemm_builder.problem.geometry import Windows
+from anygemm_builder.problem.windows import Windows
 
-from .atom import Atom, Cost, Parts, TileAndBlock
+from .planner import Cost, Parts, Planner, TileAndBlock
+from .views import CHANNELS
 
 _MOST_TAPS = 7
 _MOST_WORDS = 128
-"""Of one work-item's registers, for a block's sums and what it has read."""
+"""The most registers that a work-item may spend on a block's sums and on what it has read."""
 
 
 class Chunk(NamedTuple):
@@ -21,11 +23,13 @@ class Chunk(NamedTuple):
 
     taps: int
     step: int
-    """Between the reads of neighbouring pixels. If it is less than `taps`, they share some."""
+    """The distance between the first reads of neighbouring pixels. If it is less than `taps`, they share reads."""
     reads: int
 
 
-class Channels(Atom):
+class Channels(Planner):
+    atom = Atom(CHANNELS, "stencil::Channels<Config>", header="stencil/channels.hpp")
+
     def shapes(self) -> Iterator[TileAndBlock]:
         for rows in (8, 7, 4, 2, 1):
             if self.simd:

@@ -4,33 +4,24 @@ from collections.abc import Iterator, Mapping
 from typing import cast
 
 from anygemm_builder.codegen.emitter import KernelParts
-from anygemm_builder.mainloops.contract import (
-    GPU_LAUNCH_SECONDS,
-    Choice,
-    Mainloop,
-    Refusal,
-    blocks_divide_tile,
-    one_of,
-    options,
-    overlapped,
-    tile_constants,
-    within_limits,
-)
+from anygemm_builder.mainloops.contract import Choice, Mainloop, Refusal
+from anygemm_builder.mainloops.helpers import GPU_LAUNCH_SECONDS, options, overlapped, tile_constants, with_defaults
+from anygemm_builder.mainloops.rules import blocks_divide_tile, fixed_rules, within_limits
 from anygemm_builder.model.config import Config
 from anygemm_builder.model.shapes import ceil_div, round_up
 from anygemm_builder.model.target import Target
-from anygemm_builder.problem.matrix import Matrix
+from anygemm_builder.problem.operands import Operand
 from anygemm_builder.problem.problem import Problem
-from anygemm_builder.problem.tiling import MAX_GROUPS, Cut, Tiling
+from anygemm_builder.problem.tiling import MAX_GROUPS, Cut
 
-from .atom import Atom
 from .channels import Channels
 from .planes import Planes
+from .planner import Planner
 from .views import CHANNELS, PLANES, View
 
-_ATOMS: dict[str, type[Atom]] = {PLANES: Planes, CHANNELS: Channels}
+_PLANNERS: dict[str, type[Planner]] = {PLANES: Planes, CHANNELS: Channels}
 _MOST_TAPS = 49
-"""That are unrolled. A larger filter is taken in chunks."""
+"""The most taps that are unrolled by default. A larger filter is taken in chunks."""
 _FIXED = {
     "stages": 1,
     "split_k": 1,
@@ -48,50 +39,45 @@ def _items(config: Choice, target: Target) -> int:
 
 
 class Stencil(Mainloop):
-    """A tile's third side is the most taps that are unrolled."""
+    """The mainloop for one convolution. In its configs, a tile's third side is the most taps that are unrolled."""
 
     name = "stencil"
-    atoms = tuple(_ATOMS)
+    atoms = tuple(each.atom for each in _PLANNERS.values())
 
     def __init__(self, views: Mapping[str, Problem]) -> None:
         self._views = cast(Mapping[str, View], views)
-        self.rules = (
-            *(one_of(name, value) for name, value in _FIXED.items() if name != "loaders"),
-            one_of("loaders", "registers"),
-            blocks_divide_tile,
-            self._fits_target,
-        )
+        self.rules = (*fixed_rules(_FIXED), blocks_divide_tile, self._fits_target)
 
     def refuses(self, problem: Problem, target: Target) -> Refusal | None:
         return None if self._views else Refusal("there is nothing to add up")
 
-    def gains_from_repack(self, problem: Problem, operand: Matrix) -> bool:
+    def gains_from_repack(self, problem: Problem, operand: Operand) -> bool:
         return False
 
     def view(self, config: Choice, problem: Problem) -> View:
         return self._views[config.atom]
 
-    def _atom(self, name: str, target: Target) -> Atom:
-        return _ATOMS[name](self._views[name], target)
+    def _planner(self, name: str, target: Target) -> Planner:
+        return _PLANNERS[name](self._views[name], target)
 
     def _fits_target(self, config: Choice, problem: Problem, target: Target) -> Refusal | None:
         if config.atom not in self._views:
             return Refusal("the channels atom needs one filter for each channel, and the channels of x adjacent")
         if config.tile[2] > 256:
             return Refusal("at most 256 taps are unrolled")
-        return self._atom(config.atom, target).refuses(config) or within_limits(_items(config, target), 0, target)
+        return self._planner(config.atom, target).refuses(config) or within_limits(_items(config, target), 0, target)
 
     def configs(self, problem: Problem, target: Target, request: Config) -> Iterator[Config]:
-        base = request.completed(**(_FIXED | request.given()))
+        base = with_defaults(request, _FIXED)
         for name in options(request.atom, self._views):
             # An atom that has no view still gets candidates, so that a rule can say why.
-            shapes = self._atom(name if name in self._views else PLANES, target).shapes()
+            shapes = self._planner(name if name in self._views else PLANES, target).shapes()
             chosen = {(request.tile or (*tile, _MOST_TAPS), request.block or block): None for tile, block in shapes}
             yield from (base.completed(atom=name, tile=tile, block=block) for tile, block in chosen)
 
     def seconds(self, config: Choice, problem: Problem, target: Target) -> float:
-        atom = self._atom(config.atom, target)
-        view, lanes, simd, cost = atom.view, atom.lanes, atom.simd, atom.cost(config)
+        planner = self._planner(config.atom, target)
+        view, lanes, simd, cost = planner.view, planner.lanes, planner.simd, planner.cost(config)
         unit = config.block if simd else config.tile[:2]
         outputs = view.count * round_up(view.m, unit[0]) * round_up(view.n, unit[1])
         storing = problem.epilogue_work + 4 + (lanes if simd and not view.outputs[0].access else 0)
@@ -104,17 +90,17 @@ class Stencil(Mainloop):
 
     def parts(self, config: Choice, problem: Problem, target: Target) -> KernelParts:
         view = cast(View, problem)
-        atom = _ATOMS[config.atom](view, target)
-        parts = atom.parts(config)
+        planner = _PLANNERS[config.atom](view, target)
+        parts = planner.parts(config)
         return KernelParts(
-            headers=[f"conv/{config.atom}.hpp"],
+            headers=[planner.atom.header],
             constants=tile_constants(config, view) | parts.constants,
             fields=parts.fields,
-            mainloop=f"stencil::{config.atom.title()}<Config>",
-            tiling=Tiling((view.m, view.n, view.k), view.batch, Cut(config.tile)),
+            mainloop=planner.atom.cpp_type,
+            tiling=view.tiling(Cut(config.tile)),
             items=_items(config, target),
-            shared_bytes=0 if atom.simd else parts.shared_bytes,
-            run=1 if atom.simd else parts.run,
-            simd=atom.simd,
-            max_groups=64 * target.compute_units if atom.simd else MAX_GROUPS,
+            shared_bytes=0 if planner.simd else parts.shared_bytes,
+            run=1 if planner.simd else parts.run,
+            simd=planner.simd,
+            max_groups=64 * target.compute_units if planner.simd else MAX_GROUPS,
         )

@@ -1,20 +1,21 @@
-"""The stencil atom that filters one plane of the input at a time; see `conv/planes.hpp`."""
+"""The stencil atom that filters one plane of the input at a time; see `stencil/planes.hpp`."""
 
 import math
 from collections.abc import Iterator
 from typing import NamedTuple, cast
 
 from anygemm_builder.codegen.passes import group_size
+from anygemm_builder.mainloops.atoms import Atom
 from anygemm_builder.mainloops.contract import Choice, Refusal
 from anygemm_builder.model.dtypes import DType
 from anygemm_builder.model.shapes import ceil_div, round_up
 from anygemm_builder.problem.fields import Field, words
 
-from .atom import Atom, Cost, Parts, TileAndBlock
-from .views import three_axes
+from .planner import Cost, Parts, Planner, TileAndBlock
+from .views import PLANES, three_axes
 
 _MOST_HELD = 48
-"""Elements of the patch in one work-item's registers."""
+"""The most words of the patch that one work-item holds in registers."""
 _PRIVATE_BYTES = 2**20
 
 
@@ -29,7 +30,9 @@ class Patch(NamedTuple):
         return (self.height * self.width + math.prod(self.taps)) * accumulator.size + 48
 
 
-class Planes(Atom):
+class Planes(Planner):
+    atom = Atom(PLANES, "stencil::Planes<Config>", header="stencil/planes.hpp")
+
     def shapes(self) -> Iterator[TileAndBlock]:
         lanes = self.lanes
         if self.simd:
@@ -57,7 +60,7 @@ class Planes(Atom):
         return None
 
     def _patch(self, config: Choice) -> Patch | None:
-        """For the largest chunk that fits."""
+        """The patch for the largest chunk of taps that fits, or None if not even one tap does."""
         (_, down, along), (rows, cols, most) = three_axes(self.view.geometry), config.tile
         while most:
             taps_x = ceil_div(along.taps, ceil_div(along.taps, most))

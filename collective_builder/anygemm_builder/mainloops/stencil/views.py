@@ -11,11 +11,12 @@ PLANES, CHANNELS = "planes", "channels"
 
 @dataclass(frozen=True, kw_only=True)
 class View(Problem):
-    """`a` and `b` give only its extents."""
+    """A convolution with its result arranged as one atom writes it. `a` and `b` give only extents and types."""
 
     geometry: Geometry
     weights: Matrix
 
 
 def three_axes(geometry: Geometry) -> tuple[Axis, ...]:
+    """Depth, height and width. A convolution of lower rank gains axes of one element."""
     return (Axis(1, 1), Axis(1, 1), *geometry.axes)[-3:]

@@ -10,8 +10,9 @@ from anygemm_builder.model.shapes import round_up
 from anygemm_builder.model.target import Target
 from anygemm_builder.model.tensors import TensorSpec
 from anygemm_builder.operations.fusion import Fusion, Out
-from anygemm_builder.problem.geometry import Geometry, Windows
+from anygemm_builder.problem.geometry import Geometry
 from anygemm_builder.problem.problem import Copy, Layout, Problem
+from anygemm_builder.problem.windows import Windows
 from anygemm_builder.problem.workspace import Workspace
 
 from .result import Arrangement, Result
@@ -20,13 +21,11 @@ from .views import views
 
 @dataclass(frozen=True, kw_only=True)
 class ConvProblem(Problem):
-    """Its first batch axis is the group. The others are whichever axes of pixels cannot be merged into its rows."""
+    """A convolution. The first batch axis is the group, and the others are axes of pixels that cannot join the rows."""
 
     geometry: Geometry
     direct: tuple[tuple[str, Problem], ...] = field(repr=False)
     """The same convolution as each atom of the stencil mainloop sees it."""
-
-    headers = ("conv/windows.hpp",)
 
     @property
     def kind(self) -> str:
@@ -36,11 +35,11 @@ class ConvProblem(Problem):
         return [Stencil(dict(self.direct))]
 
     def constrain(self, request: Config, target: Target) -> Config:
-        request = request.fixed("in a convolution", swap=False, accumulation=None)
+        request = super().constrain(request, target).fixed("in a convolution", swap=False)
         return request if self.flops else request.completed(repack=(False, False))
 
     def repacked(self, layouts: Sequence[Layout | None], workspace: Workspace) -> tuple[Problem, list[Copy]]:
-        """x is copied to channels-last order, never expanded. Zero channels fill out its runs, and the weights'."""
+        """Copies x to channels-last order, never as windows. If its channels are padded for alignment, so are w's."""
         if not layouts[0]:
             return super().repacked(layouts, workspace)
         dtype, channels = layouts[0][0], self.geometry.channels

@@ -12,7 +12,7 @@ from anygemm_builder.model.dtypes import I64
 from anygemm_builder.model.errors import ShapeError
 from anygemm_builder.model.shapes import Shape, check_broadcasts, merged
 from anygemm_builder.model.tensors import ArrayArgument, TensorSpec
-from anygemm_builder.operations.fusion import Fusion, Out, check_outputs, fuse
+from anygemm_builder.operations.fusion import Fused, Fusion, Out, check_outputs, fuse
 from anygemm_builder.problem.geometry import Geometry
 from anygemm_builder.problem.matrix import Matrix
 from anygemm_builder.problem.problem import Scalar
@@ -23,12 +23,16 @@ Order = Sequence[int]
 
 @dataclass(frozen=True)
 class Arrangement:
+    """Which logical axes a kernel counts as each batch axis, as the rows, and as the columns."""
+
     batch: Sequence[Order]
     rows: Order
     cols: Order
 
 
 class Result:
+    """The outputs of a convolution and the inputs of its epilogue, over the logical axes."""
+
     def __init__(self, geometry: Geometry, order: str, fusion: Fusion, outs: Sequence[Out]) -> None:
         """`order` is "last" or "first" for where the channels are, or "plain" for neither images nor channels."""
         self.geometry, self._order = geometry, order
@@ -58,14 +62,14 @@ class Result:
             raise ShapeError(
                 f"bias has {bias.spec.shape[0]} entries, but needs one for each of the {channels} output channels"
             )
-        after = len(self.geometry.axes) * (self._order == "first")
+        after = len(self.geometry.axes) if self._order == "first" else 0  # the axes that follow the channels
         spec = TensorSpec(
             (*bias.spec.shape, *[1] * after), bias.spec.dtype, byte_strides=(*bias.spec.byte_strides, *[0] * after)
         )
         return replace(bias, spec=spec)
 
     def _strides(self, array: ArrayArgument) -> list[int]:
-        """Along each logical axis."""
+        """The array's stride along each logical axis."""
         strides = array.strides(len(self.shape))
         if self._order == "plain":
             return [0, *strides, 0, 0]
@@ -98,7 +102,7 @@ class Result:
         )
 
     def _coordinate(self, way: Arrangement, graph: GraphBuilder, which: str | int) -> int:
-        """`batch` is the image, `row` the position in it, and `col` the output channel."""
+        """An epilogue's coordinate, from the kernel's. `batch` is the image, `row` the pixel, and `col` the channel."""
         space, channel = self.pixel_axes[1:], [self.group, self.filter]
         if isinstance(which, str):
             wanted = {"batch": [0], "row": space, "col": channel}[which]
@@ -115,14 +119,12 @@ class Result:
             digit, inner = graph.add(name, I64), self.extent(axes[axes.index(axis) + 1 :])
             digit = graph.apply("floor_divide", digit, graph.constant(inner)) if inner > 1 else digit
             digit = graph.apply("remainder", digit, graph.constant(self.extents[axis])) if axis != axes[0] else digit
-            total = (
-                digit
-                if total is None
-                else graph.apply("add", graph.apply("multiply", total, graph.constant(self.extents[axis])), digit)
-            )
+            if total is not None:
+                digit = graph.apply("add", graph.apply("multiply", total, graph.constant(self.extents[axis])), digit)
+            total = digit
         return graph.convert(graph.constant(0), I64) if total is None else total
 
-    def _fuse(self, way: Arrangement) -> Any:
+    def _fuse(self, way: Arrangement) -> Fused:
         x, w, depth = self.geometry.x, self.geometry.w, self.geometry.taps * self.geometry.channels
         return fuse(x.dtype, w.dtype, depth, self._fusion, partial(self._coordinate, way))
 

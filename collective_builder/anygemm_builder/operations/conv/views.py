@@ -1,4 +1,4 @@
-"""A convolution as each atom of the `stencil` mainloop sees it."""
+"""Arranges a convolution for each atom of the `stencil` mainloop that can take it."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -8,6 +8,7 @@ from anygemm_builder.mainloops.stencil.views import CHANNELS, PLANES, View, thre
 from anygemm_builder.model.shapes import round_up
 from anygemm_builder.model.tensors import dense_strides
 from anygemm_builder.problem.matrix import WORKSPACE, Matrix
+from anygemm_builder.problem.operands import Operand
 from anygemm_builder.problem.problem import Copy, Problem
 from anygemm_builder.problem.workspace import Workspace
 
@@ -21,18 +22,22 @@ def views(result: Result, aliased: bool) -> Iterator[tuple[str, Problem]]:
 
     def view(way: Arrangement, weights: Matrix, workspace: Workspace, *preparation: Copy) -> View:
         a, b = (
-            Matrix(0, source.dtype, result.extent(axes), geometry.taps * geometry.channels, 0, 0, ())
+            Operand(Matrix(0, source.dtype, result.extent(axes), geometry.taps * geometry.channels, 0, 0, ()))
             for source, axes in ((geometry.x, way.rows), (geometry.w, way.cols))
         )
         extra: dict[str, Any] = {"aliased": aliased, "reserved": workspace.size, "preparation": preparation}
         return View(a=a, b=b, **result.arranged(way) | extra, geometry=geometry, weights=weights)
 
-    w, (_, height, width), (_, down, along) = geometry.w, three_axes(geometry), (0, 0, *geometry.w.space)[-3:]
-    depth, rows, cols = ([], [], *([axis] for axis in result.pixel_axes[1:]))[-3:]
+    # A tile is a rectangle of the last two axes of space. A convolution of lower rank lacks the first ones.
+    w, (_, height, width) = geometry.w, three_axes(geometry)
+    down, along = (0, *w.space)[-2:]
+    space = [[axis] for axis in result.pixel_axes[1:]]
+    depth, rows, cols = ([], [], *space)[-3:]
     weights = w.matrix((height.taps, down), (width.taps, along), 0, 0, w.group, w.outer)
     yield PLANES, view(Arrangement([[0], depth, [result.group], [result.filter]], rows, cols), weights, Workspace())
 
-    if geometry.channels == geometry.filters == geometry.x.group == 1 < geometry.groups:
+    depthwise = geometry.groups > 1 and geometry.channels == geometry.filters == 1
+    if depthwise and geometry.x.group == 1:
         # The weights are copied so that each tap's are adjacent, as the channels of x are.
         workspace, taps, pitch = Workspace(), tuple(axis.taps for axis in geometry.axes), round_up(geometry.groups, 16)
         workspace.reserve(geometry.taps * pitch * w.dtype.size)

@@ -1,3 +1,1 @@
 """Grouped products: many of different sizes in one kernel, with gathered rows and scattered results."""
-
-from . import lowering  # which registers itself

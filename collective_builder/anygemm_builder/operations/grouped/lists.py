@@ -13,11 +13,12 @@ from anygemm_builder.model.tensors import ArrayArgument, TensorSpec
 from anygemm_builder.operations.fusion import Fusion, Out, fuse, out_name
 from anygemm_builder.operations.gemm import Product
 from anygemm_builder.problem.matrix import Matrix
+from anygemm_builder.problem.operands import Operand
 from anygemm_builder.problem.problem import Scalar
 
-from .matrices import Gathered, Listed, Placement
 from .problem import Integers, Listing
 from .stacked import Options
+from .tensors import Gathered, Listed, Scatter
 
 ENTRY_BYTES = 40
 """The size of `ListedTensor::Entry`."""
@@ -209,20 +210,19 @@ def listed_problem(
         _check_destination(each, like, sizes, lists)
 
     picks = indices(lists.gather, a.rows, m, "rows")
-    placement = Placement(
-        picks, indices(lists.rows, like.rows, m, "rows"), indices(lists.cols, like.cols, n, "columns"), writing
-    )
+    rows, cols = indices(lists.rows, like.rows, m, "rows"), indices(lists.cols, like.cols, n, "columns")
     source = whole(lists.a, a, typical_m, typical_k)
     if picks:  # a gathered run must end where K does
         source = replace(source, alignment=int(np.gcd.reduce(k * a.dtype.size, initial=source.alignment)))
     problem = Listing(
         a=Gathered.of(source, picks),
-        b=whole(lists.b, b, typical_k, typical_n).transposed(),
+        b=Operand(whole(lists.b, b, typical_k, typical_n).transposed()),
         batch=(count,),
         accumulator=fused.accumulator,
         epilogue=fused.graph,
         inputs=tuple(each if isinstance(each, Scalar) else inputs[each.position] for each in fused.inputs),
-        outputs=tuple(placement.of(whole(at, each, typical_m, typical_n)) for at, each in results.items()),
+        outputs=tuple(whole(at, each, typical_m, typical_n) for at, each in results.items()),
+        sink=Scatter(picks=picks, rows=rows, cols=cols, writing=writing),
         precision=options.precision,
         aliased=options.aliased,
         deterministic=options.deterministic,

@@ -1,7 +1,7 @@
 """The launches of a grouped product.
 
 Most take one. Where the order of writing matters, the products go to the workspace in waves, and after each wave
-`grouped/place.hpp` takes them to their destinations.
+`passes/place.hpp` takes them to their destinations.
 """
 
 from collections.abc import Iterator
@@ -17,17 +17,16 @@ from anygemm_builder.epilogue.graph import Graph
 from anygemm_builder.model.dtypes import widened
 from anygemm_builder.model.shapes import round_up
 from anygemm_builder.model.target import Target
-from anygemm_builder.operations.lowering import Lowering, add_launches
+from anygemm_builder.operations.lowering import Lowering
 from anygemm_builder.problem.fields import Slot
-from anygemm_builder.problem.matrix import TABLES, WORKSPACE, Matrix
+from anygemm_builder.problem.matrix import WORKSPACE, Matrix
 from anygemm_builder.problem.problem import Copy
 from anygemm_builder.problem.tiling import Cut
 
-from .matrices import Listed, Placement, Writing
-from .problem import ORDERED, GroupedProblem, Integers, Listing, RaggedTiling, Stacked
+from .problem import ORDERED, PADDING, GroupedProblem, Integers, Listing, Stacked
+from .tensors import Scatter, Writing
+from .tilings import RaggedTiling
 
-_PADDING = 16
-"""A product's rows in the workspace are whole multiples of so many elements, and so of any vector."""
 _WHOLE = 2**31 - 1
 """A tile side that covers everything."""
 _STRIP_BYTES = 96
@@ -39,7 +38,7 @@ _GROUP, _ROW, _COL, _ROWS, _COLS, _K = range(6)
 
 
 def _wave_elements(problem: GroupedProblem, target: Target) -> int:
-    """A CPU's wave stays in its caches. If an output overlaps an input, all is read before any is placed."""
+    """The size of a wave. On a CPU it stays in the caches. If an output overlaps an input, there is only one wave."""
     size = 4 * target.cache_bytes * target.compute_units if target.kind == "cpu" else target.workspace_bytes // 4
     return 2**62 if problem.aliased else max(1, size // sum(each.dtype.size for each in problem.outputs))
 
@@ -49,21 +48,22 @@ def _in_two_steps(problem: GroupedProblem, lowering: Lowering) -> bool:
 
 
 def _multiply_into(products: list[Matrix], problem: GroupedProblem, lowering: Lowering) -> None:
-    lowering.multiply(replace(problem, outputs=tuple(map(Placement().of, products))))
+    lowering.multiply(replace(problem, outputs=tuple(products), sink=Scatter()))
 
 
 def _place(products: list[Matrix], problem: GroupedProblem, lowering: Lowering) -> None:
+    """Adds a pass for each output, which takes its products from the workspace to their destinations."""
     target, placement = lowering.target, problem.placement
-    placement = replace(placement, writing=Writing.OWNED_ADD) if problem.accumulates else placement
+    placement = replace(placement, writing=Writing.OWNED_ADD) if placement.atomic else placement
     simd = target.vector_bytes > 0
     items, owners = (1, target.compute_units) if simd else (group_size(128, target), _OWNERS * target.compute_units)
     tiling = cast(RaggedTiling, problem.tiling(Cut((2**30, _WHOLE, 1))))
-    for source, destination in zip(products, problem.destinations, strict=True):
+    for source, destination in zip(products, problem.outputs, strict=True):
         dtype = source.dtype
         lanes = max(2, target.vector_bytes // widened(dtype).size) if simd else 16 // dtype.size
         run = 1 if simd else lanes
         parts = KernelParts(
-            headers=["grouped/place.hpp"],
+            headers=["passes/place.hpp"],
             constants={"kLanes": lanes, "kGroupsPerUnit": _OWNERS},
             fields=[source.field("source", run)],
             mainloop="PlaceMainloop<Config>",
@@ -74,13 +74,13 @@ def _place(products: list[Matrix], problem: GroupedProblem, lowering: Lowering) 
             simd=simd,
         )
         copying = replace(
-            problem, epilogue=Graph.converting(dtype, dtype), inputs=(), outputs=(placement.of(destination),)
+            problem, epilogue=Graph.converting(dtype, dtype), inputs=(), outputs=(destination,), sink=placement
         )
         lowering.launches.append(emit("place the products in order", copying, parts))
 
 
 def _with_own_indices(problem: Stacked, lowering: Lowering) -> Stacked:
-    """They are still being read while `out` is written."""
+    """The problem on copies of its indices, which are still being read while `out` is written."""
 
     def own(indices: Matrix | None) -> Matrix | None:
         if indices is None:
@@ -92,21 +92,18 @@ def _with_own_indices(problem: Stacked, lowering: Lowering) -> Stacked:
         return copy
 
     given = problem.placement
-    placement = Placement(own(given.picks), own(given.rows), own(given.cols), given.writing)
-    return replace(
-        problem, ends=cast(Matrix, own(problem.ends)), outputs=tuple(map(placement.of, problem.destinations))
-    )
+    sink = replace(given, picks=own(given.picks), rows=own(given.rows), cols=own(given.cols))
+    return replace(problem, ends=cast(Matrix, own(problem.ends)), sink=sink)
 
 
-@add_launches.register
-def _stacked(problem: Stacked, lowering: Lowering) -> None:
+def lower_stacked(problem: Stacked, lowering: Lowering) -> None:
     problem = cast(Stacked, lowering.repack(problem))
     if not _in_two_steps(problem, lowering):
         lowering.multiply(problem)
         return
     if problem.aliased:
         problem = _with_own_indices(problem, lowering)
-    total, pitch, tile_rows = problem.a.rows, round_up(problem.n, _PADDING), lowering.config.tile[0]
+    total, pitch, tile_rows = problem.a.rows, round_up(problem.n, PADDING), lowering.config.tile[0]
     height = min(total, round_up(max(1, _wave_elements(problem, lowering.target) // pitch), tile_rows))
     rooms = {i: lowering.workspace.reserve(height * pitch * x.dtype.size) for i, x in enumerate(problem.outputs)}
     for first in range(0, total, height):
@@ -131,7 +128,7 @@ def _cut(sizes: Integers, rows: int, cols: int) -> Integers:
 
 
 def _balanced(tiles: Integers, tile_rows: int) -> Integers:
-    """The deepest come first, so that work-groups which take turns get equal shares, and the last are the quickest.
+    """Sorts the tiles with the longest K first, so that work-groups which take turns get equal shares.
 
     A group's tiles stay together, in bands that are walked a column at a time, to share its operands in the cache.
     """
@@ -139,14 +136,14 @@ def _balanced(tiles: Integers, tile_rows: int) -> Integers:
 
 
 def _runs(keys: Integers) -> Iterator[slice]:
+    """The stretches in which the key stays the same."""
     edges = [0, *(np.flatnonzero(np.diff(keys)) + 1).tolist(), len(keys)]
     return (slice(*pair) for pair in pairwise(edges))
 
 
-@add_launches.register
-def _listing(problem: Listing, lowering: Lowering) -> None:
+def lower_listed(problem: Listing, lowering: Lowering) -> None:
     def limited_to(tiles: Integers) -> Listing:
-        return replace(problem, tiles=(lowering.table(tiles.astype(np.int32).tobytes()), len(tiles)))
+        return replace(problem, tiles=(lowering.workspace.table(tiles.astype(np.int32).tobytes()), len(tiles)))
 
     tile_rows, tile_cols, _ = lowering.config.tile
     tiles = _cut(problem.sizes, tile_rows, tile_cols)
@@ -155,9 +152,7 @@ def _listing(problem: Listing, lowering: Lowering) -> None:
         return
 
     # The products are laid end to end, and a wave takes the bands of rows that start in one stretch of that.
-    m, n, _ = problem.sizes
-    pitches = -(-n // _PADDING) * _PADDING
-    starts = np.cumsum(m * pitches) - m * pitches
+    starts, pitches = problem.laid_end_to_end()
     tops = starts[tiles[:, _GROUP]] + tiles[:, _ROW] * pitches[tiles[:, _GROUP]]
     bottoms = tops + tiles[:, _ROWS] * pitches[tiles[:, _GROUP]]
     waves = list(_runs(tops // _wave_elements(problem, lowering.target)))
@@ -165,8 +160,7 @@ def _listing(problem: Listing, lowering: Lowering) -> None:
 
     wholes = []
     for dtype in (each.dtype for each in problem.outputs):
-        table = lowering.table(np.stack([starts * dtype.size, pitches, np.ones_like(m), m, n], 1).tobytes())
-        matrix = Listed(TABLES, dtype, problem.m, problem.n, _PADDING, 1, (_PADDING,), offset=table)
+        matrix = problem.listed_products(dtype, lowering.workspace)
         wholes.append((matrix, lowering.workspace.reserve(room * dtype.size)))
 
     for wave in waves:
@@ -177,7 +171,7 @@ def _listing(problem: Listing, lowering: Lowering) -> None:
         groups, firsts = np.unique(tiles[wave, _GROUP], return_index=True)
         bands = tiles[wave][firsts]
         bands[:, _ROWS] = np.maximum.reduceat(tiles[wave, _ROW] + tiles[wave, _ROWS], firsts) - bands[:, _ROW]
-        bands[:, _COLS] = n[groups]
+        bands[:, _COLS] = problem.sizes[1][groups]
         # In arrays that overlap, one element may have several owners, so each group waits for the one before.
-        for part in _runs(bands[:, _GROUP] * problem.tangled):
+        for part in _runs(bands[:, _GROUP]) if problem.tangled else [slice(None)]:
             _place(products, limited_to(bands[part]), lowering)

@@ -1,8 +1,9 @@
-"""The two forms of a grouped product, and the tilings that their schedulers take."""
+"""The two forms of a grouped product, as problems."""
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any, cast
 
 import numpy as np
@@ -11,27 +12,28 @@ from anygemm_builder.model.config import Config
 from anygemm_builder.model.dtypes import DType
 from anygemm_builder.model.errors import ConfigError
 from anygemm_builder.model.target import Target
-from anygemm_builder.problem.fields import Field, Slot, composite, words
-from anygemm_builder.problem.matrix import TABLES, Matrix
+from anygemm_builder.problem.fields import Slot
+from anygemm_builder.problem.matrix import TABLES, WORKSPACE, Matrix
 from anygemm_builder.problem.problem import Copy, Layout, Problem
-from anygemm_builder.problem.tiling import Cut, Tiling, divisor
+from anygemm_builder.problem.tiling import Cut, Tiling
 from anygemm_builder.problem.workspace import Workspace
 
-from .matrices import Placement, Scattered, Writing
+from .tensors import Listed, Scatter
+from .tilings import ListedTiling, Stack, StackedTiling
 
+PADDING = 16
+"""A product's rows in the workspace are whole multiples of so many elements, and so of any vector."""
 ATOMIC, ORDERED = "atomic", "ordered"
 Integers = np.ndarray[Any, np.dtype[np.int64]]
 
 
 @dataclass(frozen=True, kw_only=True)
 class GroupedProblem(Problem):
-    """Its batch is the groups, and `m`, `n` and `k` are a typical one's, never 0. Its outputs are `Scattered`."""
+    """The batch is the groups. `m`, `n` and `k` are those of a typical group, and never 0. The sink is a `Scatter`."""
 
     deterministic: bool = False
     tangled: bool = False
     """Whether the groups' outputs overlap without being the same array."""
-
-    headers = ("grouped/schedulers.hpp", "grouped/scatter.hpp")
 
     @property
     def n(self) -> int:
@@ -42,36 +44,13 @@ class GroupedProblem(Problem):
         return max(1, self.a.cols)
 
     @property
-    def destinations(self) -> list[Matrix]:
-        return [cast(Scattered, each).destination for each in self.outputs]
-
-    @property
-    def placement(self) -> Placement:
-        return cast(Scattered, self.outputs[0]).placement
-
-    @property
-    def accumulates(self) -> bool:
-        return self.placement.writing is Writing.ATOMIC_ADD
-
-    @property
-    def keeps_outputs(self) -> bool:
-        return self.placement.writing is not Writing.FILL
-
-    def _traits(self) -> str:
-        place = self.placement
-        traits = {
-            "gather": place.picks,
-            "scatter": place.rows,
-            "columns": place.cols,
-            "accumulate": self.accumulates,
-            "deterministic": self.accumulates and self.deterministic,
-        }
-        return "".join(f" {name}" for name, holds in traits.items() if holds)
+    def placement(self) -> Scatter:
+        return cast(Scatter, self.sink)
 
     def constrain(self, request: Config, target: Target) -> Config:
-        request = request.fixed("in a grouped product", swap=False, split_k=1)
-        if not self.accumulates:
-            return request.fixed("without accumulate=True", accumulation=None)
+        request = super().constrain(request, target).fixed("in a grouped product", swap=False)
+        if not self.sink.atomic:
+            return request
         if obstacle := self._atomic_obstacle(target):
             return request.fixed(obstacle, accumulation=ORDERED)
         if request.accumulation not in (None, ATOMIC, ORDERED):
@@ -79,6 +58,22 @@ class GroupedProblem(Problem):
         # A CPU takes longer over one atomic add than over a whole vector of plain ones.
         usual = ORDERED if target.kind == "cpu" and not self.tangled else ATOMIC
         return request.completed(accumulation=request.accumulation or usual)
+
+    def _expected_clusters(self, cut: Cut) -> int:
+        down = self.pieces(0, self.m, cut.tile[0] * cut.cluster[0])
+        across = self.pieces(1, self.n, cut.tile[1] * cut.cluster[1])
+        return math.ceil(self.count * down * across)
+
+    def _traits(self) -> str:
+        place = self.placement
+        traits = {
+            "gather": place.picks,
+            "scatter": place.rows,
+            "columns": place.cols,
+            "accumulate": place.atomic,
+            "deterministic": place.atomic and self.deterministic,
+        }
+        return "".join(f" {name}" for name, holds in traits.items() if holds)
 
     def _atomic_obstacle(self, target: Target) -> str | None:
         if self.deterministic:
@@ -88,24 +83,8 @@ class GroupedProblem(Problem):
         lacking = [each.dtype for each in self.outputs if each.dtype.name not in target.atomic_adds]
         return f"as {target.name} cannot add {lacking[0]} atomically," if lacking else None
 
-    def _expected_clusters(self, cut: Cut) -> int:
-        down, across = (
-            self.pieces(i, extent, cut.tile[i] * cut.cluster[i]) for i, extent in enumerate((self.m, self.n))
-        )
-        return math.ceil(self.count * down * across)
-
     def __str__(self) -> str:
         return f"{self.kind}, typically {super().__str__()}"
-
-
-@dataclass(frozen=True)
-class RaggedTiling(Tiling):
-    number: int
-    """Of clusters. It may be an estimate, as any number of work-groups gets through them all."""
-
-    @property
-    def clusters(self) -> int:
-        return self.number
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -115,7 +94,7 @@ class Stacked(GroupedProblem):
     ends: Matrix
     first_row: int = 0
     end_row: int
-    """One launch computes the rows from the first to this."""
+    """One launch computes the rows from `first_row` up to this one."""
     with_vacant: bool
     """Whether the rows after the last group are written too."""
 
@@ -146,29 +125,13 @@ class Stacked(GroupedProblem):
         a, b = layouts
         return super().repacked([a and (a[0], True), b], workspace)
 
+    def room_for_partial_sums(self, slices: int, workspace: Workspace) -> Matrix:
+        products = Matrix(WORKSPACE, self.accumulator, self.a.rows, self.n, self.n, 1, (0,))
+        return workspace.matrix(products, self.accumulator, self.batch, True, slices)
+
     def tiling(self, cut: Cut) -> Tiling:
-        return StackedTiling((self.m, self.n, self.k), self.batch, cut, self._expected_clusters(cut), self)
-
-
-@dataclass(frozen=True)
-class StackedTiling(RaggedTiling):
-    problem: Stacked
-
-    scheduler = "StackedScheduler"
-    persistent = True
-
-    def field(self) -> Field:
-        problem, cut = self.problem, self.cut
-        sizes = (problem.batch[0], problem.first_row, problem.end_row, problem.b.rows, problem.a.cols)
-        tail = words(*sizes, *cut.tile[:2], self.grid[1], min(cut.band, 64), problem.with_vacant)
-        return composite(
-            "stacking", "Stacking", [problem.ends.field("")], tail=tail + divisor(cut.tile[0] * cut.cluster[0])
-        )
-
-    def constants(self) -> dict[str, int | DType]:
-        rows, height = self.problem.end_row, self.cut.tile[0] * self.cut.cluster[0]
-        wide = max(rows + height, (rows // height + 64) * self.grid[1]) >= 2**31
-        return super().constants() | {"kWideTileIndex": wide, "Offset": self.problem.ends.dtype}
+        stack = Stack(self.ends, self.first_row, self.end_row, self.b.rows, self.a.cols, self.with_vacant)
+        return StackedTiling((self.m, self.n, self.k), self.batch, cut, self._expected_clusters(cut), stack)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -181,7 +144,7 @@ class Listing(GroupedProblem):
     sizes: Integers = field(compare=False, repr=False)
     """M, N and K, with a column for each group."""
     tiles: tuple[int, int] | None = None
-    """For one launch: where its list of tiles is among the schedule's tables, and how many there are."""
+    """Set for a launch: the offset of its list of tiles among the schedule's tables, and their number."""
 
     ragged = (True, True)
 
@@ -196,18 +159,28 @@ class Listing(GroupedProblem):
     def constrain(self, request: Config, target: Target) -> Config:
         return super().constrain(request, target).fixed("for lists", repack=(False, False), cluster=(1, 1))
 
+    def laid_end_to_end(self) -> tuple[Integers, Integers]:
+        """Where each group's product starts and the pitch of its rows, in elements, if all share one buffer."""
+        m, n, _ = self.sizes
+        pitches = -(-n // PADDING) * PADDING
+        return np.cumsum(m * pitches) - m * pitches, pitches
+
+    def listed_products(self, dtype: DType, workspace: Workspace) -> Listed:
+        """The products as `laid_end_to_end` arranges them. The caller sets the `base` that they count from."""
+        (m, n, _), (starts, pitches) = self.sizes, self.laid_end_to_end()
+        entries = np.stack([starts * dtype.size, pitches, np.ones_like(m), m, n], 1)
+        return Listed(TABLES, dtype, self.m, self.n, PADDING, 1, (PADDING,), offset=workspace.table(entries.tobytes()))
+
+    def room_for_partial_sums(self, slices: int, workspace: Workspace) -> Matrix:
+        _, pitches = self.laid_end_to_end()
+        elements = int(self.sizes[0] @ pitches) + PADDING  # a vector may start anywhere in the last row
+        base = Slot(WORKSPACE, workspace.reserve(slices * elements * self.accumulator.size))
+        return replace(self.listed_products(self.accumulator, workspace), base=base, slice_stride=elements)
+
+    @cached_property
+    def _longest_k(self) -> int:
+        return int(self.sizes[2].max(initial=0))
+
     def tiling(self, cut: Cut) -> Tiling:
         offset, count = self.tiles or (0, self._expected_clusters(cut))
-        return ListedTiling((self.m, self.n, self.k), self.batch, cut, count, offset, listed=count)
-
-
-@dataclass(frozen=True)
-class ListedTiling(RaggedTiling):
-    offset: int
-    listed: int
-    """How many tiles the table holds, whatever the `number` of work-groups is made to be."""
-
-    scheduler = "ListedScheduler"
-
-    def field(self) -> Field:
-        return Field("listing", "Listing", words(0, self.listed), slots=(Slot(TABLES, self.offset),))
+        return ListedTiling((self.m, self.n, self.k), self.batch, cut, count, offset, count, self._longest_k)

@@ -11,10 +11,11 @@ from anygemm_builder.model.tensors import ArrayArgument, TensorSpec
 from anygemm_builder.operations.fusion import Fusion, Out, check_outputs, fuse, out_name
 from anygemm_builder.operations.gemm import Product
 from anygemm_builder.problem.matrix import Matrix
+from anygemm_builder.problem.operands import Operand
 from anygemm_builder.problem.problem import Scalar
 
-from .matrices import Gathered, Placement, Writing
 from .problem import Stacked
+from .tensors import Gathered, Scatter, Writing
 
 
 @dataclass(frozen=True)
@@ -65,6 +66,7 @@ def _matrix(array: ArrayArgument) -> Matrix:
 
 
 def _product(a: ArrayArgument, b: ArrayArgument) -> tuple[int, int, int, int]:
+    """The number of groups, the rows of `a`, N and K."""
     if len(a.spec.shape) != 2 or len(b.spec.shape) != 3:
         raise ShapeError(
             f"with offsets, a must be (rows, K) and b (groups, K, N), but they are {a.spec.shape} and {b.spec.shape}; "
@@ -80,7 +82,7 @@ def _product(a: ArrayArgument, b: ArrayArgument) -> tuple[int, int, int, int]:
 
 
 def _check_destinations(outs: Sequence[Out], product: Product, indices: Indices) -> tuple[int, ...]:
-    """The shape that the outputs share."""
+    """Checks the outputs, and returns the shape that they share."""
     first = outs[0]
     if not indices.rows or not isinstance(first, ArrayArgument):
         check_outputs(outs, product.shape)
@@ -120,7 +122,10 @@ def stacked_problem(
     outs: Sequence[Out],
     options: Options,
 ) -> tuple[Stacked, list[TensorSpec]]:
-    """The problem, and its results' layouts. `per_group` holds the positions of inputs with an entry for each group."""
+    """Poses the problem, and also returns the layout of each result.
+
+    `per_group` holds the positions of the inputs that have an entry for each group.
+    """
     groups, a_rows, n, k = _product(a, b)
     picks = _indices("gather", indices.gather, a_rows)
     product = Product((), picks.rows if picks else a_rows, n, k, has_rows=True, has_cols=True)
@@ -140,19 +145,20 @@ def stacked_problem(
     fused = fuse(a.spec.dtype, b.spec.dtype, k, fusion.settled(outs, product.shape), product.coordinate)
     results = fused.results(outs, shape)
 
-    placement, depth = Placement(picks, rows, cols, writing), k if groups else 0
+    depth = k if groups else 0
     group_stride, along_k, along_n = b.strides(3)
     source = replace(_matrix(a), cols=depth)
     if not source.row_major:  # it is read down its columns, from whichever row a group starts at
         source = replace(source, alignment=source.dtype.size)
     problem = Stacked(
         a=Gathered.of(source, picks),
-        b=Matrix(b.position, b.spec.dtype, n, depth, along_n, along_k, (group_stride,), b.alignment),
+        b=Operand(Matrix(b.position, b.spec.dtype, n, depth, along_n, along_k, (group_stride,), b.alignment)),
         batch=(groups,),
         accumulator=fused.accumulator,
         epilogue=fused.graph,
         inputs=tuple(each if isinstance(each, Scalar) else matrices[each.position] for each in fused.inputs),
-        outputs=tuple(placement.of(_matrix(result)) for result in results),
+        outputs=tuple(map(_matrix, results)),
+        sink=Scatter(picks=picks, rows=rows, cols=cols, writing=writing),
         precision=options.precision,
         aliased=options.aliased,
         deterministic=options.deterministic,

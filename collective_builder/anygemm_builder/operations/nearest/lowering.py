@@ -7,7 +7,7 @@ from typing import cast
 from anygemm_builder.codegen.teams import team_pass
 from anygemm_builder.model.dtypes import I32, DType
 from anygemm_builder.model.shapes import ceil_div, round_up
-from anygemm_builder.operations.lowering import Lowering, add_launches
+from anygemm_builder.operations.lowering import Lowering
 from anygemm_builder.problem.fields import Field, words
 from anygemm_builder.problem.matrix import WORKSPACE, Matrix
 from anygemm_builder.problem.problem import Copy
@@ -15,7 +15,7 @@ from anygemm_builder.problem.problem import Copy
 from .problem import METRICS, NearestProblem
 
 _SAMPLES = 32
-"""Their median is within a fraction of the spread from that of all the rows, which is as good for a centre."""
+"""The centre of y is the median of so many rows. That lies close enough to the median of them all."""
 _WIDEST_SPAN = 16
 
 
@@ -29,10 +29,9 @@ def _slices(problem: NearestProblem, lowering: Lowering) -> int:
     return ceil_div(across, ceil_div(across, best))
 
 
-@add_launches.register
-def _nearest(problem: NearestProblem, lowering: Lowering) -> None:
-    workspace, x, y = lowering.workspace, problem.a, problem.y
-    job = partial(team_pass, header="nearest/jobs.hpp", accumulator=problem.accumulator, target=lowering.target)
+def lower_nearest(problem: NearestProblem, lowering: Lowering) -> None:
+    workspace, x, y = lowering.workspace, problem.a.matrix, problem.y
+    job = partial(team_pass, header="passes/nearest.hpp", accumulator=problem.accumulator, target=lowering.target)
     metric = f"nearest::Metric::{METRICS[problem.metric]}"
 
     def line(length: int, dtype: DType) -> Matrix:
@@ -41,7 +40,7 @@ def _nearest(problem: NearestProblem, lowering: Lowering) -> None:
     centring = {}
     if problem.centred:
         samples, centre = line(min(_SAMPLES, y.rows), I32), line(y.cols, problem.accumulator)
-        tensors, centring = {"y": y, "samples": samples}, {"centre": centre, "centred": problem.b}
+        tensors, centring = {"y": y, "samples": samples}, {"centre": centre, "centred": problem.b.matrix}
         lowering.launches += [
             job(
                 "pick valid rows of y",
@@ -80,5 +79,6 @@ def _nearest(problem: NearestProblem, lowering: Lowering) -> None:
             fields=[Field("slices", "i64", words(slices))],
         )
     )
-    for temporary, out in zip((indices, distances), results, strict=True) if problem.aliased else ():
-        lowering.copy(Copy("copy to an output that overlaps an input", temporary, out, (1,)))
+    if problem.aliased:
+        for temporary, out in zip((indices, distances), results, strict=True):
+            lowering.copy(Copy("copy to an output that overlaps an input", temporary, out, (1,)))

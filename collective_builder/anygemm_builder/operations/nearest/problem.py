@@ -14,7 +14,9 @@ from anygemm_builder.model.tensors import ArrayArgument, TensorSpec
 from anygemm_builder.operations.fusion import Out, check_outputs
 from anygemm_builder.problem.fields import Field, Slot, words
 from anygemm_builder.problem.matrix import WORKSPACE, Matrix
+from anygemm_builder.problem.operands import Operand
 from anygemm_builder.problem.problem import Problem
+from anygemm_builder.problem.sinks import Sink
 from anygemm_builder.problem.tiling import Cut, Tiling, divisor
 from anygemm_builder.problem.workspace import Workspace
 
@@ -27,7 +29,19 @@ METRICS = {
 _LARGEST = 2**31 - 2**20
 
 
+def _row_minimum(accumulator: DType) -> Sink:
+    return Sink(
+        cpp_type="RowMinimum<Config, Params, Epilogue>",
+        header="sinks/row_minimum.hpp",
+        reduces_rows=True,
+        owner_bytes=2 * accumulator.size,  # the best score so far, and its column
+        takes_partial_sums=False,
+    )
+
+
 class PaddedLine(Matrix):
+    """One value for each column, in a line so long that a kernel never tests for its end."""
+
     def field(self, name: str, widest: int = 1) -> Field:
         return Field(name, f"PaddedLine<{self.dtype.cpp}>", words(0), slots=(Slot(self.argument, self.offset),))
 
@@ -39,12 +53,9 @@ class NearestProblem(Problem):
     metric: str
     y: Matrix
     results: tuple[Matrix, Matrix]
-    """Indices and distances."""
+    """The caller's indices and distances."""
     slices: int = 1
-
-    headers = ("nearest/sink.hpp",)
-    sink = "RowMinimum<Config, Params, Epilogue>"
-    reduces_rows = True
+    """Into how many parts y is cut, each for another work-group to search."""
 
     @property
     def kind(self) -> str:
@@ -56,21 +67,14 @@ class NearestProblem(Problem):
 
     @property
     def centred(self) -> bool:
-        return self.b.argument == WORKSPACE
-
-    @cached_property
-    def element_bytes(self) -> int:
-        return 0
+        return self.b.matrix.argument == WORKSPACE
 
     @cached_property
     def epilogue_work(self) -> int:
         return 4
 
-    def sink_bytes(self, rows: int, owners: int) -> int:
-        return rows * owners * 2 * self.accumulator.size
-
     def constrain(self, request: Config, target: Target) -> Config:
-        request = super().constrain(request, target).fixed("in nearest", swap=False, split_k=1, store="direct")
+        request = super().constrain(request, target)
         return request if self.a.cols else request.completed(repack=(False, False))
 
     def may_repack(self, side: int) -> bool:
@@ -89,10 +93,13 @@ class NearestProblem(Problem):
 
 @dataclass(frozen=True)
 class Banding(Tiling):
+    """A work-group keeps to one band of rows, and walks through one slice of the columns."""
+
     column_slices: int
     depth: int
 
     scheduler = "RowBandScheduler"
+    header = "schedulers/row_bands.hpp"
 
     @property
     def walks(self) -> int:
@@ -125,7 +132,7 @@ def _points(name: str, array: ArrayArgument) -> Matrix:
 
 
 def _score(metric: str, accumulator: DType) -> Graph:
-    """What is lowest for the nearest row of y. Its input is what the pass before worked out for each of them."""
+    """The epilogue that scores a row of y, so that the nearest scores lowest. Its input is that row's term."""
     graph = GraphBuilder(double=accumulator is F64)
     dot = graph.add("acc", accumulator)
     term = graph.add("input", accumulator, detail=0)
@@ -174,8 +181,8 @@ def nearest_problem(
         Matrix(r.position, r.spec.dtype, x.rows, 1, r.strides(1)[0], 1, (0,), r.alignment) for r in results
     )
     problem = NearestProblem(
-        a=x,
-        b=b,
+        a=Operand(x),
+        b=Operand(b),
         batch=(1,),
         accumulator=accumulator,
         epilogue=_score(metric, accumulator),
@@ -183,6 +190,7 @@ def nearest_problem(
         outputs=tuple(Matrix(WORKSPACE, dtype, x.rows, 1, 1, 1, (0,)) for dtype in (accumulator, I32)),
         precision=precision,
         aliased=aliased,
+        sink=_row_minimum(accumulator),
         metric=metric,
         y=y,
         results=(indices, distances),

@@ -3,9 +3,10 @@
 //
 // An atom reads a stage in panels of kWidth rows, through a view with these members:
 //   element(row, k);  across<N>(row, k): N rows at one k;  along<N>(row, k): N values of k in one row
+// They give the stage's words, and k counts words. Only a panel that is read in place has `along`.
 #pragma once
 
-#include "mainloop.hpp"
+#include "staging.hpp"
 
 namespace anygemm::universal {
 
@@ -17,67 +18,76 @@ struct NotedSlab {
   AG_DEVICE void fetch(const typename Operand::Window& next) { window = next; }
 };
 
-// A packed panel, whose element (row, k) is at row * kRowStride + k * kDepthStride.
-template <class Acc, int kRowStride, int kDepthStride>
+// A packed panel, whose word (row, k) is at row * kRowStride + k * kDepthStride.
+template <class Word, int kRowStride, int kDepthStride>
 struct PackedPanel {
-  const Acc* data;
+  const Word* data;
 
-  AG_DEVICE Bits<Acc> element(int row, int k) const { return data[row * kRowStride + k * kDepthStride]; }
+  AG_DEVICE Bits<Word> element(int row, int k) const {
+    return Bits<Word>(data[row * kRowStride + k * kDepthStride]);
+  }
   template <int N>
-  AG_DEVICE Vec<Acc, N> across(int row, int k) const {
+  AG_DEVICE Vec<Word, N> across(int row, int k) const {
     static_assert(kRowStride == 1);
     return load<N>(data + row + k * kDepthStride);
   }
 };
 
-// Copies rows as they are. A's elements are broadcast one by one, so rows that run along K need no
-// transposing.
-template <class Config, class Operand, int kRows, int kWidth>
+// The words after a packed row or panel. They take the overhang of its last vector, and keep its neighbours
+// in different cache sets.
+template <class Config, class Word>
+constexpr int kSlack = greatest<int>(Config::kLanes, 64 / sizeof(Word));
+
+// Copies rows as they are. A's words are broadcast one by one, so rows that run along K need no transposing.
+template <class Config, class Operand, int kRows, int kWidth, class Staging = Widened<Config>>
 struct PackRows : NotedSlab<Operand> {
-  using Acc = typename Config::Accumulator;
+  using Element = typename Staging::Element;
+  using Word = typename Staging::Word;
   using NotedSlab<Operand>::NotedSlab;
-  static constexpr int kLanes = Config::kLanes;
-  static constexpr int kPitch =
-      Config::kTileK + 64 / sizeof(Acc);  // keeps a panel's rows in different cache sets
+  static constexpr int kLanes = Config::kLanes,
+                       kPitch = Config::kTileK / Staging::kPacking + kSlack<Config, Word>;
 
   struct Stage {
-    alignas(64) Acc rows[kRows][kPitch];
+    alignas(64) Word rows[kRows][kPitch];
 
     template <class Use>
     AG_DEVICE void with_panel(int first, Use use) const {
-      use(PackedPanel<Acc, kPitch, 1>{rows[first]});
+      use(PackedPanel<Word, kPitch, 1>{rows[first]});
     }
   };
 
   AG_DEVICE void commit(Stage& stage) const {
     const auto window = this->window;
     for (int row = 0; row < ceil_div(window.lines, kWidth) * kWidth; ++row) {
+      Element* const line = reinterpret_cast<Element*>(stage.rows[row]);
       // What overhangs a run is overwritten by the next.
       window.each_run(row, [&](int first, const auto run) AG_INLINE {
-        Acc* const to = &stage.rows[row][first];
+        Element* const to = line + first;
         int k = 0;
         for (; kLanes <= run.remaining(0, k); k += kLanes)
-          store(to + k, promote<Acc>(run.template load_inside<kLanes>(0, k)));
-        for (; k < run.length; k += kLanes) store(to + k, promote<Acc>(run.template load<kLanes>(0, k)));
+          store(to + k, promote<Element>(run.template load_inside<kLanes>(0, k)));
+        for (; k < run.length; k += kLanes) store(to + k, promote<Element>(run.template load<kLanes>(0, k)));
       });
+      if constexpr (Staging::kPacking > 1) store(line + window.length, zeros<Element, Staging::kPacking>());
     }
   }
 };
 
-// Packs each panel as kWidth elements for one k after another, which the atom reads as a single stream.
-template <class Config, class Operand, int kRows, int kWidth>
+// Packs each panel as kWidth words for one k after another, which the atom reads as a single stream.
+template <class Config, class Operand, int kRows, int kWidth, class Staging = Widened<Config>>
 struct PackPanels : NotedSlab<Operand> {
-  using Acc = typename Config::Accumulator;
+  using Word = typename Staging::Word;
+  using Window = typename Operand::Window;
   using NotedSlab<Operand>::NotedSlab;
-  static constexpr int kLanes = Config::kLanes, kVectors = ceil_div(kWidth, kLanes);
+  static constexpr int kLanes = Config::kLanes, kVectors = ceil_div(kWidth, kLanes),
+                       kPacking = Staging::kPacking;
 
   struct Stage {
-    // The slack takes the last vector's overhang, and keeps panels in different cache sets.
-    alignas(64) Acc panels[kRows / kWidth][Config::kTileK * kWidth + 64 / sizeof(Acc)];
+    alignas(64) Word panels[kRows / kWidth][Config::kTileK / kPacking * kWidth + kSlack<Config, Word>];
 
     template <class Use>
     AG_DEVICE void with_panel(int first, Use use) const {
-      use(PackedPanel<Acc, 1, kWidth>{panels[first / kWidth]});
+      use(PackedPanel<Word, 1, kWidth>{panels[first / kWidth]});
     }
   };
 
@@ -91,50 +101,55 @@ struct PackPanels : NotedSlab<Operand> {
 
  private:
   // A few lines at a time: that many streams keep the prefetcher busy, and fill whole cache lines of a panel.
-  AG_DEVICE static void copy_into(Stage& stage, const typename Operand::Window window) {
+  AG_DEVICE static void copy_into(Stage& stage, const Window window) {
     constexpr int kStreams = 8;
-    for (int first_k = 0; first_k < window.lines; first_k += kStreams) {
-      const int end_k = least(first_k + kStreams, window.lines);
+    const int depth = ceil_div(window.lines, kPacking);
+    for (int first_k = 0; first_k < depth; first_k += kStreams) {
+      const int end_k = least(first_k + kStreams, depth);
+      const bool whole_words = kPacking == 1 || end_k * kPacking <= window.lines;
       for (int row = 0; row < window.length; row += kWidth) {
-        Acc* panel = stage.panels[row / kWidth];
+        Word* panel = stage.panels[row / kWidth];
         const auto copy = [&](auto inside) AG_INLINE {
           for (int k = first_k; k < end_k; ++k) {
             AG_UNROLL
             for (int i = 0; i < kWidth; i += kLanes) {  // what overhangs kWidth is overwritten by the next k
-              store(panel + k * kWidth + i, promote<Acc>(read(inside, window, k, row + i)));
+              store(panel + k * kWidth + i, read(inside, window, k, row + i));
             }
           }
         };
-        row + kVectors* kLanes <= window.length ? copy(Constant<1>{}) : copy(Constant<0>{});
+        if (whole_words && row + kVectors * kLanes <= window.length) {
+          copy(Constant<1>{});
+        } else {
+          copy(Constant<0>{});
+        }
       }
     }
   }
 
-  AG_DEVICE static void transpose_into(Stage& stage, const typename Operand::Window window) {
+  AG_DEVICE static void transpose_into(Stage& stage, const Window window) {
     static_assert(kWidth % kLanes == 0);
     for (int row = 0; row < ceil_div(window.lines, kWidth) * kWidth; row += kLanes) {
-      Acc* panel = stage.panels[row / kWidth] + row % kWidth;
+      Word* panel = stage.panels[row / kWidth] + row % kWidth;
       const auto copy = [&](auto inside, int k) AG_INLINE {
-        Vec<Acc, kLanes> square[kLanes];
+        Vec<Word, kLanes> square[kLanes];
         AG_UNROLL
-        for (int i = 0; i < kLanes; ++i) square[i] = promote<Acc>(read(inside, window, row + i, k));
+        for (int i = 0; i < kLanes; ++i) square[i] = read(inside, window, row + i, k);
         transpose(square);
         AG_UNROLL
         for (int i = 0; i < kLanes; ++i) store(panel + (k + i) * kWidth, square[i]);
       };
       int k = 0;
-      for (; kLanes <= window.remaining(row + kLanes - 1, k); k += kLanes) copy(Constant<1>{}, k);
-      for (; k < window.length; k += kLanes) copy(Constant<0>{}, k);
+      for (; kLanes * kPacking <= window.remaining(row + kLanes - 1, k * kPacking); k += kLanes)
+        copy(Constant<1>{}, k);
+      for (; k * kPacking < window.length; k += kLanes) copy(Constant<0>{}, k);
     }
   }
 
   template <class Inside>
-  AG_DEVICE static auto read(Inside, const typename Operand::Window& window, int line, int offset) {
-    if constexpr (Inside::value) {
-      return window.template load_inside<kLanes>(line, offset);
-    } else {
-      return window.template load<kLanes>(line, offset);
-    }
+  AG_DEVICE static Vec<Word, kLanes> read(Inside, const Window& window, int line, int offset) {
+    Piece<Operand, Staging, kLanes> piece;
+    piece.template load<Inside::value>(window, line, offset);
+    return piece.words();
   }
 };
 

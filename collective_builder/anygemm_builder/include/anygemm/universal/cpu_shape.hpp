@@ -28,7 +28,7 @@ class TileInMemory {
 
   template <class Tile, class Sink>
   AG_DEVICE void drain(const Tile& tile, Sink& sink) const {
-    // A long epilogue is one chain of dependent instructions, so it is given two registers' worth at a time.
+    // A long epilogue is one chain of dependent instructions, so it gets two registers of values at a time.
     constexpr int kSpan = Config::kSpanLanes;
     for (int row = 0; row < rows_; ++row) {
       if constexpr (requires { sink.take_row(tile, row, values_); }) {
@@ -56,8 +56,8 @@ class TileInMemory {
   Acc* const values_;
 };
 
-// Outer products: vectors across B's rows, times one element of A after another.
-template <class Config>
+// Outer products: vectors across B's rows, times one word of A after another.
+template <class Config, class Instruction = MultiplyAdd>
 class VectorAtom : public TileInMemory<Config> {
   using Base = TileInMemory<Config>;
   using Base::kBlockM, Base::kBlockN, Base::kLanes;
@@ -70,12 +70,13 @@ class VectorAtom : public TileInMemory<Config> {
   // A panel of A stays in the first-level cache while a strip of B streams past from the second.
   template <class StageA, class StageB>
   AG_DEVICE void accumulate(const StageA& stage_a, const StageB& stage_b, int depth) {
+    const int words = ceil_div(depth, Instruction::kPacking);
     for (int strip = 0; strip < this->cols_; strip += Config::kStripN) {
       const int strip_end = least(strip + Config::kStripN, this->cols_);
       for (int row = 0; row < this->rows_; row += kBlockM) {
         stage_a.with_panel(row, [&](const auto a) AG_INLINE {
           for (int col = strip; col < strip_end; col += kBlockN) {
-            stage_b.with_panel(col, [&](const auto b) AG_INLINE { multiply_block(a, b, depth, row, col); });
+            stage_b.with_panel(col, [&](const auto b) AG_INLINE { multiply_block(a, b, words, row, col); });
           }
         });
       }
@@ -89,10 +90,11 @@ class VectorAtom : public TileInMemory<Config> {
     Vec<Acc, kLanes> sum[kBlockM][kVectors];
     each([&](int i, int j) AG_INLINE { sum[i][j] = zeros<Acc, kLanes>(); });
     const auto step = [&](int k) AG_INLINE {
-      Vec<Acc, kLanes> across[kVectors];
+      decltype(b.template across<kLanes>(0, k)) across[kVectors];
       AG_UNROLL
       for (int j = 0; j < kVectors; ++j) across[j] = b.template across<kLanes>(j * kLanes, k);
-      each([&](int i, int j) AG_INLINE { sum[i][j] = multiply_add(across[j], a.element(i, k), sum[i][j]); });
+      each([&](int i, int j)
+               AG_INLINE { sum[i][j] = Instruction::apply(a.element(i, k), across[j], sum[i][j]); });
     };
     int k = 0;
     AG_NO_UNROLL

@@ -2,42 +2,42 @@
 // accumulators.
 #pragma once
 
-#include "mainloop.hpp"
+#include "staging.hpp"
 
 namespace anygemm::universal {
 
-// The elements in one 16-byte access to work-group memory.
-template <class Acc>
-constexpr int kRunOf = 16 / sizeof(Acc);
+// The words in one 16-byte access to work-group memory.
+template <class Word>
+constexpr int kRunOf = 16 / sizeof(Word);
 
 // Brings a slab of kRows rows through registers into a stage whose lines run across the rows.
-template <class Config, class Operand, int kRows>
+template <class Config, class Operand, int kRows, class Staging = Widened<Config>>
 class RegisterCopy {
-  using Acc = typename Config::Accumulator;
-  static constexpr int kRun = kRunOf<Acc>, kDepth = Config::kTileK;
+  using Word = typename Staging::Word;
+  static constexpr int kRun = kRunOf<Word>, kDepth = Config::kTileK / Staging::kPacking;
   static constexpr int kRuns = kRows * kDepth / kRun, kRunsPerItem = ceil_div(kRuns, Config::kItems);
 
  public:
   struct Stage {
-    alignas(
-        16) Acc lines[kDepth][kRows + kRun];  // padded, so that transposing stores miss each other's banks
+    // The lines are padded, so that transposing stores miss each other's banks.
+    alignas(16) Word lines[kDepth][kRows + kRun];
   };
 
   AG_DEVICE explicit RegisterCopy(const Group& group) : item_(group.item()) {}
 
   AG_DEVICE void fetch(const typename Operand::Window& window) {
-    if (window.lines * window.length == kRows * kDepth) {
+    if (window.lines * window.length == kRows * Config::kTileK) {
       each_run([&](int i, int line, int offset)
-                   AG_INLINE { held_[i] = window.template load_inside<kRun>(line, offset); });
+                   AG_INLINE { held_[i].template load<true>(window, line, offset); });
     } else {
       each_run([&](int i, int line, int offset)
-                   AG_INLINE { held_[i] = window.template load<kRun>(line, offset); });
+                   AG_INLINE { held_[i].template load<false>(window, line, offset); });
     }
   }
 
   AG_DEVICE void commit(Stage& stage) const {
     each_run([&](int i, int line, int offset) AG_INLINE {
-      const Vec<Acc, kRun> values = promote<Acc>(held_[i]);
+      const Vec<Word, kRun> values = held_[i].words();
       if constexpr (Operand::kAlongK) {
         AG_UNROLL
         for (int k = 0; k < kRun; ++k) store(&stage.lines[offset + k][line], slice<1>(values, k));
@@ -62,11 +62,11 @@ class RegisterCopy {
   }
 
   u32 item_;
-  Vec<typename Operand::Element, kRun> held_[kRunsPerItem];
+  Piece<Operand, Staging, kRun> held_[kRunsPerItem];
 };
 
 // Each work-item's block is spread over the tile in runs, so that neighbours read adjacent words of a stage.
-template <class Config>
+template <class Config, class Instruction = MultiplyAdd>
 class ScalarAtom {
   using Acc = typename Config::Accumulator;
   static constexpr int kRunM = least(kRunOf<Acc>, Config::kBlockM),
@@ -91,17 +91,18 @@ class ScalarAtom {
   template <class StageA, class StageB>
   AG_DEVICE void accumulate(const StageA& stage_a, const StageB& stage_b, int) {
     AG_UNROLL
-    for (int k = 0; k < Config::kTileK; ++k) {
-      Vec<Acc, kRunN> b[kRunsN];
+    for (int k = 0; k < Config::kTileK / Instruction::kPacking; ++k) {
+      decltype(load<kRunN>(stage_b.lines[k])) b[kRunsN];
       AG_UNROLL
       for (int j = 0; j < kRunsN; ++j) b[j] = load<kRunN, kRunN>(&stage_b.lines[k][col(j)]);
       AG_UNROLL
       for (int first = 0; first < Config::kBlockM; first += kRunM) {
-        const Vec<Acc, kRunM> a = load<kRunM, kRunM>(&stage_a.lines[k][row(first)]);
+        const auto a = load<kRunM, kRunM>(&stage_a.lines[k][row(first)]);
         AG_UNROLL
         for (int i = 0; i < kRunM; ++i) {
           AG_UNROLL
-          for (int j = 0; j < kRunsN; ++j) acc_[first + i][j] = multiply_add(b[j], a[i], acc_[first + i][j]);
+          for (int j = 0; j < kRunsN; ++j)
+            acc_[first + i][j] = Instruction::apply(a[i], b[j], acc_[first + i][j]);
         }
       }
     }

@@ -1,10 +1,6 @@
 // The two-stage pipeline that runs on every device: one slab of K is multiplied from work-group memory while
 // the next is on its way through registers.
-//
-// A copy policy owns the layout of its stage, packing and conversion:
-//   Stage;  fetch(window);  commit(stage)
-// An atom owns the accumulators:
-//   Memory;  Atom(group, memory, tile);  accumulate(stage_a, stage_b, depth);  drain(sink)
+// contracts.hpp says what its copy policies and its atom must provide.
 #pragma once
 
 #include "../kernel.hpp"
@@ -22,6 +18,17 @@ struct Mainloop {
   template <class Params, class Scheduler, class Sink>
   AG_DEVICE static void run(const Params& params, const Group& group, Shared& shared, Scheduler& scheduler,
                             Sink& sink) {
+    using Tile = typename Scheduler::Tile;
+    using A = decltype(Params::a);
+    using B = decltype(Params::b);
+    static_assert(contract::Operand<A, Tile> && contract::Operand<B, Tile>,
+                  "an operand breaks contract::Operand");
+    static_assert(
+        contract::Copy<CopyA, Group, typename A::Window> && contract::Copy<CopyB, Group, typename B::Window>,
+        "a copy policy breaks contract::Copy");
+    static_assert(contract::Atom<Atom, Group, Tile, typename CopyA::Stage, typename CopyB::Stage, Sink>,
+                  "the atom breaks contract::Atom");
+
     group.await_inputs();
     for (; !scheduler.done(); scheduler.advance()) {
       const auto tile = scheduler.tile();

@@ -20,6 +20,9 @@ struct Mainloop {
   template <class Params, class Scheduler, class Sink>
   AG_DEVICE static void run(const Params& params, const Group& group, Shared& shared, Scheduler& scheduler,
                             Sink& sink) {
+    static_assert(contract::Loader<LoaderA, decltype(Params::a), typename Scheduler::Tile> &&
+                      contract::Loader<LoaderB, decltype(Params::b), typename Scheduler::Tile>,
+                  "a loader breaks contract::Loader");
     constexpr int kWarpsDown = Config::kTileM / Config::kBlockM;
     const int row = warp_index() % kWarpsDown * Config::kBlockM,
               col = warp_index() / kWarpsDown * Config::kBlockN;

@@ -19,6 +19,8 @@ struct Mainloop {
   static constexpr int kStages = Config::kStages, kClusterSize = Config::kClusterM * Config::kClusterN;
   static constexpr int kProducers = Config::kProducers, kWarpsOnTile = Config::kTileM / Config::kBlockM * 4;
   static constexpr bool kThreadsLoad = LoaderA::kUsesThreads || LoaderB::kUsesThreads;
+  static constexpr bool kClearsShortSlabs =
+      Config::kRaggedK && !(LoaderA::kUsesThreads && LoaderB::kUsesThreads);
   using StageRing = Ring<kStages, kClusterSize>;
 
   struct Shared {
@@ -40,6 +42,9 @@ struct Mainloop {
   template <class Params, class Scheduler, class Sink>
   AG_DEVICE static void run(const Params& params, const Group& group, Shared& shared, Scheduler& scheduler,
                             Sink& sink) {
+    static_assert(contract::Loader<LoaderA, decltype(Params::a), typename Scheduler::Tile> &&
+                      contract::Loader<LoaderB, decltype(Params::b), typename Scheduler::Tile>,
+                  "a loader breaks contract::Loader");
     const StageRing ring(shared.barriers);
     const u32 warp = warp_index();
     group.barrier();
@@ -111,11 +116,23 @@ struct Mainloop {
     }
   }
 
+  // Both stages are cleared, because zero times a NaN from beyond the end of K would not be zero.
+  template <class Barrier>
+  AG_DEVICE static void clear_past(int depth, Shared& shared, u32 stage, u32 thread, Barrier barrier) {
+    if constexpr (!LoaderA::kUsesThreads)
+      LoaderA::clear_past(depth, shared.a[stage], thread, kWarpsOnTile * 32);
+    if constexpr (!LoaderB::kUsesThreads)
+      LoaderB::clear_past(depth, shared.b[stage], thread, kWarpsOnTile * 32);
+    fence_async_proxy();
+    barrier();
+  }
+
   template <class Scheduler, class Sink>
   AG_DEVICE static void consume(Shared& shared, StageRing ring, Scheduler& scheduler, Sink& sink,
                                 u32 consumer, u32 warp) {
     const u32 row = Config::kPingPong ? 0 : consumer * Config::kBlockM;
     const u32 thread = (row / Config::kBlockM * 4 + warp) * 32 + lane_index();
+    const auto barrier = [&] { named_barrier_wait(3 + Config::kPingPong * consumer, kWarpsOnTile * 32); };
     for (u32 turn = 0; !scheduler.done(); ++turn) {
       const auto tile = scheduler.tile();
       const u32 slabs = slabs_of(tile);
@@ -133,6 +150,10 @@ struct Mainloop {
       AG_NO_UNROLL
       for (u32 slab = 0; slab < slabs; ++slab, ring.advance()) {
         ring.await_full();
+        if constexpr (kClearsShortSlabs) {
+          const int depth = tile.depth_at(tile.k_begin + i64(slab) * Config::kTileK, Config::kTileK);
+          if (depth < Config::kTileK) clear_past(depth, shared, ring.stage(), thread, barrier);
+        }
         if constexpr (kThreadsLoad) fence_async_proxy();
         atom.multiply(shared.a[ring.stage()], shared.b[ring.stage()], row, slab == 0);
         if (!Atom::kOverlapsSlabs || slab > 0)
@@ -144,8 +165,7 @@ struct Mainloop {
       if (Atom::kOverlapsSlabs) ring.warp_release(previous);
 
       drain_strips<Config, 64>(tile, sink, row + 16 * warp, 0, atom.acc);
-      sink.end_tile(tile, thread, kWarpsOnTile * 32,
-                    [&] { named_barrier_wait(3 + Config::kPingPong * consumer, kWarpsOnTile * 32); });
+      sink.end_tile(tile, thread, kWarpsOnTile * 32, barrier);
     }
     sink.finish();
   }

@@ -36,6 +36,18 @@ struct TmaLoader {
                AG_INLINE { load(tensor, tile, rows, k, stage, barrier); };
   }
 
+  // TMA loads whole slabs, and pads with zeros only past the end of the tensor. So where a tile's K ends
+  // sooner, `threads` threads clear the stage from `depth` on, once it has arrived.
+  AG_DEVICE static void clear_past(int depth, Stage& stage, u32 thread, u32 threads) {
+    constexpr u32 kRows = Stage::kAlongK ? Stage::kLines : Stage::kLength;
+    constexpr u32 kDepth = Stage::kAlongK ? Stage::kLength : Stage::kLines;
+    AG_NO_UNROLL
+    for (u32 i = depth * kRows + thread; i < kDepth * kRows; i += threads) {
+      const u32 k = i / kRows, row = i % kRows;
+      *(Stage::kAlongK ? stage.at(row, k) : stage.at(k, row)) = typename Stage::Element{};
+    }
+  }
+
  private:
   template <class Tensor, class Tile>
   AG_DEVICE static void load(const Tensor& tensor, const Tile& tile, Range rows, Range k, Stage& stage,

@@ -1,7 +1,7 @@
 // The result of a grouped product, which the usual sinks write through.
 #pragma once
 
-#include "tensors.hpp"
+#include "../operands/lookup.hpp"
 
 namespace anygemm {
 

@@ -1,11 +1,11 @@
-// Schedulers for grouped products. A tile's batch is its group. Both read memory, so they wait for it.
+// The scheduler for groups that are stacked along the rows. A tile's batch is its group.
 #pragma once
 
 #include "../kernel.hpp"
 
 namespace anygemm {
 
-// The groups are stacked along the rows. Only those from `first_row` to `end_row` are computed.
+// Only the rows from `first_row` to `end_row` are computed.
 template <class Ends>
 struct Stacking {
   Ends ends;
@@ -13,6 +13,7 @@ struct Stacking {
   i64 tile_m, tile_n, across, band;
   i64 with_vacant;  // whether the rows after the last group get tiles too
   Divisor cluster_rows;
+  CutOfK cut_of_k;
 };
 
 // The groups' ends are known only to the device, so each work-group walks through them once, taking its turn
@@ -32,7 +33,7 @@ class StackedScheduler {
         stride_(group.count() / kClusterSize),
         member_(group.id() % kClusterSize),
         end_(stacking_.first_row) {
-    group.await_inputs();
+    group.await_inputs();  // an earlier kernel may be writing the ends
     find_group();
   }
 
@@ -45,8 +46,10 @@ class StackedScheduler {
 
   // A band of rows is walked a column at a time, so that B is reused from the cache.
   AG_DEVICE Tile tile() const {
+    Index index = index_;
+    const int slice = Config::kSplitsK ? stacking_.cut_of_k.slices.take_digit(index) : 0;
     const Index band = stacking_.band, per_band = band * Index(stacking_.across);
-    const Index top = index_ / per_band * band, within = index_ % per_band, height = least(band, down_ - top);
+    const Index top = index / per_band * band, within = index % per_band, height = least(band, down_ - top);
     const i64 row = (top + within % height) * Config::kClusterM + member_ % Config::kClusterM;
     const i64 col = within / height * Config::kClusterN + member_ / Config::kClusterM;
 
@@ -56,16 +59,18 @@ class StackedScheduler {
     tile.rows = cut(row, stacking_.tile_m, end_ - begin_);
     tile.rows.first += begin_;
     tile.cols = cut(col, stacking_.tile_n, stacking_.n);
-    tile.k_end = tile.vacant ? 0 : stacking_.k;
+    stacking_.cut_of_k.template assign_ragged<Config::kSplitsK>(tile, slice, tile.vacant ? 0 : stacking_.k);
     return tile;
   }
 
  private:
   AG_DEVICE void find_group() {
     const auto& ends = stacking_.ends.first;
-    while (index_ >= down_ * Index(stacking_.across)) {
-      index_ -= down_ * Index(stacking_.across);
-      if (++group_, done()) return;
+    const Index in_a_row = stacking_.across * (Config::kSplitsK ? stacking_.cut_of_k.slices.value : 1);
+    while (index_ >= down_ * in_a_row) {
+      index_ -= down_ * in_a_row;
+      ++group_;
+      if (done()) return;
       const i64 given = group_ < stacking_.groups ? ends.data[group_ * ends.pitch] : stacking_.end_row;
       begin_ = end_;
       end_ = least(greatest<i64>(given, begin_), stacking_.end_row);
@@ -79,45 +84,6 @@ class StackedScheduler {
   u32 stride_, member_;
   int group_ = -1;
   Index begin_ = 0, end_, down_ = 0;
-};
-
-struct ListedTile {
-  i32 group, row, col, rows, cols, k;
-};
-
-struct Listing {
-  const ListedTile* tiles;
-  i64 count;
-};
-
-// The builder knew every size, and has listed the tiles in an order that shares the work out evenly.
-template <class Config>
-class ListedScheduler {
- public:
-  using Tile = anygemm::Tile<1>;
-
-  template <class Params, class Group>
-  AG_DEVICE ListedScheduler(const Params& params, const Group& group)
-      : listing_(params.listing), index_(group.id()), stride_(group.count()) {
-    group.await_inputs();
-    if (!done()) next_ = listing_.tiles[index_];
-  }
-
-  AG_DEVICE bool done() const { return index_ >= listing_.count; }
-
-  AG_DEVICE void advance() {
-    index_ += stride_;
-    if (!done()) next_ = listing_.tiles[index_];
-  }
-
-  AG_DEVICE Tile tile() const {
-    return {{next_.group}, next_.group, 0, {next_.row, next_.rows}, {next_.col, next_.cols}, 0, next_.k};
-  }
-
- private:
-  const Listing& listing_;
-  u32 index_, stride_;
-  ListedTile next_{};
 };
 
 }  // namespace anygemm

@@ -3,8 +3,7 @@
 // Every work-group looks at all the products' rows in order, and takes its own.
 #pragma once
 
-#include "scatter.hpp"
-#include "schedulers.hpp"
+#include "../sinks/scatter.hpp"
 
 namespace anygemm {
 

@@ -2,8 +2,8 @@
 #pragma once
 
 #include "../math.hpp"
-#include "../teams.hpp"
-#include "sink.hpp"
+#include "../sinks/row_minimum.hpp"
+#include "teams.hpp"
 
 namespace anygemm::nearest {
 

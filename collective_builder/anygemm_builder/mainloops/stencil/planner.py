@@ -1,9 +1,10 @@
-"""What the `stencil` mainloop asks of each of its atoms."""
+"""What the `stencil` mainloop asks of the planner that each of its atoms has."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
+from anygemm_builder.mainloops.atoms import Atom
 from anygemm_builder.mainloops.contract import Choice, Refusal
 from anygemm_builder.model.target import Target
 from anygemm_builder.problem.fields import Field
@@ -15,9 +16,9 @@ TileAndBlock = tuple[tuple[int, int], tuple[int, int]]
 
 class Cost(NamedTuple):
     instructions: float
-    """For each element of the result, or with SIMD each vector."""
+    """The instructions for each element of the result, or with SIMD for each vector."""
     waste: float
-    """The bytes moved for each that is wanted."""
+    """The bytes that are moved for each byte that is needed."""
 
 
 class Parts(NamedTuple):
@@ -28,7 +29,11 @@ class Parts(NamedTuple):
     shared_bytes: int = 0
 
 
-class Atom(ABC):
+class Planner(ABC):
+    """Lists, checks and scores the tiles of one atom, for one convolution on one target."""
+
+    atom: ClassVar[Atom]
+
     def __init__(self, view: View, target: Target) -> None:
         self.view, self.target, self.simd = view, target, target.vector_bytes > 0
         self.lanes = max(1, (target.vector_bytes or 16) // view.accumulator.size)

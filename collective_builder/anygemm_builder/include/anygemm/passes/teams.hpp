@@ -1,7 +1,7 @@
 // The mainloop of helper passes that reduce: each row goes to a team of work-items, which runs a job on it.
 #pragma once
 
-#include "kernel.hpp"
+#include "../kernel.hpp"
 
 namespace anygemm {
 

@@ -2,7 +2,7 @@
 // That is a copy or a repack; with kSum, the end of a split K, or all of an empty one.
 #pragma once
 
-#include "kernel.hpp"
+#include "../kernel.hpp"
 
 namespace anygemm {
 

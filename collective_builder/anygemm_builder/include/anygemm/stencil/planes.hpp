@@ -1,7 +1,7 @@
 // Convolutions with too few channels to fill a tile of a matrix product, computed a plane at a time.
 #pragma once
 
-#include "windows.hpp"
+#include "../operands/windows.hpp"
 
 namespace anygemm::stencil {
 

@@ -1,7 +1,7 @@
 // A depthwise filter over adjacent channels, computed directly.
 #pragma once
 
-#include "windows.hpp"
+#include "../operands/windows.hpp"
 
 namespace anygemm::stencil {
 

@@ -1,7 +1,7 @@
 // Kernels for the first stages of conformance, which test the platform header and nothing else.
 #pragma once
 
-#include "kernel.hpp"
+#include "../kernel.hpp"
 
 namespace anygemm::probes {
 

@@ -2,7 +2,7 @@
 // wins.
 #pragma once
 
-#include "scheduler.hpp"
+#include "../schedulers/row_bands.hpp"
 
 namespace anygemm {
 

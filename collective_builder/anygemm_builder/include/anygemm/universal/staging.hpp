@@ -1,0 +1,81 @@
+// How a piece of an operand, once it is loaded, becomes what an atom takes from its stage.
+#pragma once
+
+#include "mainloop.hpp"
+
+namespace anygemm::universal {
+
+// A stage holds words. Each is kPacking elements of one row that are neighbours along K, the first in the
+// lowest bits. Past the end of K a word is padded with zeros.
+template <class T, int kPacking_ = 1>
+struct Staged {
+  static constexpr int kPacking = kPacking_, kBytes = kPacking * sizeof(T);
+  using Element = T;
+  using Word = If<kPacking == 1, T, If<kBytes == 2, u16, If<kBytes == 4, u32, u64>>>;
+};
+
+// The default, for atoms that multiply in the accumulator's type.
+template <class Config>
+using Widened = Staged<typename Config::Accumulator>;
+
+// The elements of N adjacent words in one line of an operand's window, still as they came from memory. Here
+// `line` and `offset` count words wherever they run along K.
+template <class Operand, class Staging, int N>
+class Piece {
+  static constexpr int kPacking = Staging::kPacking;
+  using Window = typename Operand::Window;
+  using Element = typename Staging::Element;
+  using Word = typename Staging::Word;
+
+ public:
+  // With kInside, the caller knows that the window has all of the piece's elements.
+  template <bool kInside>
+  AG_DEVICE void load(const Window& window, int line, int offset) {
+    AG_UNROLL
+    for (int part = 0; part < kPacking; ++part) {
+      const int from_line = Operand::kAlongK ? line : line * kPacking + part;
+      const int from = Operand::kAlongK ? offset * kPacking + part * N : offset;
+      if constexpr (kInside) {
+        parts_[part] = window.template load_inside<N>(from_line, from);
+      } else {
+        parts_[part] = window.template load<N>(from_line, from);
+      }
+    }
+  }
+
+  AG_DEVICE Vec<Word, N> words() const {
+    if constexpr (kPacking == 1) {
+      return promote<Element>(parts_[0]);
+    } else if constexpr (Operand::kAlongK) {  // the elements are already in the order of the words' bits
+      struct {
+        Vec<Element, N> parts[kPacking];
+      } converted;
+      AG_UNROLL
+      for (int part = 0; part < kPacking; ++part) converted.parts[part] = promote<Element>(parts_[part]);
+      return __builtin_bit_cast(Vec<Word, N>, converted);
+    } else {
+      Vec<Word, N> words = zeros<Word, N>();
+      AG_UNROLL
+      for (int part = 0; part < kPacking; ++part) {
+        const auto bits = bit_cast<Unsigned<Element>>(promote<Element>(parts_[part]));
+        words = words | c_cast<Word>(bits) << Word(8 * sizeof(Element) * part);
+      }
+      return words;
+    }
+  }
+
+ private:
+  Vec<typename Operand::Element, N> parts_[kPacking];
+};
+
+// The instruction of the plain atoms. Another one takes the words that its atom's record asks for.
+struct MultiplyAdd {
+  static constexpr int kPacking = 1;
+
+  template <class Acc, int N>
+  AG_DEVICE static Vec<Acc, N> apply(Bits<Acc> a, const Vec<Acc, N>& b, const Vec<Acc, N>& sums) {
+    return multiply_add(b, a, sums);
+  }
+};
+
+}  // namespace anygemm::universal

@@ -1,0 +1,87 @@
+"""The Operand record: where element (row, k) of A or B lives, and how it may be loaded."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from anygemm_builder.model.dtypes import DType
+
+from .fields import Field, composite
+from .matrix import Matrix
+
+
+@dataclass(frozen=True)
+class Operand:
+    """A or B, as rows of length K. This plain kind is one strided matrix; see `operands.hpp`.
+
+    Another kind is a subclass with a header of its own. Mainloops, rules and cost models know it only by these members.
+    """
+
+    matrix: Matrix
+    """The tensor that holds the elements."""
+
+    header: ClassVar[str] = ""
+    indirect: ClassVar[bool] = False
+    """Whether its rows are looked up one by one. A kernel then reads it only along K."""
+
+    @property
+    def tensors(self) -> tuple[Matrix, ...]:
+        """Every tensor that a kernel reads for it."""
+        return (self.matrix,)
+
+    @property
+    def dtype(self) -> DType:
+        """The type of its elements once they are loaded."""
+        return self.matrix.dtype
+
+    @property
+    def rows(self) -> int:
+        return self.matrix.rows
+
+    @property
+    def cols(self) -> int:
+        return self.matrix.cols
+
+    @property
+    def irregularity(self) -> str | None:
+        """Why a copy engine could not find its elements from an address and strides. None if one could."""
+        return self.matrix.irregularity
+
+    @property
+    def row_major(self) -> bool:
+        """Whether walking along K is the friendlier way through memory."""
+        return self.indirect or self.matrix.row_major
+
+    @property
+    def run(self) -> int:
+        """How many elements of a row can be reached with one look-up."""
+        return max(1, self.cols)
+
+    @property
+    def row_words(self) -> int:
+        """The 32-bit words that a loader keeps for each row that it has looked up."""
+        return 0
+
+    def access_along(self, along_k: bool) -> int:
+        """How many elements one aligned load can move, along K or across the rows; 0 if they are not adjacent."""
+        return self.matrix.lines(along_k).access
+
+    def copyable_bytes(self, staged: DType, along_k: bool) -> int:
+        """How much one load can move into a stage of this type unchanged; 0 if each piece must be converted."""
+        return self.access_along(along_k) * staged.size if self.dtype is staged else 0
+
+    def footprint(self, batch: Sequence[int]) -> int:
+        """The bytes that one pass over it reads."""
+        return self.matrix.copies(batch) * self.rows * self.cols * self.dtype.size
+
+    def operand_field(self, name: str, along_k: bool, widest: int) -> Field:
+        """The C++ operand, whose lines run along K or across the rows, and are loaded up to `widest` at a time."""
+        return composite(name, "StridedOperand", [self.matrix.lines(along_k).field(name, widest)], along_k)
+
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> Any:
+            """Plug-ins for interface 1 may read an operand's strides and alignment as those of a `Matrix`."""
+            if name.startswith("_") or name == "matrix":
+                raise AttributeError(name)
+            return getattr(self.matrix, name)
