@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from importlib.resources import files
 from pathlib import Path
 
-from anygemm_builder.epilogue.source import epilogue_source
+from anygemm_builder.epilogue.source import InputKind, epilogue_source
 from anygemm_builder.model.dtypes import DType
 from anygemm_builder.problem.fields import Field
 from anygemm_builder.problem.matrix import Matrix
@@ -65,6 +65,12 @@ def _epilogue_fields(problem: Problem, parts: KernelParts) -> list[Field]:
     return [*inputs, *(tensor(f"out{i}", each) for i, each in enumerate(problem.outputs))]
 
 
+def _kind(given: Matrix | Scalar) -> InputKind:
+    if isinstance(given, Scalar):
+        return InputKind(given.dtype, True, False, False)
+    return InputKind(given.dtype, False, given.col_stride != 0 or given.cols == 1, bool(given.row_stride))
+
+
 def emit(purpose: str, problem: Problem | None, parts: KernelParts) -> Launch:
     """A pass without a problem has no epilogue, and does its own writing."""
     params = Params([parts.tiling.field(), *parts.fields, *(_epilogue_fields(problem, parts) if problem else ())])
@@ -88,7 +94,7 @@ def emit(purpose: str, problem: Problem | None, parts: KernelParts) -> Launch:
         "using namespace anygemm;",
         "\n".join(["struct Config {", *(_member(name, value) for name, value in constants.items()), "};"]),
         params.declaration(),
-        epilogue_source(problem.epilogue, problem.inputs) if problem else "",
+        epilogue_source(problem.epilogue, [_kind(each) for each in problem.inputs]) if problem else "",
         parts.definitions,
         f"using Mainloop = {parts.mainloop};\n"
         f"using Kernel = GemmKernel<Config, {parts.tiling.scheduler}<Config>, Mainloop, {sink}>;",

@@ -9,7 +9,7 @@ import numpy as np
 from anygemm_builder.model.dtypes import DType
 from anygemm_builder.model.errors import EpilogueError
 
-from .expression import Expr, in_order
+from .recorded import Recorded, in_order
 
 Array = np.ndarray[Any, Any]
 
@@ -60,7 +60,7 @@ def compute(op: str, *args: Any, detail: Any = None) -> Any:
     return function(*args) if detail is None else function(*args, detail)
 
 
-def evaluate_expression(output: Expr, shape: tuple[int, ...] | None = None) -> Array:
+def evaluate_expression(output: Recorded, shape: tuple[int, ...] | None = None) -> Array:
     """Coordinates count over `shape`, which defaults to that of the expression's arrays."""
     steps = in_order((output,))
     arrays = [step.detail for step in steps if step.op == "array"]

@@ -9,6 +9,9 @@ import numpy as np
 from anygemm_builder.model.dtypes import as_dtype
 from anygemm_builder.model.errors import EpilogueError, Error
 
+from .evaluation import evaluate_expression
+from .recorded import Recorded
+
 MAX_SIZE = 400
 """The most that an epilogue may hold: each operation counts 1, and each of `TRANSCENDENTAL` counts 8."""
 
@@ -33,19 +36,17 @@ def _operator(op: str, reflected: bool = False) -> Callable[["Expr", object], "E
     return (lambda self, other: Expr(op, other, self)) if reflected else (lambda self, other: Expr(op, self, other))
 
 
-class Expr:
+class Expr(Recorded):
     """A value inside an epilogue. It stands for every element of the result at once."""
 
-    __slots__ = ("args", "detail", "op")
+    __slots__ = ()
 
     def __init__(self, op: str, *args: object, detail: Any = None) -> None:
         if (countdown := steps_left.get()) is not None:
             countdown[0] -= 1
             if countdown[0] < 0:
                 raise too_large()
-        self.op: str = op
-        self.args: tuple[Expr, ...] = tuple(map(as_expr, args))
-        self.detail: Any = detail
+        self.op, self.args, self.detail = op, tuple(map(as_expr, args)), detail
 
     __add__, __radd__ = _operator("add"), _operator("add", True)
     __sub__, __rsub__ = _operator("subtract"), _operator("subtract", True)
@@ -148,8 +149,6 @@ class Expr:
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray[Any, Any]:
         """The value of an expression that was built from NumPy arrays and the coordinates."""
-        from .evaluation import evaluate_expression
-
         return np.asarray(evaluate_expression(self), dtype)
 
     def __repr__(self) -> str:
@@ -259,17 +258,3 @@ def _numpy_call(name: str, args: tuple[object, ...], options: dict[str, object])
         raise
     except TypeError:
         raise EpilogueError(f"numpy.{name} does not take these arguments in an epilogue") from None
-
-
-def in_order(outputs: tuple[Expr, ...]) -> list[Expr]:
-    """Everything that the outputs depend on, each once and after its own arguments."""
-    ordered: dict[int, Expr] = {}
-    pending = [(output, False) for output in reversed(outputs)]
-    while pending:
-        expr, expanded = pending.pop()
-        if expanded:
-            ordered.setdefault(id(expr), expr)
-        elif id(expr) not in ordered:
-            pending.append((expr, True))
-            pending.extend((arg, False) for arg in reversed(expr.args))
-    return list(ordered.values())

@@ -3,12 +3,11 @@
 import math
 import struct
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from anygemm_builder.model.dtypes import F32, MASK, DType, as_dtype
-from anygemm_builder.problem.matrix import Matrix
-from anygemm_builder.problem.problem import Scalar
 
 from .expression import TRANSCENDENTAL
 from .graph import Graph, Node
@@ -35,6 +34,15 @@ Scope = tuple[tuple[int, int], ...]
 """The branches that a node lies in, from the outside in: each a `where` node and which of its arguments."""
 
 
+class InputKind(NamedTuple):
+    """What the C++ must know of one epilogue input. A scalar is passed by value, and varies in neither direction."""
+
+    dtype: DType
+    is_scalar: bool
+    varies_along_rows: bool
+    varies_down_columns: bool
+
+
 def _literal(text: str, dtype: DType) -> str:
     if dtype is MASK:
         return "-1" if text == "True" else "0"
@@ -52,14 +60,13 @@ def _literal(text: str, dtype: DType) -> str:
 
 
 class _Writer:
-    def __init__(self, graph: Graph, inputs: Sequence[Matrix | Scalar]) -> None:
+    def __init__(self, graph: Graph, inputs: Sequence[InputKind]) -> None:
         self.graph, self.nodes, self.inputs = graph, graph.nodes, inputs
         # A node that is the same all along a span is computed once for it, in one lane.
         self.varies: list[bool] = []
         self.positional: list[bool] = []
         for node in self.nodes:
-            source = inputs[node.detail] if node.op == "input" else None
-            along = node.op in ("acc", "col") or (isinstance(source, Matrix) and _varies_along_rows(source))
+            along = inputs[node.detail].varies_along_rows if node.op == "input" else node.op in ("acc", "col")
             self.varies.append(along or any(self.varies[arg] for arg in node.args))
             self.positional.append(node.op != "acc" and all(self.positional[arg] for arg in node.args))
         self.scopes = self._assign_scopes()
@@ -131,9 +138,9 @@ class _Writer:
                 return f"Vec<{node.dtype.cpp}, 1>({_literal(node.detail, node.dtype)})"
             case "input":
                 source = self.inputs[node.detail]
-                if isinstance(source, Scalar):
+                if source.is_scalar:
                     return f"Vec<{node.dtype.cpp}, 1>(params.in{node.detail})"
-                return f"inputs.in{node.detail}{'.values()' if _varies_along_rows(source) else ''}"
+                return f"inputs.in{node.detail}{'.values()' if source.varies_along_rows else ''}"
             case "row" | "col" | "batch":
                 return f"span.{node.op}_index()"
             case "convert" | "wrap":
@@ -141,10 +148,6 @@ class _Writer:
         if boundary := self._boundary(node):
             return f"{'' if boundary[1] else '~'}span.col_below(v{boundary[0]})"
         return _OPERATORS[node.op].format(*args) if node.op in _OPERATORS else f"anygemm::{node.op}({', '.join(args)})"
-
-
-def _varies_along_rows(matrix: Matrix) -> bool:
-    return matrix.col_stride != 0 or matrix.cols == 1
 
 
 _TEMPLATE = """\
@@ -170,22 +173,24 @@ struct Epilogue {{
 }};"""
 
 
-def epilogue_source(graph: Graph, inputs: Sequence[Matrix | Scalar]) -> str:
+def epilogue_source(graph: Graph, inputs: Sequence[InputKind]) -> str:
     writer = _Writer(graph, inputs)
     body = writer.body() + [
         f"put(Constant<{index}>{{}}, params.out{index}, {writer.value(output, wide=True)});"
         for index, output in enumerate(graph.outputs)
     ]
     members, fetches, visits = [], [], []
-    for index, matrix in enumerate(inputs):
-        if isinstance(matrix, Matrix):
-            name, element, varies = f"in{index}", matrix.dtype.cpp, _varies_along_rows(matrix)
-            members.append(
-                f"typename Span::template Fetched<{element}> {name};" if varies else f"Vec<{element}, 1> {name};"
-            )
-            fetch = f"span.{'fetch' if varies else 'fetch_one'}(params.{name})"
-            fetches.append(fetch if matrix.row_stride else f"above ? above->{name} : {fetch}")
-            visits.append(f"visit(params.{name});")
+    for index, kind in enumerate(inputs):
+        if kind.is_scalar:
+            continue
+        if kind.varies_along_rows:
+            members.append(f"typename Span::template Fetched<{kind.dtype.cpp}> in{index};")
+            fetch = f"span.fetch(params.in{index})"
+        else:
+            members.append(f"Vec<{kind.dtype.cpp}, 1> in{index};")
+            fetch = f"span.fetch_one(params.in{index})"
+        fetches.append(fetch if kind.varies_down_columns else f"above ? above->in{index} : {fetch}")
+        visits.append(f"visit(params.in{index});")
 
     def indented(lines: list[str]) -> str:
         return "".join(f"\n    {line}" for line in lines)

@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 from anygemm_builder.model.errors import EpilogueError
 
 from .evaluation import checked_axis
-from .expression import MAX_SIZE, TRANSCENDENTAL, Expr, as_expr, in_order, steps_left, too_large
+from .expression import MAX_SIZE, TRANSCENDENTAL, Expr, as_expr, steps_left, too_large
+from .recorded import in_order
 
 
 class Step(NamedTuple):
