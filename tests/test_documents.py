@@ -7,12 +7,14 @@ from pathlib import Path
 
 import pytest
 
-from anygemm import cli
+from anygemm.cli.parser import build_parser
 from anygemm.planning import tuning_store
 
 ROOT = Path(__file__).parent.parent
 BLOCK = re.compile(r"^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES_WITH_CODE = [page for page in PAGES if BLOCK.search(page.read_text())]
+EXAMPLES = sorted(ROOT.glob("examples/*.py"))
 OPTIONAL = {"dask", "jax", "matplotlib", "sklearn", "torch", "transformers"}
 
 
@@ -34,42 +36,57 @@ def skip_without_its_model(path):
             pytest.skip(f"{name} cannot be downloaded")
 
 
-@pytest.mark.parametrize("path", sorted(ROOT.glob("examples/*.py")), ids=lambda path: path.stem)
-def test_example(path, capsys, monkeypatch):
+def test_the_examples_and_code_blocks_are_found():
+    assert ROOT / "examples/quick_start.py" in EXAMPLES
+    assert ROOT / "docs/epilogues.md" in PAGES_WITH_CODE
+
+
+@pytest.mark.parametrize("path", EXAMPLES, ids=lambda path: path.stem)
+def test_example(path, monkeypatch):
+    assert "assert" in path.read_text(), "an example must check its own result"
     monkeypatch.setattr("sys.argv", [str(path)])
     skip_without_its_model(path)
     with skipping_without_optional_packages():
         runpy.run_path(str(path), run_name="__main__")
-    assert capsys.readouterr().out
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if BLOCK.search(page.read_text())], ids=lambda page: page.stem)
+@pytest.mark.parametrize("page", PAGES_WITH_CODE, ids=lambda page: page.stem)
 def test_code_blocks(page):
+    """A page's blocks share their variables. The test fails if one of them raises."""
     names = {}
     with skipping_without_optional_packages():
         for block in BLOCK.findall(page.read_text()):
             exec(compile(block, str(page), "exec"), names)
-    assert "ag" in names
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
-def test_links_lead_somewhere(page):
-    for file, anchor in re.findall(r"\]\(([^)#:]*)(?:#([^)]*))?\)", BLOCK.sub("", page.read_text())):
+def in_the_prose(pattern):
+    """Each match outside the Python blocks, with its page. A pattern that finds nothing is out of date."""
+    found = []
+    for page in PAGES:
+        prose = BLOCK.sub("", page.read_text())
+        found += [(page, match) for match in re.findall(pattern, prose, re.MULTILINE)]
+    assert found, f"no page matches {pattern}"
+    return found
+
+
+def test_links_lead_somewhere():
+    for page, (file, anchor) in in_the_prose(r"\]\(([^)#:]*)(?:#([^)]*))?\)"):
         target = page.parent / file if file else page
-        assert target.exists()
+        assert target.exists(), f"{page.name} links to {file}"
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text(), re.M)
-            assert anchor in [re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings]
+            anchors = [re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings]
+            assert anchor in anchors, f"{page.name} links to {file}#{anchor}"
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
-def test_commands_are_understood(page):
+def test_commands_are_understood():
     """Running them takes minutes, and `make portability` does so for those that install and test."""
-    commands = re.findall(r"(?:^|`)anygemm ((?:explain|tune|bench|conformance|devices)[^`\n]*)", page.read_text(), re.M)
-    for command in (each for each in commands if not re.search(r"[A-Z]", each)):
-        assert cli._parser().parse_args(command.split()).function
-    for target in re.findall(r"(?:^|`)make (\w+)", page.read_text(), re.M):
-        assert f"\n{target}:" in (ROOT / "Makefile").read_text()
+    # A command with a capital letter holds a placeholder, such as NAME or MxNxK, and is left out.
+    for _, command in in_the_prose(r"(?:^|`)anygemm ((?:explain|tune|bench|conformance|devices)[^`\nA-Z]*)(?:`|$)"):
+        words = command.split()
+        assert build_parser().parse_args(words).function.__name__ == f"run_{words[0]}"
+    for page, target in in_the_prose(r"(?:^|`)make (\w+)"):
+        assert f"\n{target}:" in (ROOT / "Makefile").read_text(), f"{page.name} names make {target}"
 
 
 def test_the_tuning_store_in_the_manual_opens():

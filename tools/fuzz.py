@@ -1,4 +1,4 @@
-"""Every operation on random types, extents and layouts, each with a random one of the builder's candidates.
+"""Runs every operation on random types, extents and layouts, each with a random one of the builder's candidates.
 
 python tools/fuzz.py DEVICE FIRST_SEED COUNT
 
@@ -21,6 +21,7 @@ from anygemm.conformance.convolution import correlate
 from anygemm.conformance.guarded import Guarded, Layout
 from anygemm.conformance.subject import sample
 from anygemm_builder.model.dtypes import as_dtype
+from anygemm_builder.model.shapes import round_up
 
 BATCH, PATIENCE_SECONDS = 10, 60
 FLOATS = ("f32", "f16", "bf16", "bf16", "f64")
@@ -31,20 +32,26 @@ class Trial:
     def __init__(self, device, seed):
         self.device, self.generator, self.notes = device, np.random.default_rng(seed), []
         self.operation = self.pick(gemm, stacked, stacked, listed, nearest, conv, conv)
-        self.dtype = self.pick(*FLOATS, *("int8", "complex64") * (self.operation is not nearest))
+        self.dtype = self.pick(*FLOATS) if self.operation is nearest else self.pick(*FLOATS, "int8", "complex64")
         self.result = RESULTS.get(self.dtype, "f32")
 
     def pick(self, *choices):
         return choices[self.generator.integers(len(choices))]
 
     def extent(self, most):
-        """Often 1, which leaves an array's order open, or a multiple of 16, which lets the fastest loaders run."""
+        """Draws an extent. It is often 1, which leaves the order open, or a multiple of 16, for the fastest loaders."""
         size = int(self.generator.integers(1, most + 1))
-        return self.pick(1, min(size, 5), size, size, -(-size // 16) * 16, -(-size // 16) * 16)
+        return self.pick(1, min(size, 5), size, size, round_up(size, 16), round_up(size, 16))
 
     def layout(self):
-        odd = [self.pick(*each) for each in ((1, 2, 16), (0, 1), (0, 1, 2, 4), (1, 1, 1, 2), (False, False, True))]
-        return Layout(self.pick(False, False, True), *self.pick([], [1], odd))
+        odd = {
+            "multiple": self.pick(1, 2, 16),
+            "extra": self.pick(0, 1),
+            "offset": self.pick(0, 1, 2, 4),
+            "step": self.pick(1, 1, 1, 2),
+            "reversed": self.pick(False, False, True),
+        }
+        return Layout(column_major=self.pick(False, False, True), **self.pick({}, {"multiple": 1}, odd))
 
     def place(self, values, layout=None):
         layout = layout or self.layout()
@@ -52,7 +59,7 @@ class Trial:
         return Guarded(values, layout, self.device)
 
     def array(self, *shape, dtype=None, layout=None):
-        """Its values in float64, and the array on the device."""
+        """Makes a random array. Returns its values in float64, and the array on the device."""
         values = sample(self.generator, shape, as_dtype(dtype or self.dtype), exact=True)
         return wide(values), self.place(values, layout).array
 
@@ -68,8 +75,10 @@ class Trial:
         keywords["precision"] = self.pick("ieee", "ieee", "tf32", "tf32x3")
         problem = ag.plan(operation, *operands, **keywords).problem
         valid = [each.config for each in ag.CollectiveBuilder(self.device.target).candidates(problem) if each.score]
-        mainloop = self.pick(*valid, *{each.mainloop: each for each in valid}.values()).mainloop
-        config = self.pick(None, *[self.pick(*[each for each in valid if each.mainloop == mainloop])] * 2)
+        mainloops = [each.mainloop for each in valid]
+        mainloop = self.pick(*mainloops, *dict.fromkeys(mainloops))  # one more chance for each helps the rare ones
+        candidate = self.pick(*[each for each in valid if each.mainloop == mainloop])
+        config = self.pick(None, candidate, candidate)
         self.notes.append(f"{problem}, {config}")
         operation(*operands, **keywords, config=config)
 
@@ -100,9 +109,12 @@ def stacked(trial):
     expected, out = trial.out(rows, n)
     adds, where = trial.pick(False, True), [np.arange(rows), np.arange(n)]
     if axes := trial.pick(0, 1, 2):
-        where[:axes], given = zip(*(trial.indices(size, size, adds) for size in (rows, n)[:axes]), strict=True)
-        keywords["scatter"] = given if axes == 2 else given[0]
-    expected *= adds
+        where[0], keywords["scatter"] = trial.indices(rows, rows, repeats=adds)
+        if axes == 2:
+            where[1], columns = trial.indices(n, n, repeats=adds)
+            keywords["scatter"] = (keywords["scatter"], columns)
+    if not adds:
+        expected[...] = 0  # the indices are permutations, so every element is overwritten
     np.add.at(expected, np.ix_(*where), products * weight + np.arange(rows)[:, None])
     keywords |= {"accumulate": adds, "deterministic": trial.pick(False, True)}
     trial.run(ag.grouped_gemm, on_a, on_b, out=out.array, **keywords)
@@ -121,13 +133,14 @@ def listed(trial):
         a, keywords["gather"] = [x[each] for x, each in zip(a, picks, strict=True)], list(given)
     trial.run(ag.grouped_gemm, list(on_a), list(on_b), out=[each.array for each in outs], accumulate=adds, **keywords)
     for x, y, old, out in zip(a, b, before, outs, strict=True):
-        require_equal(out.read("out"), x @ y + adds * old, "out")
+        require_equal(out.read("out"), x @ y + old if adds else x @ y, "out")
 
 
 def nearest(trial):
     k, metric = trial.extent(150), trial.pick("sqeuclidean", "inner_product")
     (x, on_x), (y, on_y) = (trial.array(trial.extent(900), k) for _ in "xy")
-    indices, (_, distances) = trial.place(np.zeros(len(x), np.int64)), trial.out(len(x))
+    indices = trial.place(np.full(len(x), -2, np.int64))  # never a right answer, so it shows if it is left unwritten
+    _, distances = trial.out(len(x))
     trial.run(ag.nearest, on_x, on_y, metric=metric, out=(indices.array, distances.array))
     scores = -x @ y.T if metric == "inner_product" else (x * x).sum(1)[:, None] - 2 * x @ y.T + (y * y).sum(1)
     require_equal(indices.read("indices"), scores.argmin(1), "indices")
@@ -137,7 +150,9 @@ def nearest(trial):
 def conv(trial):
     rank, groups, first = trial.pick(1, 2, 2, 3), trial.pick(1, 1, 1, 2, 16), trial.pick(False, True)
     channels, filters = (trial.extent(64 // groups) for _ in "ck")
-    taps, stride, dilation = ([trial.pick(*each) for _ in range(rank)] for each in ((1, 2, 3), (1, 1, 2), (1, 1, 2)))
+    taps = [trial.pick(1, 2, 3) for _ in range(rank)]
+    stride = [trial.pick(1, 1, 2) for _ in range(rank)]
+    dilation = [trial.pick(1, 1, 2) for _ in range(rank)]
     padding = [(trial.pick(0, 1, 2), trial.pick(0, 1)) for _ in range(rank)]
     sizes = [(t - 1) * d + trial.extent((200, 20, 6)[rank - 1]) for t, d in zip(taps, dilation, strict=True)]
 
@@ -146,10 +161,11 @@ def conv(trial):
 
     x, on_x = trial.array(*ordered(trial.pick(1, 3), *sizes, groups * channels))
     w, on_w = trial.array(*ordered(groups * filters, *taps, channels))
-    expected = correlate(
-        *(np.moveaxis(each, 1, -1) if first else each for each in (x, w)), stride, padding, dilation, groups
-    )
-    (bias, on_bias), (_, out) = trial.array(groups * filters, dtype=trial.result), trial.out(*ordered(*expected.shape))
+    if first:
+        x, w = np.moveaxis(x, 1, -1), np.moveaxis(w, 1, -1)
+    expected = correlate(x, w, stride, padding, dilation, groups)
+    bias, on_bias = trial.array(groups * filters, dtype=trial.result)
+    _, out = trial.out(*ordered(*expected.shape))
     geometry = {"stride": stride, "padding": padding, "dilation": dilation, "groups": groups}
     trial.run(ag.conv, on_x, on_w, **geometry, channel_axis=1 if first else -1, bias=on_bias, out=out.array)
     require_equal(out.read("out"), np.moveaxis(expected + bias, -1, 1) if first else expected + bias, "out")
@@ -168,7 +184,7 @@ def try_here(name, seeds):
 
 
 def passes_apart(name, seeds):
-    """In a process of its own, as a fault on a GPU leaves that unusable."""
+    """Tries the seeds in a new process, because a fault on a GPU leaves its process unusable."""
     line = [sys.executable, "-X", "faulthandler", __file__, name, str(seeds[0]), str(len(seeds))]
     if status := subprocess.run(line).returncode:
         print(f"one of seeds {seeds[0]} to {seeds[-1]} failed, with status {status}", flush=True)

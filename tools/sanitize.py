@@ -1,4 +1,4 @@
-"""Every operation on edge shapes, for a sanitizer to watch. Arrays have their exact size, with no guard bytes.
+"""Runs every operation on edge shapes, for a sanitizer to watch. Arrays have their exact size, with no guard bytes.
 
 python tools/sanitize.py          on the first CUDA device, under compute-sanitizer's memcheck and racecheck
 python tools/sanitize.py DEVICE   just the sweep
@@ -8,9 +8,11 @@ import os
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from itertools import product
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 
 import anygemm as ag
 from anygemm_builder.model.dtypes import as_dtype
@@ -24,21 +26,23 @@ CUDA_KERNELS = [
     ("f64", {"mainloop": "sm80", "tile": (64, 64, 32)}),
     ("int8", {"mainloop": "sm90", "tile": (64, 64, 128)}),
 ]
-# Aligned for TMA, for narrow asynchronous copies, and for neither. The last has several tiles for each block.
+# The first three are aligned for TMA, for narrow asynchronous copies, and for neither.
+# The last has several tiles for each block.
 CUDA_SHAPES = [(136, 72, 200), (130, 126, 66), (127, 129, 135), (1, 3, 5), (2184, 2056, 8)]
 
 
 def plain(device, dtype, config, m, n, k):
     generator = np.random.default_rng(0)
-    for order in "CF":
+    for order, split_k in (("C", 1), ("F", 2)):
         a, b, bias = (generator.integers(-2, 3, each).astype(dtype, order=order) for each in ((m, k), (k, n), (n,)))
-        result = ag.gemm(a, b, bias=bias, device=device, config=ag.Config(**config, split_k=1 + (order == "F")))
+        result = ag.gemm(a, b, bias=bias, device=device, config=ag.Config(**config, split_k=split_k))
         np.testing.assert_array_equal(result, a.astype(float) @ b + bias, err_msg=f"{m}x{n}x{k}, {config}")
 
 
 def others(device, dtype, config, m, n, k):
-    generator, free = np.random.default_rng(1), config.keys() - {"repack", "cluster"}
-    where = {"device": device, "config": ag.Config(**{name: config[name] for name in free})}
+    generator = np.random.default_rng(1)
+    fixed = {name: value for name, value in config.items() if name not in ("repack", "cluster")}
+    where = {"device": device, "config": ag.Config(**fixed)}
     a, b = (generator.integers(-2, 3, each).astype(dtype) for each in ((m, k), (2, k, n)))
     rows, expected = generator.integers(0, m, m), a.astype(float) @ b[1]
     lists = [[ag.to_device(each, device)] for each in (a, b[1])]
@@ -47,16 +51,22 @@ def others(device, dtype, config, m, n, k):
         out, indices = np.zeros((m, n), np.float32), {"offsets": [0, m], "gather": rows, "scatter": rows}
         ag.grouped_gemm(a, b, **indices, out=out, accumulate=True, deterministic=deterministic, **where)
         np.testing.assert_array_equal(out, expected * np.bincount(rows, minlength=m)[:, None])
-    assert (ag.nearest(a, a, **where).distances == 0).all()
+    points = np.ascontiguousarray(b[1].T)
+    distances = np.linalg.norm(a.astype(float)[:, None] - points.astype(float), axis=-1)
+    np.testing.assert_allclose(ag.nearest(a, points, **where).distances, distances.min(1), rtol=1e-6)
     found = ag.conv(a[None], np.ascontiguousarray(b.transpose(2, 0, 1)), padding=1, **where)
     np.testing.assert_array_equal(found[0, 0], expected[0])
 
 
 def stencils(device):
     x = np.random.default_rng(2).integers(-2, 3, (1, 37, 45, 21)).astype(np.float32)
-    assert ag.convolve2d(x[0, 0].copy(), np.ones((2, 5), np.float32), device=device).sum() == 10 * x[0, 0].sum()
+    found = ag.convolve2d(x[0, 0].copy(), np.ones((2, 5), np.float32), device=device)
+    windows = sliding_window_view(np.pad(x[0, 0], ((1, 1), (4, 4))), (2, 5))
+    np.testing.assert_array_equal(found, windows.sum((-2, -1)))
     depthwise = {"groups": 21, "padding": 1, "config": ag.Config(atom="channels")}
-    assert ag.conv(x, np.ones((21, 2, 2, 1), np.float32), **depthwise, device=device).sum() == 4 * x.sum()
+    found = ag.conv(x, np.ones((21, 2, 2, 1), np.float32), **depthwise, device=device)
+    windows = sliding_window_view(np.pad(x, ((0, 0), (1, 1), (1, 1), (0, 0))), (2, 2), axis=(1, 2))
+    np.testing.assert_array_equal(found, windows.sum((-2, -1)))
 
 
 def sweep(name, threads=1):
@@ -67,12 +77,15 @@ def sweep(name, threads=1):
             each for each in CUDA_KERNELS if device.target.architecture == "sm90" or each[1]["mainloop"] != "sm90"
         ]
         shapes = CUDA_SHAPES
-    jobs = [(stencils, device)]
-    for (index, (dtype, config)), shape in product(enumerate(kernels), shapes):
-        wanted = [plain] + [others] * (index < 4 and shape in shapes[:3:2])
-        jobs += [(each, device, as_dtype(dtype).numpy, config, *shape) for each in wanted]
+    jobs = [partial(stencils, device)]
+    for (dtype, config), shape in product(kernels, shapes):
+        arguments = (device, as_dtype(dtype).numpy, config, *shape)
+        jobs.append(partial(plain, *arguments))
+        if dtype in ("f32", "f16") and shape in shapes[0:3:2]:  # the best aligned shape, and the worst
+            jobs.append(partial(others, *arguments))
     with ThreadPoolExecutor(threads) as pool:
-        list(pool.map(lambda job: job[0](*job[1:]), jobs))
+        for running in [pool.submit(job) for job in jobs]:
+            running.result()
     print("swept", device)
 
 

@@ -27,9 +27,9 @@ __all__ = [
 ]  # fmt: skip
 
 row = Expr("row")
-"""An element's row of `a`."""
+"""The row of `a` that an element comes from."""
 col = Expr("col")
-"""An element's column of `b`."""
+"""The column of `b` that an element comes from."""
 batch = Expr("batch")
 """Which matrix of the batch an element is in, counted over all batch axes in row-major order."""
 group = batch
@@ -50,7 +50,7 @@ def _apply(op: str, *args: Any, detail: Any = None) -> Any:
 
 
 def where(condition: Any, then: Any, otherwise: Any) -> Any:
-    """If the condition does not depend on the accumulator, a costly side is computed only where it is chosen."""
+    """Picks a side for each element. A costly side is skipped where it can be, unless the condition reads `acc`."""
     return _apply("where", condition, then, otherwise)
 
 
@@ -101,7 +101,7 @@ def leaky_relu(x: Any, negative_slope: Any = 0.01) -> Any:
 
 
 def gelu(x: Any) -> Any:
-    """The exact form, with erf."""
+    """Computes GELU in its exact form, with erf."""
     return _apply("gelu", x)
 
 
@@ -145,9 +145,11 @@ def regions(
         raise EpilogueError(f"the boundaries of regions must rise from 0, but they are {known}")
 
     def value(function: Callable[[Any], Any] | str | None) -> Any:
-        if not (function is None or callable(function) or (isinstance(function, str) and function in ACTIVATIONS)):
+        if isinstance(function, str) and function in ACTIVATIONS:
+            return ACTIVATIONS[function](x)
+        if function is not None and not callable(function):
             raise EpilogueError(f"a region takes a function, None or one of {list(ACTIVATIONS)}, not {function!r}")
-        return x if function is None else (ACTIVATIONS[function] if isinstance(function, str) else function)(x)
+        return x if function is None else function(x)
 
     if not isinstance(axis, int | np.integer):
         raise EpilogueError(f"the axis of regions must be an integer, not {axis!r}")
@@ -160,9 +162,10 @@ def regions(
 
 
 def evaluate(function: Callable[..., Any] | str, acc: Any, /, **inputs: Any) -> Any:
-    """What an epilogue gives for the accumulators `acc`, computed by NumPy in their precision."""
+    """Runs an epilogue on the accumulators `acc` with NumPy, in their precision."""
     acc = np.asarray(acc)
-    result = (ACTIVATIONS[function] if isinstance(function, str) else function)(acc, **inputs)
+    epilogue = ACTIVATIONS[function] if isinstance(function, str) else function
+    result = epilogue(acc, **inputs)
 
     def finish(value: Any) -> Any:
         return evaluate_expression(expression.as_expr(value), acc.shape)

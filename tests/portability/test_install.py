@@ -1,4 +1,4 @@
-"""Installed into a fresh environment, away from the checkout."""
+"""The package works when it is installed into a fresh environment, away from the checkout."""
 
 import os
 import re

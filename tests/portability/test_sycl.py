@@ -26,36 +26,40 @@ def test_pocl(command, stages):
     (device,) = (
         each["device"] for each in command("devices", **environment)[1]["devices"] if each["name"].startswith("cpu-")
     )
-    options = "".join(f" --stage {stage}" for stage in stages.split()) + " --atom vector" * ("launch" not in stages)
+    options = "".join(f" --stage {stage}" for stage in stages.split())
+    if "launch" not in stages:
+        options += " --atom vector"
     status, facts = command(f"conformance --device {device} --quick{options}", **environment)
     assert (status, facts["failed"]) == (0, None)
+    assert {each["stage"] for each in facts["passed"]} == set(stages.split())
 
 
 @pytest.mark.parametrize(("target", "chip"), [("xe-lp", "tgllp"), ("xe-hpg", "acm-g10"), ("xe-hpc", "pvc")])
 @pytest.mark.parametrize("call", CALLS)
 def test_intel_gpus_do_not_spill(tmp_path, call, target, chip):
-    def compiled(**keywords):
+    def compiled(planned_for, **keywords):
         (tmp_path / "kernel.spv").write_bytes(ag.Plan(operation, operands, keywords, planned_for).emit("spirv"))
         line = ["ocloc", "compile", "-spirv_input", "-file", "kernel.spv", "-device", chip]
         return subprocess.run(line, cwd=tmp_path, capture_output=True, text=True, check=True).stdout
 
-    (operation, *operands), planned_for = CALLS[call], target
-    assert "spill" not in compiled()
-    if call == "f32":  # and it would say so
-        planned_for = ag.Target(backend=None)
-        assert "spill" in compiled(config=ag.Config(tile=(128, 128, 16), block=(8, 8)))
+    operation, *operands = CALLS[call]
+    assert "spill" not in compiled(target)
+    if call == "f32":  # the compiler does report the spills of a kernel that has too many accumulators
+        assert "spill" in compiled(ag.Target(backend=None), config=ag.Config(tile=(128, 128, 16), block=(8, 8)))
 
 
 def test_only_the_entry_point_uses_extensions(cpu):
-    headers = [*include_directory().rglob("*.hpp"), include_directory("anygemm_sycl") / "anygemm/platform.hpp"]
+    headers = [*include_directory().rglob("*.hpp"), *include_directory("anygemm_sycl").rglob("*.hpp")]
+    assert "kernel.hpp" in [each.name for each in headers]
     foreign = re.compile(r"sycl::ext|ext_oneapi|__spirv|SYCL_EXT|intel|<sycl/(?!sycl\.hpp)")
-    assert [each.name for each in headers if foreign.search(each.read_text())] == []
+    assert [each.name for each in headers if foreign.search(each.read_text())] == ["entry.hpp"]
 
 
 def test_the_headers_compile_with_a_standard_entry_point(cpu):
     operands, out = (ag.TensorSpec((64, 64), "f32"), ag.TensorSpec((2, 64, 64), "f32")), ag.TensorSpec((64, 64), "f32")
     keywords = {"offsets": [1, 2], "accumulate": True, "out": out, "epilogue": ag.epilogue.sqrt}
-    source = ag.Plan(ag.grouped_gemm, operands, keywords, "xe-hpg").source.replace("#include <anygemm/entry.hpp>", "")
+    source = ag.Plan(ag.grouped_gemm, operands, keywords, "xe-hpg").source
+    source, includes = re.subn("#include <anygemm/entry.hpp>", "", source)
     standard = """
 void submit(sycl::queue queue, Params params) {
   queue.submit([&](sycl::handler& handler) {
@@ -68,5 +72,6 @@ void submit(sycl::queue queue, Params params) {
     # This compiler hands back only kernels of its own kind, so an empty one stands beside the standard one.
     kind = "SYCL_EXT_ONEAPI_FUNCTION_PROPERTY((sycl::ext::oneapi::experimental::nd_range_kernel<1>))"
     own = f'extern "C" SYCL_EXTERNAL {kind}'
-    source = re.sub(r"AG_ENTRY_POINT.*", f"{standard}\n{own} void anygemm_kernel(Params) {{}}", source)
+    source, entry_points = re.subn(r"AG_ENTRY_POINT.*", f"{standard}\n{own} void anygemm_kernel(Params) {{}}", source)
+    assert (includes, entry_points) == (1, 1)
     assert cpu.plugin.compile(source, cpu.target, cpu)

@@ -1,4 +1,4 @@
-"""dpnp arrays and queues, and the ways of Intel's CPU runtime."""
+"""Tests of dpnp arrays and queues, and of how anygemm works with Intel's CPU runtime."""
 
 import numpy as np
 import pytest
@@ -137,6 +137,8 @@ def test_avx512_kernels_are_right_on_any_cpu(cpu, dtype):
 
 
 def test_the_thread_count_can_be_set(cpu, python):
+    if cpu.target.compute_units == 1:
+        pytest.skip("the device has one thread anyway")
     script = "import anygemm as ag; print(ag.devices('sycl')[0].target.compute_units)"
     assert int(python(script, DPCPP_CPU_NUM_CUS="1")) == 1
 

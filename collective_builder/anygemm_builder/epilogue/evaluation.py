@@ -28,7 +28,7 @@ def _sigmoid(x: Array) -> Array:
 
 
 def _gated(x: Array, weight: Array) -> Array:
-    return np.where(weight == 0, -0.0, x * weight)
+    return np.where(weight == 0, -0.0, x * weight)  # a weight of 0 gives -0.0 even when x is -inf
 
 
 def _cast(x: Any, dtype: DType) -> Array:
@@ -42,10 +42,10 @@ def _cast(x: Any, dtype: DType) -> Array:
     return np.where(low, limits.min, np.where(high, limits.max, inside))
 
 
-_erf, _erfc = (np.vectorize(function, otypes=[float]) for function in (math.erf, math.erfc))
+_erfc = np.vectorize(math.erfc, otypes=[float])
 
 _SPECIAL: dict[str, Callable[..., Array]] = {
-    "erf": _in_float64(_erf),
+    "erf": _in_float64(np.vectorize(math.erf, otypes=[float])),
     "sigmoid": _in_float64(_sigmoid),
     "silu": _in_float64(lambda x: _gated(x, _sigmoid(x))),
     "gelu": _in_float64(lambda x: _gated(x, _erfc(-x / math.sqrt(2)) / 2)),
@@ -61,16 +61,16 @@ def compute(op: str, *args: Any, detail: Any = None) -> Any:
 
 
 def evaluate_expression(output: Recorded, shape: tuple[int, ...] | None = None) -> Array:
-    """Coordinates count over `shape`, which defaults to that of the expression's arrays."""
+    """Computes an expression. Its coordinates count over `shape`, by default the shape of the arrays in it."""
     steps = in_order((output,))
     arrays = [step.detail for step in steps if step.op == "array"]
-    if shape is None and not arrays:
-        raise EpilogueError(
-            "a traced value has no contents, so it cannot become a NumPy array; use anygemm.epilogue's functions"
-        )
     if shape is None:
+        if not arrays:
+            raise EpilogueError(
+                "a traced value has no contents, so it cannot become a NumPy array; use anygemm.epilogue's functions"
+            )
         shape = np.broadcast_shapes(*(array.shape for array in arrays))
-    *batch, rows, cols = (1, 1, *shape)[-max(2, len(shape)) :]
+    *batch, rows, cols = (1,) * (2 - len(shape)) + tuple(shape)  # a vector counts as one row
     coordinates = {
         "batch": np.arange(math.prod(batch)).reshape(*batch, 1, 1),
         "row": np.arange(rows)[:, None],

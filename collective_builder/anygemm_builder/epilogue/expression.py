@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextvars import ContextVar
+from functools import partial
 from typing import Any, NoReturn
 
 import numpy as np
@@ -13,16 +14,16 @@ from .evaluation import evaluate_expression
 from .recorded import Recorded
 
 MAX_SIZE = 400
-"""The most that an epilogue may hold: each operation counts 1, and each of `TRANSCENDENTAL` counts 8."""
+"""The size limit of an epilogue. Each operation counts 1, and each of `TRANSCENDENTAL` counts 8."""
 
 TRANSCENDENTAL = frozenset({"exp", "log", "erf", "sigmoid", "tanh", "silu", "gelu", "gelu_tanh"})
 
 steps_left: ContextVar[list[int] | None] = ContextVar("steps_left", default=None)
-"""While a function is traced, a countdown that stops a runaway loop early."""
+"""Holds one counter: how many more values the function being traced may make. It is None outside a trace."""
 
 
 class _NoSuchMethod(Error, AttributeError):
-    pass
+    """A traced value was asked for a method of arrays, such as `.sum`."""
 
 
 def too_large() -> EpilogueError:
@@ -32,8 +33,9 @@ def too_large() -> EpilogueError:
     )
 
 
-def _operator(op: str, reflected: bool = False) -> Callable[["Expr", object], "Expr"]:
-    return (lambda self, other: Expr(op, other, self)) if reflected else (lambda self, other: Expr(op, self, other))
+def _operators(op: str) -> tuple[Callable[["Expr", object], "Expr"], Callable[["Expr", object], "Expr"]]:
+    """Makes the two methods of a binary operator: the usual one, and the one with its operands swapped."""
+    return lambda self, other: Expr(op, self, other), lambda self, other: Expr(op, other, self)
 
 
 class Expr(Recorded):
@@ -48,17 +50,17 @@ class Expr(Recorded):
                 raise too_large()
         self.op, self.args, self.detail = op, tuple(map(as_expr, args)), detail
 
-    __add__, __radd__ = _operator("add"), _operator("add", True)
-    __sub__, __rsub__ = _operator("subtract"), _operator("subtract", True)
-    __mul__, __rmul__ = _operator("multiply"), _operator("multiply", True)
-    __truediv__, __rtruediv__ = _operator("divide"), _operator("divide", True)
-    __floordiv__, __rfloordiv__ = _operator("floor_divide"), _operator("floor_divide", True)
-    __mod__, __rmod__ = _operator("remainder"), _operator("remainder", True)
-    __and__, __rand__ = _operator("bitwise_and"), _operator("bitwise_and", True)
-    __or__, __ror__ = _operator("bitwise_or"), _operator("bitwise_or", True)
-    __xor__, __rxor__ = _operator("bitwise_xor"), _operator("bitwise_xor", True)
-    __lt__, __gt__ = _operator("less"), _operator("less", True)
-    __le__, __ge__ = _operator("less_equal"), _operator("less_equal", True)
+    __add__, __radd__ = _operators("add")
+    __sub__, __rsub__ = _operators("subtract")
+    __mul__, __rmul__ = _operators("multiply")
+    __truediv__, __rtruediv__ = _operators("divide")
+    __floordiv__, __rfloordiv__ = _operators("floor_divide")
+    __mod__, __rmod__ = _operators("remainder")
+    __and__, __rand__ = _operators("bitwise_and")
+    __or__, __ror__ = _operators("bitwise_or")
+    __xor__, __rxor__ = _operators("bitwise_xor")
+    __lt__, __gt__ = _operators("less")
+    __le__, __ge__ = _operators("less_equal")
 
     def __eq__(self, other: object) -> "Expr":  # type: ignore[override]
         return Expr("equal", self, other)
@@ -99,7 +101,7 @@ class Expr(Recorded):
         return clip(self, min, max)
 
     def astype(self, dtype: object) -> "Expr":
-        """As NumPy's: a float is truncated to an integer, and an integer wraps. See also `epilogue.cast`."""
+        """Converts as NumPy does: a float is truncated, and an integer wraps. See also `epilogue.cast`."""
         return Expr("astype", self, detail=as_dtype(dtype))
 
     def __bool__(self) -> NoReturn:
@@ -148,7 +150,7 @@ class Expr(Recorded):
         return _numpy_call(function.__name__, args, options)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray[Any, Any]:
-        """The value of an expression that was built from NumPy arrays and the coordinates."""
+        """Computes an expression that was built from NumPy arrays and the coordinates."""
         return np.asarray(evaluate_expression(self), dtype)
 
     def __repr__(self) -> str:
@@ -161,8 +163,8 @@ def as_expr(value: object) -> Expr:
     if isinstance(value, np.generic | np.ndarray) and value.ndim == 0:
         value = value.item()
     if isinstance(value, int | float | complex):
-        kind: type = next(kind for kind in (bool, int, float, complex) if isinstance(value, kind))
-        return Expr("constant", detail=kind(value))
+        plain_type: type = next(kind for kind in (bool, int, float, complex) if isinstance(value, kind))
+        return Expr("constant", detail=plain_type(value))
     if isinstance(value, np.ndarray) and steps_left.get() is None:
         return Expr("array", detail=value)
     raise EpilogueError(
@@ -180,10 +182,12 @@ def power(base: object, exponent: object) -> Expr:
     x, y = as_expr(base), as_expr(exponent)
     fixed = y.detail if y.op == "constant" and not isinstance(y.detail, complex) else None
     if fixed is not None and abs(fixed) < 2**31 and fixed == int(fixed):
-        x = x * 1.0 if isinstance(fixed, float) else x
+        if isinstance(fixed, float):
+            x = x * 1.0  # a float exponent gives a float result
         return _whole_power(x, int(fixed)) if fixed >= 0 else 1 / _whole_power(x * 1.0, -int(fixed))
     if fixed == 0.5:
         return Expr("sqrt", x)
+    # A negative base has a real power only if the exponent is whole, and then the exponent's parity gives the sign.
     size = Expr("exp", y * Expr("log", abs(x)))
     signed = Expr("where", y % 1 == 0, Expr("where", y % 2 == 0, size, -size), float("nan"))
     return Expr("where", (y == 0) | (x == 1), 1, Expr("where", x < 0, signed, size))
@@ -207,15 +211,11 @@ def _expm1(x: Expr) -> Expr:
     return Expr("where", abs(x) < 1, 2 * half / (1 - half), Expr("exp", x) - 1)
 
 
-def _primitive(op: str) -> Callable[..., Expr]:
-    return lambda *args: Expr(op, *args)
-
-
 _PRIMITIVES = (
     "add subtract multiply divide floor_divide remainder negative absolute minimum maximum less less_equal equal "
     "bitwise_and bitwise_or bitwise_xor invert floor rint sqrt exp log tanh erf real imag conjugate"
 )
-_NUMPY: dict[str, Callable[..., Expr]] = {op: _primitive(op) for op in _PRIMITIVES.split()} | {
+_NUMPY: dict[str, Callable[..., Expr]] = {op: partial(Expr, op) for op in _PRIMITIVES.split()} | {
     "where": lambda condition, x, y: Expr("where", condition, x, y),
     "clip": lambda x, a_min=None, a_max=None, *, min=None, max=None: clip(clip(x, a_min, a_max), min, max),
     "power": power,
@@ -245,16 +245,17 @@ _NUMPY: dict[str, Callable[..., Expr]] = {op: _primitive(op) for op in _PRIMITIV
     "log1p": _log1p,
     "expm1": _expm1,
     "logaddexp": lambda x, y: Expr("maximum", x, y) + _log1p(Expr("exp", Expr("where", x == y, 0, -abs(x - y)))),
-    "expit": _primitive("sigmoid"),
+    "expit": partial(Expr, "sigmoid"),
 }
 
 
 def _numpy_call(name: str, args: tuple[object, ...], options: dict[str, object]) -> Expr:
     if name not in _NUMPY:
         raise EpilogueError(f"numpy.{name} is not available in an epilogue; these are: {', '.join(sorted(_NUMPY))}")
+    operands = [None if arg is None else as_expr(arg) for arg in args]
     try:
-        return _NUMPY[name](*(None if arg is None else as_expr(arg) for arg in args), **options)
-    except EpilogueError:
+        return _NUMPY[name](*operands, **options)
+    except EpilogueError:  # which is a TypeError too
         raise
     except TypeError:
         raise EpilogueError(f"numpy.{name} does not take these arguments in an epilogue") from None

@@ -1,4 +1,4 @@
-"""An epilogue with a type on every value: what the emitter writes out."""
+"""The graph of an epilogue, in which every value has a type, and the rules that give those types."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -19,13 +19,14 @@ class Node(NamedTuple):
 
 @dataclass(frozen=True)
 class Graph:
-    """Nodes come after their arguments. `input` nodes carry a position in `Problem.inputs`."""
+    """A typed epilogue. Nodes follow their arguments, and an `input` node's detail is its place among the inputs."""
 
     nodes: tuple[Node, ...]
     outputs: tuple[int, ...]
 
     @staticmethod
     def converting(source: DType, *destinations: DType) -> "Graph":
+        """Makes the graph that only converts the accumulator, to one output of each destination type."""
         types = list(dict.fromkeys((source, *destinations)))
         nodes = (Node("acc", source), *(Node("convert", dtype, (0,)) for dtype in types[1:]))
         return Graph(nodes, tuple(map(types.index, destinations)))
@@ -35,7 +36,7 @@ class Graph:
 
     @property
     def work(self) -> int:
-        """Roughly the instructions that one element costs."""
+        """A rough count of the instructions that one element costs."""
         return sum(12 if node.op in TRANSCENDENTAL else 1 for node in self.nodes if node.args or node.op == "input")
 
     def transposed(self) -> "Graph":
@@ -46,11 +47,11 @@ class Graph:
 _COMPARISONS = ("less", "less_equal", "equal")
 _BITWISE = ("bitwise_and", "bitwise_or", "bitwise_xor", "invert")
 _ON_COMPLEX = ("add", "subtract", "multiply", "divide", "negative", "equal", "conjugate")
-_LOGICAL = {"add": "bitwise_or", "maximum": "bitwise_or", "multiply": "bitwise_and", "minimum": "bitwise_and"}
+_ON_BOOLS = {"add": "bitwise_or", "maximum": "bitwise_or", "multiply": "bitwise_and", "minimum": "bitwise_and"}
 
 
 class GraphBuilder:
-    """Applies the epilogue's type rules. A value is a node's position.
+    """Builds a graph by the epilogue's type rules. Its methods take and return values as positions of nodes.
 
     All inexact arithmetic is done in one precision, f32 or f64. Integers keep their width, from 32 bits up.
     """
@@ -91,7 +92,8 @@ class GraphBuilder:
         if isinstance(number, bool):
             dtype = MASK
         elif isinstance(number, int) and -(2**63) <= number < 2**64:
-            dtype = I32 if -(2**31) <= number < 2**31 else I64 if number < 2**63 else U64
+            wide = I64 if number < 2**63 else U64
+            dtype = I32 if -(2**31) <= number < 2**31 else wide
         else:
             dtype = self.complex if isinstance(number, complex) else self.real
         return self.add("constant", dtype, detail=repr(number))
@@ -103,17 +105,17 @@ class GraphBuilder:
             if dtype in types:
                 return dtype
         # As in NumPy, a small constant takes the type of the integer beside it.
-        firm = {self.dtype(value) for value in values if not self._is_small_natural(value)} - {MASK}
-        if not firm:
+        deciding = {self.dtype(value) for value in values if not self._is_small_natural(value)} - {MASK}
+        if not deciding:
             return MASK if types == {MASK} else I32
-        return firm.pop() if len(firm) == 1 else I64
+        return deciding.pop() if len(deciding) == 1 else I64
 
     def _is_small_natural(self, value: int) -> bool:
         node = self._nodes[value]
         return node.op == "constant" and node.dtype is I32 and not node.detail.startswith("-")
 
     def alike(self, *values: int, wrap: bool) -> list[int]:
-        """The values in their common type. No type holds both uint64 and negative numbers: those wrap, or become 0."""
+        """Converts values to their common type. If that is uint64, negative numbers wrap, or else become 0."""
         dtype = self.common_type(values)
         return [
             self.wrap(v, dtype) if wrap and dtype is U64 and self.dtype(v).kind == "int" else self.convert(v, dtype)
@@ -121,6 +123,7 @@ class GraphBuilder:
         ]
 
     def _compare_with_uint64(self, op: str, left: int, right: int) -> int:
+        """Compares uint64 with a signed integer. No type holds both, so a negative number is settled first."""
         signed = left if self.dtype(left).kind == "int" else right
         negative = self.apply("less", signed, self.constant(0))
         if_negative = self.constant(op != "equal" and signed == left)
@@ -129,8 +132,9 @@ class GraphBuilder:
     def apply(self, op: str, *args: int) -> int:
         values = [self.to_register(arg) for arg in args]
         if op == "where":
-            dtype = self.common_type(values[1:])
-            return self.add(op, dtype, self.convert(values[0], MASK), *(self.convert(v, dtype) for v in values[1:]))
+            condition = self.convert(values[0], MASK)
+            then, otherwise = self.alike(*values[1:], wrap=False)
+            return self.add(op, self.dtype(then), condition, then, otherwise)
 
         dtype = self.common_type(values)
         if dtype is self.complex:
@@ -150,7 +154,8 @@ class GraphBuilder:
         elif op in TRANSCENDENTAL or op in ("divide", "sqrt"):
             dtype = self.real
         elif dtype is MASK:
-            op, dtype = (_LOGICAL[op], MASK) if op in _LOGICAL else (op, I32)
+            dtype = MASK if op in _ON_BOOLS else I32
+            op = _ON_BOOLS.get(op, op)
 
         if dtype is U64:
             if op in _COMPARISONS and any(self.dtype(value).kind == "int" for value in values):
@@ -168,15 +173,13 @@ class GraphBuilder:
         return self.convert(value, dtype)
 
     def finish(self, outputs: Iterable[int]) -> Graph:
-        """The graph of these outputs, without the nodes that they do not need."""
+        """Returns the graph of these outputs, without the nodes that they do not need."""
         outputs = tuple(outputs)
         needed = set(outputs)
         for position in reversed(range(len(self._nodes))):
             if position in needed:
                 needed.update(self._nodes[position].args)
         renumbered = {old: new for new, old in enumerate(sorted(needed))}
-        nodes = (self._nodes[old] for old in renumbered)
-        return Graph(
-            tuple(node._replace(args=tuple(renumbered[arg] for arg in node.args)) for node in nodes),
-            tuple(renumbered[output] for output in outputs),
-        )
+        kept = [self._nodes[old] for old in renumbered]
+        nodes = [node._replace(args=tuple(renumbered[arg] for arg in node.args)) for node in kept]
+        return Graph(tuple(nodes), tuple(renumbered[output] for output in outputs))

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from anygemm_builder.model.dtypes import F32, MASK, DType, as_dtype
+from anygemm_builder.model.dtypes import F32, F64, MASK, DType
 
 from .expression import TRANSCENDENTAL
 from .graph import Graph, Node
@@ -30,8 +30,10 @@ _OPERATORS = {
     "where": "select({}, {}, {})",
 }
 
+_THEN, _ELSE = 1, 2  # the places of the two sides among the arguments of a `where`
+
 Scope = tuple[tuple[int, int], ...]
-"""The branches that a node lies in, from the outside in: each a `where` node and which of its arguments."""
+"""The branches that a node lies in, outermost first. Each is a `where` node's position, and `_THEN` or `_ELSE`."""
 
 
 class InputKind(NamedTuple):
@@ -49,7 +51,7 @@ def _literal(text: str, dtype: DType) -> str:
     if dtype.is_integer:
         return f"{dtype.cpp}({int(text) % 2**64}ull)" if abs(int(text)) >= 2**31 else text
     if dtype.kind == "complex":
-        part, number = as_dtype(f"f{4 * dtype.size}"), complex(text)
+        part, number = F64 if dtype.needs_f64 else F32, complex(text)
         return f"{dtype.cpp}{{{_literal(repr(number.real), part)}, {_literal(repr(number.imag), part)}}}"
     with np.errstate(over="ignore"):
         value = float(dtype.numpy.type(float(text)))
@@ -64,26 +66,26 @@ class _Writer:
         self.graph, self.nodes, self.inputs = graph, graph.nodes, inputs
         # A node that is the same all along a span is computed once for it, in one lane.
         self.varies: list[bool] = []
-        self.positional: list[bool] = []
+        self.predictable: list[bool] = []  # whether a node is independent of the accumulator
         for node in self.nodes:
             along = inputs[node.detail].varies_along_rows if node.op == "input" else node.op in ("acc", "col")
             self.varies.append(along or any(self.varies[arg] for arg in node.args))
-            self.positional.append(node.op != "acc" and all(self.positional[arg] for arg in node.args))
+            self.predictable.append(node.op != "acc" and all(self.predictable[arg] for arg in node.args))
         self.scopes = self._assign_scopes()
 
     def _assign_scopes(self) -> list[Scope]:
-        """Puts each node in the innermost branch that holds all its uses.
-
-        Only a `where` that does not look at the accumulator has branches, as only that is predictable.
-        """
+        """Puts each node in the innermost branch that holds all its uses. Only a predictable `where` has branches."""
         scopes: dict[int, Scope] = dict.fromkeys(self.graph.outputs, ())
         for position, node in reversed(list(enumerate(self.nodes))):
-            branches = node.op == "where" and self.positional[node.args[0]]
+            branches = node.op == "where" and self.predictable[node.args[0]]
             for which, arg in enumerate(node.args):
-                use = scopes[position] + (((position, which),) if branches and which else ())
-                known = scopes.get(arg, use)
-                shared = next((i for i, (x, y) in enumerate(zip(use, known, strict=False)) if x != y), len(known))
-                scopes[arg] = use[:shared]
+                use = scopes[position]
+                if branches and which in (_THEN, _ELSE):
+                    use = (*use, (position, which))
+                shared = scopes.get(arg, use)
+                while use[: len(shared)] != shared:  # step outwards until this use is inside too
+                    shared = shared[:-1]
+                scopes[arg] = shared
         return [scopes[position] for position in range(len(self.nodes))]
 
     def body(self, scope: Scope = ()) -> list[str]:
@@ -92,36 +94,37 @@ class _Writer:
             if self.scopes[position] == scope and node.op != "acc":
                 args = [self.value(arg, self.varies[position]) for arg in node.args]
                 if node.op == "where":
-                    lines += self._branch(position, 1, args) + self._branch(position, 2, args)
+                    for side in (_THEN, _ELSE):
+                        side_lines, args[side] = self._branch(position, side, args[side])
+                        lines += side_lines
                 lines.append(f"const auto v{position} = {self._expression(node, args)};")
         return lines
 
-    def _branch(self, position: int, which: int, args: list[str]) -> list[str]:
-        """Computes one side of a `where`. If it is costly, a span that does not need it skips it."""
-        scope = (*self.scopes[position], (position, which))
+    def _branch(self, position: int, side: int, value: str) -> tuple[list[str], str]:
+        """Writes one side of a `where`, and names its result. A span skips a costly side that it does not need."""
+        scope = (*self.scopes[position], (position, side))
         lines = self.body(scope)
         inside = (node for node, its in zip(self.nodes, self.scopes, strict=True) if its[: len(scope)] == scope)
         if not any(node.op in TRANSCENDENTAL for node in inside):
-            return lines
-        node, name = self.nodes[position], f"{'then' if which == 1 else 'else'}{position}"
-        lines.append(f"{name} = {args[which]};")
-        args[which] = name
+            return lines, value
+        node, name = self.nodes[position], f"{'then' if side == _THEN else 'else'}{position}"
         return [
             f"auto {name} = zeros<{node.dtype.cpp}, {'N' if self.varies[position] else 1}>();",
-            f"if ({self._any(node.args[0], holds=which == 1)}) {{",
+            f"if ({self._any(node.args[0], holds=side == _THEN)}) {{",
             *(f"  {line}" for line in lines),
+            f"  {name} = {value};",
             "}",
-        ]
+        ], name
 
     def _any(self, condition: int, holds: bool) -> str:
-        """Whether the condition holds, or fails, anywhere in the span."""
+        """Writes the test of whether a condition holds (or, without `holds`, fails) anywhere in the span."""
         if boundary := self._boundary(self.nodes[condition]):
             bound, below = boundary
             return f"span.{'starts_below' if below == holds else 'reaches'}(v{bound})"
         return f"any({'' if holds else '~'}v{condition})"
 
     def _boundary(self, node: Node) -> tuple[int, bool] | None:
-        """For `col < bound` or `bound <= col`: the bound, and whether it is the first of the two."""
+        """Recognises `col < bound` and `bound <= col`. Returns the bound, and whether columns below it pass."""
         if node.op in ("less", "less_equal"):
             column, bound = node.args if node.op == "less" else node.args[::-1]
             if self.nodes[column].op == "col" and not self.varies[bound]:
@@ -146,7 +149,8 @@ class _Writer:
             case "convert" | "wrap":
                 return f"{'convert' if node.op == 'convert' else 'c_cast'}<{node.dtype.cpp}>({args[0]})"
         if boundary := self._boundary(node):
-            return f"{'' if boundary[1] else '~'}span.col_below(v{boundary[0]})"
+            bound, below = boundary
+            return f"{'' if below else '~'}span.col_below(v{bound})"
         return _OPERATORS[node.op].format(*args) if node.op in _OPERATORS else f"anygemm::{node.op}({', '.join(args)})"
 
 

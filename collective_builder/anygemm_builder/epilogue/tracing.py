@@ -1,7 +1,7 @@
 """Runs an epilogue function once on traced values, and keeps what it did."""
 
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from anygemm_builder.model.errors import EpilogueError
@@ -12,9 +12,10 @@ from .recorded import in_order
 
 
 class Step(NamedTuple):
+    """One operation of a trace. Its `args` are the positions of earlier steps."""
+
     op: str
     args: tuple[int, ...]
-    """Positions of earlier steps."""
     detail: Any
 
 
@@ -26,11 +27,11 @@ class Trace(NamedTuple):
     returns_tuple: bool
 
     def uses(self, *ops: str) -> bool:
-        """As an epilogue of a matrix, in which an axis is "row" or "col"."""
-        return any(_in_matrix(step) in ops for step in self.steps)
+        """Whether any step is one of `ops`. The result is taken to be a matrix, so an axis is "row" or "col"."""
+        return any(_matrix_op(step) in ops for step in self.steps)
 
 
-def _in_matrix(step: Step) -> str:
+def _matrix_op(step: Step) -> str:
     return ("row", "col")[checked_axis(step.detail, 2)] if step.op == "axis" else step.op
 
 
@@ -55,29 +56,29 @@ def trace(function: Callable[..., Any], names: Sequence[str]) -> Trace:
     finally:
         steps_left.reset(token)
 
-    numbers: dict[Step, int] = {}
-    number_of: dict[int, int] = {}
+    positions: dict[Step, int] = {}
+    position_of: dict[int, int] = {}
     for expr in in_order(outputs):
-        # As text, because 1, 1.0 and True are equal, and so are 0.0 and -0.0, while NaN is not even equal to itself.
+        # Constants are compared as text. As numbers 1 equals 1.0, 0.0 equals -0.0, and NaN does not equal itself.
         detail = (type(expr.detail), repr(expr.detail)) if expr.op == "constant" else expr.detail
-        step = Step(expr.op, tuple(number_of[id(arg)] for arg in expr.args), detail)
-        number_of[id(expr)] = numbers.setdefault(step, len(numbers))
-    if sum(8 if step.op in TRANSCENDENTAL else bool(step.args) for step in numbers) > MAX_SIZE:
+        step = Step(expr.op, tuple(position_of[id(arg)] for arg in expr.args), detail)
+        position_of[id(expr)] = positions.setdefault(step, len(positions))
+    if sum(8 if step.op in TRANSCENDENTAL else 1 for step in positions if step.args) > MAX_SIZE:
         raise too_large()
-    if any(step.op == "array" for step in numbers):
+    if any(step.op == "array" for step in positions):
         raise EpilogueError("the epilogue uses an array from outside; pass it in epilogue_inputs")
-    return Trace(tuple(numbers), tuple(number_of[id(output)] for output in outputs), returns_tuple)
+    return Trace(tuple(positions), tuple(position_of[id(output)] for output in outputs), returns_tuple)
 
 
-def replay(recorded: Trace, acc: Expr, inputs: Sequence[Any], origin: tuple[Any, Any]) -> Any:
-    """What the traced function returns, for a block of a matrix that starts at the row and column in `origin`."""
+def replay(recorded: Trace, acc: Expr, inputs: Sequence[Any], origin: Mapping[str, Any]) -> Any:
+    """Repeats a trace on one block of a matrix. `origin` gives the "row" and "col" at which the block starts."""
     values: list[Any] = []
     for step in recorded.steps:
-        op = _in_matrix(step)
+        op = _matrix_op(step)
         if op in ("acc", "input"):
             values.append(acc if op == "acc" else inputs[step.detail])
         elif op in ("row", "col"):
-            values.append(Expr(op) + origin[op == "col"])
+            values.append(Expr(op) + origin[op])
         elif op == "constant":
             values.append(constant_value(step))
         else:
@@ -93,13 +94,13 @@ def constant_value(step: Step) -> complex:
 
 
 class SignatureMismatch(EpilogueError):
-    """Inputs that the function does not take, or lacks. Whoever knows the arrays' shapes adds them."""
+    """The function's parameters do not match its inputs. The caller adds the arrays' shapes to the message."""
 
 
 def check_signature(function: Callable[..., Any], names: Sequence[str]) -> None:
     try:
         signature = inspect.signature(function)
-    except ValueError:  # a built-in that does not say
+    except ValueError:  # some built-ins have no signature
         return
     try:
         signature.bind(None, **dict.fromkeys(names))

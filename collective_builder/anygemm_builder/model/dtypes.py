@@ -1,5 +1,6 @@
 """Element types, and the type of a product."""
 
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -10,6 +11,8 @@ from .errors import ArgumentTypeError
 
 @dataclass(frozen=True, eq=False, repr=False)
 class DType:
+    """An element type. `size` is in bytes, and `dlpack` is DLPack's code for its kind."""
+
     name: str
     numpy_name: str
     cpp: str
@@ -19,7 +22,7 @@ class DType:
 
     @property
     def code(self) -> int:
-        """How the native module spells this type."""
+        """The number that stands for this type in the native module."""
         return self.dlpack << 8 | 8 * self.size
 
     @property
@@ -62,7 +65,7 @@ I8, I16, I32, I64 = (DType(f"int{n}", f"int{n}", f"i{n}", "int", n // 8, 0) for 
 U8, U16, U32, U64 = (DType(f"uint{n}", f"uint{n}", f"u{n}", "uint", n // 8, 1) for n in (8, 16, 32, 64))
 BOOL = DType("bool", "bool", "b8", "bool", 1, 6)
 MASK = DType("mask", "bool", "mask", "bool", 4, 6)
-"""A bool while it is in a register. No array has this type."""
+"""The type of a bool while it is in a register. No array has this type."""
 
 ALL = (F64, F32, F16, BF16, E4M3, E5M2, C64, C128, I8, I16, I32, I64, U8, U16, U32, U64, BOOL)
 FP8 = (E4M3, E5M2)
@@ -79,10 +82,8 @@ def as_dtype(value: object, argument: str = "dtype") -> DType:
         raise ArgumentTypeError(f"{argument}={value!r} could mean 8 bits or 8 bytes; spell it out, as in 'int8'")
     found = _BY_NAME.get(str(value).removeprefix("torch."))
     if found is None and value is not None:
-        try:
+        with suppress(TypeError, ValueError):
             found = _BY_NAME.get(np.dtype(value).name)  # type: ignore[call-overload]
-        except (TypeError, ValueError):
-            found = None
     if found is None:
         raise ArgumentTypeError(
             f"{argument} has the unsupported type {value}; convert it to one of {', '.join(d.name for d in ALL)}"
@@ -96,7 +97,7 @@ def promote(a: DType, b: DType) -> DType:
         return a
     if {a, b} == {F16, BF16}:
         return F32
-    # The other narrow floats promote as f16 does; where that gives f16 and neither is one, bf16 holds both.
+    # bf16 and fp8 promote as f16 does. If that gives f16 although neither operand is f16, bf16 holds both.
     stand_ins = [F16 if dtype in (BF16, *FP8) else dtype for dtype in (a, b)]
     common = as_dtype(np.promote_types(stand_ins[0].numpy, stand_ins[1].numpy))
     return BF16 if common is F16 and F16 not in (a, b) else common

@@ -1,4 +1,4 @@
-"""Axes: broadcasting them as NumPy does, and merging them."""
+"""Arithmetic on shapes: broadcasting as NumPy does, merging axes, and rounding extents."""
 
 from collections.abc import Iterable
 from itertools import zip_longest
@@ -7,7 +7,7 @@ from .errors import ShapeError
 
 Shape = tuple[int, ...]
 Strided = tuple[int, list[int]]
-"""An axis that several arrays share: its extent, and each one's stride."""
+"""An axis that several arrays share: its extent, and each array's stride."""
 
 
 def broadcast(first: Shape, second: Shape) -> Shape | None:
@@ -19,16 +19,13 @@ def broadcast(first: Shape, second: Shape) -> Shape | None:
 
 def check_broadcasts(name: str, shape: Shape, result: Shape) -> None:
     if broadcast(shape, result) != result:
-        hint = (
-            "for one value a row, pass it as x[:, None]"
-            if shape == result[-2:-1]
-            else "axes are matched from the right"
-        )
+        one_for_each_row = shape == result[-2:-1]
+        hint = "for one value a row, pass it as x[:, None]" if one_for_each_row else "axes are matched from the right"
         raise ShapeError(f"{name} has shape {shape}, which does not broadcast to the result's {result}; {hint}")
 
 
 def merged(axes: Iterable[Strided]) -> list[Strided]:
-    """Without axes of one element, and with neighbours joined where no array tells them apart."""
+    """Drops the axes of one element, and joins neighbours that every array steps through as if they were one."""
     result: list[Strided] = []
     for extent, strides in axes:
         if extent == 1:
@@ -40,7 +37,7 @@ def merged(axes: Iterable[Strided]) -> list[Strided]:
 
 
 def round_up(value: int, multiple: int) -> int:
-    return -(-value // multiple) * multiple
+    return ceil_div(value, multiple) * multiple
 
 
 def ceil_div(value: int, divisor: int) -> int:

@@ -1,4 +1,4 @@
-"""Arrays as the caller sees them (`TensorSpec`), and as a kernel does (`Matrix`)."""
+"""Descriptions of a call's arguments: arrays without their contents, and numbers without their values."""
 
 import math
 import operator
@@ -9,12 +9,12 @@ from .dtypes import DType, as_dtype
 from .errors import ArgumentError, ArgumentTypeError, OutOfMemoryError, ShapeError
 
 MAX_ALIGNMENT = 16
-"""No kernel gains from more, in bytes."""
+"""The largest alignment, in bytes, that any kernel gains from."""
 
 
 def _integers(values: Iterable[int] | int, argument: str) -> tuple[int, ...]:
     try:
-        return tuple(operator.index(value) for value in (values if isinstance(values, Iterable) else [values]))
+        return tuple(map(operator.index, values)) if isinstance(values, Iterable) else (operator.index(values),)
     except TypeError:
         raise ArgumentTypeError(f"{argument} must be a sequence of integers, not {values!r}") from None
 
@@ -40,9 +40,8 @@ class TensorSpec:
         )
         if len(given) != len(extents):
             raise ShapeError(f"byte_strides {given} needs one entry for each axis of shape {extents}")
-        strides = tuple(
-            stride if extent > 1 and all(extents) else 0 for extent, stride in zip(extents, given, strict=True)
-        )
+        empty = 0 in extents
+        strides = tuple(0 if empty or extent == 1 else stride for extent, stride in zip(extents, given, strict=True))
         if any(stride % element.size for stride in strides):
             raise ArgumentError(
                 f"byte_strides {given} must be multiples of {element}'s {element.size} bytes; "
@@ -73,7 +72,7 @@ class ArrayArgument:
     alignment: int = MAX_ALIGNMENT
 
     def strides(self, rank: int) -> list[int]:
-        """In elements, when it is broadcast to so many axes."""
+        """The array's strides in elements, once it is broadcast to `rank` axes."""
         spec = self.spec
         return [0] * (rank - len(spec.shape)) + [stride // spec.dtype.size for stride in spec.byte_strides]
 

@@ -14,7 +14,7 @@ from anygemm_builder.problem.problem import Scalar
 
 Input = ArrayArgument | ScalarArgument
 Out = ArrayArgument | int
-"""An output that is yet to be allocated is given by its position."""
+"""An output: the caller's array, or the position among the arguments of one that is yet to be allocated."""
 
 
 def out_name(index: int, count: int) -> str:
@@ -33,11 +33,11 @@ def check_outputs(outs: Sequence[Out], shape: Shape) -> None:
 
 @dataclass(frozen=True)
 class Fusion:
-    """All that a call asks to have done to the product."""
+    """Everything that a call applies to the product: scaling, addends, the epilogue and the output types."""
 
     alpha: ScalarArgument | None = None
     beta: ScalarArgument | None = None
-    """None if it is zero, so that `c` is not read."""
+    """A beta of zero is given as None, so that `c` is not read."""
     c: Input | None = None
     bias: Input | None = None
     trace: Trace = IDENTITY
@@ -49,7 +49,7 @@ class Fusion:
         return {name: each for name, each in named.items() if isinstance(each, ArrayArgument)}
 
     def settled(self, outs: Sequence[Out], shape: object) -> "Fusion":
-        """With the types of the outputs that are given, once it is checked that every input counts."""
+        """Checks that the epilogue uses every input, and returns a copy with the types of the caller's outputs."""
         used = {step.detail for step in self.trace.steps if step.op == "input"}
         for position, (name, given) in enumerate(self.inputs.items()):
             if position not in used:
@@ -72,6 +72,8 @@ class Fusion:
 
 @dataclass(frozen=True)
 class Fused:
+    """A `Fusion` with its types settled: the graph that a kernel runs, and the arguments that it reads."""
+
     accumulator: DType
     graph: Graph
     inputs: tuple[ArrayArgument | Scalar, ...]
@@ -85,24 +87,29 @@ class Fused:
 
 
 Coordinate = Callable[[GraphBuilder, str | int], int]
-"""Gives the value that counts along an axis of the result: "row", "col", "batch", or one by its number."""
+"""Adds the index along an axis of the result to a graph. The axis is "row", "col", "batch" or a number."""
 
 
 def fuse(a: DType, b: DType, k: int, fusion: Fusion, coordinate: Coordinate) -> Fused:
     product = product_type(a, b)
     accumulator = widened(product)
     # Whoever asks for a 64-bit integer result does so to avoid a sum that wraps at 32.
-    if not product.is_inexact and ({I64, U64} & set(fusion.out_dtypes) or (product is BOOL and k >= 2**31)):
+    asks_for_64_bits = I64 in fusion.out_dtypes or U64 in fusion.out_dtypes
+    if not product.is_inexact and (asks_for_64_bits or (product is BOOL and k >= 2**31)):
         accumulator = U64 if a.kind == b.kind == "uint" and U64 in (product, *fusion.out_dtypes) else I64
 
-    fused = _Assembly(product, accumulator, fusion, coordinate).build(narrow_sum=False)
+    fused = _Fuser(product, accumulator, fusion, coordinate).build(narrow_sum=False)
     # Narrow sums are kept in 32 bits. If every result is of the narrow type too, it wraps as NumPy's does.
     if product in (I16, U16, BOOL) and set(fused.out_dtypes) == {product}:
-        return _Assembly(product, accumulator, fusion, coordinate).build(narrow_sum=True)
+        return _Fuser(product, accumulator, fusion, coordinate).build(narrow_sum=True)
     return fused
 
 
-class _Assembly:
+def _is_bool(given: Input) -> bool:
+    return given.spec.dtype is BOOL if isinstance(given, ArrayArgument) else given.kind is bool
+
+
+class _Fuser:
     def __init__(self, product: DType, accumulator: DType, fusion: Fusion, coordinate: Coordinate) -> None:
         casts = [step.detail for step in fusion.trace.steps if step.op in ("cast", "astype")]
         asked = [accumulator, *casts, *filter(None, fusion.out_dtypes)]
@@ -112,9 +119,9 @@ class _Assembly:
 
     def build(self, narrow_sum: bool) -> Fused:
         graph, trace = self.graph, self.fusion.trace
-        linear = self._linear()
-        if narrow_sum and graph.dtype(linear).is_integer:
-            linear = graph.convert(linear, MASK) if self.product is BOOL else graph.wrap(linear, self.product)
+        total = self._scaled_sum()
+        if narrow_sum and graph.dtype(total).is_integer:
+            total = graph.convert(total, MASK) if self.product is BOOL else graph.wrap(total, self.product)
 
         inputs = list(self.fusion.inputs.values())
         values: list[int] = []
@@ -122,7 +129,7 @@ class _Assembly:
             args = [values[arg] for arg in step.args]
             match step.op:
                 case "acc":
-                    values.append(linear)
+                    values.append(total)
                 case "input":
                     values.append(self._input(inputs[step.detail]))
                 case "constant":
@@ -145,7 +152,7 @@ class _Assembly:
         stored = [graph.convert(values[output], dtype) for output, dtype in zip(trace.outputs, out_dtypes, strict=True)]
         return Fused(self.accumulator, graph.finish(stored), tuple(self.inputs), out_dtypes)
 
-    def _linear(self) -> int:
+    def _scaled_sum(self) -> int:
         graph, fusion = self.graph, self.fusion
         total = graph.add("acc", self.accumulator)
         # Nothing that ends up as a float may wrap on the way.
@@ -153,8 +160,8 @@ class _Assembly:
             total = graph.convert(total, graph.common_type([graph.to_register(total), graph.constant(0.0)]))
         total = self._scaled(fusion.alpha, total) if fusion.alpha else graph.to_register(total)
         if fusion.c and fusion.beta:
-            c = graph.to_register(self._input(fusion.c))
-            total = graph.apply("add", total, self._scaled(fusion.beta, graph.alike(total, c, wrap=True)[1]))
+            _, c = graph.alike(total, graph.to_register(self._input(fusion.c)), wrap=True)
+            total = graph.apply("add", total, self._scaled(fusion.beta, c))
         if fusion.bias:
             total = graph.apply("add", total, self._input(fusion.bias))
         return total
@@ -162,12 +169,9 @@ class _Assembly:
     def _scaled(self, factor: ScalarArgument, value: int) -> int:
         value = self.graph.to_register(value)
         dtype = self.graph.dtype(value)
-        if (
-            factor.kind in (bool, int) or dtype.kind == "complex"
-        ):  # takes the type of what it scales, so 1 and 1.0 share a kernel
-            scale = self._scalar(factor, dtype)
-        else:
-            scale = self._input(factor)
+        # A factor takes the type of what it scales if it can, so that alpha=1 and alpha=1.0 share a kernel.
+        fits = factor.kind in (bool, int) or dtype.kind == "complex"
+        scale = self._scalar(factor, dtype) if fits else self._input(factor)
         return self.graph.apply("multiply", scale, value)
 
     def _input(self, given: Input) -> int:
@@ -184,6 +188,7 @@ class _Assembly:
         return self.graph.add("input", dtype, detail=len(self.inputs) - 1)
 
     def _natural_type(self, op: str, value: int) -> DType:
+        """Chooses the type of an output for which the caller asked for none."""
         dtype = self.graph.dtype(value)
         if dtype is MASK:
             return BOOL
@@ -193,10 +198,7 @@ class _Assembly:
             return dtype if dtype.is_inexact else self.graph.real
         if dtype.is_inexact:
             return self.product if self.product.is_inexact else dtype
-        if self.product is BOOL:  # which stays so only if nothing but other booleans joins it
-            added = (each for each in (self.fusion.c, self.fusion.bias) if each)
-            logical = all(
-                each.spec.dtype is BOOL if isinstance(each, ArrayArgument) else each.kind is bool for each in added
-            )
+        if self.product is BOOL:  # the result stays bool only if all that is added to it is bool
+            logical = all(_is_bool(each) for each in (self.fusion.c, self.fusion.bias) if each)
             return BOOL if logical and self.fusion.trace == IDENTITY else dtype
         return self.product

@@ -5,12 +5,12 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
 
-from anygemm.backends.protocol import Device
+from anygemm import Device, Plan
 from anygemm.conformance.accuracy import Array
-from anygemm.planning.plans import Plan
 from anygemm_builder.model.dtypes import DType
 
 Run = Callable[[], Any]
+EVERY = slice(None)
 
 
 def installed(module: str) -> Any:
@@ -22,32 +22,32 @@ def installed(module: str) -> Any:
 
 class Arena(ABC):
     on_gpu: bool
-    """Whether its arrays are PyTorch's on the device; or else NumPy's."""
+    """Whether the arrays are PyTorch's, on the device. Otherwise they are NumPy's."""
 
     def __init__(self, device: Device) -> None:
         self.device, self.torch = device, installed("torch")
 
     @abstractmethod
     def random(self, shape: tuple[int, ...], dtype: DType) -> Any:
-        """Normal numbers, or integers over an 8-bit range."""
+        """Makes an array of normally distributed floats, or of integers within an 8-bit range."""
 
     @abstractmethod
     def put(self, array: Array) -> Any: ...
 
     @abstractmethod
-    def wide(self, array: Any, *indices: Any) -> Array:
-        """In double precision on the host, after taking each of `indices` along one of the leading axes."""
+    def wide(self, array: Any, rows: Any = EVERY, cols: Any = None) -> Array:
+        """Copies an array, or the chosen rows and columns of it, to the host in double precision."""
 
     @abstractmethod
     def time(self, runs: list[Run], rounds: int, host_time: bool) -> list[float]:
-        """The median seconds of each, interleaved."""
+        """Times the runs in turns, and returns the median seconds of each."""
 
 
 class Contest(NamedTuple):
     ours: Run
     peers: dict[str, Run]
     check: Callable[[Any], None]
-    """Compares the result of the first run of ours with float64."""
+    """Compares our first result with a float64 reference, and raises if it is wrong."""
     host_time: bool = False
     """Whether to time the host's part of a call in place of the device's."""
 
@@ -57,6 +57,6 @@ class Workload(Protocol):
     def flops(self) -> int: ...
 
     def plan(self, device: Device | None, target: str | None = None) -> Plan:
-        """Nothing is compiled yet."""
+        """Plans the workload without compiling it."""
 
     def contest(self, arena: Arena) -> Contest: ...

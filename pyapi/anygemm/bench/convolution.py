@@ -1,4 +1,4 @@
-"""`conv` against PyTorch (cuDNN or oneDNN); and `convolve2d` against a plain copy on a GPU, or SciPy."""
+"""Times `conv` against PyTorch (cuDNN or oneDNN), and `convolve2d` against SciPy or, on a GPU, a plain copy."""
 
 from dataclasses import dataclass
 from functools import partial
@@ -6,29 +6,24 @@ from typing import Any
 
 import numpy as np
 
-from anygemm.backends.protocol import Device
+from anygemm import Config, Device, Plan, TensorSpec, conv, convolve2d
 from anygemm.conformance.accuracy import Array, Reference
 from anygemm.conformance.convolution import correlate
-from anygemm.operations.convolution import conv, convolve2d
-from anygemm.planning.plans import Plan
-from anygemm_builder.model.config import Config
 from anygemm_builder.model.dtypes import DType, widened
-from anygemm_builder.model.tensors import TensorSpec
 
 from .contest import Arena, Contest, Run, installed
 
 
 def _reference(x: Array, w: Array, stride: int, groups: int = 1) -> Reference:
     padding = [(taps // 2, taps // 2) for taps in w.shape[1:3]]
-    value, magnitude = (
-        correlate(a, b, (stride, stride), padding, (1, 1), groups) for a, b in ((x, w), (abs(x), abs(w)))
-    )
+    value = correlate(x, w, (stride, stride), padding, (1, 1), groups)
+    magnitude = correlate(abs(x), abs(w), (stride, stride), padding, (1, 1), groups)
     return Reference(value, magnitude, w[0].size)
 
 
 @dataclass(frozen=True)
 class Layer:
-    """Square images and filters, padded by half a filter. All contenders have the channels last in memory."""
+    """A layer of square images and filters, padded by half a filter. Every contender has its channels last."""
 
     images: int
     side: int
@@ -42,12 +37,9 @@ class Layer:
 
     @property
     def _shapes(self) -> tuple[tuple[int, ...], ...]:
-        return (self.images, self.side, self.side, self.channels), (
-            self.filters,
-            self.taps,
-            self.taps,
-            self.channels // self.groups,
-        )
+        x = (self.images, self.side, self.side, self.channels)
+        w = (self.filters, self.taps, self.taps, self.channels // self.groups)
+        return x, w
 
     @property
     def flops(self) -> int:
@@ -76,14 +68,14 @@ class Layer:
         return Contest(partial(conv, x, w, **self._options, config=self.config, device=arena.device), peers, check)
 
     def __str__(self) -> str:
-        how = f" stride {self.stride}" * (self.stride > 1) + " depthwise" * (self.groups > 1)
-        taps = f"{self.taps}x{self.taps}{how}"
+        stride = f" stride {self.stride}" if self.stride > 1 else ""
+        taps = f"{self.taps}x{self.taps}{stride}{' depthwise' if self.groups > 1 else ''}"
         return f"{self.images} of {self.side}^2, {self.channels} to {self.filters}, {taps} {self.dtype}"
 
 
 @dataclass(frozen=True)
 class Filter:
-    """One square image, in mode "same"."""
+    """A filter over one square image, in mode "same"."""
 
     side: int
     taps: tuple[int, int]
@@ -102,9 +94,9 @@ class Filter:
         image, kernel = arena.random((self.side, self.side), self.dtype), arena.random(self.taps, self.dtype)
 
         def check(result: Any) -> None:
-            reference = _reference(
-                arena.wide(image[-128:])[None, ..., None], arena.wide(kernel)[None, ::-1, ::-1, None], 1
-            )
+            # The last 64 rows are checked. The reference starts 64 rows higher, so that its top edge does not count.
+            strip, flipped = arena.wide(image[-128:]), arena.wide(kernel)[::-1, ::-1]
+            reference = _reference(strip[None, ..., None], flipped[None, ..., None], stride=1)
             last = Reference(reference.value[0, -64:, :, 0], reference.magnitude[0, -64:, :, 0], reference.k)
             last.check(arena.wide(result[-64:]), widened(self.dtype), self.dtype, str(self))
 
@@ -116,9 +108,8 @@ class Filter:
             if 1 in self.taps:
                 axis = int(self.taps[0] == 1)
                 peers["ndimage.convolve1d"] = partial(ndimage.convolve1d, image, kernel.ravel(), axis, mode="constant")
-        return Contest(
-            partial(convolve2d, image, kernel, "same", config=self.config, device=arena.device), peers, check
-        )
+        ours = partial(convolve2d, image, kernel, "same", config=self.config, device=arena.device)
+        return Contest(ours, peers, check)
 
     def __str__(self) -> str:
         return f"{self.taps[0]}x{self.taps[1]} filter on {self.side}^2 {self.dtype}"

@@ -1,31 +1,32 @@
-"""An arena of PyTorch's GPU tensors, which goes by device time with the L2 cache flushed."""
+"""The arena for PyTorch's GPU tensors. It measures device time, with the L2 cache flushed before each call."""
 
 import statistics
 import timeit
 from typing import Any
 
-from anygemm.backends.protocol import Device
+from anygemm import Device
 from anygemm.conformance.accuracy import Array
 from anygemm_builder.model.dtypes import DType
 
-from .contest import Arena, Run, installed
+from .contest import EVERY, Arena, Run, installed
 
 _SAMPLES_A_ROUND = 8
 _QUEUED_CALLS = 200
-"""Few enough that the launch queue never fills and holds the host up."""
+"""How many calls are timed at once: few enough that the launch queue never fills and holds the host up."""
 _FLUSH_BYTES = 512 * 2**20
-"""Several times any L2 cache. Writing it also takes long enough for the host to queue the timed call behind it."""
+"""The flush is several times any L2 cache, and lasts long enough for the host to queue the timed call behind it."""
 
 
 def torch_device(device: Device) -> Any:
-    """PyTorch's name for the device, if it can reach it."""
+    """Returns PyTorch's name for a device, or None if PyTorch cannot reach it."""
     torch = installed("torch")
     if torch is None or not torch.cuda.is_available():
         return None
-    named = (torch.device("cuda", index) for index in range(torch.cuda.device_count()))
-    return next(
-        (each for each in named if tuple(torch.empty(1, device=each).__dlpack_device__()) == device.memory), None
-    )
+    for index in range(torch.cuda.device_count()):
+        probe = torch.empty(1, device=f"cuda:{index}")
+        if tuple(probe.__dlpack_device__()) == device.memory:
+            return probe.device
+    return None
 
 
 class DeviceArena(Arena):
@@ -38,20 +39,16 @@ class DeviceArena(Arena):
 
     def random(self, shape: tuple[int, ...], dtype: DType) -> Any:
         torch, source = self.torch, {"device": self._where, "generator": self._generator}
-        values = (
-            torch.randn(shape, **source)
-            if dtype.is_inexact
-            else torch.randint(-128 if dtype.kind == "int" else 0, 128, shape, **source)
-        )
+        lowest = -128 if dtype.kind == "int" else 0
+        values = torch.randn(shape, **source) if dtype.is_inexact else torch.randint(lowest, 128, shape, **source)
         return values.to(getattr(torch, dtype.numpy_name))
 
     def put(self, array: Array) -> Any:
         return self.torch.as_tensor(array, device=self._where)
 
-    def wide(self, array: Any, *indices: Any) -> Array:
+    def wide(self, array: Any, rows: Any = EVERY, cols: Any = None) -> Array:
         array = array.float() if array.dtype.itemsize == 1 else array
-        for axis, index in enumerate(indices):
-            array = array[(*[slice(None)] * axis, index)]
+        array = array[rows] if cols is None else array[rows][:, cols]
         part: Array = array.to(self.torch.complex128 if array.is_complex() else self.torch.float64).cpu().numpy()
         return part
 
@@ -62,16 +59,17 @@ class DeviceArena(Arena):
         cuda = self.torch.cuda
         flush = self.torch.empty(_FLUSH_BYTES, dtype=self.torch.int8, device=self._where)
         spans: list[list[tuple[Any, Any]]] = [[] for _ in runs]
+        turns = list(zip(runs, spans, strict=True))
         with cuda.device(self._where):
-            for sample in range(rounds * _SAMPLES_A_ROUND):
-                # What ran just before affects the clock speed, so the order alternates.
-                for run, taken in list(zip(runs, spans, strict=True))[:: -1 if sample % 2 else 1]:
+            for _ in range(rounds * _SAMPLES_A_ROUND):
+                for run, taken in turns:
                     start, end = cuda.Event(enable_timing=True), cuda.Event(enable_timing=True)
                     flush.zero_()
                     start.record()
                     run()
                     end.record()
                     taken.append((start, end))
+                turns.reverse()  # what ran just before affects the clock speed, so the order alternates
             cuda.synchronize()
         return [statistics.median(start.elapsed_time(end) for start, end in taken) / 1e3 for taken in spans]
 

@@ -1,4 +1,4 @@
-"""`grouped_gemm` against a loop of products, and against PyTorch's grouped product."""
+"""Times `grouped_gemm` against a loop of products, and against PyTorch's grouped product."""
 
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -6,13 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from anygemm.backends.protocol import Device
-from anygemm.conformance.accuracy import Reference, limits, require
-from anygemm.operations.grouped import grouped_gemm
-from anygemm.planning.plans import Plan, plan
-from anygemm_builder.model.config import Config
+from anygemm import Config, Device, Plan, TensorSpec, grouped_gemm, plan
+from anygemm.conformance.accuracy import Failure, Reference, limits, require
 from anygemm_builder.model.dtypes import DType, widened
-from anygemm_builder.model.tensors import TensorSpec
 
 from .contest import Arena, Contest, Run
 
@@ -43,21 +39,21 @@ class Ragged:
         return adding | {"out": out, "config": self.config, "device": device}
 
     def plan(self, device: Device | None, target: str | None = None) -> Plan:
-        a, b = ([TensorSpec((each[i], each[j]), self.dtype) for each in self.sizes] for i, j in ((0, 2), (2, 1)))
+        a = [TensorSpec((m, k), self.dtype) for m, _, k in self.sizes]
+        b = [TensorSpec((k, n), self.dtype) for _, n, k in self.sizes]
         out = TensorSpec((_ROWS_OF_THE_SUM, self.largest), self.dtype) if self.scatter_add else None
         rows = [TensorSpec(m, "int64") for m, _, _ in self.sizes]
         return Plan(grouped_gemm, (a, b), self._keywords(rows, out, device), target)
 
     def contest(self, arena: Arena) -> Contest:
-        shapes = ((0, 2), (2, 1), (0, 1))
-        a, b, products = ([arena.random((x[i], x[j]), self.dtype) for x in self.sizes] for i, j in shapes)
-        # Distinct within a group, so that NumPy's quickest way, +=, is right too.
+        a = [arena.random((m, k), self.dtype) for m, _, k in self.sizes]
+        b = [arena.random((k, n), self.dtype) for _, n, k in self.sizes]
+        products = [arena.random((m, n), self.dtype) for m, n, _ in self.sizes]
+        # A group's rows are distinct, so that NumPy's quickest way, +=, is right too.
         generator = np.random.default_rng(1)
         picked = [generator.choice(_ROWS_OF_THE_SUM, m, replace=False) for m, _, _ in self.sizes]
-        rows, total = (
-            [arena.put(each) for each in picked],
-            0 * arena.random((_ROWS_OF_THE_SUM, self.largest), self.dtype),
-        )
+        rows = [arena.put(each) for each in picked]
+        total = 0 * arena.random((_ROWS_OF_THE_SUM, self.largest), self.dtype)
         keywords = self._keywords(rows, total if self.scatter_add else products, arena.device)
         arrays = {name: keywords[name] for name in ("scatter", "out") if name in keywords}
 
@@ -74,7 +70,7 @@ class Ragged:
 
         def check(_: Any) -> None:
             if self.scatter_add:
-                self._check_a_sum(arena, a, b, picked, total)
+                self._check_one_row(arena, a, b, picked, total)
                 return
             for group in range(0, self.count, max(1, self.count // 16)):
                 reference = Reference.of(arena.wide(a[group]), arena.wide(b[group]))
@@ -83,27 +79,29 @@ class Ragged:
         peers = {"cuBLAS loop, as a graph": _Replay(arena.torch, loop)} if arena.on_gpu else {"NumPy loop": loop}
         return Contest(plan(grouped_gemm, a, b, **keywords).bind(a, b, **arrays), {**peers}, check)
 
-    def _check_a_sum(self, arena: Arena, a: list[Any], b: list[Any], picked: list[Any], total: Any) -> None:
-        row, (expected, magnitude, partial_sums), terms = int(picked[0][0]), np.zeros((3, self.largest)), 0
+    def _check_one_row(self, arena: Arena, a: list[Any], b: list[Any], picked: list[Any], total: Any) -> None:
+        """Checks one row of the scattered sum: the first that the first group adds to."""
+        row, terms = int(picked[0][0]), 0
+        expected, magnitude, partial_sums = np.zeros((3, self.largest))
         for x, y, where in zip(a, b, picked, strict=True):
             for position in np.flatnonzero(where == row).tolist():
-                term = Reference.of(arena.wide(x[position]), arena.wide(y))
-                for whole, part in (
-                    (expected, term.value),
-                    (magnitude, term.magnitude),
-                    (partial_sums, abs(term.value)),
-                ):
-                    whole[: len(part)] += part
+                term, n = Reference.of(arena.wide(x[position]), arena.wide(y)), y.shape[1]
+                expected[:n] += term.value
+                magnitude[:n] += term.magnitude
+                partial_sums[:n] += abs(term.value)
                 terms += 1
-        # Each addition rounds a partial sum.
-        allowed = (self.largest + 8) * limits(widened(self.dtype))[0] * magnitude + terms * limits(self.dtype)[
-            0
-        ] * partial_sums
+        # Each product has its own error, and each addition rounds a partial sum to the output's type.
+        accumulator_eps, out_eps = limits(widened(self.dtype))[0], limits(self.dtype)[0]
+        allowed = (self.largest + 8) * accumulator_eps * magnitude + terms * out_eps * partial_sums
         found = arena.wide(total[row])
         require(abs(found - expected) <= allowed, found, expected, str(self))
+        # For many 16-bit terms that worst case exceeds the sum itself, so the row's typical error is bounded too.
+        relative = np.linalg.norm(found - expected) / np.linalg.norm(expected)
+        if not relative <= 4 * self.largest**0.5 * accumulator_eps + terms**0.5 * out_eps:
+            raise Failure(f"{self}: the relative error of row {row} is {relative:.3g}")
 
     def __str__(self) -> str:
-        how = ", scatter-add" * self.scatter_add + ", deterministic" * self.deterministic
+        how = (", scatter-add" if self.scatter_add else "") + (", deterministic" if self.deterministic else "")
         return f"{self.count} ragged to {self.largest} {self.dtype}{how}"
 
 
@@ -160,9 +158,8 @@ class Experts:
         peers: dict[str, Run] = {"NumPy": lambda: a.reshape(self.groups, self.m, self.k) @ b}
         if arena.on_gpu:
             peers = {"torch._grouped_mm": partial(arena.torch._grouped_mm, a, b, offsets)}
-        return Contest(
-            partial(grouped_gemm, a, b, offsets=offsets, config=self.config, device=arena.device), peers, check
-        )
+        ours = partial(grouped_gemm, a, b, offsets=offsets, config=self.config, device=arena.device)
+        return Contest(ours, peers, check)
 
     def __str__(self) -> str:
         return f"{self.groups} stacked {self.m}x{self.n}x{self.k} {self.dtype}"

@@ -1,4 +1,4 @@
-"""An arena of NumPy arrays, which goes by the wall clock."""
+"""The arena for NumPy arrays. It times by the wall clock."""
 
 import statistics
 import time
@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from anygemm.backends.protocol import Device
+from anygemm import Device
 from anygemm.conformance.accuracy import Array, wide
 from anygemm_builder.model.dtypes import DType
 
-from .contest import Arena, Run
+from .contest import EVERY, Arena, Run
 
 _IDLE_SECONDS = 0.25
 """A library's threads spin for a while after a call, and would take cores from the next contender."""
@@ -31,10 +31,8 @@ class HostArena(Arena):
     def put(self, array: Array) -> Any:
         return array
 
-    def wide(self, array: Any, *indices: Any) -> Array:
-        for axis, index in enumerate(indices):
-            array = array[(*[slice(None)] * axis, index)]
-        return wide(array)
+    def wide(self, array: Any, rows: Any = EVERY, cols: Any = None) -> Array:
+        return wide(array[rows] if cols is None else array[rows][:, cols])
 
     def time(self, runs: list[Run], rounds: int, host_time: bool) -> list[float]:
         samples: list[list[float]] = [[] for _ in runs]

@@ -3,8 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from anygemm.backends.protocol import Device
-from anygemm_builder.model.config import Config
+from anygemm import Config, Device
 
 from .contest import Workload
 from .device import DeviceArena, torch_device
@@ -20,12 +19,12 @@ class Result:
 
     @property
     def peer(self) -> str | None:
-        """The fastest."""
+        """The name of the fastest peer, or None if there is no peer."""
         return min(self.peers, key=self.peers.__getitem__, default=None)
 
     @property
     def ratio(self) -> float | None:
-        """Our speed over the fastest peer's."""
+        """Our speed divided by the fastest peer's."""
         return self.peers[self.peer] / self.seconds if self.peer else None
 
     def facts(self) -> dict[str, Any]:
@@ -41,8 +40,8 @@ class Result:
 
 
 def measure(workload: Workload, device: Device, rounds: int = 5) -> Result:
-    """Without PyTorch, a GPU is timed on host arrays, with the copies included."""
-    arena = (DeviceArena if device.kind == "gpu" and torch_device(device) else HostArena)(device)
+    """Checks and times a workload. Without PyTorch, a GPU is timed on host arrays, with the copies included."""
+    arena = DeviceArena(device) if device.kind == "gpu" and torch_device(device) else HostArena(device)
     ours, peers, check, host_time = workload.contest(arena)
     check(ours())
     for run in peers.values():

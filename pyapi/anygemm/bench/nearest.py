@@ -1,4 +1,4 @@
-"""`nearest` against `addmm` and `argmin`; or against faiss and scikit-learn."""
+"""Times `nearest` against `addmm` and `argmin` on a GPU, and against faiss and scikit-learn on a CPU."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -7,14 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from anygemm.backends.protocol import Device
+from anygemm import Config, Device, Plan, TensorSpec, nearest
 from anygemm.conformance.accuracy import require
 from anygemm.conformance.nearest import check_distances, distances
-from anygemm.operations.nearest import nearest
-from anygemm.planning.plans import Plan
-from anygemm_builder.model.config import Config
 from anygemm_builder.model.dtypes import DType
-from anygemm_builder.model.tensors import TensorSpec
 
 from .contest import Arena, Contest, Run, installed
 
@@ -54,7 +50,7 @@ class Search:
 
     @staticmethod
     def _peers(arena: Arena, x: Any, y: Any) -> Iterator[tuple[str, Run]]:
-        if arena.on_gpu:  # with the norms of y given, and no distances asked for
+        if arena.on_gpu:  # the peer is given the norms of y, and need not return distances
             arena.torch.backends.cuda.matmul.allow_tf32 = False
             norms = (y * y).sum(1)
             yield "addmm + argmin", lambda: arena.torch.addmm(norms, x, y.T, alpha=-2).argmin(1)

@@ -1,4 +1,4 @@
-"""`gemm` against cuBLAS; or against NumPy (OpenBLAS), PyTorch and dpnp (oneMKL). Each allocates its own result."""
+"""Times `gemm` against cuBLAS, or NumPy (OpenBLAS), PyTorch and dpnp (oneMKL). Each allocates its own result."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -7,21 +7,17 @@ from typing import Any
 
 import numpy as np
 
+from anygemm import Config, Device, Plan, TensorSpec, gemm, plan
 from anygemm import epilogue as ep
-from anygemm.backends.protocol import Device
 from anygemm.conformance.accuracy import Reference, limits, require, require_equal
-from anygemm.operations.gemm import gemm
-from anygemm.planning.plans import Plan, plan
-from anygemm_builder.model.config import Config
 from anygemm_builder.model.dtypes import C64, C128, E4M3, F32, F64, FP8, I8, DType, as_dtype, widened
-from anygemm_builder.model.tensors import TensorSpec
 
 from .contest import Arena, Contest, Run, installed
 
 LAYOUTS = {"nn": "A @ B", "nt": "A @ B.T", "tn": "A.T @ B", "tt": "A.T @ B.T"}
 EPILOGUES = ("gelu_tanh", "regions")
 _WITHOUT_BLAS_FLOPS = 2**30
-"""Peers multiply other types in plain loops, which would take minutes for more than this."""
+"""The largest product that NumPy is given in a type that BLAS lacks. Its plain loops would take minutes for more."""
 
 
 def gates(acc: Any, split: Any) -> Any:
@@ -37,11 +33,11 @@ class Product:
     layout: str = "nn"
     batch: int = 1
     epilogue: str | None = None
-    """After a bias: "gelu_tanh", or "regions" for sigmoid on the first three quarters of the columns and tanh after."""
+    """What follows a bias: "gelu_tanh", or "regions" (sigmoid on three quarters of the columns, then tanh)."""
     precision: str = "ieee"
     config: Config | None = None
     call: str | None = None
-    """Set to time the host's part of a call in place of the device's: through "gemm", or through a "plan"."""
+    """If this is "gemm" or "plan", the host's part of such a call is timed in place of the device's."""
 
     @property
     def flops(self) -> int:
@@ -55,15 +51,16 @@ class Product:
         batch = (self.batch,) if self.batch > 1 else ()
 
         def spec(rows: int, cols: int, order: str) -> TensorSpec:
-            strides = (*[rows * cols] * len(batch), *((1, rows) if order == "t" else (cols, 1)))
-            return TensorSpec(
-                (*batch, rows, cols), self.dtype, byte_strides=[each * self.dtype.size for each in strides]
-            )
+            strides: tuple[int, ...] = (1, rows) if order == "t" else (cols, 1)
+            if batch:
+                strides = (rows * cols, *strides)
+            byte_strides = [each * self.dtype.size for each in strides]
+            return TensorSpec((*batch, rows, cols), self.dtype, byte_strides=byte_strides)
 
         return spec(self.m, self.k, self.layout[0]), spec(self.k, self.n, self.layout[1])
 
     def keywords(self, bias: Any) -> dict[str, Any]:
-        """For `gemm`. `bias` is used only with an epilogue."""
+        """Returns the keywords for `gemm`. `bias` is used only with an epilogue."""
         keywords = {"config": self.config, "precision": self.precision}
         if self.epilogue == "regions":
             return keywords | {"bias": bias, "epilogue": gates, "epilogue_inputs": {"split": self.split}}
@@ -73,7 +70,7 @@ class Product:
         return Plan(gemm, self.specs(), self.keywords(TensorSpec(self.n, self.dtype)) | {"device": device}, target)
 
     def contest(self, arena: Arena) -> Contest:
-        return _Data(self, arena).contest()
+        return _Operands(self, arena).contest()
 
     def __str__(self) -> str:
         batch = f"{self.batch} of " if self.batch > 1 else ""
@@ -88,7 +85,7 @@ class Product:
         return " ".join(str(part) for part in parts if part)
 
 
-class _Data:
+class _Operands:
     def __init__(self, work: Product, arena: Arena) -> None:
         self.work, self.arena = work, arena
         self.a, self.b = self._operand(work.m, work.k, work.layout[0]), self._operand(work.k, work.n, work.layout[1])
@@ -103,7 +100,8 @@ class _Data:
 
     def contest(self) -> Contest:
         a, b, call = self.a, self.b, self.work.call
-        ours = partial(plan(gemm, a, b) if call == "plan" else gemm, a, b, **({} if call else self.keywords))
+        function = plan(gemm, a, b) if call == "plan" else gemm
+        ours = partial(function, a, b) if call else partial(function, a, b, **self.keywords)
         peers = self._gpu_peers() if self.arena.on_gpu else self._host_peers()
         return Contest(ours, dict(peers), self._check, host_time=call is not None)
 
@@ -129,10 +127,8 @@ class _Data:
             return
         yield "NumPy", self._numpy
         if torch := self.arena.torch:
-            yield (
-                "PyTorch",
-                self._torch(*(None if each is None else torch.from_numpy(each) for each in (a, b, self.bias))),
-            )
+            bias = None if self.bias is None else torch.from_numpy(self.bias)
+            yield "PyTorch", self._torch(torch.from_numpy(a), torch.from_numpy(b), bias)
         if self.arena.device.kind == "cpu" and not work.epilogue and (dpnp := installed("dpnp")):
             usm_a, usm_b = (dpnp.asarray(each, device="cpu") for each in (a, b))
             yield "oneMKL", lambda: (usm_a @ usm_b).sycl_queue.wait()
@@ -169,26 +165,28 @@ class _Data:
         return result
 
     def _check(self, result: Any) -> None:
-        """Up to 64 rows and columns of the last matrix, the last ones included."""
+        """Checks up to 64 rows and 64 columns of the last matrix, spread from its first to its last."""
         work, wide = self.work, self.arena.wide
         rows, cols = (np.unique(np.linspace(0, extent - 1, 64).astype(int)) for extent in (work.m, work.n))
         a, b, result = (each[-1] if each.ndim == 3 else each for each in (self.a, self.b, result))
-        reference = Reference.of(
-            wide(a, rows), wide(b, slice(None), cols), added=wide(self.bias, cols) if work.epilogue else 0
-        )
+        bias = wide(self.bias, cols) if work.epilogue else 0
+        reference = Reference.of(wide(a, rows), wide(b, cols=cols), added=bias)
         found, out = wide(result, rows, cols), as_dtype(result.dtype)
         if not out.is_inexact:  # sums wrap, and those of bools are logical
             require_equal(found, reference.value.astype(np.int64).astype(out.numpy), str(work))
             return
         if not work.epilogue:
-            units = "fp8" if work.dtype in FP8 else "exact" if work.precision == "ieee" else work.precision
-            reference.check(found, widened(work.dtype), out, str(work), units)
+            units = "exact" if work.precision == "ieee" else work.precision
+            reference.check(found, widened(work.dtype), out, str(work), "fp8" if work.dtype in FP8 else units)
             return
-        if work.epilogue == "regions":
-            expected = ep.evaluate(gates, reference.value, split=int(np.searchsorted(cols, work.split)))
-        else:
-            expected = ep.evaluate(work.epilogue, reference.value)
         # These activations have a slope of at most 1.13, and add a few roundings of their own.
         inherited = 1.2 * (work.k + 16) * limits(widened(work.dtype))[0] * reference.magnitude
-        allowed = inherited + limits(out)[0] * abs(expected) + limits(out)[1]
+        if work.epilogue == "regions":
+            expected = ep.evaluate(gates, reference.value, split=int(np.searchsorted(cols, work.split)))
+            # With a long K that bound exceeds the range of sigmoid and tanh. Beyond 10 both are flat to within 1e-4.
+            inherited = np.where(abs(reference.value) - inherited > 10, np.minimum(inherited, 1e-3), inherited)
+        else:
+            expected = ep.evaluate(work.epilogue, reference.value)
+        out_eps, out_tiny = limits(out)
+        allowed = inherited + out_eps * abs(expected) + out_tiny
         require(abs(found - expected) <= allowed, found, expected, str(work))

@@ -1,4 +1,4 @@
-"""Results as a table or a chart."""
+"""Shows results as a table or a chart."""
 
 import statistics
 from collections.abc import Sequence
@@ -6,7 +6,7 @@ from pathlib import Path
 
 from rich.table import Table
 
-from anygemm_builder.model.errors import ArgumentError
+from anygemm import ArgumentError
 
 from .contest import installed
 from .measure import Result
@@ -31,7 +31,7 @@ def table(results: Sequence[Result], title: str) -> Table:
 
 
 def require_plotting(path: Path) -> None:
-    """Called before the run, so that no measurement is lost to a chart that cannot be saved."""
+    """Checks that a chart can be saved. It is called before the run, so that no measurement is lost."""
     if not installed("matplotlib"):
         raise ArgumentError('--plot needs matplotlib: pip install ".[plot]"')
     if path.suffix not in (".png", ".svg", ".pdf") or not path.parent.is_dir():

@@ -1,4 +1,4 @@
-"""What is timed, on a GPU and on a CPU."""
+"""The named suites of workloads. Each has one list for a GPU and one for a CPU."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -6,7 +6,7 @@ from itertools import product
 
 import numpy as np
 
-from anygemm_builder.model.config import Config
+from anygemm import Config
 from anygemm_builder.model.dtypes import BF16, E4M3, F16, F32, F64, I8, DType
 
 from .contest import Workload
@@ -34,7 +34,8 @@ def _cube(side: int, dtype: DType, layout: str = "nt") -> Product:
 def _squares(gpu: bool) -> Sequence[Workload]:
     if gpu:
         return [_cube(side, BF16) for side in (4096, 8192)] + [_cube(4096, F32, layout) for layout in ("nn", "nt")]
-    return [_cube(side, *rest) for *rest, side in product((F32, F64), ("nn", "nt", "tn"), (512, 1024, 2048, 4096))]  # type: ignore[arg-type]
+    cases = product((F32, F64), ("nn", "nt", "tn"), (512, 1024, 2048, 4096))
+    return [_cube(side, dtype, layout) for dtype, layout, side in cases]
 
 
 def _shapes(gpu: bool) -> Sequence[Workload]:
@@ -66,7 +67,7 @@ def _epilogues(gpu: bool) -> Sequence[Workload]:
 
 
 def _random(gpu: bool) -> Sequence[Workload]:
-    """Extents that are multiples of 8, spread evenly on a logarithmic scale from 16 up."""
+    """Draws extents that are multiples of 8, spread evenly on a logarithmic scale from 16 up."""
     generator = np.random.default_rng(2026)
     shapes = 8 * np.rint(np.exp2(generator.uniform(4, 14 if gpu else 12, (40, 3))) / 8).astype(int)
     return [Product(m, n, k, BF16 if gpu else F32, ("nt", "nn")[i % 2]) for i, (m, n, k) in enumerate(shapes.tolist())]
@@ -81,7 +82,8 @@ def _grouped(gpu: bool) -> Sequence[Workload]:
 
 def _groups(gpu: bool) -> Sequence[Workload]:
     tasks = (Ragged(count, 256 if gpu else 128, BF16 if gpu else F32, scatter_add=True) for count in (1000, 10000))
-    return [replace(each, deterministic=flag) for each in tasks for flag in (False, True)[: 1 + gpu]]
+    flags = [False, True] if gpu else [False]
+    return [replace(each, deterministic=flag) for each in tasks for flag in flags]
 
 
 def _nearest(gpu: bool) -> Sequence[Workload]:
@@ -120,5 +122,5 @@ SUITES: dict[str, Callable[[bool], Sequence[Workload]]] = {
 
 
 def suite(name: str, kind: str) -> Sequence[Workload]:
-    """A suite's workloads for a "cpu" or a "gpu"."""
+    """Returns a suite's workloads for a "cpu" or a "gpu"."""
     return SUITES[name](kind == "gpu")

@@ -1,4 +1,4 @@
-"""What both operations ask of their Dask arrays."""
+"""Checks and conversions of Dask arrays, shared by `gemm` and `nearest`."""
 
 import math
 from typing import Any
@@ -6,13 +6,11 @@ from typing import Any
 import dask.array as da
 import numpy as np
 
+from anygemm import ArgumentTypeError, ShapeError, Target, TensorSpec
 from anygemm_builder.model.dtypes import as_dtype
-from anygemm_builder.model.errors import ArgumentTypeError, ShapeError
-from anygemm_builder.model.target import Target
-from anygemm_builder.model.tensors import TensorSpec
 
 ANY_DEVICE = Target()
-"""A whole call is planned for this first, so that mistakes show where it is made, which may have no device."""
+"""The target for which a whole call is planned first. Mistakes then show on the client, which may have no device."""
 
 
 def chunked(name: str, given: Any) -> Any:
@@ -23,7 +21,8 @@ def chunked(name: str, given: Any) -> Any:
     if any(map(math.isnan, array.shape)):
         raise ShapeError(f"{name} has chunks of unknown size; call its compute_chunk_sizes() first")
     # Dask cannot line up chunks of no elements, which filtering leaves.
-    return array.rechunk(tuple(tuple(filter(None, sizes)) or (0,) for sizes in array.chunks)) if array.size else array
+    nonempty = tuple(tuple(size for size in sizes if size) for sizes in array.chunks)
+    return array.rechunk(nonempty) if array.size else array
 
 
 def matrix(name: str, given: Any) -> Any:
@@ -38,5 +37,5 @@ def spec_of(name: str, array: Any) -> TensorSpec:
 
 
 def starts(chunks: tuple[int, ...]) -> Any:
-    """A Dask array with a chunk of one element for each of these chunks: where that one begins."""
+    """Returns the index at which each chunk begins, as a Dask array with one element in each chunk."""
     return da.from_array(np.cumsum((0, *chunks[:-1])), chunks=1)

@@ -6,11 +6,9 @@ from typing import Any
 import dask.array as da
 import numpy as np
 
+import anygemm as ag
 from anygemm.arrays.memory import to_host
 from anygemm.arrays.placement import DeviceLike
-from anygemm.operations import nearest as neighbours
-from anygemm.planning.plans import Plan
-from anygemm_builder.model.config import Config
 
 from .chunks import ANY_DEVICE, matrix, spec_of, starts
 
@@ -19,15 +17,17 @@ def _search(x: Any, y: Any, start: Any, *, winner: Any, keywords: dict[str, Any]
     found = np.empty((len(x), 1), winner)
     found[...] = -1, np.nan
     if len(y):
-        indices, found["distance"][:, 0] = map(to_host, neighbours.nearest(x, y, **keywords))
+        indices, distances = map(to_host, ag.nearest(x, y, **keywords))
+        found["distance"][:, 0] = distances
         found["index"][:, 0] = np.where(indices < 0, -1, indices + start[0])
     return found
 
 
 def _best(found: Any, axis: Any, keepdims: bool, *, sign: int) -> Any:
-    """The columns are in the order of y, and the sort is stable and puts NaN last."""
+    """Picks each row's best winner. The sort is stable and puts NaN last, so a tie goes to the first row of y."""
     order = np.lexsort((sign * found["distance"], found["index"] < 0))
-    return np.take_along_axis(found, order[:, :1], 1)[:, slice(None) if keepdims else 0]
+    best = np.take_along_axis(found, order[:, :1], 1)
+    return best if keepdims else best[:, 0]
 
 
 def nearest(
@@ -37,28 +37,22 @@ def nearest(
     metric: str = "euclidean",
     backend: str = "auto",
     device: DeviceLike = None,
-    config: Config | None = None,
+    config: ag.Config | None = None,
     precision: str = "ieee",
-) -> neighbours.Neighbours:
-    """`anygemm.nearest`, as two Dask arrays that are chunked as the rows of `x` are. Indices count over all of `y`."""
+) -> ag.Neighbours:
+    """Computes `anygemm.nearest` lazily. Results are chunked as `x`'s rows are, and indices count over all of `y`."""
     x, y = matrix("x", x), matrix("y", y)
     options = {"metric": metric, "precision": precision}
-    problem = Plan(neighbours.nearest, (spec_of("x", x), spec_of("y", y)), options, ANY_DEVICE).problem
+    problem = ag.Plan(ag.nearest, (spec_of("x", x), spec_of("y", y)), options, ANY_DEVICE).problem
     winner = np.dtype([("index", np.int64), ("distance", problem.accumulator.numpy)])
 
-    search = partial(
-        _search, winner=winner, keywords=options | {"backend": backend, "device": device, "config": config}
-    )
+    keywords = options | {"backend": backend, "device": device, "config": config}
+    search = partial(_search, winner=winner, keywords=keywords)
     operands = (x.rechunk({1: -1}), "ik", y.rechunk({1: -1}), "jk", starts(y.chunks[0]), "j")
+    meta = np.empty((0, 0), winner)
     found = da.blockwise(
-        search,
-        "ij",
-        *operands,
-        concatenate=True,
-        align_arrays=False,
-        adjust_chunks={"j": 1},
-        meta=np.empty((0, 0), winner),
+        search, "ij", *operands, concatenate=True, align_arrays=False, adjust_chunks={"j": 1}, meta=meta
     )
     best = partial(_best, sign=-1 if metric == "inner_product" else 1)
     winners = da.reduction(found, best, best, axis=1, dtype=winner, name="nearest", meta=np.empty(0, winner))
-    return neighbours.Neighbours(winners["index"], winners["distance"])
+    return ag.Neighbours(winners["index"], winners["distance"])

@@ -1,21 +1,26 @@
 import json
 
+import numpy as np
 import pytest
 
 import anygemm as ag
 from anygemm import bench, conformance
 from anygemm.backends import registry
 from anygemm.bench import products
+from anygemm.bench.convolution import Filter, Layer
+from anygemm.bench.grouped import Experts, Ragged
+from anygemm.bench.host import HostArena
+from anygemm.bench.nearest import Search
 from anygemm.cli import main
-from anygemm_builder.model.dtypes import F32
+from anygemm_builder.model.dtypes import BF16, F32
 
 
 @pytest.fixture
 def run(capsys):
-    def run(*arguments, status=0):
-        assert main(arguments) == status
-        printed = capsys.readouterr()
-        return json.loads(printed.out) if "--json" in arguments else printed.err if status else printed.out
+    def run(*arguments):
+        assert main(arguments) == 0
+        printed = capsys.readouterr().out
+        return json.loads(printed) if "--json" in arguments else printed
 
     return run
 
@@ -23,8 +28,13 @@ def run(capsys):
 def test_devices_accounts_for_every_back_end(run):
     facts = run("devices", "--json")
     assert {device["backend"] for device in facts["devices"]} | facts["unavailable"].keys() == set(registry.names())
-    assert all("install" in reason for reason in facts["unavailable"].values())
     assert ag.devices()[0].name in run("devices")
+
+
+def test_devices_says_why_a_back_end_has_none(command, plug_in):
+    unavailable = command("devices", **plug_in(broken="no_such_module:Backend"))[1]["unavailable"]
+    assert "no_such_module" in unavailable.pop("broken")
+    assert [name for name, reason in unavailable.items() if "install" not in reason] == []
 
 
 def test_explain(run):
@@ -51,7 +61,10 @@ def test_explain_emits_spirv(run, cpu):
 )
 def test_errors_are_one_message(capsys, arguments, message):
     assert main(arguments) == 1
-    assert message in capsys.readouterr().err
+    printed = capsys.readouterr()
+    assert printed.out == ""
+    assert printed.err.startswith("anygemm: ") and printed.err.count("\n") == 1
+    assert message in printed.err
 
 
 def test_bench(run, tmp_path):
@@ -73,6 +86,42 @@ def test_bench_refuses_to_time_a_wrong_result(device, monkeypatch):
     monkeypatch.setattr(products, "gemm", lambda a, b, **keywords: 1.001 * ag.gemm(a, b, **keywords))
     with pytest.raises(conformance.Failure):
         bench.measure(bench.Product(96, 96, 96, F32), device)
+
+
+@pytest.mark.parametrize(
+    "workload",
+    [
+        bench.Product(8, 8, 16384, F32, epilogue="regions"),
+        Experts(2, 8, 8, 8, F32),
+        Layer(1, 8, 4, 4, 3, F32),
+        Filter(128, (3, 3), F32),
+        Search(8, 16, 8, F32),
+    ],
+    ids=str,
+)
+def test_each_workload_tells_a_right_result_from_zeros(cpu, workload):
+    contest = workload.contest(HostArena(cpu))
+    result = contest.ours()
+    contest.check(result)
+    with pytest.raises(conformance.Failure):
+        contest.check(np.zeros_like(result))
+
+
+def test_a_scattered_sum_of_many_narrow_terms_may_not_lack_a_tenth_of_them(cpu):
+    arena, workload = HostArena(cpu), Ragged(200, 64, BF16, scatter_add=True)
+    a = [arena.random((1, 64), BF16) for _ in range(200)]
+    b = [arena.random((64, 64), BF16) for _ in range(200)]
+    rows = [np.array([0])] * 200
+
+    def summed(count):
+        total = np.zeros((1, 64), BF16.numpy)
+        for x, y in zip(a[:count], b[:count], strict=True):
+            total += (arena.wide(x) @ arena.wide(y)).astype(BF16.numpy)
+        return total
+
+    workload._check_one_row(arena, a, b, rows, summed(200))
+    with pytest.raises(conformance.Failure):
+        workload._check_one_row(arena, a, b, rows, summed(180))
 
 
 def test_cache(run, tmp_path, monkeypatch):

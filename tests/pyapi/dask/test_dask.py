@@ -44,7 +44,11 @@ def test_chunking_changes_nothing(fusion):
     a[4, 0] = np.nan
     found = agd.gemm(da.from_array(a, ((2, 0, 3), (2, 0, 2))), da.from_array(b, 3), **fusion)
     np.testing.assert_array_equal(found.compute(), ag.gemm(a, b, **fusion))
-    assert (agd.gemm(da.from_array(a[:1], ((0, 1), (2, 2))), b).compute() == a[:1] @ b).all()
+
+
+def test_a_single_row_may_follow_an_empty_chunk():
+    a, b = small(0, 1, 4), small(1, 4, 5)
+    np.testing.assert_array_equal(agd.gemm(da.from_array(a, ((0, 1), (2, 2))), b).compute(), a @ b, strict=True)
 
 
 def test_partial_sums_are_not_rounded():

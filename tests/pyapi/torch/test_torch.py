@@ -56,6 +56,7 @@ def test_an_activation_is_the_same_fused_or_recorded(tensor):
     inputs = tensor(7, 5), tensor(6, 5), tensor(6)
     expected = torch.nn.functional.gelu(torch.nn.functional.linear(*inputs))
     recorded = agt.linear(*inputs, epilogue="gelu")
+    torch.testing.assert_close(recorded, expected)
     with torch.no_grad():
         torch.testing.assert_close(agt.linear(*inputs, epilogue="gelu"), expected)
     torch.testing.assert_close(*(torch.autograd.grad(each.sum(), inputs) for each in (recorded, expected)))
@@ -81,7 +82,12 @@ def test_vmap(tensor):
     def mapped(function, axes):
         return torch.vmap(lambda a, b, bias: function(a, b, bias), axes)
 
-    for axes, shapes in (((1, None, None), ((5, 2, 4), (4, 3), (3,))), ((None, None, 0), ((5, 4), (4, 3), (2, 3)))):
+    shapes_by_mapped_axes = {
+        (1, None, None): ((5, 2, 4), (4, 3), (3,)),
+        (None, None, 0): ((5, 4), (4, 3), (2, 3)),
+        (None, 0, 1): ((5, 4), (2, 6, 4, 3), (3, 2)),
+    }
+    for axes, shapes in shapes_by_mapped_axes.items():
         assert_same_values_and_gradients(
             mapped(lambda a, b, bias: agt.gemm(a, b, bias=bias, epilogue="relu"), axes),
             mapped(lambda a, b, bias: (a @ b + bias).relu(), axes),
@@ -116,7 +122,7 @@ def test_cuda_graphs(gpu):
     )
     graphed = torch.cuda.make_graphed_callables(lambda x, w: agt.linear(x, w), (x.detach().requires_grad_(), w))
     compiled = torch.compile(lambda x, w: agt.linear(x, w) + 0, fullgraph=True, mode="reduce-overhead")
-    for function in (graphed, *[compiled] * 4):
+    for function in [graphed] + [compiled] * 4:  # the compiled one warms up, records, and then replays
         torch.compiler.cudagraph_mark_step_begin()
         assert_same_values_and_gradients(
             function, torch.nn.functional.linear, torch.randn_like(x, requires_grad=True), w
@@ -124,19 +130,19 @@ def test_cuda_graphs(gpu):
 
 
 @pytest.mark.parametrize(
-    "call",
+    ("call", "reference"),
     [
-        lambda w: ag.gemm(w, w),
-        lambda w: ag.grouped_gemm([w], [w])[0],
-        lambda w: ag.conv(w[None], w[:, None])[0],
-        lambda w: ag.convolve2d(w, w, "same"),
-        lambda w: ag.nearest(w, w).distances,
+        (lambda w: ag.gemm(w, w), lambda w: w @ w),
+        (lambda w: ag.grouped_gemm([w], [w])[0], lambda w: w @ w),
+        (lambda w: ag.conv(w[None], w[:, None])[0], lambda w: w @ w.T),
+        (lambda w: ag.convolve2d(w, w, "valid")[0, 0], lambda w: (w * w.flip(0, 1)).sum()),
+        (lambda w: ag.nearest(w, w, metric="inner_product").distances, lambda w: (w @ w.T).amax(1)),
     ],
 )
-def test_plain_operations_take_parameters_only_without_gradients(tensor, call):
+def test_plain_operations_take_parameters_only_without_gradients(tensor, call, reference):
     weight = torch.nn.Parameter(tensor(4, 4, dtype=torch.float32))
     with torch.no_grad():
-        assert torch.equal(call(weight), call(weight.detach()))
+        torch.testing.assert_close(call(weight), reference(weight.double()).float())
     with pytest.raises(ag.ArgumentError, match=r"anygemm\.torch"):
         call(weight)
 

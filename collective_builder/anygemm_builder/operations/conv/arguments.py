@@ -1,4 +1,4 @@
-"""From the arguments of `conv` and `convolve2d` to a geometry. An error names each dimension by what it means."""
+"""Turns the arguments of `conv` and `convolve2d` into a geometry. An error names each dimension by its meaning."""
 
 import math
 from dataclasses import dataclass, replace
@@ -15,7 +15,7 @@ _NAMES = {1: ("length",), 2: ("height", "width"), 3: ("depth", "height", "width"
 
 @dataclass(frozen=True)
 class ConvOptions:
-    """A single value holds for every dimension."""
+    """The keywords of `conv`. A single stride, padding or dilation applies to every dimension."""
 
     stride: int | tuple[int, ...]
     padding: str | int | tuple[tuple[int, int], ...]
@@ -25,8 +25,9 @@ class ConvOptions:
 
 
 def _layouts(rank: int, channels_first: bool) -> tuple[str, str]:
-    """How x and w are read."""
-    space, taps = ", ".join(_NAMES[rank]), "taps" if rank == 1 else ", ".join(f"{name} taps" for name in _NAMES[rank])
+    """Spells out the axes of x and of w, for error messages."""
+    space = ", ".join(_NAMES[rank])
+    taps = "taps" if rank == 1 else ", ".join(f"{name} taps" for name in _NAMES[rank])
     return (f"(N, C, {space})", f"(K, C, {taps})") if channels_first else (f"(N, {space}, C)", f"(K, {taps}, C)")
 
 
@@ -43,8 +44,7 @@ def _check_ranks(x: Shape, w: Shape, channels_first: bool) -> None:
         hint = "for a single image, pass x[None]" if len(w) == len(x) + 1 else "add axes of length 1 with None"
         raise ShapeError(
             f"x has shape {x}, read as {x_layout}, so w must be {w_layout} with K output channels, "
-            f"but it has shape {w}; "
-            f"{hint}"
+            f"but it has shape {w}; {hint}"
         )
 
 
@@ -92,9 +92,9 @@ def _padded(axis: Axis, padding: Any) -> Axis:
         if axis.stride != 1:
             raise ArgumentError(f"padding='same' needs a stride of 1, not {axis.stride}; give the padding as numbers")
         padding = (axis.reach - 1) // 2, axis.reach // 2
-    return replace(
-        axis, padding=(0, 0) if padding == "valid" else padding if isinstance(padding, tuple) else (padding, padding)
-    )
+    elif padding == "valid":
+        padding = 0
+    return replace(axis, padding=padding if isinstance(padding, tuple) else (padding, padding))
 
 
 def _check_fits(axis: Axis, name: str, w: Shape) -> None:
@@ -109,16 +109,17 @@ def _check_fits(axis: Axis, name: str, w: Shape) -> None:
         )
 
 
-def _split(array: ArrayArgument, channels_first: bool) -> tuple[list[int], list[int]]:
-    """Its extents and its strides, with the channels last."""
+def _channels_last(array: ArrayArgument, channels_first: bool) -> tuple[list[int], list[int]]:
+    """Returns an array's extents and strides, with the channel axis moved to the end."""
     shape, strides = list(array.spec.shape), array.strides(len(array.spec.shape))
-    for each in (shape, strides) if channels_first else ():
-        each.append(each.pop(1))
+    if channels_first:
+        shape.append(shape.pop(1))
+        strides.append(strides.pop(1))
     return shape, strides
 
 
 def conv_geometry(x: ArrayArgument, w: ArrayArgument, given: ConvOptions) -> tuple[Geometry, str]:
-    """Also the order of the result's axes."""
+    """Returns the geometry, and whether the result has its channels "first" or "last"."""
     channels_first, groups, rank = given.channel_axis == 1, given.groups, len(x.spec.shape) - 2
     _check_ranks(x.spec.shape, w.spec.shape, channels_first)
     if given.channel_axis not in (1, -1, rank + 1):
@@ -127,60 +128,52 @@ def conv_geometry(x: ArrayArgument, w: ArrayArgument, given: ConvOptions) -> tup
         )
     _check_channels(x.spec.shape, w.spec.shape, groups, channels_first)
 
-    (images, *sizes, _), (x_outer, *x_space, x_channel) = _split(x, channels_first)
-    (filters, *taps, channels), (w_outer, *w_space, w_channel) = _split(w, channels_first)
-    steps = (_for_each(name, getattr(given, name), rank) for name in ("stride", "dilation"))
-    axes = tuple(map(_padded, map(Axis, sizes, taps, *steps), _for_each("padding", given.padding, rank)))
+    (images, *sizes, _), x_strides = _channels_last(x, channels_first)
+    (all_filters, *taps, channels), w_strides = _channels_last(w, channels_first)
+    filters = all_filters // groups
+    strides, dilations = _for_each("stride", given.stride, rank), _for_each("dilation", given.dilation, rank)
+    paddings = _for_each("padding", given.padding, rank)
+    axes = tuple(_padded(Axis(sizes[i], taps[i], strides[i], dilations[i]), paddings[i]) for i in range(rank))
     for axis, name in zip(axes, _NAMES[rank], strict=True):
         _check_fits(axis, name, w.spec.shape)
-    x_source = Source(x.position, x.spec.dtype, x_outer, tuple(x_space), channels * x_channel, x_channel, x.alignment)
-    w_source = Source(
-        w.position, w.spec.dtype, w_outer, tuple(w_space), filters // groups * w_outer, w_channel, w.alignment
-    )
-    return Geometry(
-        x_source, w_source, axes, images, groups, channels, filters // groups
-    ), "first" if channels_first else "last"
+    x_source = _source(x, x_strides, group_stride=channels * x_strides[-1])
+    w_source = _source(w, w_strides, group_stride=filters * w_strides[0])
+    return Geometry(x_source, w_source, axes, images, groups, channels, filters), "first" if channels_first else "last"
+
+
+def _source(array: ArrayArgument, strides: list[int], group_stride: int) -> Source:
+    outer, *space, channel = strides
+    return Source(array.position, array.spec.dtype, outer, tuple(space), group_stride, channel, array.alignment)
+
+
+def _check_planes(image: Shape, kernel: Shape) -> None:
+    if len(image) != 2:
+        hint = "for a signal, pass image[None, :]" if len(image) < 2 else "for channels or several images, use conv"
+        raise ShapeError(f"image has shape {image}, but must be (height, width); {hint}")
+    if len(kernel) != 2 or 0 in kernel:
+        hint = "; to filter along each row pass k[None, :], and down each column k[:, None]" if len(kernel) == 1 else ""
+        raise ShapeError(f"kernel has shape {kernel}, but must be (height, width), with at least one tap{hint}")
 
 
 def convolve2d_geometry(image: ArrayArgument, kernel: ArrayArgument, mode: str) -> Geometry:
-    if len(image.spec.shape) != 2:
-        hint = (
-            "for a signal, pass image[None, :]"
-            if len(image.spec.shape) < 2
-            else "for channels or several images, use conv"
-        )
-        raise ShapeError(f"image has shape {image.spec.shape}, but must be (height, width); {hint}")
-    if len(kernel.spec.shape) != 2 or not all(kernel.spec.shape):
-        hint = (
-            "; to filter along each row pass k[None, :], and down each column k[:, None]"
-            if len(kernel.spec.shape) == 1
-            else ""
-        )
-        raise ShapeError(
-            f"kernel has shape {kernel.spec.shape}, but must be (height, width), with at least one tap{hint}"
-        )
+    _check_planes(image.spec.shape, kernel.spec.shape)
     spare = [size - taps for size, taps in zip(image.spec.shape, kernel.spec.shape, strict=True)]
     if mode == "valid" and min(spare) < 0:
-        if max(spare) > 0 or not all(image.spec.shape):
+        if max(spare) > 0 or 0 in image.spec.shape:
+            too_long = _NAMES[2][spare.index(min(spare))]
             raise ShapeError(
-                f"kernel has shape {kernel.spec.shape}, so its {_NAMES[2][spare.index(min(spare))]} is larger than "
-                "that of "
-                f"image, of shape {image.spec.shape}; with mode='valid' one must fit inside the other, "
-                "so use 'same' or 'full'"
+                f"kernel has shape {kernel.spec.shape}, so its {too_long} is larger than that of image, of shape "
+                f"{image.spec.shape}; with mode='valid' one must fit inside the other, so use 'same' or 'full'"
             )
-        image, kernel = kernel, image
+        image, kernel = kernel, image  # as in SciPy, the smaller one slides over the larger
 
-    axes = tuple(
-        Axis(
-            size,
-            taps,
-            padding={"full": (taps - 1, taps - 1), "same": (taps // 2, (taps - 1) // 2), "valid": (0, 0)}[mode],
-        )
-        for size, taps in zip(image.spec.shape, kernel.spec.shape, strict=True)
-    )
-    # A convolution is a correlation with the kernel read backwards.
+    axes = []
+    for size, taps in zip(image.spec.shape, kernel.spec.shape, strict=True):
+        paddings = {"full": (taps - 1, taps - 1), "same": (taps // 2, (taps - 1) // 2), "valid": (0, 0)}
+        axes.append(Axis(size, taps, padding=paddings[mode]))
+    # A convolution is a correlation with the kernel read backwards, from the byte offset of its last tap.
     last = sum((taps - 1) * stride for taps, stride in zip(kernel.spec.shape, kernel.spec.byte_strides, strict=True))
     backwards = tuple(-stride for stride in kernel.strides(2))
     x = Source(image.position, image.spec.dtype, 0, tuple(image.strides(2)), 0, 0, image.alignment)
     w = Source(kernel.position, kernel.spec.dtype, 0, backwards, 0, 0, math.gcd(kernel.alignment, last), last)
-    return Geometry(x, w, axes, images=1, groups=1, channels=1, filters=1)
+    return Geometry(x, w, tuple(axes), images=1, groups=1, channels=1, filters=1)

@@ -84,12 +84,8 @@ def test_no_name_reaches_the_source_and_no_input_value_does():
 
 def test_each_region_is_computed_only_where_it_is_chosen():
     body = source(gates, split=2).partition("void apply")[2]
-    assert (
-        body.index("if (span.starts_below")
-        < body.index("sigmoid")
-        < body.index("if (span.reaches")
-        < body.index("tanh")
-    )
+    places = [body.index(text) for text in ("if (span.starts_below", "sigmoid", "if (span.reaches", "tanh")]
+    assert places == sorted(places)
 
 
 def test_the_same_function_evaluates_on_numpy_arrays():

@@ -1,0 +1,99 @@
+"""`gemm` and `linear`, which check their arguments and call the custom operator."""
+
+from collections.abc import Callable
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+from torch.nn import functional
+
+from anygemm import ArgumentError, ArgumentTypeError, ShapeError
+from anygemm_builder.operations.gemm import Product
+from anygemm_builder.problem.problem import PRECISIONS
+
+from .custom_op import gemm_operator
+
+_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "relu": functional.relu,
+    "leaky_relu": functional.leaky_relu,
+    "gelu": functional.gelu,
+    "gelu_tanh": partial(functional.gelu, approximate="tanh"),
+    "silu": functional.silu,
+    "sigmoid": torch.sigmoid,
+    "tanh": torch.tanh,
+}
+
+
+def _check(tensors: dict[str, Tensor | None], numbers: dict[str, object], epilogue: object, precision: object) -> None:
+    for name, given in tensors.items():
+        if not isinstance(given, Tensor):
+            if given is not None or name not in ("c", "bias"):
+                raise ArgumentTypeError(f"{name} is a {type(given).__name__}, but anygemm.torch takes only tensors")
+        elif given.is_nested:
+            raise ArgumentTypeError(f"{name} is a nested tensor; pass its values(), or pad it")
+        elif forward_ad.unpack_dual(given).tangent is not None:
+            raise ArgumentError(f"{name} has a tangent, but anygemm.torch has only reverse-mode gradients")
+        elif given.is_complex() and epilogue is not None:
+            raise ArgumentError(f"{name} is complex, and activations are not; apply one to the result")
+    for name, number in numbers.items():
+        if not isinstance(number, (int, float, np.integer, np.floating)):
+            raise ArgumentTypeError(f"{name} must be a real number; to scale by a tensor, multiply the result or c")
+    if epilogue is not None and (not isinstance(epilogue, str) or epilogue not in _ACTIVATIONS):
+        raise ArgumentError(f"epilogue must be one of {', '.join(_ACTIVATIONS)}; apply anything else to the result")
+    if precision not in PRECISIONS:
+        raise ArgumentError(f"precision must be one of {', '.join(PRECISIONS)}, not {precision!r}")
+
+
+def gemm(
+    a: Tensor,
+    b: Tensor,
+    *,
+    c: Tensor | None = None,
+    alpha: float = 1.0,
+    beta: float | None = None,
+    bias: Tensor | None = None,
+    epilogue: str | None = None,
+    precision: str = "ieee",
+) -> Tensor:
+    """Computes `epilogue(alpha * a @ b + beta * c + bias)` as `anygemm.gemm` does, with gradients for each tensor.
+
+    `epilogue` is the name of an activation. It is fused only where gradients are off, as they need its input.
+    """
+    beta = float(c is not None) if beta is None else beta
+    _check({"a": a, "b": b, "c": c, "bias": bias}, {"alpha": alpha, "beta": beta}, epilogue, precision)
+    if a.ndim == 0 or b.ndim == 0 or a.shape[-1] != b.shape[0 if b.ndim == 1 else -2]:
+        Product.of(tuple(a.shape), tuple(b.shape))  # raises the error that explains the mismatch
+    if not a.is_meta and torch.is_autocast_enabled(a.device.type):
+        narrow = torch.get_autocast_dtype(a.device.type)
+        a, b = (x.to(narrow) if x.is_floating_point() and x.dtype != torch.float64 else x for x in (a, b))
+
+    # The operator takes matrices. A vector gets an axis of length 1, as do c and bias, and the result drops it again.
+    added_axes = []
+    if b.ndim == 1:
+        b = b[:, None]
+        c, bias = (x if x is None else x.unsqueeze(-1) for x in (c, bias))
+        added_axes.append(-1)
+    if a.ndim == 1:
+        a = a[None]
+        c, bias = (x if x is None or x.ndim == 0 else x.unsqueeze(-2) for x in (c, bias))
+        added_axes.append(-2)
+
+    recording = torch.is_grad_enabled()  # inside vmap, a tensor does not say whether it requires gradients
+    result = gemm_operator(a, b, c, bias, alpha, beta, None if recording else epilogue, precision)
+    result = _ACTIVATIONS[epilogue](result) if recording and epilogue else result
+    return result.squeeze(added_axes) if added_axes else result
+
+
+def linear(
+    input: Tensor, weight: Tensor, bias: Tensor | None = None, *, epilogue: str | None = None, precision: str = "ieee"
+) -> Tensor:
+    """Computes `torch.nn.functional.linear`, with the bias and an activation fused."""
+    _check({"input": input, "weight": weight, "bias": bias}, {}, epilogue, precision)
+    if weight.ndim not in (1, 2) or weight.shape[-1:] != input.shape[-1:]:
+        raise ShapeError(
+            f"input has shape {tuple(input.shape)}, so weight must be (output features, its last extent), "
+            f"but it has shape {tuple(weight.shape)}"
+        )
+    return gemm(input, weight.t(), bias=bias, epilogue=epilogue, precision=precision)
