@@ -2,16 +2,6 @@
 
 from .moved import redirect
 
-redirect(
-    __name__,
-    {
-        "config": "model.config",
-        "conv": "operations.conv",
-        "conv.arguments": "operations.conv.arguments",
-        "dtypes": "model.dtypes",
-        "errors": "model.errors",
-        "target": "model.target",
-        "tensors": "model.tensors",
-        "tracing": "epilogue.tracing",
-    },
-)
+# Pickles of release 4b60035 name these modules, which are now in `model`.
+for _name in ("config", "dtypes", "errors", "target", "tensors"):
+    redirect([f"{__name__}.{_name}"], f"{__name__}.model.{_name}")

@@ -2,7 +2,7 @@
 
 import importlib
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterable
 from types import ModuleType
 from typing import Any
 
@@ -20,7 +20,7 @@ class _MovedModule(ModuleType):
         return getattr(importlib.import_module(self._new_name), name)
 
 
-def redirect(package: str, moves: Mapping[str, str]) -> None:
-    """Makes each of a package's old module names lead to the new one."""
-    for old, new in moves.items():
-        sys.modules[f"{package}.{old}"] = _MovedModule(f"{package}.{old}", f"{package}.{new}")
+def redirect(old_names: Iterable[str], new_name: str) -> None:
+    """Makes each of the old module names lead to the new module."""
+    for old_name in old_names:
+        sys.modules[old_name] = _MovedModule(old_name, new_name)

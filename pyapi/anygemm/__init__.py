@@ -51,7 +51,7 @@ _MODULES = {
     ".arrays.memory": ["from_pointer", "to_device"],
     ".operations.nearest": ["Neighbours", "nearest"],
     ".planning.plans": ["Plan", "plan"],
-    ".backends.registry": ["devices"],
+    ".backends.registry": ["devices", "device_numbered"],  # a pickled Device names the second
     ".planning.tuning_store": ["TuningStoreWarning"],
 }
 
@@ -102,18 +102,16 @@ if not TYPE_CHECKING:
         return sorted({*globals(), *__all__})
 
 
-redirect(
-    __name__,
-    {
-        "convolution": "operations.convolution",
-        "grouped": "operations.grouped",
-        "grouped.operation": "operations.grouped.operation",
-        "matmul": "operations.gemm",
-        "neighbours": "operations.nearest",
-        "placement": "arrays.placement",
-        "plans": "planning.plans",
-        "request": "planning.request",
-    },
-)
+# Pickles of release 4b60035 name these modules.
+_OLD_MODULES = [
+    "anygemm.convolution", "anygemm.explanation", "anygemm.grouped", "anygemm.grouped.indices",
+    "anygemm.grouped.operation", "anygemm.matmul", "anygemm.memory", "anygemm.neighbours", "anygemm.placement",
+    "anygemm.plans", "anygemm.registry", "anygemm.request", "anygemm.tuning_store",
+    "anygemm_builder.conv.arguments", "anygemm_builder.tracing",
+]  # fmt: skip
+redirect(_OLD_MODULES, "anygemm.operations.old_pickles")
+
+for _error in (Error, *Error.__subclasses__()):
+    _error.__module__ = __name__ if _error.__name__ in __all__ else _error.__module__  # the name that pickles use
 import_plugins()
 del import_plugins, redirect

@@ -16,13 +16,14 @@ struct Importers {
   struct Exchange {
     py::object type;
     const dlpack::ExchangeApi* api;
-    // An attribute and two methods. If one is true, the memory is not the whole story, and Python must look.
+    // An attribute and two methods. If one is true, the values are not simply those in memory, so Python
+    // reads the array.
     py::str tracked, negated, conjugated;
   };
 
   py::dict numpy_dtypes;  // numpy.dtype -> View::dtype
   std::vector<Exchange> exchanges;
-  py::object describe;  // (request, position, object) -> View or scalar, for everything else
+  py::object describe;  // (name_of, position, object) -> View or scalar, for everything else
 
   static Importers& get() {
     static auto* importers = new Importers;  // never destroyed: that would need a live interpreter
@@ -90,12 +91,12 @@ struct Argument {
   Kind kind;
   View view;
 
-  Argument(py::handle request, size_t position, py::handle given, bool fresh)
+  Argument(py::handle name_of, size_t position, py::handle given, bool fresh)
       : object(py::reinterpret_borrow<py::object>(given)), kind(kind_of(given)) {
     if (kind != kArray) return;
     const Importers& importers = Importers::get();
     if (importers.from_numpy(given, view) || importers.from_exchange(given, fresh, view)) return;
-    const py::object described = importers.describe(request, position, given);
+    const py::object described = importers.describe(name_of, position, given);
     kind = kind_of(described);
     if (kind == kArray) {
       view = described.cast<const View&>();
@@ -117,17 +118,22 @@ struct Argument {
 // In order: the operands of the product, the inputs that are read element for element, and the outputs.
 class Arguments {
  public:
-  // `request` is only handed back to Python, for the names in its errors.
-  Arguments(py::object request, const py::tuple& objects, size_t operands, size_t outputs)
-      : request_(std::move(request)), operands_(operands), first_output_(objects.size() - outputs) {
+  // `name_of(position)` gives what an error calls an argument.
+  Arguments(py::object name_of, const py::tuple& objects, size_t operands, size_t outputs)
+      : name_of_(std::move(name_of)), operands_(operands), first_output_(objects.size() - outputs) {
     items_.reserve(objects.size());
-    for (py::handle object : objects) items_.emplace_back(request_, items_.size(), object, false);
+    for (py::handle object : objects) items_.emplace_back(name_of_, items_.size(), object, false);
   }
 
   size_t size() const { return items_.size(); }
   const Argument& operator[](size_t position) const { return items_.at(position); }
+  py::list objects() const {
+    py::list all(size());
+    for (size_t position = 0; position < size(); ++position) all[position] = items_[position].object;
+    return all;
+  }
   void replace(size_t position, py::handle object, bool fresh) {
-    items_.at(position) = Argument(request_, position, object, fresh);
+    items_.at(position) = Argument(name_of_, position, object, fresh);
   }
 
   // Might writing an output change an input before it is read? Reading and then writing one element is safe.
@@ -162,6 +168,7 @@ class Arguments {
                                 view.native));
       for (int64_t extent : view.shape) add(extent);
       for (int64_t stride : view.strides) add(stride);
+      key += view.digest;
     }
     add(aliased());
     add(interleaved());
@@ -181,7 +188,7 @@ class Arguments {
     return false;
   }
 
-  py::object request_;
+  py::object name_of_;
   std::vector<Argument> items_;
   size_t operands_, first_output_;
 };

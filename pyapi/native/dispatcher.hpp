@@ -49,23 +49,24 @@ struct DirectCall {
 // The variants of one request, by Arguments::key. Python's global lock guards the table.
 class Dispatcher {
  public:
-  static constexpr size_t kMaxVariants = 1024;
+  // _core.pyi explains the parameters.
+  Dispatcher(py::object name_of, size_t operands, size_t outputs, py::object read, py::object build,
+             size_t capacity)
+      : name_of_(name_of),
+        read_(read),
+        build_(build),
+        operands_(operands),
+        outputs_(outputs),
+        capacity_(capacity) {}
 
-  Dispatcher(py::object request, size_t operands, size_t outputs)
-      : request_(std::move(request)), operands_(operands), outputs_(outputs) {}
-
-  // `build(request, arguments)` makes a variant that is missing. It is not kept, as it may refer to this
-  // object.
-  py::object call(const py::tuple& objects, py::handle stream, py::handle build) {
-    Arguments arguments(request_, objects, operands_, outputs_);
-    const std::shared_ptr<const Variant> variant = find(arguments, build);
+  py::object call(const py::tuple& objects, py::handle stream) {
+    Arguments arguments(name_of_, read_.is_none() ? objects : py::tuple(read_(objects)), operands_, outputs_);
+    const std::shared_ptr<const Variant> variant = find(arguments);
     if (variant->direct && stream.is_none()) return (*variant->direct)(arguments);
     return variant->general(std::move(arguments), stream);
   }
 
-  void prepare(const py::tuple& objects, py::handle build) {
-    find(Arguments(request_, objects, operands_, outputs_), build);
-  }
+  py::object prepare(const Arguments& arguments) { return find(arguments)->general; }
 
   void clear() {
     const auto dropped = std::exchange(variants_, {});  // their destructors may run Python code
@@ -78,23 +79,23 @@ class Dispatcher {
     std::optional<DirectCall> direct;
   };
 
-  std::shared_ptr<const Variant> find(const Arguments& arguments, py::handle build) {
+  std::shared_ptr<const Variant> find(const Arguments& arguments) {
     std::string key = arguments.key();
     if (const auto found = variants_.find(key); found != variants_.end()) return found->second;
 
-    const py::object general = build(request_, Arguments(arguments));
+    const py::object general = build_(Arguments(arguments));
     const auto variant = std::make_shared<const Variant>(
         Variant{general, general.attr("direct").cast<std::optional<DirectCall>>()});
     if (variants_.emplace(key, variant).second) order_.push_back(std::move(key));
-    if (order_.size() > kMaxVariants) {
+    if (order_.size() > capacity_) {
       const auto dropped = variants_.extract(order_.front());
       order_.pop_front();
     }
     return variant;
   }
 
-  py::object request_;
-  size_t operands_, outputs_;
+  py::object name_of_, read_, build_;
+  size_t operands_, outputs_, capacity_;
   std::unordered_map<std::string, std::shared_ptr<const Variant>> variants_;
   std::deque<std::string> order_;  // oldest first
 };

@@ -36,15 +36,15 @@ void translate(std::exception_ptr thrown) {
 void bind_arrays(py::module_& module) {
   py::class_<View>(module, "View")
       .def(py::init([](uint64_t address, uint16_t dtype, Extents shape, Extents strides, Memory memory,
-                       bool writable, bool native, py::object owner) {
+                       bool writable, bool native, py::object owner, std::string digest) {
              if (shape.size() != strides.size())
                throw py::value_error("a view needs one stride for each axis");
-             View view{address, dtype, shape, strides, memory, writable, native, owner};
+             View view{address, dtype, shape, strides, memory, writable, native, owner, digest};
              view.normalise();
              return view;
            }),
            "address"_a, "dtype"_a, "shape"_a, "strides"_a, "memory"_a, py::kw_only(), "writable"_a = true,
-           "native"_a = true, "owner"_a = py::none())
+           "native"_a = true, "owner"_a = py::none(), "digest"_a = py::bytes())
       .def_readonly("address", &View::address)
       .def_readonly("dtype", &View::dtype)
       .def_property_readonly("shape", [](const View& view) { return py::tuple(py::cast(view.shape)); })
@@ -61,6 +61,8 @@ void bind_arrays(py::module_& module) {
 
   py::class_<Arguments>(module, "Arguments")
       .def(py::init<py::object, const py::tuple&, size_t, size_t>())
+      .def("copy", [](const Arguments& all) { return all; })
+      .def_property_readonly("objects", &Arguments::objects)
       .def("__len__", &Arguments::size)
       .def("__getitem__", [](const Arguments& all, size_t position) { return all[position].object; })
       .def("__setitem__",
@@ -127,7 +129,7 @@ void bind_devices(py::module_& module) {
            "program"_a, "allocators"_a, "given"_a, "stream_handle"_a, "written"_a, "allocation_failed"_a,
            "package"_a, "synchronous"_a);
   py::class_<Dispatcher>(module, "Dispatcher")
-      .def(py::init<py::object, size_t, size_t>())
+      .def(py::init<py::object, size_t, size_t, py::object, py::object, size_t>())
       .def("call", &Dispatcher::call)
       .def("prepare", &Dispatcher::prepare)
       .def("clear", &Dispatcher::clear);

@@ -11,13 +11,13 @@ namespace anygemm {
 
 // The fields are listed in _core.pyi. An array of fewer than two axes gains them on the left, as in
 // broadcasting.
-inline py::tuple tabulate(py::handle request, const py::tuple& objects) {
+inline py::tuple tabulate(py::handle name_of, const py::tuple& objects) {
   constexpr size_t kFields = 11;
   py::array_t<int64_t> table({kFields, objects.size()});
   auto cells = table.mutable_unchecked<2>();
   py::list owners(objects.size());
   for (size_t index = 0; index < objects.size(); ++index) {
-    const Argument item(request, index, objects[index], false);
+    const Argument item(name_of, index, objects[index], false);
     const View& view = item.view;
     const int64_t rank = item.kind == Argument::kArray ? view.shape.size() : -1;
     const auto from_end = [&](const Extents& values, int64_t back, int64_t absent) {

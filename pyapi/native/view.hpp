@@ -4,6 +4,7 @@
 #include <pybind11/pybind11.h>
 
 #include <cstdint>
+#include <string>
 #include <utility>
 #include <vector>
 
@@ -25,6 +26,7 @@ struct View {
   bool writable = true;
   bool native = true;  // aligned and in this machine's byte order, so that a kernel can read it
   py::object owner;    // keeps the memory alive
+  std::string digest;  // for a list of arrays: stands for all its layouts in Arguments::key
 
   int64_t item_size() const { return (dtype & 0xff) / 8; }
 

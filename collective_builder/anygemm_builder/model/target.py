@@ -11,6 +11,8 @@ from .errors import ArgumentError
 class Target:
     """A device's limits and rough speed. The defaults describe a modest GPU."""
 
+    __module__ = "anygemm"  # the name that pickles use
+
     name: str = "custom"
     _: KW_ONLY
     backend: str | None = None

@@ -4,6 +4,7 @@ import math
 import operator
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from .dtypes import DType, as_dtype
 from .errors import ArgumentError, ArgumentTypeError, OutOfMemoryError, ShapeError
@@ -26,6 +27,8 @@ def dense_strides(shape: Sequence[int], item_size: int) -> tuple[int, ...]:
 @dataclass(frozen=True, init=False)
 class TensorSpec:
     """An array without its contents. `byte_strides` defaults to row-major, and is 0 on an axis of one element."""
+
+    __module__ = "anygemm"  # the name that pickles use
 
     shape: tuple[int, ...]
     dtype: DType
@@ -55,6 +58,12 @@ class TensorSpec:
         object.__setattr__(self, "shape", extents)
         object.__setattr__(self, "dtype", element)
         object.__setattr__(self, "byte_strides", strides)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"dtype": self.dtype.name}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        TensorSpec.__init__(self, **state)
 
     @property
     def nbytes(self) -> int:

@@ -15,7 +15,7 @@ from . import transfer
 
 @dataclass
 class _LastWrite:
-    """Shared by an array and its transposes."""
+    """The last kernel that wrote an array. The array's transposes share this record."""
 
     event: _core.Event | None = None
     stream: int = 0
@@ -48,7 +48,7 @@ class Exporter:
 
 
 class Array(Exporter):
-    """Made by `to_device` and `from_pointer`, and returned by operations on such arrays."""
+    """An array on any device. `to_device` and `from_pointer` make one, and so does an operation on such arrays."""
 
     def __init__(self, view: _core.View, device: Device, last_write: _LastWrite | None = None) -> None:
         shared = HOST if device.kind == "cpu" and device.reads_host_memory else view.memory
@@ -75,7 +75,7 @@ class Array(Exporter):
 
     @property
     def address(self) -> int:
-        """Of the first element."""
+        """The address of the first element."""
         return self._view.address
 
     @property

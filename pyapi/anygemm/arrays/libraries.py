@@ -25,7 +25,7 @@ def is_instance(array: object, module: str, name: str) -> bool:
 
 
 class Numpy(Library):
-    """Also lists, and whatever else `numpy.asarray` understands."""
+    """NumPy's arrays, nested lists, and whatever else `numpy.asarray` understands."""
 
     def owns(self, array: object) -> bool:
         return isinstance(array, np.ndarray | np.generic | list | tuple)
@@ -97,7 +97,7 @@ class Torch(Library):
     def _allocator(self, spec: TensorSpec, like: Any) -> Any:
         torch = self._torch()
         dtype = getattr(torch, spec.dtype.numpy_name)
-        # What PyTorch's own generated code calls. It skips the dispatcher, but knows only the current device.
+        # PyTorch's own generated code calls this. It skips the dispatcher, but knows only the current device.
         direct = getattr(getattr(getattr(torch._C, "_dynamo", None), "guards", None), "_empty_strided_cuda", None)
         if direct and like.is_cuda and torch.cuda.device_count() == 1 and spec.nbytes:
             return partial(direct, spec.shape, dense_strides(spec.shape, 1), dtype)
@@ -138,7 +138,7 @@ class Torch(Library):
 
 
 class AnyDLPack(Library):
-    """The last resort. The producer makes its data ready on the device's default stream."""
+    """Arrays that no other library owns, read through DLPack. Their producer makes them ready on the default stream."""
 
     def owns(self, array: object) -> bool:
         return hasattr(array, "__dlpack__") or is_instance(array, "jax.core", "Tracer")
@@ -184,8 +184,8 @@ def _libraries() -> tuple[Library, ...]:
 
 
 def rank(library: Library) -> int:
-    """A result is of the kind with the lowest: NumPy's and our own say the least of what a caller wants."""
-    return library in (NUMPY, OWN)
+    """A result takes the library of lowest rank. NumPy's and ours rank last, as callers mix them with any other."""
+    return 1 if library in (NUMPY, OWN) else 0
 
 
 def library_of(array: object) -> Library:

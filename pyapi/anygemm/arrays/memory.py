@@ -1,6 +1,5 @@
 """`to_device` and `from_pointer`."""
 
-import math
 import numbers
 from collections.abc import Iterable
 
@@ -30,7 +29,7 @@ def _on_host(array: object) -> _core.View:
 
 
 def to_host(array: object) -> transfer.NumpyArray:
-    """Not a copy, if it is there already."""
+    """Any array as a NumPy array. It is copied only if it is on a device."""
     return transfer.host_array(_on_host(array))
 
 
@@ -51,7 +50,8 @@ def from_pointer(
 ) -> Array:
     """An array over memory that `device` can reach. Nothing is copied; `owner` lives as long as the array does."""
     spec, holder = TensorSpec(shape, dtype, byte_strides=byte_strides), device_named(device)
-    if not isinstance(address, numbers.Integral) or not (math.prod(spec.shape) > 0) <= address < 2**64:
+    lowest = 1 if spec.nbytes else 0  # only an empty array may have a null pointer
+    if not isinstance(address, numbers.Integral) or not lowest <= address < 2**64:
         raise ArgumentError(f"address must be a non-null pointer, given as an integer, not {address!r}")
     if address % spec.dtype.size:
         raise ArgumentError(f"address {address:#x} must be a multiple of {spec.dtype}'s {spec.dtype.size} bytes")

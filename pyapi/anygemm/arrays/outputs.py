@@ -1,4 +1,4 @@
-"""What is asked of the arrays that a call writes."""
+"""Checks on the arrays that a call writes."""
 
 import math
 import os
@@ -11,6 +11,7 @@ from anygemm import _core
 from anygemm_builder.model.dtypes import BY_CODE
 from anygemm_builder.model.errors import ArgumentError, OutOfMemoryError
 from anygemm_builder.model.tensors import TensorSpec
+from anygemm_builder.operations.grouped.lists import Layouts
 
 from .transfer import host_bytes
 
@@ -28,9 +29,11 @@ def check_writable(name: str, view: _core.View) -> None:
 
 
 def _overlaps_itself(view: _core.View) -> bool:
+    if not all(view.shape):
+        return False
     size = reach = BY_CODE[view.dtype].size
     axes = sorted((abs(stride), extent) for stride, extent in zip(view.strides, view.shape, strict=True) if extent > 1)
-    for stride, extent in axes if all(view.shape) else ():
+    for stride, extent in axes:
         if stride < reach:  # the axes interleave, and only listing the addresses can tell
             if math.prod(view.shape) > _MOST_ENUMERATED:
                 return True
@@ -50,8 +53,9 @@ def host_memory_bytes() -> int:
     return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
 
 
-def too_large(spec: TensorSpec, why: str) -> OutOfMemoryError:
+def too_large(spec: TensorSpec | Layouts, why: str) -> OutOfMemoryError:
+    size = f"{len(spec.rows)} arrays" if isinstance(spec, Layouts) else f"shape {spec.shape}"
     return OutOfMemoryError(
-        f"the result, of shape {spec.shape} and type {spec.dtype}, needs {spec.nbytes / 2**30:,.1f} GiB, but {why}; "
+        f"the result, of {size} and type {spec.dtype}, needs {spec.nbytes / 2**30:,.1f} GiB, but {why}; "
         "compute it in blocks"
     )

@@ -5,59 +5,41 @@ from collections.abc import Mapping, Sequence
 
 from anygemm.backends import registry
 from anygemm.backends.protocol import HOST, Device, Memory
-from anygemm_builder.model.errors import ArgumentTypeError, BackendError, PlacementError
+from anygemm_builder.model.errors import ArgumentTypeError, PlacementError
 
 DeviceLike = Device | int | str | None
-
-
-def _unavailable(what: str, names: Sequence[str]) -> BackendError:
-    problems = "".join(f"\n  {name}: {registry.status(name).problem or 'it has no such device'}" for name in names)
-    return BackendError(f"there is no {what}:{problems or ' no back end is installed'}")
 
 
 def _best(candidates: Sequence[Device]) -> Device:
     return max(candidates, key=lambda device: device.target.compute_units * device.target.clock_hz)
 
 
-def _names(backend: str) -> list[str]:
-    return registry.names() if backend == "auto" else [registry.backend_named(backend).name]
-
-
 def _of_kind(kind: str, backend: str) -> list[Device]:
-    able = [each.name for each in registry.backends() if kind in each.kinds and each.name in _names(backend)]
+    able = [each.name for each in registry.backends() if kind in each.kinds and each.name in registry.names(backend)]
     return [device for name in able for device in registry.devices(name) if device.kind == kind]
 
 
 def default_device(backend: str = "auto") -> Device:
-    """For host arrays: a CPU device that reads them in place, or else the best other device."""
+    """The device for host arrays: a CPU device that reads them in place, or else the best other device."""
     if cpus := _of_kind("cpu", backend):
         return max(cpus, key=lambda device: (device.reads_host_memory, device.plugin.priority))
     if others := registry.devices(backend):
         return _best(others)
-    raise _unavailable("device to run on", _names(backend))
+    raise registry.unavailable("device to run on", registry.names(backend))
 
 
 def device_named(given: DeviceLike, backend: str = "auto") -> Device:
     if isinstance(given, Device):
         found = given
     elif isinstance(given, numbers.Integral) and not isinstance(given, bool):
-        found = _numbered(int(given), backend)
+        found = registry.device_numbered(int(given), backend)
     elif given is None:
         found = default_device(backend)
     else:
         found = _described(given, backend)
-    if found.backend not in _names(backend):
+    if found.backend not in registry.names(backend):
         raise PlacementError(f"device {found!r} does not belong to backend={backend!r}; leave one of the two out")
     return found
-
-
-def _numbered(index: int, backend: str) -> Device:
-    devices = registry.devices(backend)
-    if not devices:
-        raise _unavailable(f"device {index}", _names(backend))
-    if not 0 <= index < len(devices):
-        raise PlacementError(f"there is no device {index}; the devices are {devices}")
-    return devices[index]
 
 
 def _described(given: object, backend: str) -> Device:
@@ -67,11 +49,11 @@ def _described(given: object, backend: str) -> Device:
         raise ArgumentTypeError(f"device must be one of anygemm.devices(), an index or a string, not {given!r}")
     if text in ("cpu", "gpu"):
         if not (devices := _of_kind(text, backend)):
-            raise _unavailable(f"{text} device", _names(backend))
+            raise registry.unavailable(f"{text} device", registry.names(backend))
         return _best(devices) if text == "gpu" else default_device(backend)
     name, _, index = text.partition(":")
     if name in registry.names() and (index.isdecimal() or text == name):
-        return _numbered(int(index or 0), name)
+        return registry.device_numbered(int(index or 0), name)
     for each in registry.backends():
         if found := each.select(text):
             return found
@@ -84,12 +66,12 @@ def device_holding(memory: Memory, name: str) -> Device:
         if device.memory == memory:
             return device
     if owners:
-        raise _unavailable(f"device for {name}, which is on DLPack device {memory}", owners)
+        raise registry.unavailable(f"device for {name}, which is on DLPack device {memory}", owners)
     raise PlacementError(f"{name} is on DLPack device {memory}, which no back end reaches; move it to the host")
 
 
 def place(memories: Mapping[str, Memory], backend: str, device: DeviceLike) -> Device:
-    """`memories` says where each named array is."""
+    """The device that a call runs on. `memories` says where each of its arrays is, by name."""
     holders = {name: device_holding(memory, name) for name, memory in memories.items() if memory != HOST}
     if not holders:
         return device_named(device, backend)
@@ -101,7 +83,7 @@ def place(memories: Mapping[str, Memory], backend: str, device: DeviceLike) -> D
             )
     # A kind or a back end names no device in particular, so the arrays may settle which.
     loose = device is None or (isinstance(device, str) and device in (holder.kind, holder.backend))
-    if holder.backend not in _names(backend) or not (loose or device_named(device, backend) is holder):
+    if holder.backend not in registry.names(backend) or not (loose or device_named(device, backend) is holder):
         asked = f"backend={backend!r}" if loose else f"device={device!r}"
         raise PlacementError(f"{name} is on {holder!r}, but {asked} was asked for; move it with anygemm.to_device")
     return holder

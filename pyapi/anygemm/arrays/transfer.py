@@ -36,13 +36,13 @@ def dense_spec(view: _core.View) -> TensorSpec:
 
 
 def span_bytes(spec: TensorSpec) -> int:
-    """From the lowest element to the end of the highest."""
+    """The bytes from the lowest element to the end of the highest."""
     reach = sum(abs(stride) * (extent - 1) for extent, stride in zip(spec.shape, spec.byte_strides, strict=True))
     return reach + spec.dtype.size if math.prod(spec.shape) else 0
 
 
 def bytes_below(spec: TensorSpec) -> int:
-    """From the lowest element to the first."""
+    """The bytes from the lowest element to the first, which differ if a stride is negative."""
     return sum(
         -stride * (extent - 1) for extent, stride in zip(spec.shape, spec.byte_strides, strict=True) if stride < 0
     )
@@ -61,7 +61,7 @@ def allocate(spec: TensorSpec, device: Device, stream: Stream) -> _core.View:
 
 
 def host_bytes(view: _core.View) -> NumpyArray:
-    """A NumPy array over a view of host memory. Its elements may be opaque."""
+    """A NumPy array over a view of host memory. Its elements may be raw bytes; `host_array` gives them a type."""
     if isinstance(view.owner, np.ndarray):
         return view.owner
     interface = {
@@ -93,14 +93,20 @@ def upload(view: _core.View, device: Device, stream: Stream) -> _core.View:
     return copy
 
 
-def download(copy: _core.View, view: _core.View, device: Device, stream: Stream) -> None:
-    """Fills a view of host memory from device memory that is laid out as its `dense_spec`."""
-    destination = _in_memory_order(view)
-    direct = destination.flags.c_contiguous and destination.dtype.isnative
-    dense = destination if direct else np.empty(destination.shape, destination.dtype.newbyteorder("="))
-    device.native.copy(stream.handle, dense.ctypes.data, copy.address, dense.nbytes)
-    if not direct:
-        destination[...] = dense
+class Staged:
+    """A host array's stand-in on a device for the length of one call, laid out as `dense_spec` says."""
+
+    def __init__(self, view: _core.View, device: Device, stream: Stream, with_contents: bool) -> None:
+        self._view, self._device, self._stream = view, device, stream
+        self.copy = upload(view, device, stream) if with_contents else allocate(dense_spec(view), device, stream)
+
+    def copy_back(self) -> None:
+        destination = _in_memory_order(self._view)
+        direct = destination.flags.c_contiguous and destination.dtype.isnative
+        dense = destination if direct else np.empty(destination.shape, destination.dtype.newbyteorder("="))
+        self._device.native.copy(self._stream.handle, dense.ctypes.data, self.copy.address, dense.nbytes)
+        if not direct:
+            destination[...] = dense
 
 
 def to_numpy(view: _core.View, device: Device, stream: Stream) -> NumpyArray:

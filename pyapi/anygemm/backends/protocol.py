@@ -37,7 +37,7 @@ class Device:
 
     plugin: "Backend"
     index: int
-    """Among its back end's devices."""
+    """Its position among its back end's devices."""
     name: str
     target: Target
     memory: Memory
@@ -45,7 +45,7 @@ class Device:
     """What the native half's `open` receives."""
     reads_host_memory: bool = False
     details: Any = field(default=None)
-    """For the back end's own use."""
+    """Anything that the back end wants to keep with the device."""
 
     @property
     def backend(self) -> str:
@@ -59,12 +59,6 @@ class Device:
     def native(self) -> _core.Device:
         return _core.Device(str(self.plugin.native_library()), self.token)
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        """Another process looks up its own device of the same name."""
-        from anygemm.arrays.placement import device_named
-
-        return device_named, (str(self),)
-
     def __str__(self) -> str:
         return f"{self.backend}:{self.index}"
 
@@ -77,7 +71,7 @@ class Library(ABC):
 
     @abstractmethod
     def owns(self, array: object) -> bool:
-        """Must not import the library: if it has not been imported, the array is not one of its own."""
+        """Whether the array is this library's. Do not import the library: unless it is imported, it has no arrays."""
 
     @abstractmethod
     def view(self, array: Any) -> _core.View: ...
@@ -87,7 +81,7 @@ class Library(ABC):
         """A row-major array in the same memory as `like`, to be written on `stream`."""
 
     def shortcut(self, like: Any, specs: Sequence[TensorSpec]) -> "Shortcut | None":
-        """Offered by a library that frees memory in stream order, so that a call need do nothing but launch."""
+        """Lets a call skip `acquire` and `release`. Only a library that frees memory in stream order may offer it."""
         return None
 
     def current_stream(self, array: Any, device: Device) -> Stream:
@@ -111,11 +105,11 @@ class Library(ABC):
 
 class Shortcut(NamedTuple):
     allocators: Sequence[Callable[[], Any]]
-    """One for each spec."""
+    """A function for each spec, which allocates such an array."""
     stream_handle: Callable[[], int] | None = None
-    """None for host arrays."""
+    """A function that gives the library's current stream, or None for host arrays."""
     written: Callable[[Any], object] | None = None
-    """To be told of an `out` that was written, or of a tuple of them."""
+    """A function to call with an `out` that was written, or with a tuple of them."""
 
 
 class Backend(ABC):
@@ -127,9 +121,9 @@ class Backend(ABC):
     interface: int
     """The `INTERFACE` that it was written for, as a literal."""
     name: str
-    """As in its entry point."""
+    """The name of its entry point."""
     package: str
-    """Holds `include/anygemm/platform.hpp`, `include/anygemm/entry.hpp` and `lib<package>.so`."""
+    """The package that holds `include/anygemm/platform.hpp`, `include/anygemm/entry.hpp` and `lib<package>.so`."""
     kinds: tuple[str, ...] = ("cpu", "gpu")
     """The kinds of device it may have. Work on host arrays does not wake a back end that cannot have a CPU."""
     memory_type: int = 12
@@ -169,7 +163,7 @@ class Backend(ABC):
         raise PlacementError(f"{device!r} takes no stream, but was given {given!r}")
 
     def include_directories(self) -> list[Path]:
-        """For the compiler, in this order. A change to any header in them makes cached kernels stale."""
+        """The compiler's include path, in order. A change to any header in them makes cached kernels stale."""
         return [include_directory(self.package), include_directory()]
 
     def native_library(self) -> Path:

@@ -1,6 +1,7 @@
 """Finds the installed back ends, their devices and their named targets."""
 
 import contextlib
+import copyreg
 from dataclasses import dataclass
 from functools import cache
 
@@ -20,8 +21,9 @@ class Status:
     problem: str | None = None
 
 
-def names() -> list[str]:
-    return list(installed())
+def names(backend: str = "auto") -> list[str]:
+    """The names of the installed back ends that a `backend=` keyword allows."""
+    return list(installed()) if backend == "auto" else [backend_named(backend).name]
 
 
 @cache
@@ -79,8 +81,27 @@ def devices(backend: str | None = None) -> list[Device]:
     if backend in (None, "auto"):
         return [device for name in names() for device in status(name).devices]
     if backend not in names():
-        backend_named(backend)
+        backend_named(backend)  # raises the error that lists the installed ones
     return list(status(backend).devices)
+
+
+def unavailable(what: str, backends: list[str]) -> BackendError:
+    problems = "".join(f"\n  {name}: {status(name).problem or 'it has no such device'}" for name in backends)
+    return BackendError(f"there is no {what}:{problems or ' no back end is installed'}")
+
+
+def device_numbered(index: int, backend: str) -> Device:
+    found = devices(backend)
+    if not found:
+        raise unavailable(f"device {index}", names(backend))
+    if not 0 <= index < len(found):
+        raise PlacementError(f"there is no device {index}; the devices are {found}")
+    return found[index]
+
+
+# A device pickles as its number, by which another process looks up its own.
+device_numbered.__module__ = "anygemm"
+copyreg.pickle(Device, lambda device: (device_numbered, (device.index, device.backend)))
 
 
 def target_named(target: Target | str) -> Target:

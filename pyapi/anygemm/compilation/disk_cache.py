@@ -43,7 +43,7 @@ def write(key: str, image: bytes) -> None:
 
 
 def replace_file(path: Path, contents: bytes, suffix: str = "") -> None:
-    """Readers see the old file or the new one, even if this process is killed half-way."""
+    """Writes a file in one step. Readers see the old file or the new one, even if this process is killed half-way."""
     handle, temporary = tempfile.mkstemp(dir=path.parent, prefix="partial-", suffix=suffix)
     try:
         with os.fdopen(handle, "wb") as file:

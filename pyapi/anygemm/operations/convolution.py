@@ -8,21 +8,20 @@ from typing import Any
 import numpy as np
 
 from anygemm.arrays.placement import DeviceLike
-from anygemm.planning.dispatch import dispatch
-from anygemm.planning.request import Described, Given, Operation, Parsed, Request, named_arguments, operand
+from anygemm.planning.dispatch import public_operation
+from anygemm.planning.request import Described, Objects, Parsed, Posed, Request, operand
 from anygemm_builder.model.config import Config
 from anygemm_builder.model.errors import ArgumentError
-from anygemm_builder.model.tensors import TensorSpec
 from anygemm_builder.operations.conv.arguments import MODES, ConvOptions, conv_geometry, convolve2d_geometry
 from anygemm_builder.operations.conv.problem import conv_problem
-from anygemm_builder.problem.problem import Problem
 
-from .fused import Epilogue, fusion_of, parsed, rebound
+from .fused import Epilogue, FusedOperation, fusion_of, parsed
 
 Steps = int | Sequence[int]
 Padding = int | str | Sequence[int | Sequence[int]]
 
 
+@public_operation
 def conv(
     x: Any,
     w: Any,
@@ -42,7 +41,7 @@ def conv(
     stream: Any = None,
     config: Config | None = None,
     precision: str = "ieee",
-) -> Any:
+) -> Parsed:
     """Computes `epilogue(correlate(x, w) + bias)` in 1 to 3 dimensions, as a neural network's layer does.
 
     Args:
@@ -59,9 +58,17 @@ def conv(
     Returns:
         `out`, or a new array in the order of `x`, with K channels.
     """
-    return dispatch(*parse_conv(locals()))
+    if not isinstance(channel_axis, numbers.Integral):
+        raise ArgumentError(
+            f"channel_axis must be -1 for channels last, or 1 for PyTorch's order, not {channel_axis!r}"
+        )
+    stride, dilation = _steps("stride", stride), _steps("dilation", dilation)
+    options = ConvOptions(stride, _padding(padding), dilation, _integer("groups", groups, 1), int(channel_axis))
+    fusion, settings = (epilogue, epilogue_inputs, out, out_dtype), (backend, device, config, precision)
+    return parsed(Conv(options), (x, w, bias), lambda: "that of x, with K channels", fusion, settings, stream)
 
 
+@public_operation
 def convolve2d(
     image: Any,
     kernel: Any,
@@ -73,7 +80,7 @@ def convolve2d(
     stream: Any = None,
     config: Config | None = None,
     precision: str = "ieee",
-) -> Any:
+) -> Parsed:
     """Convolves two 2-D arrays, with the shapes and centring of `scipy.signal.convolve2d` and zeros outside.
 
     Args:
@@ -82,7 +89,10 @@ def convolve2d(
             for where the kernel is wholly inside.
         out, backend, device, stream, config, precision: As for `gemm`.
     """
-    return dispatch(*parse_convolve2d(locals()))
+    if not isinstance(mode, str) or mode not in MODES:
+        raise ArgumentError(f"there is no mode {mode!r}; there are {', '.join(map(repr, MODES))}")
+    fusion, settings = (None, None, out, None), (backend, device, config, precision)
+    return parsed(Convolve2d(mode), (image, kernel), lambda: "(height, width)", fusion, settings, stream)
 
 
 def _integer(name: str, value: object, least: int) -> int:
@@ -112,48 +122,31 @@ def _padding(given: Any) -> str | int | tuple[tuple[int, int], ...]:
     return tuple((_integer("padding", low, 0), _integer("padding", high, 0)) for low, high in pairs)
 
 
-def parse_conv(given: Given) -> Parsed:
-    if not isinstance(axis := given["channel_axis"], numbers.Integral):
-        raise ArgumentError(f"channel_axis must be -1 for channels last, or 1 for PyTorch's order, not {axis!r}")
-    stride, dilation = (_steps(name, given[name]) for name in ("stride", "dilation"))
-    options = ConvOptions(
-        stride, _padding(given["padding"]), dilation, _integer("groups", given["groups"], 1), int(axis)
-    )
-    return parsed(Conv(options), [given[name] for name in Conv.names], given, "that of x, with K channels")
-
-
-def parse_convolve2d(given: Given) -> Parsed:
-    if not isinstance(mode := given["mode"], str) or mode not in MODES:
-        raise ArgumentError(f"there is no mode {mode!r}; there are {', '.join(map(repr, MODES))}")
-    return parsed(Convolve2d(mode), (given["image"], given["kernel"]), given, "(height, width)")
-
-
-class _Convolution(Operation):
-    def rebind(self, request: Request, planned: tuple[object, ...], *args: Any, **keywords: Any) -> tuple[object, ...]:
-        return (*named_arguments(self.names, planned, args, keywords), *rebound(request, planned, **keywords))
-
-
 @dataclass(frozen=True)
-class Conv(_Convolution):
+class Conv(FusedOperation):
     options: ConvOptions
 
     names = ("x", "w", "bias")
 
-    def problem(
-        self, request: Request, described: Sequence[Described], aliased: bool
-    ) -> tuple[Problem, Sequence[TensorSpec]]:
+    def pose(self, request: Request, described: Sequence[Described], aliased: bool) -> Posed:
         geometry, order = conv_geometry(operand("x", described[0]), operand("w", described[1]), self.options)
-        return conv_problem(geometry, order, *fusion_of(request, described, described[2]), request.precision, aliased)
+        fusion, outs = fusion_of(request, described, described[2])
+        return Posed(*conv_problem(geometry, order, fusion, outs, request.precision, aliased))
+
+    def keywords(self, request: Request, objects: Objects) -> dict[str, Any]:
+        return super().keywords(request, objects) | vars(self.options)
 
 
 @dataclass(frozen=True)
-class Convolve2d(_Convolution):
+class Convolve2d(FusedOperation):
     mode: str
 
     names = ("image", "kernel")
 
-    def problem(
-        self, request: Request, described: Sequence[Described], aliased: bool
-    ) -> tuple[Problem, Sequence[TensorSpec]]:
+    def pose(self, request: Request, described: Sequence[Described], aliased: bool) -> Posed:
         geometry = convolve2d_geometry(operand("image", described[0]), operand("kernel", described[1]), self.mode)
-        return conv_problem(geometry, "plain", *fusion_of(request, described, None), request.precision, aliased)
+        fusion, outs = fusion_of(request, described, None)
+        return Posed(*conv_problem(geometry, "plain", fusion, outs, request.precision, aliased))
+
+    def keywords(self, request: Request, objects: Objects) -> dict[str, Any]:
+        return super().keywords(request, objects) | {"mode": self.mode}

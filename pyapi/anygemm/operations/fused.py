@@ -6,9 +6,11 @@ from typing import Any
 
 import numpy as np
 
+from anygemm.arrays.placement import DeviceLike
 from anygemm.epilogue import ACTIVATIONS, per_group
-from anygemm.planning.request import Described, Given, Operation, Parsed, Request, fields_of
+from anygemm.planning.request import Described, Objects, Operation, Parsed, Request, named_arguments
 from anygemm_builder.epilogue.tracing import IDENTITY, SignatureMismatch, Trace, trace
+from anygemm_builder.model.config import Config
 from anygemm_builder.model.dtypes import as_dtype
 from anygemm_builder.model.errors import ArgumentError, ArgumentTypeError, EpilogueError
 from anygemm_builder.model.tensors import ArrayArgument
@@ -23,7 +25,7 @@ def _named(name: str) -> Trace:
 
 
 def traced(epilogue: Epilogue, inputs: Mapping[str, object] | None, shape: Callable[[], object]) -> Trace | None:
-    """A function is traced on every call, because the variables that it captured may have changed."""
+    """Traces an epilogue. A function is traced on every call, as the variables that it captured may have changed."""
     if inputs is None:
         inputs = {}
     elif not isinstance(inputs, Mapping) or not all(isinstance(name, str) for name in inputs):
@@ -41,6 +43,8 @@ def traced(epilogue: Epilogue, inputs: Mapping[str, object] | None, shape: Calla
     elif epilogue is None and not inputs:
         return None
     elif epilogue is not None and not callable(epilogue):
+        if isinstance(epilogue, Trace):  # from a pickled plan
+            return epilogue
         raise ArgumentTypeError(f"epilogue must be a name or a function, not {type(epilogue).__name__}")
     try:
         if epilogue is None:
@@ -78,7 +82,7 @@ def per_output(name: str, value: Any, epilogue: Trace | None) -> tuple[Any, ...]
 
 
 def fusion_of(request: Request, described: Sequence[Described], bias: Described) -> tuple[Fusion, list[Out]]:
-    """From the arguments that follow the operation's own."""
+    """Describes the epilogue and the outputs to the builder, from the objects that follow the operation's own."""
     first_input, first_out = len(request.operation.names), len(described) - len(request.out_dtypes)
     inputs = {}
     for name, given in zip(request.input_names, described[first_input:first_out], strict=True):
@@ -86,26 +90,52 @@ def fusion_of(request: Request, described: Sequence[Described], bias: Described)
             raise EpilogueError(f"epilogue input {name!r} is None; it must be an array or a number")
         inputs[name] = given
     out_dtypes = [None if dtype is None else as_dtype(dtype, "out_dtype") for dtype in request.out_dtypes]
-    outs = [out if isinstance(out, ArrayArgument) else at for at, out in enumerate(described) if at >= first_out]
-    return Fusion(bias=bias, trace=request.trace or IDENTITY, inputs=inputs, out_dtypes=out_dtypes), outs
+    fusion = Fusion(bias=bias, trace=request.trace or IDENTITY, inputs=inputs, out_dtypes=out_dtypes)
+    return fusion, outs_of(described, first_out)
 
 
-def rebound(request: Request, planned: Sequence[object], epilogue_inputs: Any = None, out: Any = None) -> list[object]:
-    """The epilogue's inputs and the outputs of a plan's call."""
-    if not isinstance(epilogue_inputs, Mapping | None):
-        raise ArgumentTypeError("epilogue_inputs must be a dict")
-    usual = planned[len(request.operation.names) :]
-    inputs = dict(zip(request.input_names, usual, strict=False)) | dict(epilogue_inputs or {})
-    if len(inputs) != len(request.input_names):
-        raise EpilogueError(
-            f"the plan's epilogue has the inputs {request.input_names}, but the call gives {tuple(inputs)}"
-        )
-    return [*inputs.values(), *per_output("out", out, request.trace)]
+def outs_of(described: Sequence[Described], first_out: int) -> list[Out]:
+    """Each output as an array, or as its position if it is yet to be allocated."""
+    return [out if isinstance(out, ArrayArgument) else at for at, out in enumerate(described) if at >= first_out]
 
 
-def parsed(operation: Operation, own: Sequence[object], given: Given, shape: str) -> Parsed:
-    """`own` are the arguments that `operation` names, and `shape` describes the result for errors."""
-    inputs = given.get("epilogue_inputs")
-    trace = traced(given.get("epilogue"), inputs, lambda: shape)
-    fields = fields_of(operation, given, trace, per_output("out_dtype", given.get("out_dtype"), trace))
-    return fields, (*own, *(inputs or {}).values(), *per_output("out", given["out"], trace)), given["stream"]
+def parsed(
+    operation: Operation,
+    own: Objects,
+    shape: Callable[[], object],
+    fusion: tuple[Epilogue, Mapping[str, Any] | None, Any, Any],
+    settings: tuple[str, DeviceLike, Config | None, str],
+    stream: object,
+) -> Parsed:
+    """Puts a call together. `own` are the objects that `operation` names, and `shape` describes the result for errors.
+
+    `fusion` is (epilogue, epilogue_inputs, out, out_dtype), and `settings` is (backend, device, config, precision).
+    """
+    epilogue, inputs, out, out_dtype = fusion
+    trace, inputs = traced(epilogue, inputs, shape), inputs or {}
+    fields = (operation, trace, tuple(inputs), per_output("out_dtype", out_dtype, trace), *settings)
+    return fields, (*own, *inputs.values(), *per_output("out", out, trace)), stream
+
+
+class FusedOperation(Operation):
+    """An operation that takes the fusion keywords."""
+
+    def rebind(self, request: Request, planned: Objects, *args: Any, **keywords: Any) -> Objects:
+        own = named_arguments(self.names, planned, args, keywords)
+        given = keywords.get("epilogue_inputs")
+        if not isinstance(given, Mapping | None):
+            raise ArgumentTypeError("epilogue_inputs must be a dict")
+        inputs = dict(zip(request.input_names, planned[len(own) :], strict=False)) | dict(given or {})
+        if len(inputs) != len(request.input_names):
+            raise EpilogueError(
+                f"the plan's epilogue has the inputs {request.input_names}, but the call gives {tuple(inputs)}"
+            )
+        return (*own, *inputs.values(), *per_output("out", keywords.get("out"), request.trace))
+
+    def keywords(self, request: Request, objects: Objects) -> dict[str, Any]:
+        dtypes = tuple(None if each is None else as_dtype(each) for each in request.out_dtypes)
+        outs = objects[-len(dtypes) :]
+        inputs = dict(zip(request.input_names, objects[len(self.names) :], strict=False))
+        own = dict(zip(self.names, objects, strict=False))
+        results = {"out": outs, "out_dtype": dtypes} if request.package else {"out": outs[0], "out_dtype": dtypes[0]}
+        return own | results | {"epilogue": request.trace, "epilogue_inputs": inputs or None}

@@ -1,23 +1,24 @@
-"""`gemm`."""
+"""`gemm`: one product, or a batch of products of one size."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from anygemm.arrays.placement import DeviceLike
-from anygemm.planning.dispatch import dispatch
-from anygemm.planning.request import OPERANDS, Described, Operation, Parsed, Request, named_arguments, operand
+from anygemm.planning.dispatch import public_operation
+from anygemm.planning.request import OPERANDS, Described, Objects, Parsed, Posed, Request, operand
 from anygemm_builder.model.config import Config
 from anygemm_builder.model.errors import ArgumentError, ArgumentTypeError, ShapeError
-from anygemm_builder.model.tensors import ArrayArgument, ScalarArgument, TensorSpec
+from anygemm_builder.model.tensors import ArrayArgument, ScalarArgument
 from anygemm_builder.operations.gemm import Product, gemm_problem
-from anygemm_builder.problem.problem import Problem
 
-from .fused import Epilogue, fusion_of, per_output, rebound, shape_of, traced
+from .fused import Epilogue, FusedOperation, fusion_of, parsed, shape_of
 
 
+@public_operation
 def gemm(
     a: Any,
     b: Any,
@@ -35,7 +36,7 @@ def gemm(
     stream: Any = None,
     config: Config | None = None,
     precision: str = "ieee",
-) -> Any:
+) -> Parsed:
     """Computes `epilogue(alpha * a @ b + beta * c + bias)`, with the shape rules of `numpy.matmul`.
 
     Args:
@@ -53,68 +54,21 @@ def gemm(
     Returns:
         `out`, or a new array of the same kind as the inputs, on their device.
     """
-    return dispatch(
-        *parse(
-            a,
-            b,
-            c,
-            alpha,
-            beta,
-            bias,
-            epilogue,
-            epilogue_inputs,
-            out,
-            out_dtype,
-            backend,
-            device,
-            stream,
-            config,
-            precision,
-        )
-    )
-
-
-def parse(
-    a: Any,
-    b: Any,
-    c: Any,
-    alpha: Any,
-    beta: Any,
-    bias: Any,
-    epilogue: Epilogue,
-    epilogue_inputs: Mapping[str, Any] | None,
-    out: Any,
-    out_dtype: Any,
-    backend: str,
-    device: DeviceLike,
-    stream: object,
-    config: Config | None,
-    precision: str,
-) -> Parsed:
     if c is not None or beta is not None:
         beta = _nonzero_beta(c, beta)
-    if epilogue is None and epilogue_inputs is None and type(out) is not tuple:
-        return (
-            (GEMM, None, (), (out_dtype,), backend, device, config, precision),
-            (a, b, alpha, beta, c, bias, out),
-            stream,
-        )
-    trace = traced(epilogue, epilogue_inputs, lambda: Product.of(shape_of(a), shape_of(b)).shape)
-    inputs = epilogue_inputs or {}
-    request = (
-        GEMM,
-        trace,
-        tuple(inputs),
-        per_output("out_dtype", out_dtype, trace),
-        backend,
-        device,
-        config,
-        precision,
-    )
-    return request, (a, b, alpha, beta, c, bias, *inputs.values(), *per_output("out", out, trace)), stream
+    if epilogue is None and epilogue_inputs is None and type(out) is not tuple:  # the commonest call, kept quick
+        fields = (GEMM, None, (), (out_dtype,), backend, device, config, precision)
+        return fields, (a, b, alpha, beta, c, bias, out), stream
+    fusion, settings = (epilogue, epilogue_inputs, out, out_dtype), (backend, device, config, precision)
+    return parsed(GEMM, (a, b, alpha, beta, c, bias), partial(_result_shape, a, b), fusion, settings, stream)
+
+
+def _result_shape(a: object, b: object) -> tuple[int, ...]:
+    return Product.of(shape_of(a), shape_of(b)).shape
 
 
 def _nonzero_beta(c: object, beta: Any) -> Any:
+    """The factor of `c`, or None if it is zero, so that `c` is not read."""
     if beta is None:
         return 1
     if not np.isscalar(beta) and not isinstance(beta, np.generic):
@@ -124,12 +78,10 @@ def _nonzero_beta(c: object, beta: Any) -> Any:
     return None if beta == 0 else beta
 
 
-class Gemm(Operation):
+class Gemm(FusedOperation):
     names = ("a", "b", "alpha", "beta", "c", "bias")
 
-    def problem(
-        self, request: Request, described: Sequence[Described], aliased: bool
-    ) -> tuple[Problem, Sequence[TensorSpec]]:
+    def pose(self, request: Request, described: Sequence[Described], aliased: bool) -> Posed:
         a, b, alpha, beta, c, bias, *_ = described
         if isinstance(a, ScalarArgument) or isinstance(b, ScalarArgument):
             name = "a" if isinstance(a, ScalarArgument) else "b"
@@ -141,17 +93,21 @@ class Gemm(Operation):
             raise ArgumentTypeError(f"{name} must be a number; to scale by an array, pass that in epilogue_inputs")
         fusion, outs = fusion_of(request, described, bias)
         fusion = replace(fusion, alpha=alpha, beta=beta, c=c)
-        return gemm_problem(operand("a", a), operand("b", b), fusion, outs, request.precision, aliased)
+        return Posed(*gemm_problem(operand("a", a), operand("b", b), fusion, outs, request.precision, aliased))
 
-    def rebind(self, request: Request, planned: tuple[object, ...], *args: Any, **keywords: Any) -> tuple[object, ...]:
+    def rebind(self, request: Request, planned: Objects, *args: Any, **keywords: Any) -> Objects:
         if len(args) == OPERANDS and len(keywords) == 1 and request.trace is None:
             out = keywords.get("out")
             if out is not None and type(out) is not tuple:  # the commonest call
                 return (*args, *planned[OPERANDS:-1], out)
-        c, beta = keywords.get("c"), keywords.get("beta")
-        fixed = named_arguments(self.names, planned, args, keywords)
-        fixed[3] = planned[3] if beta is None else _nonzero_beta(c, beta)
-        return (*fixed, *rebound(request, planned, **keywords))
+        objects = list(super().rebind(request, planned, *args, **keywords))
+        if (beta := keywords.get("beta")) is not None:
+            objects[self.names.index("beta")] = _nonzero_beta(keywords.get("c"), beta)
+        return tuple(objects)
+
+    def keywords(self, request: Request, objects: Objects) -> dict[str, Any]:
+        keywords = super().keywords(request, objects)
+        return keywords | {"beta": 0} if keywords["beta"] is None else keywords
 
 
 GEMM = Gemm()

@@ -1,27 +1,27 @@
-"""`nearest`."""
+"""`nearest`: for each row of one matrix, the nearest row of another."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from anygemm.arrays.placement import DeviceLike
-from anygemm.planning.dispatch import dispatch
+from anygemm.planning.dispatch import public_operation
 from anygemm.planning.request import (
     OPERANDS,
     Described,
-    Given,
+    Objects,
     Operation,
     Parsed,
+    Posed,
     Request,
-    fields_of,
     named_arguments,
     operand,
 )
 from anygemm_builder.model.config import Config
 from anygemm_builder.model.errors import ArgumentError, ArgumentTypeError
-from anygemm_builder.model.tensors import ArrayArgument, TensorSpec
 from anygemm_builder.operations.nearest.problem import METRICS, nearest_problem
-from anygemm_builder.problem.problem import Problem
+
+from .fused import outs_of
 
 
 class Neighbours(NamedTuple):
@@ -29,6 +29,10 @@ class Neighbours(NamedTuple):
     distances: Any
 
 
+Neighbours.__module__ = "anygemm"  # the name that pickles use
+
+
+@public_operation
 def nearest(
     x: Any,
     y: Any,
@@ -40,7 +44,7 @@ def nearest(
     stream: Any = None,
     config: Config | None = None,
     precision: str = "ieee",
-) -> Neighbours:
+) -> Parsed:
     """For each row of `x`, finds the nearest row of `y`. The matrix of all distances is never stored.
 
     Args:
@@ -50,10 +54,12 @@ def nearest(
         backend, device, stream, config, precision: As for `gemm`.
 
     Returns:
-        int64 indices, and distances in f32 or f64. A row with no valid candidate gives -1 and NaN.
+        `Neighbours`: int64 indices, and distances in f32 or f64. A row with no valid candidate gives -1 and NaN.
     """
-    found: Neighbours = dispatch(*parse(locals()))
-    return found
+    if not isinstance(metric, str) or metric not in METRICS:
+        raise ArgumentError(f"there is no metric {metric!r}; there are {', '.join(map(repr, METRICS))}")
+    fields = (Nearest(metric), None, (), (None, None), backend, device, config, precision)
+    return fields, (x, y, *_pair(out)), stream
 
 
 def _pair(out: Any) -> Sequence[object]:
@@ -64,13 +70,6 @@ def _pair(out: Any) -> Sequence[object]:
     return out
 
 
-def parse(given: Given) -> Parsed:
-    if not isinstance(metric := given["metric"], str) or metric not in METRICS:
-        raise ArgumentError(f"there is no metric {metric!r}; there are {', '.join(map(repr, METRICS))}")
-    fields = fields_of(Nearest(metric), given, out_dtypes=(None, None))
-    return fields, (given["x"], given["y"], *_pair(given["out"])), given["stream"]
-
-
 @dataclass(frozen=True)
 class Nearest(Operation):
     metric: str
@@ -78,15 +77,15 @@ class Nearest(Operation):
     names = ("x", "y")
     result_type = Neighbours
 
-    def problem(
-        self, request: Request, described: Sequence[Described], aliased: bool
-    ) -> tuple[Problem, Sequence[TensorSpec]]:
+    def pose(self, request: Request, described: Sequence[Described], aliased: bool) -> Posed:
         x, y = map(operand, self.names, described)
-        outs = [out if isinstance(out, ArrayArgument) else at for at, out in enumerate(described) if at >= OPERANDS]
-        return nearest_problem(x, y, self.metric, outs, request.precision, aliased)
+        return Posed(*nearest_problem(x, y, self.metric, outs_of(described, OPERANDS), request.precision, aliased))
 
-    def rebind(self, request: Request, planned: tuple[object, ...], *args: Any, **keywords: Any) -> tuple[object, ...]:
+    def rebind(self, request: Request, planned: Objects, *args: Any, **keywords: Any) -> Objects:
         operands = named_arguments(self.names, planned, args, keywords)
         if "epilogue_inputs" in keywords:
             raise ArgumentTypeError("nearest has no epilogue to take epilogue_inputs")
         return (*operands, *_pair(keywords.get("out")))
+
+    def keywords(self, request: Request, objects: Objects) -> dict[str, Any]:
+        return {"x": objects[0], "y": objects[1], "metric": self.metric, "out": objects[OPERANDS:]}

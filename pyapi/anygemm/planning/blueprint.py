@@ -1,32 +1,70 @@
-"""A call that has been checked, placed and planned, for one combination of layouts and alignments."""
+"""Checks a call, places it on a device, and chooses its kernels."""
+
+from dataclasses import replace
+from functools import lru_cache
 
 from anygemm import _core
 from anygemm.arrays import outputs, transfer
-from anygemm.backends.protocol import HOST
+from anygemm.arrays.arguments import NOWHERE, views_of
+from anygemm.arrays.lists import ArrayList
+from anygemm.arrays.placement import place
+from anygemm.backends.protocol import HOST, Device, Memory
+from anygemm_builder.model.config import Config
 from anygemm_builder.model.dtypes import BY_CODE
-from anygemm_builder.model.errors import ArgumentTypeError
+from anygemm_builder.model.errors import ArgumentError, ArgumentTypeError, PlacementError
 from anygemm_builder.model.target import Target
 from anygemm_builder.model.tensors import ArrayArgument, ScalarArgument
+from anygemm_builder.operations.grouped.lists import ListArgument
+from anygemm_builder.problem.problem import PRECISIONS, Problem
+from anygemm_builder.selection.builder import Candidate
 
-from .decision import Decision, check_options, device_for
+from . import tuning_store
+from .collective import CollectiveBuilder
 from .request import Described, Request
 
 
-def scalar(position: int, given: object) -> ScalarArgument | None:
-    kinds = (bool, int, float, complex)
-    return None if given is None else ScalarArgument(position, next(k for k in kinds if isinstance(given, k)))
+class Blueprint:
+    """All that is decided about a call, for one combination of layouts. It keeps none of the caller's arrays."""
 
-
-def views_of(arguments: _core.Arguments) -> dict[int, _core.View]:
-    return {position: view for position in range(len(arguments)) if (view := arguments.view(position))}
-
-
-class Blueprint(Decision):
     def __init__(self, request: Request, arguments: _core.Arguments, target: Target | None, runnable: bool) -> None:
-        check_options(request)
-        names = request.names
-        views = views_of(arguments)
+        """A blueprint for a `target` gets no device, unless it has to be `runnable`."""
+        self.request, names, objects, views = request, request.names, arguments.objects, views_of(arguments)
         self.output_positions = range(len(names) - len(request.out_dtypes), len(names))
+        self._check(arguments, views)
+
+        lists = {position: each for position, each in enumerate(objects) if isinstance(each, ArrayList)}
+        memories = {at: lists[at].memories if at in lists else {names[at]: view.memory} for at, view in views.items()}
+        # The entries of a list may be in both kinds of memory.
+        self.on_host = [position for position, found in memories.items() if HOST in found.values()]
+        self.on_device = [position for position, found in memories.items() if set(found.values()) - {HOST}]
+        real = {name: memory for found in memories.values() for name, memory in found.items() if memory != NOWHERE}
+        self.device = _device_for(request, real, target) if runnable or target is None else None
+        reads_host = self.device is None or self.device.reads_host_memory
+        self.staged = [position for position in self.on_host if not (reads_host and views[position].native)]
+
+        self.described = [self._describe(at, given, views.get(at)) for at, given in enumerate(objects)]
+        aliased = arguments.aliased or any(each.aliased for each in lists.values())
+        self.posed = request.operation.pose(request, self.described, aliased)
+        self.problem = self.posed.problem
+
+        if self.device is not None:
+            target = replace(target, backend=self.device.backend) if target else self.device.target
+        assert target is not None
+        self.builder = CollectiveBuilder(target)
+        stored = tuning_store.look_up(target, self.problem, request.config)
+        tuned = self.builder.accepts(self.problem, stored) if stored else None
+        self.choose(tuned or _best(target, self.problem, request.config), tuned=tuned is not None)
+
+    def choose(self, candidate: Candidate, tuned: bool) -> None:
+        self.candidate, self.tuned = candidate, tuned
+        self.schedule = self.builder.schedule(self.problem, candidate)
+
+    def _check(self, arguments: _core.Arguments, views: dict[int, _core.View]) -> None:
+        precision, config, names = self.request.precision, self.request.config, self.request.names
+        if precision not in PRECISIONS:
+            raise ArgumentError(f"precision must be one of {', '.join(map(repr, PRECISIONS))}, not {precision!r}")
+        if not isinstance(config, Config | None):
+            raise ArgumentTypeError(f"config must be an anygemm.Config, not {type(config).__name__}")
         for position, view in views.items():
             if view.dtype not in BY_CODE:
                 raise ArgumentTypeError(f"{names[position]} has the unsupported type {arguments[position].dtype}")
@@ -36,21 +74,34 @@ class Blueprint(Decision):
             elif arguments[position] is not None:
                 raise ArgumentTypeError(f"{names[position]} must be an array, not {arguments[position]!r}")
 
-        memories = {names[position]: view.memory for position, view in views.items()}
-        device = device_for(request, memories, target) if runnable or target is None else None
-        reaches_host = device is None or device.reads_host_memory
-        self.staged = [
-            position for position, view in views.items() if view.memory == HOST and not (reaches_host and view.native)
-        ]
-        self.described = [
-            self._describe(position, arguments[position], views.get(position)) for position in range(len(names))
-        ]
-        problem, self.results = request.operation.problem(request, self.described, arguments.aliased)
-        super().__init__(request, problem, device, target)
-
     def _describe(self, position: int, given: object, view: _core.View | None) -> Described:
+        if given is None:
+            return None
         if view is None:
-            return scalar(position, given)
+            return ScalarArgument(position, next(k for k in (bool, int, float, complex) if isinstance(given, k)))
+        if isinstance(given, ArrayList):
+            return ListArgument.of(position, given.layouts, given.tangled)
         if position in self.staged or not view.native:
             return ArrayArgument(position, transfer.dense_spec(view))
         return ArrayArgument(position, transfer.spec_of(view), view.alignment)
+
+
+@lru_cache(maxsize=32)
+def _best(target: Target, problem: Problem, config: Config | None) -> Candidate:
+    """The builder's choice. It is cached because lists whose sizes keep changing pose the same few problems."""
+    return CollectiveBuilder(target).choose(problem, config)
+
+
+def _device_for(request: Request, memories: dict[str, Memory], target: Target | None) -> Device:
+    backend = target.backend if target and target.backend and request.backend == "auto" else request.backend
+    device = place(memories, backend, request.device)
+    if target and not _can_run(device.target, target):
+        raise PlacementError(
+            f"this plan is for the target {target.name}, which {device!r} cannot run; plan without target="
+        )
+    return device
+
+
+def _can_run(own: Target, planned: Target) -> bool:
+    """Kernels that use SIMD registers run on any device that has some. Others need their own architecture."""
+    return own.vector_bytes > 0 if planned.vector_bytes else planned.architecture in ("", own.architecture)

@@ -1,25 +1,47 @@
-"""The path of a plain call: find the request's dispatcher, which does the rest."""
+"""The start of every call: its request finds a dispatcher, and the dispatcher finds or builds a variant."""
 
-import contextlib
-from typing import Any
+import inspect
+from collections.abc import Callable
+from functools import partial, wraps
+from typing import Any, ParamSpec
 
 from anygemm import _core
 from anygemm_builder.model.errors import ArgumentTypeError
 
 from .blueprint import Blueprint
-from .request import Request
+from .request import Parsed, Request
 from .variant import Variant
 
-_MAX_REQUESTS = 256
-_dispatchers: dict[tuple[Any, ...], _core.Dispatcher] = {}
+P = ParamSpec("P")
+
+PARSERS: dict[Callable[..., Any], Callable[..., Parsed]] = {}
+"""For each public operation, the function that reads its arguments without running it."""
+
+_dispatchers: dict[Any, _core.Dispatcher] = {}
 
 
-def dispatch(fields: tuple[Any, ...], objects: tuple[object, ...], stream: object) -> Any:
-    try:
-        dispatcher = _dispatchers[fields]
-    except (KeyError, TypeError):
-        dispatcher = None
-    return (dispatcher or _add(Request(*fields))).call(objects, stream, _build)
+def public_operation(parse: Callable[P, Parsed]) -> Callable[P, Any]:
+    """Turns a function that parses a call into the public function, which also runs the call."""
+
+    @wraps(parse)
+    def run(*args: P.args, **keywords: P.kwargs) -> Any:
+        fields, objects, stream = parse(*args, **keywords)
+        try:
+            dispatcher = _dispatchers[fields]
+        except (KeyError, TypeError):
+            dispatcher = None
+        return (dispatcher or _add(Request(*fields))).call(objects, stream)
+
+    run.__module__ = "anygemm"  # the name that pickles use
+    run.__signature__ = inspect.signature(parse).replace(return_annotation=Any)  # type: ignore[attr-defined]
+    PARSERS[run] = parse
+    return run
+
+
+def dispatcher_for(request: Request, build: Callable[[_core.Arguments], Variant]) -> _core.Dispatcher:
+    operation, outputs = request.operation, len(request.out_dtypes)
+    reader, capacity = operation.reader(request), operation.cached[1]
+    return _core.Dispatcher(request.name_of, operation.read_anywhere, outputs, reader, build, capacity)
 
 
 def forget() -> None:
@@ -27,22 +49,26 @@ def forget() -> None:
     _dispatchers.clear()
 
 
-def _build(request: Request, arguments: _core.Arguments) -> Variant:
-    return Variant(Blueprint(request, arguments, None, runnable=True), arguments)
-
-
 def check_hashable(request: Request) -> None:
-    for name, value in (*request._asdict().items(), *(("out_dtype", each) for each in request.out_dtypes)):
+    options = [(name, value) for name, value in request._asdict().items() if name != "out_dtypes"]
+    for name, value in options + [("out_dtype", each) for each in request.out_dtypes]:
         try:
-            hash(None if name == "out_dtypes" else value)
+            hash(value)
         except TypeError:
             hint = "; use anygemm.Config(...)" if name == "config" else ""
             raise ArgumentTypeError(f"{name} cannot be a {type(value).__name__}{hint}") from None
 
 
+def _build(request: Request, arguments: _core.Arguments) -> Variant:
+    return Variant(Blueprint(request, arguments, None, runnable=True), arguments)
+
+
 def _add(request: Request) -> _core.Dispatcher:
+    """Keeps a dispatcher for a new request, and drops the oldest of those that have the same limits."""
     check_hashable(request)
-    with contextlib.suppress(KeyError, RuntimeError):  # another thread got there first
-        while len(_dispatchers) >= _MAX_REQUESTS:
-            del _dispatchers[next(iter(_dispatchers))]
-    return _dispatchers.setdefault(request, request.dispatcher())
+    dispatcher = _dispatchers.setdefault(request, dispatcher_for(request, partial(_build, request)))
+    limits = request.operation.cached
+    alike = [each for each in list(_dispatchers) if each.operation.cached == limits]
+    for oldest in alike[: -limits[0]]:
+        _dispatchers.pop(oldest, None)  # another thread may have dropped it
+    return dispatcher

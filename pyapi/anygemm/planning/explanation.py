@@ -3,7 +3,7 @@
 from collections import Counter
 from typing import Any
 
-from .decision import Decision
+from .blueprint import Blueprint
 
 _SHOWN = 5
 
@@ -17,21 +17,21 @@ class Explanation(str):
         return str(self)
 
 
-def explain(decision: Decision) -> Explanation:
-    chosen, schedule = decision.candidate, decision.schedule
-    candidates = decision.builder.candidates(decision.problem, decision.request.config)
+def explain(blueprint: Blueprint) -> Explanation:
+    chosen, schedule = blueprint.candidate, blueprint.schedule
+    candidates = blueprint.builder.candidates(blueprint.problem, blueprint.request.config)
     others = [each for each in candidates if each.score is not None and each.config != chosen.config]
     refusals = Counter(f"{each.config.mainloop}: {each.refusal}" for each in candidates if each.refusal)
-    # The next best, and the best of each other mainloop.
+    # Shown are the next best candidates, and the best of each other mainloop.
     best_of = {
         each.config.mainloop: each for each in reversed(others) if each.config.mainloop != chosen.config.mainloop
     }
     shown = [each for rank, each in enumerate(others) if rank < _SHOWN or each is best_of.get(each.config.mainloop)]
 
     lines = [
-        f"problem    {decision.problem}",
-        f"target     {decision.builder.target.name}",
-        f"config     {chosen.config}{', from the tuning store' * decision.tuned}",
+        f"problem    {blueprint.problem}",
+        f"target     {blueprint.builder.target.name}",
+        f"config     {chosen.config}{', from the tuning store' if blueprint.tuned else ''}",
         f"estimate   {(chosen.score or 0) * 1e6:.1f} us",
         f"workspace  {schedule.workspace_bytes} bytes",
         "launches",
@@ -39,9 +39,10 @@ def explain(decision: Decision) -> Explanation:
             f"  {launch.purpose}: {launch.groups} groups of {launch.items}, with {launch.shared_bytes} bytes shared"
             for launch in schedule.launches[: 2 * _SHOWN]
         ),
-        *[f"  and {len(schedule.launches) - 2 * _SHOWN} more"] * (len(schedule.launches) > 2 * _SHOWN),
-        f"other candidates ({len(others)}), by what differs",
     ]
+    if len(schedule.launches) > 2 * _SHOWN:
+        lines.append(f"  and {len(schedule.launches) - 2 * _SHOWN} more")
+    lines.append(f"other candidates ({len(others)}), by what differs")
     for each in shown:
         differences = (f"{k}={v!r}" for k, v in each.config.given().items() if v != getattr(chosen.config, k))
         lines.append(f"  {(each.score or 0) * 1e6:10.1f} us  {', '.join(differences)}")
@@ -50,10 +51,10 @@ def explain(decision: Decision) -> Explanation:
 
     text = Explanation("\n".join(lines))
     text.facts = {
-        "problem": str(decision.problem),
-        "target": decision.builder.target.name,
+        "problem": str(blueprint.problem),
+        "target": blueprint.builder.target.name,
         "config": chosen.config.given(),
-        "tuned": decision.tuned,
+        "tuned": blueprint.tuned,
         "estimated_seconds": chosen.score,
         "workspace_bytes": schedule.workspace_bytes,
         "launches": [

@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable
+from dataclasses import asdict
 from functools import partial
 from typing import Any
 
@@ -9,27 +10,15 @@ from anygemm.arrays.placement import default_device, device_named
 from anygemm.backends import registry
 from anygemm.backends.protocol import Backend, Device
 from anygemm.compilation import kernels
-from anygemm.operations import convolution, grouped
-from anygemm.operations import gemm as matmul
-from anygemm.operations import nearest as neighbours
-from anygemm.operations.grouped import listed
 from anygemm_builder.model.config import Config
 from anygemm_builder.model.errors import ArgumentError, ArgumentTypeError, PlacementError
 from anygemm_builder.model.target import Target
 from anygemm_builder.problem.problem import Problem
 
-from . import dispatch
+from . import bound, dispatch, stored
+from .expected import Expected
 from .explanation import Explanation, explain
-from .planned import Planned, PlannedArrays
-from .request import OPERANDS, Given, Parsed, Request
-
-_PARSERS: dict[Callable[..., Any], Callable[[Given], Parsed]] = {
-    matmul.gemm: lambda given: matmul.parse(**given),  # the plain call passes them by position, which is quicker
-    grouped.grouped_gemm: grouped.parse,
-    convolution.conv: convolution.parse_conv,
-    convolution.convolve2d: convolution.parse_convolve2d,
-    neighbours.nearest: neighbours.parse,
-}
+from .request import OPERANDS, Request
 
 
 def plan(operation: Callable[..., Any], *args: Any, target: Target | str | None = None, **keywords: Any) -> "Plan":
@@ -48,6 +37,8 @@ class Plan:
     `plan` makes one. Made directly, it chooses its kernels but compiles none until it is called.
     """
 
+    __module__ = "anygemm"  # the name that pickles use
+
     def __init__(
         self,
         operation: Callable[..., Any],
@@ -55,85 +46,100 @@ class Plan:
         keywords: dict[str, Any],
         target: Target | str | None,
     ) -> None:
-        if not callable(operation) or operation not in _PARSERS:
-            names = ", ".join(f"anygemm.{each.__name__}" for each in _PARSERS)
-            raise ArgumentTypeError(f"the first argument of plan must be one of {names}")
+        if not callable(operation) or operation not in dispatch.PARSERS:
+            raise ArgumentTypeError(
+                "the first argument of plan must be one of anygemm's operations, such as anygemm.gemm"
+            )
         try:
-            given = inspect.signature(operation).bind(*args, **keywords)
+            inspect.signature(operation).bind(*args, **keywords)
         except TypeError as error:
             hint = "; it takes all but its operands by keyword" if "positional" in str(error) else ""
             raise ArgumentTypeError(f"{operation.__name__}: {error}{hint}") from None
-        given.apply_defaults()
-        fields, objects, stream = _PARSERS[operation](given.arguments)
-        self._set_up(Request(*fields), objects, None if target is None else registry.target_named(target), stream)
+        fields, objects, self._stream = dispatch.PARSERS[operation](*args, **keywords)
+        self._operation, self._request = operation, Request(*fields)
+        target = None if target is None else registry.target_named(target)
+        dispatch.check_hashable(self._request)
+        _check_target(target, self._request)
+        self._expected = Expected(self._request, objects, target)
+        self._blueprint, self._after_operands = self._expected.blueprint, self._expected.numbers[OPERANDS:]
+        self._rebind = partial(self._request.operation.rebind, self._request, self._expected.numbers)
+        self._dispatcher = dispatch.dispatcher_for(self._request, self._expected.build)
 
-    def _set_up(self, request: Request, objects: tuple[object, ...], target: Target | None, stream: object) -> None:
-        self._target, self._stream = target, stream
-        dispatch.check_hashable(request)
-        _check_target(target, request)
-        kind = listed.PlannedLists if grouped.takes_lists(request) else PlannedArrays
-        self._planned: Planned = kind(request, objects, target)
-        self._decision = self._planned.decision
-        self._rest = self._planned.numbers[OPERANDS:]
-        self._objects = partial(request.operation.rebind, request, self._planned.numbers)
-
-    def __getstate__(self) -> tuple[Any, ...]:
-        """What was asked for and what was chosen. Kernels are compiled again, or come from the disk cache."""
+    def __getstate__(self) -> dict[str, Any]:
+        """What was asked for and what was chosen; see `stored`. Kernels come from the disk cache or the compiler."""
         if self._stream is not None:
             raise ArgumentError("a plan that holds a stream cannot leave its process; give the stream to each call")
-        decision = self._decision
-        # Specs are in no memory, so a device that the arrays chose has to be named.
-        request = decision.request
+        request, target, device = self._request, self._expected.target, self._request.device
         if self.device and self.device is not default_device(request.backend):
-            request = request._replace(device=self.device)
-        return request, self._planned.specs(), self._target, self.config, decision.tuned
+            device = str(self.device)  # the arrays may have chosen it, and their specs do not say so
+        elif not isinstance(device, str | None):
+            device = str(device_named(device, request.backend))
+        keywords = request.operation.keywords(request, self._expected.specs())
+        keywords |= {
+            "backend": request.backend,
+            "device": device,
+            "config": request.config,
+            "precision": request.precision,
+        }
+        return {
+            "format": stored.FORMAT,
+            "operation": self._operation,
+            "keywords": {name: stored.to_plain(value) for name, value in keywords.items() if value is not None},
+            "target": target and asdict(target),
+            "config": self.config.to_json(),
+            "tuned": self._blueprint.tuned,
+        }
 
-    def __setstate__(self, state: tuple[Any, ...]) -> None:
-        request, specs, target, config, tuned = state
-        self._set_up(request, specs, target, None)
-        if candidate := self._decision.builder.accepts(self.problem, config):
-            self._decision.choose(candidate, tuned)
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if state["format"] != stored.FORMAT:
+            raise ArgumentError(
+                f"the pickled plan has format {state['format']!r}, but this anygemm reads {stored.FORMAT}; upgrade it"
+            )
+        keywords = {name: stored.from_plain(value) for name, value in state["keywords"].items()}
+        Plan.__init__(self, state["operation"], (), keywords, state["target"] and Target(**state["target"]))
+        if candidate := self._blueprint.builder.accepts(self.problem, Config.from_json(state["config"])):
+            self._blueprint.choose(candidate, state["tuned"])
 
     @property
     def problem(self) -> Problem:
-        return self._decision.problem
+        return self._blueprint.problem
 
     @property
     def config(self) -> Config:
-        return self._decision.candidate.config
+        return self._blueprint.candidate.config
 
     @property
     def target(self) -> Target:
-        return self._decision.builder.target
+        return self._blueprint.builder.target
 
     @property
     def device(self) -> Device | None:
-        """None if the plan was made for a `target`."""
-        return self._decision.device
+        """The device that the plan runs on, or None if it was made for a `target`."""
+        return self._blueprint.device
 
     @property
     def source(self) -> str:
-        """The C++ of the kernel that multiplies; empty if the result is."""
-        schedule = self._decision.schedule
+        """The C++ of the kernel that multiplies. An empty result has no kernel, and gives ""."""
+        schedule = self._blueprint.schedule
         return schedule.launches[schedule.main].source if schedule.launches else ""
 
     def explain(self) -> Explanation:
         """The problem, the chosen config, the launches, and how the other candidates fared."""
-        return explain(self._decision)
+        return explain(self._blueprint)
 
     def emit(self, form: str) -> bytes:
         """The kernel that multiplies, as "source", or as its back end's "ptx", "cubin" or "spirv"."""
         if not self.source:
             raise ArgumentError("the result is empty, so there is no kernel to emit")
-        return (
-            self.source.encode() if form == "source" else self._backend().intermediate(form, self.source, self.target)
-        )
+        if form == "source":
+            return self.source.encode()
+        return self._backend().intermediate(form, self.source, self.target)
 
     def compile(self) -> None:
         if self.device:
-            kernels.program(self.device, self._decision.schedule)
+            kernels.program(self.device, self._blueprint.schedule)
         else:
-            for launch in self._decision.schedule.launches:
+            for launch in self._blueprint.schedule.launches:
                 kernels.image(self._backend(), launch.source, self.target, None)
 
     def _backend(self) -> Backend:
@@ -142,20 +148,20 @@ class Plan:
     def __call__(self, *args: Any, stream: Any = None, **keywords: Any) -> Any:
         # With the operands alone, everything else is as planned.
         plain = not keywords and len(args) == OPERANDS
-        objects = args + self._rest if plain else self._objects(*args, **keywords)
-        return self._planned.call(objects, self._stream if stream is None else stream)
+        objects = args + self._after_operands if plain else self._rebind(*args, **keywords)
+        return self._dispatcher.call(objects, self._stream if stream is None else stream)
 
     def bind(self, *args: Any, stream: Any = None, **keywords: Any) -> Callable[[], Any]:
         """A function that makes this call each time it is run. It keeps the arrays alive."""
-        return self._planned.bind(self._objects(*args, **keywords), self._stream if stream is None else stream)
+        objects = self._rebind(*args, **keywords)
+        return bound.bind(self._request, self._dispatcher, objects, self._stream if stream is None else stream)
 
     def tune(self, candidates: int = 12, *, progress: bool = True) -> Config:
         """Times the best candidates on scratch buffers, and keeps the fastest, here and in the tuning store."""
         from .tuning import tune  # it draws with a library that is slow to import
 
-        tune(self._decision, self._planned.scratch, candidates, progress)
-        self._planned.forget()
-        listed.forget()
+        tune(self._blueprint, self._expected.numbers, candidates, progress)
+        self._dispatcher.clear()
         dispatch.forget()
         return self.config
 

@@ -1,37 +1,40 @@
-"""A call in two parts: the arrays and numbers that may change from one call to the next, and the rest."""
+"""A call has two parts: its *objects*, the arrays and numbers that may change between calls, and its request."""
 
-import numbers
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, ClassVar, NamedTuple
 
-import numpy as np
-
 from anygemm import _core
-from anygemm.arrays.libraries import library_of
-from anygemm.arrays.transfer import NumpyArray
 from anygemm_builder.epilogue.tracing import Trace
 from anygemm_builder.model.config import Config
-from anygemm_builder.model.errors import ArgumentError, ArgumentTypeError, Error, ShapeError
+from anygemm_builder.model.errors import ArgumentTypeError, ShapeError
 from anygemm_builder.model.tensors import ArrayArgument, ScalarArgument, TensorSpec
+from anygemm_builder.operations.grouped.lists import Layouts
 from anygemm_builder.problem.problem import Problem
 
-Described = ArrayArgument | ScalarArgument | None
+OPERANDS = 2
+"""Every operation's objects begin with this many arrays, which are multiplied."""
 
-NOWHERE = (0, 0)
-"""The memory of a `TensorSpec` that stands in for an array."""
+Objects = tuple[Any, ...]
+"""In order: the operation's own arrays and numbers, the epilogue's inputs, and the outputs."""
+
+Described = ArrayArgument | ScalarArgument | None
+"""One of the objects, as the builder sees it."""
+
+Parsed = tuple[tuple[Any, ...], Objects, object]
+"""A whole call: the fields of its `Request` as a plain tuple, which is quicker to make; its objects; its stream."""
 
 
 class Request(NamedTuple):
-    """All of a call but its arrays, numbers and stream."""
+    """All of a call but its objects and its stream."""
 
     operation: "Operation"
     trace: Trace | None
-    """None if there is no epilogue."""
+    """The traced epilogue, or None if there is no epilogue."""
     input_names: tuple[str, ...]
     out_dtypes: tuple[Any, ...]
-    """One for each output, as the caller spelled it."""
+    """A type or None for each output, as the caller spelled it."""
     backend: str
     device: Any
     config: Config | None
@@ -39,70 +42,74 @@ class Request(NamedTuple):
 
     @property
     def names(self) -> list[str]:
-        """What errors call each argument."""
+        """What errors call each of the objects."""
         outs = [f"out[{index}]" for index in range(len(self.out_dtypes))] if self.package else ["out"]
         return [*self.operation.names, *(f"epilogue input {name!r}" for name in self.input_names), *outs]
 
+    def name_of(self, position: int) -> str:
+        return self.names[position]
+
     @property
     def package(self) -> Callable[[tuple[Any, ...]], Any] | None:
-        """What makes a call's return value of several results; None if there is just one."""
+        """The function that makes a call's return value from several results, or None if there is just one."""
         if named := self.operation.result_type:
             return partial(tuple.__new__, named)
         return tuple if self.trace and self.trace.returns_tuple else None
 
-    def arguments(self, objects: tuple[object, ...]) -> _core.Arguments:
-        return _core.Arguments(self, objects, self.operation.read_anywhere, len(self.out_dtypes))
+    def arguments(self, objects: Objects) -> _core.Arguments:
+        """Reads the objects as the dispatcher does."""
+        if reader := self.operation.reader(self):
+            objects = reader(objects)
+        return _core.Arguments(self.name_of, objects, self.operation.read_anywhere, len(self.out_dtypes))
 
-    def dispatcher(self) -> _core.Dispatcher:
-        return _core.Dispatcher(self, self.operation.read_anywhere, len(self.out_dtypes))
 
+class Posed(NamedTuple):
+    """What an operation makes of a call."""
 
-Given = Mapping[str, Any]
-"""All the arguments of a public function, by name."""
-
-OPERANDS = 2
-"""Every operation's arguments begin with so many arrays, which are multiplied."""
-
-Parsed = tuple[tuple[Any, ...], tuple[object, ...], object]
-"""The fields of a `Request` as a plain tuple, which is quicker to make; the arrays and numbers; and the stream."""
+    problem: Problem
+    results: Sequence[TensorSpec | Layouts]
+    """The layout of each output."""
+    table: dict[int, Layouts] | None = None
+    """The lists of arrays, by position. The kernels read them from one table, which replaces the first argument."""
 
 
 class Operation(ABC):
     """One of the public functions with its options, as `plan` and the dispatcher see it. It must be hashable."""
 
     names: ClassVar[tuple[str, ...]]
-    """Of the arguments before the epilogue's inputs and the outputs."""
+    """The names of the objects that come before the epilogue's inputs."""
     read_anywhere: ClassVar[int] = OPERANDS
-    """So many of the first arguments are not just read where the result is written, so `out` may not be one."""
+    """How many of the first objects are read at other places than the one being written, so `out` cannot be them."""
     result_type: ClassVar[Any] = None
-    """A named tuple, for an operation that returns one."""
+    """The named tuple that the operation returns, if it returns one."""
     inspected: ClassVar[tuple[int, ...]] = ()
-    """The arguments whose contents `inspect` looks at, if they are in host memory."""
+    """The positions of the objects whose contents `inspect` checks."""
+    cached: ClassVar[tuple[int, int]] = (256, 1024)
+    """How many requests are kept, and how many variants of each."""
 
     @abstractmethod
-    def problem(
-        self, request: Request, described: Sequence[Described], aliased: bool
-    ) -> tuple[Problem, Sequence[TensorSpec]]:
-        """The problem, and the layout of each output."""
+    def pose(self, request: Request, described: Sequence[Described], aliased: bool) -> Posed:
+        """Checks shapes and types, and poses the problem. `aliased` says whether an output may overlap an input."""
 
     @abstractmethod
-    def rebind(self, request: Request, planned: tuple[object, ...], *args: Any, **keywords: Any) -> tuple[object, ...]:
-        """The arrays and numbers of a plan's call. Numbers that are left out keep their planned values."""
+    def rebind(self, request: Request, planned: Objects, *args: Any, **keywords: Any) -> Objects:
+        """The objects of a plan's call. Numbers that are left out keep their planned values."""
 
-    def inspect(self, problem: Problem, contents: Mapping[int, NumpyArray]) -> None:
-        """Raises if the contents are wrong."""
+    @abstractmethod
+    def keywords(self, request: Request, objects: Objects) -> dict[str, Any]:
+        """The public function's arguments for this call, other than `backend`, `device`, `config` and `precision`."""
+
+    def reader(self, request: Request) -> Callable[[Objects], Objects] | None:
+        """A function that the objects of each call go through first, if they need one."""
+        return None
+
+    def inspect(self, posed: Posed, arguments: _core.Arguments) -> None:
+        """Raises if the contents of an `inspected` object in host memory are wrong."""
         raise NotImplementedError
 
-    def typical_contents(self, problem: Problem) -> Mapping[int, NumpyArray]:
-        """For tuning: the arguments for which random numbers would not do."""
+    def typical_contents(self, posed: Posed) -> Mapping[int, Any]:
+        """What to tune on, for the objects where random numbers would not do."""
         return {}
-
-
-def fields_of(
-    operation: Operation, given: Given, trace: Trace | None = None, out_dtypes: tuple[Any, ...] = (None,)
-) -> tuple[Any, ...]:
-    inputs = tuple(given.get("epilogue_inputs") or ())
-    return operation, trace, inputs, out_dtypes, given["backend"], given["device"], given["config"], given["precision"]
 
 
 def operand(name: str, given: Described) -> ArrayArgument:
@@ -113,9 +120,7 @@ def operand(name: str, given: Described) -> ArrayArgument:
     raise ShapeError(f"{name} is a number, but must be an array with at least one axis")
 
 
-def named_arguments(
-    names: Sequence[str], planned: Sequence[object], args: Sequence[object], keywords: dict[str, Any]
-) -> list[object]:
+def named_arguments(names: Sequence[str], planned: Objects, args: Objects, keywords: dict[str, Any]) -> list[object]:
     """Takes the arguments of these names out of a plan's call. The first are the operands, which it must give."""
     given = [*args, *(keywords.pop(name, None) for name in names[len(args) :])]
     if len(args) > OPERANDS or given[0] is None or given[1] is None:
@@ -123,32 +128,3 @@ def named_arguments(
     if fixed_by_plan := keywords.keys() - {"out", "epilogue_inputs"}:
         raise ArgumentTypeError(f"a plan's call takes only arrays, numbers and stream, not {min(fixed_by_plan)}")
     return [usual if each is None else each for each, usual in zip(given, planned, strict=False)]
-
-
-def describe(request: Request, position: int, given: Any) -> _core.View | complex:
-    """What the native module asks for each argument that it cannot read by itself."""
-    try:
-        if isinstance(given, _core.View):
-            return given
-        if isinstance(given, np.generic) and isinstance(number := given.item(), int | float | complex):
-            return number
-        if isinstance(given, numbers.Complex):
-            return float(given) if isinstance(given, numbers.Real) else complex(given)
-        if isinstance(given, TensorSpec):
-            raise ArgumentTypeError("it is a TensorSpec, which has no contents and serves only anygemm.plan")
-        view = library_of(given).view(given)
-        if not view.address and all(view.shape):
-            raise ArgumentError("it has elements, but no memory")
-        return view
-    except Error as error:
-        raise type(error)(f"{request.names[position]} cannot be used: {error}") from None
-
-
-def stand_in(given: object, position: int, entry: int = 0) -> object:
-    """For a `TensorSpec`, a view that is fully aligned and overlaps no other."""
-    if not isinstance(given, TensorSpec):
-        return given
-    return _core.View((position + 1 << 56) + (entry << 36), given.dtype.code, given.shape, given.byte_strides, NOWHERE)
-
-
-_core.set_describer(describe)

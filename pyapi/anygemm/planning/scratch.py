@@ -1,14 +1,20 @@
 """Device arrays for tuning to run on, so that it touches none of the caller's."""
 
 from functools import lru_cache
+from typing import Any
 
 import numpy as np
 
 from anygemm import _core
 from anygemm.arrays import transfer
+from anygemm.arrays.lists import ArrayList, table_of
 from anygemm.backends.protocol import Device, Stream
 from anygemm_builder.model.dtypes import DType
 from anygemm_builder.model.tensors import ArrayArgument, TensorSpec
+from anygemm_builder.operations.grouped.lists import Layouts, ListArgument
+
+from .blueprint import Blueprint
+from .request import Objects
 
 
 @lru_cache(maxsize=4)
@@ -17,8 +23,32 @@ def _random_block(dtype: DType, seed: int) -> transfer.NumpyArray:
     return (values if dtype.is_inexact else 20 * abs(values)).astype(dtype.numpy)
 
 
-def array_like(array: ArrayArgument, device: Device, contents: transfer.NumpyArray | None = None) -> _core.View:
-    """Of the same layout and alignment. Without `contents` it is random, as zeros run faster than real data."""
+def arguments_like(blueprint: Blueprint, numbers: Objects, device: Device) -> _core.Arguments:
+    """Arguments for the blueprint's kernels: the planned numbers, and new arrays of the planned layouts."""
+    posed, objects = blueprint.posed, list(numbers)
+    arrays = {each.position: each for each in blueprint.described if isinstance(each, ArrayArgument)}
+    for at, result in zip(blueprint.output_positions, posed.results, strict=True):
+        arrays.setdefault(at, ListArgument.of(at, result) if isinstance(result, Layouts) else ArrayArgument(at, result))
+    contents = blueprint.request.operation.typical_contents(posed)
+    for position, array in arrays.items():
+        if isinstance(array, ListArgument):
+            objects[position] = _list_like(position, array.layouts, device, contents.get(position))
+        else:
+            objects[position] = _array_like(array, device, contents.get(position))
+    first = table_of(posed.table, objects, device, Stream()) if posed.table else objects[0]
+    return _core.Arguments(blueprint.request.name_of, (first, *objects[1:]), 0, 0)
+
+
+def _list_like(position: int, layouts: Layouts, device: Device, contents: list[Any] | None) -> ArrayList:
+    entries = []
+    for group in range(1 if layouts.shared else len(layouts.rows)):
+        entry = ArrayArgument(position, layouts.spec(group), layouts.alignment)
+        entries.append(_array_like(entry, device, contents[group] if contents else None))
+    return ArrayList(layouts.name, entries, len(layouts.rows))
+
+
+def _array_like(array: ArrayArgument, device: Device, contents: transfer.NumpyArray | None) -> _core.View:
+    """An array of the same layout and alignment. Without `contents` it is random, as zeros run too fast."""
     spec = array.spec
     size = transfer.span_bytes(spec) + 2 * 16
     memory = transfer.allocate(TensorSpec(size, "uint8"), device, Stream())

@@ -3,7 +3,6 @@
 import os
 import statistics
 import timeit
-from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
@@ -17,18 +16,19 @@ from anygemm_builder.codegen.passes import cache_flush
 from anygemm_builder.model.errors import ArgumentError, PlacementError
 from anygemm_builder.selection.builder import Candidate
 
-from . import tuning_store
-from .decision import Decision
+from . import scratch, tuning_store
+from .blueprint import Blueprint
+from .request import Objects
 
 _ROUNDS = 7
 _BURST_SECONDS = 2e-3
 _CLEAR_WIN = 0.97
-"""Anything closer to the builder's own choice than this is as likely to be noise."""
+"""A candidate must take less than this share of the time of the builder's choice, or its win may be noise."""
 _MOST_CALLS = 9
 
 
-def tune(decision: Decision, scratch: Callable[[Device], _core.Arguments], count: int, progress: bool) -> None:
-    device, problem, builder = decision.device, decision.problem, decision.builder
+def tune(blueprint: Blueprint, numbers: Objects, count: int, progress: bool) -> None:
+    device, problem, builder = blueprint.device, blueprint.problem, blueprint.builder
     if device is None:
         raise PlacementError("a plan that was made for a target has no device to be timed on; plan without target=")
     if not isinstance(count, int) or count < 1:
@@ -36,7 +36,7 @@ def tune(decision: Decision, scratch: Callable[[Device], _core.Arguments], count
     if problem.empty or not problem.flops:
         return
 
-    candidates = _promising(builder.candidates(problem, decision.request.config), count)
+    candidates = _promising(builder.candidates(problem, blueprint.request.config), count)
     schedules = [builder.schedule(problem, each) for each in candidates]
     console = Console(stderr=True)
     with ThreadPoolExecutor(os.cpu_count()) as pool:
@@ -45,20 +45,20 @@ def tune(decision: Decision, scratch: Callable[[Device], _core.Arguments], count
             track(compiled, "Compiling", len(schedules), console=console, transient=True, disable=not progress)
         )
 
-    stopwatch = Stopwatch(device, scratch(device))
+    stopwatch = Stopwatch(device, scratch.arguments_like(blueprint, numbers, device))
     # The first run of each also warms it up.
     calls = max(1, min(_MOST_CALLS, round(_BURST_SECONDS / min(stopwatch.seconds(each, 1) for each in programs))))
     rounds = track(range(_ROUNDS), "Timing", console=console, auto_refresh=False, transient=True, disable=not progress)
     samples = [[stopwatch.seconds(program, calls) for program in programs] for _ in rounds]
     seconds = [statistics.median(taken) for taken in zip(*samples, strict=True)]
 
-    best = min(range(len(seconds)), key=lambda index: seconds[index] * (1 if index else _CLEAR_WIN))
-    decision.choose(candidates[best], tuned=True)
-    tuning_store.save(builder.target, problem, decision.request.config, candidates[best].config, seconds[best])
+    best = seconds.index(min(seconds)) if min(seconds) < _CLEAR_WIN * seconds[0] else 0
+    blueprint.choose(candidates[best], tuned=True)
+    tuning_store.save(builder.target, problem, blueprint.request.config, candidates[best].config, seconds[best])
 
 
 def _promising(candidates: list[Candidate], count: int) -> list[Candidate]:
-    """The builder's own choice comes first."""
+    """The candidates that are worth timing. The builder's own choice comes first."""
     limit = 3 * (candidates[0].score or 0)
     return [each for each in candidates if each.score is not None and each.score <= limit][:count]
 

@@ -23,8 +23,6 @@ from anygemm_builder.problem.problem import Problem
 
 FORMAT = 1
 
-Entries = dict[tuple[str, str], Config]
-
 
 class TuningStoreWarning(UserWarning):
     """The store could not be read or written. Calls go on without it."""
@@ -56,39 +54,41 @@ def _problem_key(problem: Problem, request: Config | None) -> str:
     return ", ".join(parts)
 
 
-def _parse(text: bytes) -> tuple[dict[str, Any], Entries]:
-    """Raises `ValueError` with what is wrong."""
+def _read(file: Path) -> dict[str, Any]:
+    """The store's JSON document, with its entries unchecked. Raises `ValueError` if it cannot be used at all."""
     try:
-        document = json.loads(text)
+        document = json.loads(file.read_bytes())
         version = document["format"]
-        entries = {
-            (device, problem): Config.from_json(json.dumps(entry["config"]))
-            for device, problems in (document["devices"] if version == FORMAT else {}).items()
-            for problem, entry in problems.items()
-        }
-    except (ValueError, KeyError, TypeError, AttributeError, RecursionError, ConfigError) as error:
+        if version == FORMAT and not all(isinstance(problems, dict) for problems in document["devices"].values()):
+            raise TypeError("each device needs an object of problems")
+    except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
         raise ValueError(f"it is damaged ({error!r}); mend or remove it") from None
     if version != FORMAT:
         raise ValueError(f"it has format {version!r}, but this anygemm reads format {FORMAT}; upgrade anygemm")
-    return document, entries
+    return dict(document)
 
 
 @lru_cache(maxsize=1)
-def _entries(file: Path, revision: tuple[int, int, int]) -> Entries:
+def _devices(file: Path, revision: tuple[int, int, int]) -> Any:
     try:
-        return _parse(file.read_bytes())[1]
+        return _read(file)["devices"]
     except (OSError, ValueError) as error:
         warnings.warn(f"the tuning store {file} is not used: {error}", TuningStoreWarning, stacklevel=2)
         return {}
 
 
 def look_up(target: Target, problem: Problem, request: Config | None) -> Config | None:
+    """The stored config for a problem. An entry that is malformed, or has an unknown field, counts as missing."""
     try:
         status = (file := path()).stat()
     except OSError:
         return None
-    entries = _entries(file, (status.st_ino, status.st_mtime_ns, status.st_size))
-    return entries.get((_device_key(target), _problem_key(problem, request)))
+    devices = _devices(file, (status.st_ino, status.st_mtime_ns, status.st_size))
+    entry = devices.get(_device_key(target), {}).get(_problem_key(problem, request))
+    try:
+        return Config.from_json(json.dumps(entry["config"]))
+    except (KeyError, TypeError, ConfigError):
+        return None
 
 
 def save(target: Target, problem: Problem, request: Config | None, config: Config, seconds: float) -> None:
@@ -98,7 +98,7 @@ def save(target: Target, problem: Problem, request: Config | None, config: Confi
         with file.with_name(file.name + ".lock").open("w") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)  # or two processes that tune at once would lose one's entry
             empty: dict[str, Any] = {"format": FORMAT, "devices": {}}
-            document = _parse(file.read_bytes())[0] if file.exists() else empty
+            document = _read(file) if file.exists() else empty
             entry = {"config": config.given(), "seconds": seconds}
             document["devices"].setdefault(_device_key(target), {})[_problem_key(problem, request)] = entry
             disk_cache.replace_file(file, json.dumps(document, indent=1).encode())

@@ -8,7 +8,7 @@ import pytest
 
 import anygemm as ag
 from anygemm import epilogue as ep
-from anygemm.operations.grouped import columns
+from anygemm.arrays.lists import ArrayList
 
 
 def ones(*shape):
@@ -270,7 +270,7 @@ def test_a_bound_call_reads_no_list_again(device, monkeypatch):
     }
     run = ag.plan(ag.grouped_gemm, a, b, **arrays, accumulate=True).bind(a, b, **arrays)
     once = run().numpy()
-    monkeypatch.delattr(columns.Column, "__init__")
+    monkeypatch.delattr(ArrayList, "__init__")
     a.clear()
     np.testing.assert_array_equal(run().numpy(), 2 * once - 1)
 

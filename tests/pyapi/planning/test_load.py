@@ -124,5 +124,5 @@ def test_plans_and_configs_pickle(device, operation, operands, arrays, options):
 def test_a_pickled_plan_keeps_its_tuned_config(cpu, tuning_file):
     plan = ag.plan(ag.gemm, ones(99, 99), ones(99, 99))
     candidate = ag.CollectiveBuilder(cpu.target).candidates(plan.problem)[2]
-    plan._decision.choose(candidate, tuned=True)
+    plan._blueprint.choose(candidate, tuned=True)
     assert pickle.loads(pickle.dumps(plan)).config == candidate.config

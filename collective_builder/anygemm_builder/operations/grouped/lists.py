@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -51,15 +52,20 @@ class Layouts:
     def numbers(self) -> Integers:
         return np.stack([self.ranks, self.rows, self.cols, self.row_strides, self.col_strides])
 
-    def key(self) -> tuple[object, ...]:
-        return self.dtype, self.shared, self.alignment, self.numbers().tobytes()
-
     def shape(self, group: int) -> tuple[int, ...]:
         return (int(self.rows[group]), int(self.cols[group]))[2 - self.ranks[group] :]
 
     def spec(self, group: int) -> TensorSpec:
         strides = [int(each[group]) * self.dtype.size for each in (self.row_strides, self.col_strides)]
         return TensorSpec(self.shape(group), self.dtype, byte_strides=strides[2 - self.ranks[group] :])
+
+    @cached_property
+    def specs(self) -> list[TensorSpec]:
+        return [self.spec(group) for group in range(len(self.ranks))]
+
+    @property
+    def nbytes(self) -> float:
+        return float((self.rows.astype(float) * self.cols).sum()) * self.dtype.size
 
     def entry(self, group: int) -> str:
         return self.name.format(group)
@@ -88,6 +94,20 @@ class Layouts:
 
     def entries(self, addresses: Integers) -> Integers:
         return np.stack([addresses, self.row_strides, self.col_strides, self.rows, self.cols], 1)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ListArgument(ArrayArgument):
+    """A list of arrays in a call. Its `spec` is the first entry's, for code that needs only the type."""
+
+    layouts: Layouts
+    tangled: bool
+    """Whether it is an output whose entries overlap without being the same view."""
+
+    @staticmethod
+    def of(position: int, layouts: Layouts, tangled: bool = False) -> "ListArgument":
+        spec = layouts.spec(0) if len(layouts.ranks) else TensorSpec((), layouts.dtype)
+        return ListArgument(position, spec, layouts=layouts, tangled=tangled)
 
 
 @dataclass(frozen=True)
@@ -230,8 +250,3 @@ def listed_problem(
         sizes=sizes,
     )
     return problem, table
-
-
-def stand_in(position: int, layouts: Layouts) -> ArrayArgument:
-    """For a list, where only its type matters."""
-    return ArrayArgument(position, layouts.spec(0) if len(layouts.ranks) else TensorSpec((), layouts.dtype))

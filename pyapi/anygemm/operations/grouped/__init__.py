@@ -1,20 +1,23 @@
-"""`grouped_gemm`. Its stacked form is dispatched as the other operations are; `listed` runs the list form."""
+"""`grouped_gemm`: many products of different sizes, given as lists or as one stack."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
 from anygemm.arrays.placement import DeviceLike
-from anygemm.operations.fused import Epilogue
-from anygemm.planning.dispatch import dispatch
-from anygemm.planning.request import Request
+from anygemm.operations.fused import Epilogue, parsed
+from anygemm.planning.dispatch import public_operation
+from anygemm.planning.request import Parsed
 from anygemm_builder.model.config import Config
+from anygemm_builder.model.errors import ArgumentTypeError
 
-from . import listed
-from .operation import parse, takes_lists
-
-__all__ = ["grouped_gemm", "parse", "takes_lists"]
+from .listed import GroupedLists
+from .stacked import Grouped, rows_and_cols, unmarked
 
 
+@public_operation
 def grouped_gemm(
     a: Any,
     b: Any,
@@ -34,7 +37,7 @@ def grouped_gemm(
     stream: Any = None,
     config: Config | None = None,
     precision: str = "ieee",
-) -> Any:
+) -> Parsed:
     """Computes `out[scatter] = epilogue(a[gather] @ b + bias)` for many products in one kernel.
 
     Args:
@@ -56,6 +59,18 @@ def grouped_gemm(
     Returns:
         `out`; or else a new (T, N) array, or a list of new arrays.
     """
-    fields, objects, stream = parse(locals())
-    request = Request(*fields)
-    return listed.call(request, objects, stream) if takes_lists(request) else dispatch(fields, objects, stream)
+    for name, flag in (("accumulate", accumulate), ("deterministic", deterministic)):
+        if not isinstance(flag, bool | np.bool_):
+            raise ArgumentTypeError(f"{name} must be True or False, not {flag!r}")
+    form = GroupedLists if offsets is None else Grouped
+    if form.lists and not (isinstance(a, list | tuple) and isinstance(b, list | tuple)):
+        raise ArgumentTypeError(
+            "without offsets, a and b must be lists of matrices; for one (T, K) and one (G, K, N) array, pass offsets, "
+            "and for a batch of one size, use gemm"
+        )
+    operation = form(bool(accumulate), bool(deterministic))
+    own = (a, b, offsets, gather, *rows_and_cols(scatter, form.lists), bias)
+    fusion, settings = (epilogue, epilogue_inputs, out, out_dtype), (backend, device, config, precision)
+    fields, objects, stream = parsed(operation, own, lambda: "(rows, N)", fusion, settings, stream)
+    objects, marked = unmarked(objects)
+    return (replace(operation, per_group=marked), *fields[1:]), objects, stream

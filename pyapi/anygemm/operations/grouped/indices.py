@@ -11,7 +11,7 @@ from anygemm_builder.operations.grouped.lists import first
 
 
 class OffsetError(OutOfRangeError, ArgumentError):
-    """Both an index out of range and a wrong value, as callers may expect either."""
+    """A bad offset. It is both an index out of range and a wrong value, as callers may expect either."""
 
 
 def check_offsets(ends: NumpyArray, rows: int) -> None:
@@ -31,6 +31,7 @@ class Runs:
     name: str
     values: NumpyArray
     lengths: NumpyArray | None
+    """How many indices each group has, or None for one array."""
 
     def spread(self, per_group: Any) -> Any:
         return per_group if self.lengths is None else np.repeat(per_group, self.lengths)
@@ -51,7 +52,7 @@ class Runs:
             )
 
     def check_distinct(self, written: Any = True, origins: Any = 0) -> None:
-        """Groups whose `origins` are far enough apart index different things."""
+        """Raises if an index repeats where it is `written`. Each group's indices count from its entry of `origins`."""
         positions = np.flatnonzero(written & (self.values >= 0))
         places = (self.values.astype(np.int64) + self.spread(origins))[positions]
         ordered = np.sort(places)
@@ -64,5 +65,5 @@ class Runs:
 
 
 def typical(count: int, limit: int) -> NumpyArray:
-    """Spread over the axis, in no order."""
+    """Indices that are spread evenly below `limit`, in no order."""
     return np.random.default_rng(0).permutation(count) * limit // max(1, count)

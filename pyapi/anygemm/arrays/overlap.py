@@ -7,15 +7,15 @@ import numpy as np
 from anygemm_builder.operations.grouped.lists import first
 from anygemm_builder.operations.grouped.problem import Integers
 
-from .columns import Column
+from .lists import ArrayList
 
 Spans = tuple[Integers, Integers]
-"""First bytes, and those past the last."""
+"""Ranges of memory: the first byte of each, and the byte past its last."""
 
 
-def spans_of(columns: Iterable[Column]) -> Spans:
-    """Of the entries that are not empty."""
-    low, high = np.concatenate([np.empty((2, 0), np.int64), *(each.spans for each in columns)], axis=1)
+def spans_of(lists: Iterable[ArrayList]) -> Spans:
+    """The spans of the entries that are not empty."""
+    low, high = np.concatenate([np.empty((2, 0), np.int64), *(each.spans for each in lists)], axis=1)
     return low[low < high], high[low < high]
 
 
@@ -34,17 +34,18 @@ def may_meet(some: Spans, others: Spans) -> bool:
 
 
 def _clash(spans: Spans) -> tuple[int, int] | None:
+    """The positions of two spans that overlap, if any do."""
     order = np.argsort(spans[0])
     at = first(spans[0][order[1:]] < spans[1][order[:-1]])
     return None if at is None else (int(order[at]), int(order[at + 1]))
 
 
-def _pieces(column: Column, groups: Integers) -> tuple[Integers, Integers, Integers]:
+def _pieces(arrays: ArrayList, groups: Integers) -> tuple[Integers, Integers, Integers]:
     """Each run of adjacent elements in these entries: its group, and its span."""
-    size, low = column.layouts.dtype.size, column.spans[0][groups]
+    size, low = arrays.layouts.dtype.size, arrays.spans[0][groups]
     length = np.full_like(low, size)
-    axes = [(column.layouts.rows, column.row_bytes), (column.layouts.cols, column.col_bytes)]
-    for extents, strides in ((extents, abs(strides)) for extents, strides in axes):
+    axes = [(arrays.layouts.rows, abs(arrays.row_bytes)), (arrays.layouts.cols, abs(arrays.col_bytes))]
+    for extents, strides in axes:
         adjacent = strides[groups] == size
         length = np.where(adjacent, length * extents[groups], length)
         counts = np.where(adjacent, 1, extents[groups])
@@ -54,16 +55,15 @@ def _pieces(column: Column, groups: Integers) -> tuple[Integers, Integers, Integ
     return groups, low, low + length
 
 
-def shared_elements(columns: Sequence[Column]) -> tuple[tuple[int, int], tuple[int, int]] | None:
-    """Two entries, each as (column, group), that share an element. Within a column, equal views do not count."""
-    distinct = [each.identities[0] for each in columns]
-    low, high = np.concatenate([np.stack(x.spans)[:, groups] for x, groups in zip(columns, distinct, strict=True)], 1)
+def shared_elements(lists: Sequence[ArrayList]) -> tuple[tuple[int, int], tuple[int, int]] | None:
+    """Two entries, each as (list, group), that share an element. Within a list, equal views do not count."""
+    low, high = np.concatenate([np.stack(each.spans)[:, each.distinct] for each in lists], 1)
     if _clash((low, high)) is None:
         return None
     # Blocks of one matrix interleave without touching.
-    pieces = [_pieces(each, groups) for each, groups in zip(columns, distinct, strict=True)]
+    pieces = [_pieces(each, each.distinct) for each in lists]
     groups, low, high = np.concatenate(pieces, 1)
-    owners = np.repeat(np.arange(len(columns)), [len(each[0]) for each in pieces])
+    owners = np.repeat(np.arange(len(lists)), [len(each[0]) for each in pieces])
     if (pair := _clash((low, high))) is None:
         return None
     one, other = sorted((int(owners[at]), int(groups[at])) for at in pair)

@@ -1,0 +1,57 @@
+"""`Plan.bind`: a call that is made again and again on the same arrays."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from anygemm import _core
+from anygemm.arrays.lists import ArrayList, table_of
+
+from .request import Objects, Request
+
+
+def bind(request: Request, dispatcher: _core.Dispatcher, objects: Objects, stream: object) -> Callable[[], Any]:
+    """The dispatcher reads single arrays again on every run. Lists take too long for that, so they are read once."""
+    if request.operation.reader(request):
+        objects = tuple(list(each) if isinstance(each, list) else each for each in objects)  # the caller's may change
+    afresh = partial(dispatcher.call, objects, stream)
+    arguments = request.arguments(objects)
+    variant = dispatcher.prepare(arguments)
+    lists = [each for each in arguments.objects if isinstance(each, ArrayList)]
+    # Only the libraries other than NumPy can give an array new memory.
+    movable = [_Watch(each) for each in lists if not all(isinstance(array, np.ndarray) for array in each.arrays)]
+    if not lists or any(each.copied for each in lists) or any(watch.moved() for watch in movable):
+        return afresh
+
+    table = None
+    if not (variant.staged or variant.fresh):  # every run has the same table, and a CUDA graph cannot capture its copy
+        own_stream = variant.stream_for(arguments[variant.lead], stream)
+        table = table_of(variant.posed.table, arguments.objects, variant.device, own_stream)
+
+    def run() -> Any:
+        for watch in movable:
+            if watch.on_host and watch.moved():
+                return afresh()
+        return variant(arguments.copy(), stream, table)
+
+    return run
+
+
+class _Watch:
+    """Remembers where a list's arrays are.
+
+    On the host, looking again costs little beside the product, so a run follows arrays that move. On a device it
+    would outlast the launch, so views hold on to the memory that the arrays had.
+    """
+
+    def __init__(self, watched: ArrayList) -> None:
+        self.on_host = bool(watched.on_host.any())
+        self._locate = partial(_core.tabulate, watched.name_of, watched.arrays)
+        self._table, self._owners = self._locate()
+        self._views = [each.library.view(array) for each in watched.members if each.on_device for array in each.arrays]
+
+    def moved(self) -> bool:
+        """This is always true if reading an array copies it, as with nested lists and lazy conjugates."""
+        return not np.array_equal(self._locate()[0], self._table)
