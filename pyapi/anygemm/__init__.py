@@ -111,7 +111,8 @@ _OLD_MODULES = [
 ]  # fmt: skip
 redirect(_OLD_MODULES, "anygemm.operations.old_pickles")
 
-for _error in (Error, *Error.__subclasses__()):
-    _error.__module__ = __name__ if _error.__name__ in __all__ else _error.__module__  # the name that pickles use
+for _name in __all__:
+    if _name.endswith("Error"):
+        globals()[_name].__module__ = __name__  # the name that pickles use
 import_plugins()
 del import_plugins, redirect

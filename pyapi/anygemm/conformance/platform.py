@@ -25,7 +25,7 @@ from .subject import Subject, sample
 
 def _run(subject: Subject, launch: Launch, arrays: Sequence[DeviceArray]) -> None:
     views = tuple(_core.View(each.address, 0, (), (), subject.device.memory) for each in arrays)
-    kernels.program(subject.device, Schedule((launch,))).run(_core.Arguments(None, views, 0, 0), 0, True)
+    kernels.program(subject.device, Schedule((launch,))).run(_core.Arguments(str, views, 0, 0), 0, True)
 
 
 def _probe(subject: Subject, name: str, shape: tuple[int, ...], token: int, what: str) -> Array:

@@ -42,7 +42,8 @@ class GroupedLists(Grouped):
                 continue
             if position < BIAS and not isinstance(given, list | tuple):
                 raise ArgumentTypeError(f"without offsets, {name} must be a list with an entry for each group")
-            marked, shape = position in self.per_group, getattr(given, "shape", ())
+            marked = position in self.per_group
+            shape: tuple[int, ...] = getattr(given, "shape", ())
             if position == BIAS and len(shape) == 2 and shape[0] != 1:
                 marked = True  # (G, N), as in the stacked form
             if position >= len(objects) - outputs:
