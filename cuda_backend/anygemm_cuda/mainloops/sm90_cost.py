@@ -1,9 +1,8 @@
 """The cost model of the `sm90` mainloop.
 
-It counts what a config asks of the matrix units, of TMA, of L2 and of main memory. Its coefficients were fitted to
-about 4000 timings on an H200: the best few dozen configs of 140 random shapes and of one with epilogues, timed from a
-cold L2, by least squares on the logarithm, weighted towards each shape's fastest. The benchmark's `shapes` and `random`
-suites were left out. The terms for loaders that use threads were set by hand, from the `grouped` and `conv` suites.
+`demands` counts what a config asks of the matrix units, of TMA, of L2 and of main memory, and `cycles` turns that into
+a time. The coefficients fit an H200, and tools/fit_sm90.py measures and fits them again. The constants in `demands`,
+for loaders that use threads, are set by hand from the benchmark's `grouped` and `conv` suites.
 """
 
 import math
