@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 import anygemm as ag
+from anygemm.arrays.placement import default_device, device_named
 from anygemm.backends import registry
 
 ROOT = Path(__file__).parent.parent
@@ -19,9 +20,15 @@ def tuning_file(tmp_path, monkeypatch):
     return tmp_path / "tuning.json"
 
 
-@pytest.fixture(params=registry.names())
+def _is_spare(backend):
+    """Whether all of a back end's devices are CPUs, and host arrays go to another."""
+    kinds = {device.kind for device in ag.devices(backend)}
+    return kinds == {"cpu"} and default_device().backend != backend
+
+
+@pytest.fixture(params=[name for name in registry.names() if not _is_spare(name)])
 def device(request):
-    """The first device of each back end."""
+    """The first device of each back end. A spare CPU back end gets only the quick conformance run."""
     status = registry.status(request.param)
     if not status.devices:
         pytest.skip(f"{request.param}: {status.problem}")
@@ -36,7 +43,13 @@ def _first_device(backend):
 
 @pytest.fixture
 def cpu():
-    return _first_device("sycl")
+    """The CPU device that host arrays go to."""
+    return device_named("cpu")
+
+
+@pytest.fixture(params=["sycl", "host"])
+def each_cpu(request):
+    return _first_device(request.param)
 
 
 @pytest.fixture
@@ -60,17 +73,15 @@ def python():
 
 @pytest.fixture
 def plug_in(tmp_path):
-    """Registers back ends, given as name="module:Class", beside the host example. Returns a process's environment."""
+    """Registers back ends, given as name="module:Class". Returns a process's environment."""
 
     def register(**entry_points):
         metadata = tmp_path / "plug_ins-1.dist-info"
         metadata.mkdir(exist_ok=True)
         (metadata / "METADATA").write_text("Metadata-Version: 2.1\nName: plug-ins\nVersion: 1\n")
-        lines = (
-            f"{name} = {where}" for name, where in ({"host": "anygemm_host.backend:HostBackend"} | entry_points).items()
-        )
+        lines = (f"{name} = {where}" for name, where in entry_points.items())
         (metadata / "entry_points.txt").write_text("\n".join(["[anygemm.backends]", *lines]))
-        folders = (tmp_path, ROOT / "examples/host_backend", ROOT / "tests/plugins", os.environ.get("PYTHONPATH"))
+        folders = (tmp_path, ROOT / "tests/plugins", os.environ.get("PYTHONPATH"))
         return {"PYTHONPATH": os.pathsep.join(map(str, filter(None, folders)))}
 
     return register

@@ -1,6 +1,6 @@
 """One matrix-multiply library for every device."""
 
-import importlib
+import importlib.metadata
 from typing import TYPE_CHECKING, Any
 
 from anygemm_builder.model.errors import (
@@ -18,6 +18,7 @@ from anygemm_builder.model.errors import (
 from anygemm_builder.moved import redirect
 
 from .backends.entry_points import import_plugins
+from .backends.threads import get_num_threads, register_with_threadpoolctl, set_num_threads
 
 if TYPE_CHECKING:
     from anygemm_builder.model.config import Config
@@ -81,15 +82,22 @@ __all__ = [
     "epilogue",
     "from_pointer",
     "gemm",
+    "get_num_threads",
     "grouped_gemm",
     "nearest",
     "plan",
+    "set_num_threads",
     "to_device",
 ]
+
+__version__: str
+"""It is read from the installed package's metadata when it is first used."""
 
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> Any:
+        if name == "__version__":
+            return importlib.metadata.version(__name__)
         if name == "epilogue":
             return importlib.import_module(".epilogue", __name__)
         for module, names in _MODULES.items():
@@ -115,4 +123,5 @@ for _name in __all__:
     if _name.endswith("Error"):
         globals()[_name].__module__ = __name__  # the name that pickles use
 import_plugins()
-del import_plugins, redirect
+register_with_threadpoolctl()
+del import_plugins, redirect, register_with_threadpoolctl

@@ -48,7 +48,7 @@ class Arguments:
 
 class Device:
     has_clock: bool
-    def __init__(self, library: str, token: int, /) -> None: ...
+    def __init__(self, library: str, token: int, survives_fork: bool, /) -> None: ...
     def require_usable(self) -> None: ...
     def copy(self, stream: int, to: int, source: int, size: int, /) -> None: ...
     def wait(self, stream: int, /) -> None: ...
@@ -79,7 +79,10 @@ class Launch:
     ) -> None: ...
 
 class Program:
-    def __init__(self, device: Device, launches: list[Launch], workspace_bytes: int, tables: bytes, /) -> None: ...
+    def __init__(
+        self, device: Device, launches: list[Launch], workspace_bytes: int, tables: bytes, stoppable_seconds: float, /
+    ) -> None:
+        """`stoppable_seconds` is the estimated time on one thread, or 0 if Ctrl-C cannot stop the kernels."""
     def run(self, arguments: Arguments, stream: int, wait: bool, /) -> None: ...
 
 class DirectCall:
@@ -125,5 +128,9 @@ def add_exchange_type(kind: type, tracked: str, negated: str, conjugated: str, /
 def check_library(library: str, /) -> None:
     """Raises unless it is a back end's native half, of this version."""
 
+def thread_limit() -> int:
+    """The most CPU threads that a launch may use. It is 0 until it has been set."""
+
+def set_thread_limit(limit: int, /) -> None: ...
 def begin_exit() -> None:
-    """From now on, destructors leave devices alone."""
+    """From now on, destructors leave devices alone, and every call waits for its kernels."""

@@ -7,6 +7,7 @@
 #include <string>
 #include <vector>
 
+#include "process.hpp"
 #include "view.hpp"
 
 namespace anygemm {
@@ -96,7 +97,7 @@ struct Argument {
     if (kind != kArray) return;
     const Importers& importers = Importers::get();
     if (importers.from_numpy(given, view) || importers.from_exchange(given, fresh, view)) return;
-    const py::object described = importers.describe(name_of, position, given);
+    const py::object described = call_python(importers.describe, name_of, position, given);
     kind = kind_of(described);
     if (kind == kArray) {
       view = described.cast<const View&>();

@@ -20,7 +20,7 @@ struct OutOfMemory : std::runtime_error {
   using runtime_error::runtime_error;
 };
 
-// Device runtimes survive neither a fork nor their own static destructors.
+// Most device runtimes survive neither a fork nor their own static destructors.
 inline std::atomic<int> process_generation{0};
 inline std::atomic<bool> exiting{false};
 
@@ -39,7 +39,8 @@ inline const AnygemmBackend* load_table(const std::string& library) {
 
 class Device {
  public:
-  Device(const std::string& library, uintptr_t token) : table_(load_table(library)) {
+  Device(const std::string& library, uintptr_t token, bool survives_fork)
+      : table_(load_table(library)), survives_fork_(survives_fork) {
     check(table_->open(token, &handle_));
   }
 
@@ -63,8 +64,15 @@ class Device {
     if (usable() && !exiting) (table_->*entry)(handle_, args...);
   }
 
+  // Waits for a stream as the process ends, when nobody is left to hear of a failure.
+  void settle(void* stream) const noexcept {
+    if (usable()) table_->wait(handle_, stream);
+  }
+
+  // A back end that has no events finishes each launch before it returns.
+  bool queues_work() const { return table_->poll; }
   bool has_clock() const { return table_->elapsed; }
-  bool usable() const { return generation_ == process_generation; }
+  bool usable() const { return survives_fork_ || generation_ == process_generation; }
 
  private:
   void check(AnygemmStatus status) const {
@@ -73,6 +81,7 @@ class Device {
   }
 
   const AnygemmBackend* table_;
+  bool survives_fork_;
   void* handle_ = nullptr;
   int generation_ = process_generation;
 };

@@ -28,21 +28,22 @@ struct DirectCall {
   py::object operator()(Arguments& arguments) const {
     for (const auto& [position, allocate] : allocators) {
       try {
-        arguments.replace(position, allocate(), /*fresh=*/true);
+        arguments.replace(position, call_python(allocate), /*fresh=*/true);
       } catch (py::error_already_set& error) {
         allocation_failed(position, error.value());
         throw;
       }
     }
-    program->run(arguments, stream_handle.is_none() ? 0 : stream_handle().cast<uintptr_t>(), synchronous);
+    program->run(arguments, stream_handle.is_none() ? 0 : call_python(stream_handle).cast<uintptr_t>(),
+                 synchronous);
     if (!written.is_none()) {
-      for (size_t position : given) written(arguments[position].object);
+      for (size_t position : given) call_python(written, arguments[position].object);
     }
     if (package.is_none()) return arguments[arguments.size() - 1].object;
     py::tuple results(allocators.size() + given.size());
     for (size_t i = 0; i < results.size(); ++i)
       results[i] = arguments[arguments.size() - results.size() + i].object;
-    return package(results);
+    return call_python(package, results);
   }
 };
 
@@ -60,10 +61,11 @@ class Dispatcher {
         capacity_(capacity) {}
 
   py::object call(const py::tuple& objects, py::handle stream) {
-    Arguments arguments(name_of_, read_.is_none() ? objects : py::tuple(read_(objects)), operands_, outputs_);
+    Arguments arguments(name_of_, read_.is_none() ? objects : py::tuple(call_python(read_, objects)),
+                        operands_, outputs_);
     const std::shared_ptr<const Variant> variant = find(arguments);
     if (variant->direct && stream.is_none()) return (*variant->direct)(arguments);
-    return variant->general(std::move(arguments), stream);
+    return call_python(variant->general, std::move(arguments), stream);
   }
 
   py::object prepare(const Arguments& arguments) { return find(arguments)->general; }
@@ -83,7 +85,7 @@ class Dispatcher {
     std::string key = arguments.key();
     if (const auto found = variants_.find(key); found != variants_.end()) return found->second;
 
-    const py::object general = build_(Arguments(arguments));
+    const py::object general = call_python(build_, Arguments(arguments));
     const auto variant = std::make_shared<const Variant>(
         Variant{general, general.attr("direct").cast<std::optional<DirectCall>>()});
     if (variants_.emplace(key, variant).second) order_.push_back(std::move(key));

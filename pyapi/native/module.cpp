@@ -7,6 +7,7 @@
 #include "arguments.hpp"
 #include "device.hpp"
 #include "dispatcher.hpp"
+#include "process.hpp"
 #include "program.hpp"
 #include "tabulate.hpp"
 #include "view.hpp"
@@ -15,7 +16,7 @@ namespace anygemm {
 namespace {
 
 using namespace py::literals;
-using Unlocked = py::call_guard<py::gil_scoped_release>;
+using WithoutLock = py::call_guard<Unlocked>;
 
 void raise(const char* name, const std::exception& error) {
   py::set_error(py::module_::import("anygemm_builder.model.errors").attr(name), error.what());
@@ -85,7 +86,7 @@ void bind_arrays(py::module_& module) {
 
 void bind_devices(py::module_& module) {
   py::class_<Device, DevicePtr>(module, "Device")
-      .def(py::init<const std::string&, uintptr_t>())
+      .def(py::init<const std::string&, uintptr_t, bool>())
       .def_property_readonly("has_clock", &Device::has_clock)
       .def("require_usable", &Device::require_usable)
       .def(
@@ -93,13 +94,13 @@ void bind_devices(py::module_& module) {
           [](const Device& device, uintptr_t stream, uint64_t to, uint64_t from, size_t size) {
             if (size) device.call(&AnygemmBackend::copy, as_stream(stream), to, from, size);
           },
-          Unlocked())
+          WithoutLock())
       .def(
           "wait",
           [](const Device& device, uintptr_t stream) {
             device.call(&AnygemmBackend::wait, as_stream(stream));
           },
-          Unlocked());
+          WithoutLock());
 
   py::class_<Kernel, std::shared_ptr<Kernel>>(module, "Kernel")
       .def(py::init<DevicePtr, std::string, uint32_t>());
@@ -110,17 +111,17 @@ void bind_devices(py::module_& module) {
       .def_readonly("address", &Buffer::address);
   py::class_<Event>(module, "Event")
       .def(py::init<DevicePtr, uintptr_t, bool>(), "device"_a, "stream"_a, "timed"_a = false)
-      .def("seconds_since", &Event::seconds_since, Unlocked())
-      .def("poll", &Event::poll, Unlocked());
+      .def("seconds_since", &Event::seconds_since, WithoutLock())
+      .def("poll", &Event::poll, WithoutLock());
 
   py::class_<Slot>(module, "Slot").def(py::init<size_t, int, int64_t, uint16_t, std::string>());
   py::class_<Launch>(module, "Launch")
       .def(py::init([](std::shared_ptr<Kernel> kernel, uint64_t groups, uint32_t items, uint32_t cluster,
                        std::string params, std::vector<Slot> slots) {
-        return Launch{kernel, {groups, items, cluster}, params, slots};
+        return Launch{kernel, {groups, items, cluster, 0, nullptr}, params, slots};
       }));
   py::class_<Program, std::shared_ptr<Program>>(module, "Program")
-      .def(py::init<DevicePtr, std::vector<Launch>, size_t, std::string>())
+      .def(py::init<DevicePtr, std::vector<Launch>, size_t, std::string, double>())
       .def("run", &Program::run);
 
   py::class_<DirectCall>(module, "DirectCall")
@@ -135,15 +136,28 @@ void bind_devices(py::module_& module) {
       .def("clear", &Dispatcher::clear);
 
   module.def("check_library", [](const std::string& library) { load_table(library); });
+}
+
+void bind_process(py::module_& module) {
+  module.def("thread_limit", [] { return thread_limit; });
+  module.def("set_thread_limit", [](uint32_t limit) { thread_limit = limit; });
   module.def("begin_exit", [] { exiting = true; });
-  pthread_atfork(nullptr, nullptr, [] { ++process_generation; });
+  Py_AtExit(Unlocked::finish_all);
+  pthread_atfork(nullptr, nullptr, [] {
+    ++process_generation;
+    Unlocked::forget_all();
+  });
 }
 
 }  // namespace
 }  // namespace anygemm
 
+// threadpoolctl tells this library from others of its name by this symbol.
+extern "C" ANYGEMM_EXPORT uint32_t anygemm_thread_limit() { return anygemm::thread_limit; }
+
 PYBIND11_MODULE(_core, module) {
   pybind11::register_local_exception_translator(anygemm::translate);
   anygemm::bind_arrays(module);
   anygemm::bind_devices(module);
+  anygemm::bind_process(module);
 }

@@ -9,6 +9,7 @@
 
 #include "arguments.hpp"
 #include "device.hpp"
+#include "process.hpp"
 
 namespace anygemm {
 
@@ -36,11 +37,14 @@ struct Launch {
 
 class Program {
  public:
-  // `tables` stay on the device for as long as the program lives.
-  Program(DevicePtr device, std::vector<Launch> launches, size_t workspace_bytes, const std::string& tables)
+  // `tables` stay on the device for as long as the program lives. `stoppable_seconds` is the estimated time
+  // on one thread, or 0 if the kernels cannot be stopped.
+  Program(DevicePtr device, std::vector<Launch> launches, size_t workspace_bytes, const std::string& tables,
+          double stoppable_seconds)
       : device_(std::move(device)),
         launches_(std::move(launches)),
         workspace_bytes_(workspace_bytes),
+        stoppable_seconds_(stoppable_seconds),
         tables_(device_, tables.size(), 0, 0) {
     if (!tables.empty()) {
       device_->call(&AnygemmBackend::copy, nullptr, tables_.address,
@@ -70,25 +74,52 @@ class Program {
       std::memcpy(copies[i].bytes, launch.params.data(), launch.params.size());
     }
 
-    py::gil_scoped_release unlocked;
-    const Buffer workspace(device_, workspace_bytes_, stream, stream);
+    // Nothing may be left in flight once the exit has begun.
+    const bool blocks = wait || exiting || !device_->queues_work();
+    const uint32_t threads = thread_limit;
+    const auto work = [&](const StopFlag& stop) {
+      const Buffer workspace(device_, workspace_bytes_, stream, stream);
+      launch_all(copies, workspace, stream, threads, stop);
+      if (blocks) device_->call(&AnygemmBackend::wait, as_stream(stream));
+    };
+    if (stoppable_seconds_ > kLongSeconds * threads && blocks && on_main_thread()) {
+      run_interruptibly([&](const StopFlag& stop) {
+        try {
+          work(stop);
+        } catch (...) {
+          device_->settle(as_stream(stream));  // the launches before a failed one still read the flag
+          throw;
+        }
+      });
+    } else {
+      const Unlocked unlocked(blocks ? nullptr : device_.get(), as_stream(stream));
+      work(stop_at_exit);
+    }
+  }
+
+ private:
+  static constexpr size_t kFewLaunches = 4;
+  // A call that is expected to take longer can be interrupted. The thread that this needs costs under 0.5%.
+  static constexpr double kLongSeconds = 0.04;
+  struct alignas(128) Params {
+    char bytes[4096];
+  };
+
+  void launch_all(Params* copies, const Buffer& workspace, uintptr_t stream, uint32_t threads,
+                  const StopFlag& stop) const {
     for (size_t i = 0; i < launches_.size(); ++i) {
       const Launch& launch = launches_[i];
       for (const Slot& slot : launch.slots) {
         if (slot.argument == Slot::kWorkspace)
           write_address(slot, workspace.address, copies[i].bytes + slot.offset);
       }
-      device_->call(&AnygemmBackend::launch, as_stream(stream), launch.kernel->handle, &launch.grid,
-                    copies[i].bytes, launch.params.size());
+      AnygemmGrid grid = launch.grid;
+      grid.threads = threads;
+      grid.stop = &stop.value;
+      device_->call(&AnygemmBackend::launch, as_stream(stream), launch.kernel->handle, &grid, copies[i].bytes,
+                    launch.params.size());
     }
-    if (wait) device_->call(&AnygemmBackend::wait, as_stream(stream));
   }
-
- private:
-  static constexpr size_t kFewLaunches = 4;
-  struct alignas(128) Params {
-    char bytes[4096];
-  };
 
   void patch(Slot& slot, const Argument& argument, std::string& params) const {
     char* field = params.data() + slot.offset;
@@ -142,6 +173,7 @@ class Program {
   DevicePtr device_;
   std::vector<Launch> launches_;
   size_t workspace_bytes_;
+  double stoppable_seconds_;
   Buffer tables_;
 };
 

@@ -41,6 +41,7 @@ class SyclBackend(Backend):
     interface = 1
     name = "sycl"
     priority = 1
+    stoppable = True
     package = "anygemm_sycl"
     memory_type = ONEAPI
     libraries = (UsmArrays(),)
@@ -110,6 +111,7 @@ class SyclBackend(Backend):
             "-std=c++20",
             "-fno-sycl-dead-args-optimization",  # arguments are set by position
             f"-DAG_NATIVE_F16={int(device.details.has_aspect_fp16)}",
+            f"-DAG_ON_CPU={int(target.kind == 'cpu')}",
             f"-DAG_SUB_GROUP_SIZE={targets.SUB_GROUP_SIZES.get(target.architecture, 0)}",
         ]
 

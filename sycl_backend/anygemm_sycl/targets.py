@@ -1,11 +1,10 @@
 """Targets for SYCL devices, present or named."""
 
-import os
 from pathlib import Path
 from typing import Any
 
 from anygemm import Target
-from anygemm.plugin import processor_features
+from anygemm.plugin import processor_cores, processor_features
 
 _BYTES_A_SECOND_A_CORE = 20e9
 _SOCKET_BANDWIDTH = 2e11
@@ -66,12 +65,6 @@ def _second_level_cache() -> int:
         return 512 * 1024
 
 
-def _threads(device: Any) -> int:
-    """How many threads the CPU runtime uses. It obeys the variable, but still reports every core."""
-    cores, limit = int(device.max_compute_units), os.environ.get("DPCPP_CPU_NUM_CUS", "")
-    return min(cores, int(limit) or cores) if limit.isdecimal() else cores
-
-
 def target_of(device: Any) -> Target:
     limits = {
         "max_work_items": device.max_work_group_size,
@@ -83,9 +76,8 @@ def target_of(device: Any) -> Target:
     name = device.name.strip()
     if device.is_cpu:
         vector_bytes = min(64, max(16, 4 * device.native_vector_width_float))
-        return _cpu(
-            name, _threads(device), vector_bytes, _second_level_cache(), features=processor_features(), **limits
-        )
+        cores = min(int(device.max_compute_units), processor_cores())
+        return _cpu(name, cores, vector_bytes, _second_level_cache(), features=processor_features(), **limits)
     # A GPU reports its vector engines; about eight of them share a work-group's memory.
     units = max(1, device.max_compute_units // 8)
     like = (

@@ -3,10 +3,12 @@
 
 #include <array>
 #include <mutex>
+#include <optional>
 #include <sycl/sycl.hpp>
 #include <unordered_map>
 
 #include "anygemm_backend.h"
+#include "cpu.hpp"
 #include "images.hpp"
 #include "pool.hpp"
 
@@ -52,6 +54,7 @@ class Kernel {
 struct Device {
   sycl::queue queue;  // the default stream
   Pool pool{queue};
+  std::optional<Cpu> cpu{};
 };
 
 sycl::queue& queue_of(void* device, void* stream = nullptr) {
@@ -73,7 +76,11 @@ sycl::queue make_queue(uintptr_t token) {
                      sycl::property::queue::in_order{});
 }
 
-void open(uintptr_t token, void** device) { *device = new Device{make_queue(token)}; }
+void open(uintptr_t token, void** device) {
+  std::unique_ptr<Device> opened(new Device{make_queue(token)});
+  if (const sycl::device its = opened->queue.get_device(); its.is_cpu()) opened->cpu.emplace(its);
+  *device = opened.release();
+}
 
 void load(void* device, const void* image, size_t size, uint32_t shared_bytes, void** kernel) {
   auto loaded = std::make_unique<Kernel>(std::string(static_cast<const char*>(image), size), shared_bytes);
@@ -88,6 +95,14 @@ void launch(void* device, void* stream, void* handle, const AnygemmGrid* grid, c
   sycl::queue& queue = queue_of(device, stream);
   auto& kernel = *static_cast<Kernel*>(handle);
   const sycl::kernel loaded = kernel.on(queue);
+  size_t groups = grid->groups;
+  CpuArguments on_cpu;
+  if (const auto& cpu = static_cast<Device*>(device)->cpu) {
+    cpu->fill(on_cpu, *grid, params, size);
+    params = on_cpu.bytes;
+    size = on_cpu.size;
+    groups = on_cpu.groups;
+  }
   syclexp::submit(queue, [&](sycl::handler& handler) {
     handler.set_arg(0, syclexp::raw_kernel_arg(params, size));
     if (kernel.shared_bytes) {
@@ -97,7 +112,7 @@ void launch(void* device, void* stream, void* handle, const AnygemmGrid* grid, c
       handler.set_arg(1, sycl::local_accessor<char, 1>(kernel.shared_bytes, handler));
       for (int i = 0; i < 3; ++i) handler.set_arg(2 + i, syclexp::raw_kernel_arg(&tail[i], sizeof(size_t)));
     }
-    handler.parallel_for(sycl::nd_range<1>(grid->groups * grid->items, grid->items), loaded);
+    handler.parallel_for(sycl::nd_range<1>(groups * grid->items, grid->items), loaded);
   });
   keep_order(queue);
 }

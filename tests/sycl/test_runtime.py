@@ -7,6 +7,13 @@ import anygemm as ag
 
 
 @pytest.fixture
+def cpu(cpu):
+    if cpu.backend != "sycl":
+        pytest.skip("SYCL has no CPU device")
+    return cpu
+
+
+@pytest.fixture
 def dpnp(cpu):
     return pytest.importorskip("dpnp")
 

@@ -29,3 +29,5 @@ class Schedule:
     """Which launch multiplies."""
     tables: bytes = b""
     """Constant data that the launches read from device memory."""
+    seconds: float = 0
+    """The builder's estimate of the time that the launches take."""

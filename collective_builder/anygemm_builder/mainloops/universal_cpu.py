@@ -18,7 +18,7 @@ from .rules import fixed_rules, one_of
 from .universal import FIXED, Universal
 
 _PRIVATE_BYTES = 8 * 2**20
-"""The most that a work-item may keep on its stack."""
+"""The most that a work-item may keep to itself."""
 _SLAB = 384
 """Deep enough that updating the accumulators costs little, while a panel of A stays in the first-level cache."""
 _DOT_SLAB = 8192

@@ -1,7 +1,7 @@
 """Chooses the device for a call: compute follows the data."""
 
 import numbers
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from anygemm.backends import registry
 from anygemm.backends.protocol import HOST, Device, Memory
@@ -14,15 +14,18 @@ def _best(candidates: Sequence[Device]) -> Device:
     return max(candidates, key=lambda device: device.target.compute_units * device.target.clock_hz)
 
 
-def _of_kind(kind: str, backend: str) -> list[Device]:
-    able = [each.name for each in registry.backends() if kind in each.kinds and each.name in registry.names(backend)]
-    return [device for name in able for device in registry.devices(name) if device.kind == kind]
+def _of_kind(kind: str, backend: str) -> Iterator[Device]:
+    """The devices of a kind, by falling priority. A back end is woken only when its turn comes."""
+    for each in sorted(registry.backends(), key=lambda each: -each.priority):
+        if kind in each.kinds and each.name in registry.names(backend):
+            yield from (device for device in registry.devices(each.name) if device.kind == kind)
 
 
 def default_device(backend: str = "auto") -> Device:
     """The device for host arrays: a CPU device that reads them in place, or else the best other device."""
-    if cpus := _of_kind("cpu", backend):
-        return max(cpus, key=lambda device: (device.reads_host_memory, device.plugin.priority))
+    in_place = (device for device in _of_kind("cpu", backend) if device.reads_host_memory)
+    if cpu := next(in_place, None) or next(_of_kind("cpu", backend), None):
+        return cpu
     if others := registry.devices(backend):
         return _best(others)
     raise registry.unavailable("device to run on", registry.names(backend))
@@ -48,9 +51,9 @@ def _described(given: object, backend: str) -> Device:
     if not isinstance(text, str):
         raise ArgumentTypeError(f"device must be one of anygemm.devices(), an index or a string, not {given!r}")
     if text in ("cpu", "gpu"):
-        if not (devices := _of_kind(text, backend)):
+        if not any(_of_kind(text, backend)):
             raise registry.unavailable(f"{text} device", registry.names(backend))
-        return _best(devices) if text == "gpu" else default_device(backend)
+        return _best(list(_of_kind(text, backend))) if text == "gpu" else default_device(backend)
     name, _, index = text.partition(":")
     if name in registry.names() and (index.isdecimal() or text == name):
         return registry.device_numbered(int(index or 0), name)

@@ -1,4 +1,4 @@
-"""The back ends that are installed. This is all that runs on import, so it needs nothing else of anygemm."""
+"""The back ends that are installed. This runs on import, so it needs nothing else of anygemm."""
 
 import contextlib
 import importlib
@@ -7,8 +7,22 @@ from importlib.metadata import EntryPoint, entry_points
 
 
 @cache
+def _declared() -> list[EntryPoint]:
+    return sorted(entry_points(group="anygemm.backends"), key=lambda point: (point.name, _is_built_in(point)))
+
+
+def _is_built_in(point: EntryPoint) -> bool:
+    return point.dist is not None and point.dist.name == "anygemm"
+
+
+@cache
 def installed() -> dict[str, EntryPoint]:
-    return {point.name: point for point in sorted(entry_points(group="anygemm.backends"), key=lambda point: point.name)}
+    """The entry points, in the order of their names. A built-in back end replaces a plug-in of the same name."""
+    return {point.name: point for point in _declared()}
+
+
+def replaces_a_plug_in(name: str) -> bool:
+    return sum(point.name == name for point in _declared()) > 1
 
 
 def import_plugins() -> None:

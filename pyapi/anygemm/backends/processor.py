@@ -1,6 +1,11 @@
 """What the host's processor offers, for back ends that run on it."""
 
+import contextlib
+import math
+import os
+from collections.abc import Iterator
 from functools import cache
+from pathlib import Path
 
 
 @cache
@@ -9,3 +14,40 @@ def processor_features() -> tuple[str, ...]:
     with open("/proc/cpuinfo") as lines:
         listed = next((line for line in lines if line.startswith(("flags", "Features"))), "")
     return tuple(sorted(listed.partition(":")[2].split()))
+
+
+@cache
+def processor_cores() -> int:
+    """The cores that the process may use: the least of its affinity, its CPU quota and `DPCPP_CPU_NUM_CUS`."""
+    cores = min([len(os.sched_getaffinity(0)), *cpu_quotas(Path("/"))])
+    return min(cores, count_in("DPCPP_CPU_NUM_CUS") or cores)
+
+
+def count_in(variable: str) -> int | None:
+    """The positive number in an environment variable, or the first of a list of them. Other text is ignored."""
+    try:
+        count = int(os.environ.get(variable, "").partition(",")[0])
+    except ValueError:
+        return None
+    return count if count > 0 else None
+
+
+def cpu_quotas(root: Path) -> Iterator[int]:
+    """The quotas of the process's control group and of those above it, each rounded up to whole cores."""
+    for folder in _control_groups(root):
+        for names in (["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]):  # version 2, and version 1
+            with contextlib.suppress(OSError, ValueError):  # with no quota, they hold "max" or -1
+                quota, period = map(int, " ".join((folder / name).read_text() for name in names).split())
+                if quota > 0:
+                    yield math.ceil(quota / period)
+
+
+def _control_groups(root: Path) -> Iterator[Path]:
+    """The folders that may hold a quota. A container often has its own group mounted as the top of the tree."""
+    with contextlib.suppress(OSError):
+        for line in os.fsdecode((root / "proc/self/cgroup").read_bytes()).splitlines():
+            _, controllers, path = line.split(":", 2)
+            if not controllers or "cpu" in controllers.split(","):
+                group = Path(path.lstrip("/"))
+                mount = root / "sys/fs/cgroup" / ("cpu" if controllers else "")
+                yield from (mount / each for each in (group, *group.parents))

@@ -16,6 +16,8 @@ from anygemm_builder.model.target import Target
 from anygemm_builder.model.tensors import TensorSpec
 from anygemm_builder.selection.builder import PORTABLE
 
+from .threads import get_num_threads
+
 Memory = tuple[int, int]
 """Where an array is: DLPack's device type and number."""
 
@@ -57,7 +59,8 @@ class Device:
 
     @cached_property
     def native(self) -> _core.Device:
-        return _core.Device(str(self.plugin.native_library()), self.token)
+        get_num_threads()  # settles the limit that every launch is given
+        return _core.Device(str(self.plugin.native_library()), self.token, self.plugin.survives_fork)
 
     def __str__(self) -> str:
         return f"{self.backend}:{self.index}"
@@ -129,7 +132,14 @@ class Backend(ABC):
     memory_type: int = 12
     """DLPack's device type for its memory. The default is the one that DLPack keeps for extensions."""
     priority: int = 0
-    """Of two CPU devices that read host memory, host arrays go to the one whose back end has the higher."""
+    """Of two CPU devices that read host memory, host arrays go to the one whose back end has the higher.
+
+    A back end whose priority is negative is a fallback, and `anygemm.devices()` lists its devices last.
+    """
+    stoppable: bool = False
+    """Whether kernels on its CPU devices obey `AnygemmGrid.stop`, which lets Ctrl-C end a long call."""
+    survives_fork: bool = False
+    """Whether a device that was opened before a fork works in the child."""
     libraries: Sequence[Library] = ()
 
     @abstractmethod

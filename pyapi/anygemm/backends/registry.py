@@ -9,7 +9,7 @@ from anygemm import _core
 from anygemm_builder.model.errors import ArgumentTypeError, BackendError, PlacementError
 from anygemm_builder.model.target import Target
 
-from .entry_points import installed
+from .entry_points import installed, replaces_a_plug_in
 from .protocol import INTERFACE, Backend, Device
 
 
@@ -76,10 +76,16 @@ def status(name: str) -> Status:
     return _statuses[name]
 
 
+def _comes_last(name: str) -> bool:
+    """A fallback must not change the numbers of other devices. One that replaces a plug-in takes that one's place."""
+    loaded = _load(name)
+    return not isinstance(loaded, str) and loaded.priority < 0 and not replaces_a_plug_in(name)
+
+
 def devices(backend: str | None = None) -> list[Device]:
     """The devices of one back end, or of all. `anygemm devices` says why a back end has none."""
     if backend in (None, "auto"):
-        return [device for name in names() for device in status(name).devices]
+        return [device for name in sorted(names(), key=_comes_last) for device in status(name).devices]
     if backend not in names():
         backend_named(backend)  # raises the error that lists the installed ones
     return list(status(backend).devices)

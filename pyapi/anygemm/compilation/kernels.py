@@ -50,4 +50,6 @@ def program(device: Device, schedule: Schedule) -> _core.Program:
         )
         for launch in schedule.launches
     ]
-    return _core.Program(device.native, launches, schedule.workspace_bytes, schedule.tables)
+    stoppable = device.plugin.stoppable and device.kind == "cpu"
+    one_thread_seconds = schedule.seconds * device.target.compute_units if stoppable else 0
+    return _core.Program(device.native, launches, schedule.workspace_bytes, schedule.tables, one_thread_seconds)

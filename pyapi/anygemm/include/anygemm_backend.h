@@ -23,6 +23,10 @@ typedef struct {
   uint64_t groups;  /* work-groups, in one dimension */
   uint32_t items;   /* work-items in each */
   uint32_t cluster; /* consecutive groups that must run together; 1 for portable kernels */
+
+  /* The rest is for devices that run on the host's processor, and others ignore it. */
+  uint32_t threads; /* the most threads that may run groups at once; at least 1 */
+  const int* stop; /* never null, and valid until the kernel ends. Once it is not 0, the kernel may give up */
 } AnygemmGrid;
 
 typedef struct {

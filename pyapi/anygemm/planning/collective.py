@@ -1,6 +1,7 @@
 """The collective builder, with the mainloops that the target's back end offers."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import cast
 
 from anygemm.backends import registry
@@ -24,4 +25,5 @@ class CollectiveBuilder(builder.CollectiveBuilder):
 
     def schedule(self, problem: Problem, candidate: Candidate) -> Schedule:
         """The launches that compute the problem with this candidate."""
-        return schedule_of(problem, candidate.mainloop, cast(Choice, candidate.config), self.target)
+        schedule = schedule_of(problem, candidate.mainloop, cast(Choice, candidate.config), self.target)
+        return replace(schedule, seconds=candidate.score or 0)

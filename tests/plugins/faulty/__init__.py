@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from anygemm.plugin import UniversalCpu
-from anygemm_host.backend import HostBackend
+from anygemm_cpu.backend import HostBackend
 
 
 class Faulty(HostBackend):

@@ -2,8 +2,11 @@ import pytest
 
 import anygemm as ag
 from anygemm import conformance
+from anygemm.arrays.placement import default_device
 
-SUBJECTS = [subject for device in ag.devices() for subject in conformance.subjects(device)]
+# Another back end's CPU device gets the quick run of tests/host.
+DEVICES = [device for device in ag.devices() if device.kind != "cpu" or device.plugin is default_device().plugin]
+SUBJECTS = [subject for device in DEVICES for subject in conformance.subjects(device)]
 CHECKS = {f"{stage}-{check.__name__}": check for stage, checks in conformance.STAGES.items() for check in checks}
 
 

@@ -11,6 +11,17 @@
 
 namespace anygemm {
 
+// Whether the call has been given up, on a platform that can say so. A kernel then just returns. Only a lone
+// work-item may: one of several would leave the others at a barrier.
+template <class Config, class AnyGroup>
+AG_DEVICE bool stopped(const AnyGroup& group) {
+  if constexpr (Config::kItems == 1 && requires { group.stopped(); }) {
+    return group.stopped();
+  } else {
+    return false;
+  }
+}
+
 template <class Config, class Scheduler, class Mainloop, class Sink>
 struct GemmKernel {
   struct Shared {
@@ -20,11 +31,6 @@ struct GemmKernel {
 
   template <class Params>
   AG_DEVICE static void run(const Params& params, const Group& group) {
-    static_assert(contract::Scheduler<Scheduler, Params, Group>, "the scheduler breaks contract::Scheduler");
-    static_assert(contract::Sink<Sink, Params, Group, typename Scheduler::Tile>,
-                  "the sink breaks contract::Sink");
-    static_assert(contract::Mainloop<Mainloop, Params, Group, Scheduler, Sink>,
-                  "the mainloop breaks contract::Mainloop");
     if constexpr (Config::kSharedBytes == 0) {
       // Nothing is shared, or there is nobody to share it with; and private memory has no size limit.
       Shared memory;
@@ -36,9 +42,16 @@ struct GemmKernel {
     }
   }
 
- private:
+  // An entry point whose stack may be small calls this one, with memory of its own.
   template <class Params>
   AG_DEVICE static void run(const Params& params, const Group& group, Shared& shared) {
+    static_assert(contract::Scheduler<Scheduler, Params, Group>, "the scheduler breaks contract::Scheduler");
+    static_assert(contract::Sink<Sink, Params, Group, typename Scheduler::Tile>,
+                  "the sink breaks contract::Sink");
+    static_assert(contract::Mainloop<Mainloop, Params, Group, Scheduler, Sink>,
+                  "the mainloop breaks contract::Mainloop");
+    if (stopped<Config>(group))
+      return;  // an earlier kernel of the call may have left this one's inputs unwritten
     Sink sink(params, group, shared.sink);
     // Set-up that has a long latency goes first, to overlap with working out the first tile.
     if constexpr (requires { Mainloop::start(params, shared.mainloop, sink); })

@@ -3,6 +3,7 @@
 
 // <sycl/sycl.hpp> would add two seconds to every compile.
 #define AG_LEAN_SYCL
+#include <anygemm/cpu_launch.hpp>
 #include <anygemm/vec.hpp>
 #include <sycl/ext/oneapi/free_function_kernel_properties.hpp>
 #include <sycl/ext/oneapi/free_function_queries.hpp>
@@ -44,20 +45,72 @@ AG_DEVICE Vec<f16, N> native_narrow(const Vec<f32, N>& x, f16) {
   SYCL_EXT_ONEAPI_FUNCTION_PROPERTY((sycl::ext::oneapi::experimental::nd_range_kernel<1>)) \
   SYCL_EXT_ONEAPI_FUNCTION_PROPERTY((sycl::ext::oneapi::experimental::work_group_size<items>))
 
+// It uses SYCL's headers and the functions above.
+#include <anygemm/platform.hpp>
+
+namespace anygemm {
+
+#if AG_ON_CPU
+// There is a room for each of the runtime's threads, so a free one soon turns up.
+AG_DEVICE CpuLaunch::Room& take_room(const CpuLaunch& launch, u32 first_choice) {
+  for (u32 number = first_choice;; ++number) {
+    CpuLaunch::Room& room = launch.rooms[number % launch.room_count];
+    if (!__atomic_exchange_n(&room.taken, 1, __ATOMIC_ACQUIRE)) return room;
+  }
+}
+
+template <class Kernel, class Config, class Arguments>
+AG_DEVICE void enter(const Arguments& arguments, void* memory) {
+  using Shared = typename Kernel::Shared;
+  // Intel's runtime moves a kernel that needs more than a room to a stack on the heap by itself.
+  constexpr bool kNeedsRoom = Config::kItems == 1 && Config::kSharedBytes == 0 && sizeof(Shared) > 4096 &&
+                              sizeof(Shared) <= CpuLaunch::Room::kBytes;
+  const auto item = sycl::ext::oneapi::this_work_item::get_nd_item<1>();
+  const CpuLaunch& launch = arguments.launch;
+  AG_NO_UNROLL
+  for (u32 id = item.get_group(0); id < launch.groups; id += item.get_group_range(0)) {
+    const Group group(item, Config::kItems, memory, id, launch.groups, launch.stop);
+    if constexpr (kNeedsRoom) {
+      CpuLaunch::Room& room = take_room(launch, item.get_group(0));
+      Kernel::run(arguments.params, group, *reinterpret_cast<Shared*>(room.bytes));
+      __atomic_exchange_n(&room.taken, 0, __ATOMIC_RELEASE);
+    } else {
+      Kernel::run(arguments.params, group);
+      if constexpr (Config::kItems > 1) group.barrier();  // the next group has the same memory
+    }
+  }
+}
+
+#define AG_ARGUMENTS(Params)   \
+  struct Arguments {           \
+    Params params;             \
+    anygemm::CpuLaunch launch; \
+  };
+#else
+template <class Kernel, class Config, class Params>
+AG_DEVICE void enter(const Params& params, void* memory) {
+  Kernel::run(params, Group(sycl::ext::oneapi::this_work_item::get_nd_item<1>(), Config::kItems, memory));
+}
+
+#define AG_ARGUMENTS(Params) using Arguments = Params;
+#endif
+
+}  // namespace anygemm
+
 #if AG_SHARES_MEMORY
 // An accessor is the only form of work-group memory that is right on every runtime tried.
 #include <sycl/accessor.hpp>
 
-#define AG_ENTRY_POINT(Kernel, Params, Config)                                                              \
-  extern "C" SYCL_EXTERNAL AG_KERNEL_PROPERTIES(Config::kItems) void anygemm_kernel(                        \
-      Params params, sycl::local_accessor<anygemm::Packet<anygemm::u32, 4>, 1> memory) {                    \
-    Kernel::run(params, anygemm::Group(sycl::ext::oneapi::this_work_item::get_nd_item<1>(), Config::kItems, \
-                                       &memory[0]));                                                        \
+#define AG_ENTRY_POINT(Kernel, Params, Config)                                                 \
+  AG_ARGUMENTS(Params)                                                                         \
+  extern "C" SYCL_EXTERNAL AG_KERNEL_PROPERTIES(Config::kItems) void anygemm_kernel(           \
+      Arguments arguments, sycl::local_accessor<anygemm::Packet<anygemm::u32, 4>, 1> memory) { \
+    anygemm::enter<Kernel, Config>(arguments, &memory[0]);                                     \
   }
 #else
-#define AG_ENTRY_POINT(Kernel, Params, Config)                                                              \
-  extern "C" SYCL_EXTERNAL AG_KERNEL_PROPERTIES(Config::kItems) void anygemm_kernel(Params params) {        \
-    Kernel::run(params, anygemm::Group(sycl::ext::oneapi::this_work_item::get_nd_item<1>(), Config::kItems, \
-                                       nullptr));                                                           \
+#define AG_ENTRY_POINT(Kernel, Params, Config)                                                             \
+  AG_ARGUMENTS(Params)                                                                                     \
+  extern "C" SYCL_EXTERNAL AG_KERNEL_PROPERTIES(Config::kItems) void anygemm_kernel(Arguments arguments) { \
+    anygemm::enter<Kernel, Config>(arguments, nullptr);                                                    \
   }
 #endif

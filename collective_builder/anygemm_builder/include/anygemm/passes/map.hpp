@@ -19,7 +19,7 @@ struct MapMainloop {
     const int first_row = Config::kDownFirst ? group.item() % kDown : group.item() / kAcross;
     const int first_col = Config::kDownFirst ? group.item() / kDown : group.item() % kAcross;
 
-    for (; !scheduler.done(); scheduler.advance()) {
+    for (; !scheduler.done() && !stopped<Config>(group); scheduler.advance()) {
       const auto tile = scheduler.tile();
       group.await_inputs();  // as late as possible: these passes are mostly start-up
       AG_NO_UNROLL

@@ -24,7 +24,7 @@ struct PlaceMainloop {
   AG_DEVICE static void run(const Params& params, const Group& group, Shared& shared, Scheduler&, Sink&) {
     Scheduler all(params, Alone{group});
     if constexpr (kItems == 1) {
-      for (; !all.done(); all.advance()) {
+      for (; !all.done() && !stopped<Config>(group); all.advance()) {
         const auto from = params.source.window(all.tile());
         const auto to = params.out0.window(all.tile());
         for (int row = 0; row < to.rows.count; ++row) {

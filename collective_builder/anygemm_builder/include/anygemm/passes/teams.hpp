@@ -96,7 +96,7 @@ struct TeamMainloop {
   AG_DEVICE static void run(const Params& params, const Group& group, Shared& shared, Scheduler& scheduler,
                             Sink&) {
     group.await_inputs();
-    for (; !scheduler.done(); scheduler.advance()) {
+    for (; !scheduler.done() && !stopped<Config>(group); scheduler.advance()) {
       const Range rows = scheduler.tile().rows;
       for (int first = 0; first < rows.count; first += Config::kItems / Config::kTeam) {
         const int row = first + group.item() / Config::kTeam;

@@ -26,7 +26,7 @@ struct Channels {
   AG_DEVICE static void run(const Params& params, const Group& group, Shared&, Scheduler& scheduler,
                             Sink& sink) {
     group.await_inputs();
-    for (; !scheduler.done(); scheduler.advance()) {
+    for (; !scheduler.done() && !stopped<Config>(group); scheduler.advance()) {
       const auto tile = scheduler.tile();
       const int first = group.item() / kAcross * kRows;
       const int end = AG_SIMD ? tile.rows.count : least(first + kRows, tile.rows.count);

@@ -58,12 +58,14 @@ struct Planes {
       each_block([&](int, int, Sums& sums)
                      AG_INLINE { each([&](int i, int j) AG_INLINE { sums[i][j] = zeros<Acc, kLanes>(); }); });
       each_chunk(params, tile, [&](const auto x, const auto w, i64 top, i64 left) AG_INLINE {
+        if (stopped<Config>(group)) return;
         if constexpr (!AG_SIMD) group.barrier();
         fill(shared, x, w, top, left, tile, group.item());
         if constexpr (!AG_SIMD) group.barrier();
         each_block([&](int row, int col, Sums& sums)
                        AG_INLINE { accumulate(shared, row, col, w.lines, w.length, sums); });
       });
+      if (stopped<Config>(group)) return;
       each_block([&](int row, int col, Sums& sums) AG_INLINE {
         each([&](int i, int j) AG_INLINE {
           sink.take(Span<decltype(tile), kLanes>{tile, row + i, col + j * kAcross * kLanes}, sums[i][j]);

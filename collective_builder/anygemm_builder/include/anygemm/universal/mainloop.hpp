@@ -45,7 +45,8 @@ struct Mainloop {
       fetch(tile.k_begin);
       i64 k = tile.k_begin;
       AG_NO_UNROLL
-      do {               // an empty K is one slab of zeros
+      do {  // an empty K is one slab of zeros
+        if (stopped<Config>(group)) return;
         barrier(group);  // everyone has read the last slab before it is overwritten
         copy_a.commit(shared.a);
         copy_b.commit(shared.b);

@@ -1,24 +1,10 @@
 // What the portable headers need from a device, on threads.
 #pragma once
 
+#include <anygemm/group.hpp>
 #include <anygemm/vec.hpp>
 
 namespace anygemm {
-
-// The native half fills one in for each work-item that it runs.
-struct Group {
-  u32 group, groups, number;
-  void* shared;
-  void (*wait)(void*);
-  void* waited_at;
-
-  u32 id() const { return group; }
-  u32 count() const { return groups; }
-  u32 item() const { return number; }
-  void* memory() const { return shared; }
-  void barrier() const { wait(waited_at); }
-  void await_inputs() const {}  // a kernel starts only when the one before it has ended
-};
 
 AG_DEVICE f32 native_sqrt(f32 x) { return __builtin_sqrtf(x); }
 AG_DEVICE f64 native_sqrt(f64 x) { return __builtin_sqrt(x); }

@@ -15,18 +15,21 @@ from functools import cached_property
 from pathlib import Path
 
 from anygemm import BackendError, Target
-from anygemm.plugin import NATIVE_INCLUDE, Backend, Device, cached_compile
+from anygemm.plugin import Backend, Device, processor_cores, processor_features
 
 
 class HostBackend(Backend):
     interface = 1
     name = "host"
-    package = "anygemm_host"
+    package = "anygemm_cpu"
+    priority = -1
+    stoppable = True
+    survives_fork = True
 
     def find_devices(self) -> list[Device]:
         # Back ends that share DLPack's type for extensions need numbers of their own.
         memory = (self.memory_type, zlib.crc32(self.name.encode()) >> 1)
-        return [Device(self, 0, self._target.name, self._target, memory, token=self._cores, reads_host_memory=True)]
+        return [Device(self, 0, self._target.name, self._target, memory, token=0, reads_host_memory=True)]
 
     def compile(self, source: str, target: Target, device: Device | None) -> bytes:
         with tempfile.TemporaryDirectory() as folder:
@@ -36,25 +39,6 @@ class HostBackend(Backend):
     def compiler_identity(self, target: Target, device: Device | None) -> str:
         return repr((self._command, self._macros))
 
-    def include_directories(self) -> list[Path]:
-        return [*super().include_directories(), NATIVE_INCLUDE]
-
-    def native_library(self) -> Path:
-        return Path(self._native_file.name)
-
-    @cached_property
-    def _native_file(self) -> "tempfile._TemporaryFileWrapper[bytes]":
-        """A vendor would build this into the wheel. Here there is a compiler at hand anyway."""
-        image = cached_compile(self, Path(__file__).with_name("native.cpp").read_text(), self._target, None)
-        file = tempfile.NamedTemporaryFile(suffix=".so")  # noqa: SIM115 - it lasts as long as the back end
-        file.write(image)
-        file.flush()
-        return file
-
-    @cached_property
-    def _cores(self) -> int:
-        return len(os.sched_getaffinity(0))
-
     @cached_property
     def _target(self) -> Target:
         vector_bytes = 64 if "__AVX512F__" in self._macros else 32 if "__AVX2__" in self._macros else 16
@@ -62,13 +46,14 @@ class HostBackend(Backend):
             f"{platform.machine()} threads",
             backend=self.name,
             kind="cpu",
-            compute_units=self._cores,
+            compute_units=processor_cores(),
             max_work_items=1,
             vector_bytes=vector_bytes,
             memory_bytes=os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"),
             atomic_adds=("f32", "f64", "int32"),
             clock_hz=3e9,
-            bandwidth=min(2e11, 2e10 * self._cores),
+            bandwidth=min(2e11, 2e10 * processor_cores()),
+            features=processor_features(),
         )
         items = int(os.environ.get("ANYGEMM_HOST_WORK_ITEMS", 1))
         return replace(cpu, kind="gpu", compute_units=1, max_work_items=items, vector_bytes=0) if items > 1 else cpu

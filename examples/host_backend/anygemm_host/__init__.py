@@ -1,1 +1,0 @@
-"""An anygemm back end for any CPU: the portable headers, the system's C++ compiler, and threads."""

@@ -1,0 +1,106 @@
+// The host back end's function table. Every launch is over when it returns, so there are no streams to keep
+// in order and no events.
+#include <anygemm_backend.h>
+#include <dlfcn.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <anygemm/group.hpp>
+#include <atomic>
+#include <cstring>
+#include <filesystem>
+#include <vector>
+
+#include "threads.hpp"
+
+namespace anygemm {
+namespace {
+
+struct Kernel {
+  void* library;
+  void (*run)(const void* params, const Group& group);
+  uint32_t shared_bytes;
+};
+
+void open(uintptr_t, void** device) { *device = nullptr; }
+
+void load_image(void*, const void* image, size_t size, uint32_t shared_bytes, void** kernel) {
+  std::string path = std::filesystem::temp_directory_path() / "anygemm-XXXXXX";
+  const int file = mkstemp(path.data());
+  const bool written = file >= 0 && write(file, image, size) == ssize_t(size);
+  void* const library = written ? dlopen(path.c_str(), RTLD_NOW | RTLD_LOCAL) : nullptr;
+  if (file >= 0) close(file), unlink(path.c_str());
+  if (!library) throw std::runtime_error(written ? dlerror() : "a kernel could not be written to " + path);
+  *kernel = new Kernel{library, reinterpret_cast<decltype(Kernel::run)>(dlsym(library, "anygemm_kernel")),
+                       shared_bytes};
+}
+
+void unload(void*, void* kernel) {
+  dlclose(static_cast<Kernel*>(kernel)->library);
+  delete static_cast<Kernel*>(kernel);
+}
+
+// For groups of one work-item: the threads take groups as they become free.
+void share_out_groups(const Kernel& kernel, const AnygemmGrid& grid, const void* params) {
+  const unsigned groups = grid.groups;
+  std::atomic<unsigned> next = 0;
+  Threads::of_process().run(std::min(groups, grid.threads), [&](unsigned) {
+    std::vector<char> shared(kernel.shared_bytes);
+    for (unsigned id = next++; id < groups; id = next++)
+      kernel.run(params, {id, groups, 0, shared.data(), [](void*) {}, nullptr, grid.stop});
+  });
+}
+
+// For larger groups: one group at a time, with a thread for each work-item.
+void run_groups_in_turn(const Kernel& kernel, const AnygemmGrid& grid, const void* params) {
+  const unsigned groups = grid.groups;
+  std::vector<char> shared(kernel.shared_bytes);
+  pthread_barrier_t barrier;
+  pthread_barrier_init(&barrier, nullptr, grid.items);
+  const auto wait = [](void* at) { pthread_barrier_wait(static_cast<pthread_barrier_t*>(at)); };
+  Threads::of_process().run(grid.items, [&](unsigned item) {
+    for (unsigned id = 0; id < groups; ++id) {
+      kernel.run(params, {id, groups, item, shared.data(), wait, &barrier, grid.stop});
+      wait(&barrier);
+    }
+  });
+  pthread_barrier_destroy(&barrier);
+}
+
+void launch(void*, void*, void* kernel, const AnygemmGrid* grid, const void* params, size_t) {
+  const auto run = grid->items == 1 ? share_out_groups : run_groups_in_turn;
+  run(*static_cast<Kernel*>(kernel), *grid, params);
+}
+
+void allocate(void*, void*, size_t size, uint64_t* address) {
+  if (posix_memalign(reinterpret_cast<void**>(address), 256, size)) throw std::bad_alloc();
+}
+void release(void*, void*, uint64_t address) { std::free(reinterpret_cast<void*>(address)); }
+void copy(void*, void*, uint64_t to, uint64_t from, size_t size) {
+  std::memcpy(reinterpret_cast<void*>(to), reinterpret_cast<void*>(from), size);
+}
+
+}  // namespace
+}  // namespace anygemm
+
+const AnygemmBackend* anygemm_backend() {
+  using namespace anygemm;
+  static const AnygemmBackend table{
+      .version = ANYGEMM_BACKEND_VERSION,
+      .error = error_text,
+      .open = Entry<anygemm::open>::call,
+      .load = Entry<load_image>::call,
+      .unload = unload,
+      .prepare = nullptr,
+      .launch = Entry<launch>::call,
+      .allocate = Entry<allocate>::call,
+      .release = Entry<release>::call,
+      .copy = Entry<copy>::call,
+      .wait = [](void*, void*) { return ANYGEMM_OK; },
+      .mark = [](void*, void*, int, void** event) { return *event = nullptr, ANYGEMM_OK; },
+      .poll = nullptr,
+      .forget = nullptr,
+      .elapsed = nullptr,
+  };
+  return &table;
+}

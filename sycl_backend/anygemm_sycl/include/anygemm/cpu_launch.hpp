@@ -1,0 +1,22 @@
+// What the native half gives a kernel on a CPU, after its parameters.
+#pragma once
+
+namespace anygemm {
+
+struct CpuLaunch {
+  // The runtime runs groups on whichever thread waits for them, and that thread's stack may be small. So
+  // large stages lie in rooms on the heap, one for each group that is running.
+  struct Room {
+    static constexpr unsigned kBytes = 8 << 20;
+
+    alignas(128) int taken;
+    alignas(128) char bytes[kBytes];
+  };
+
+  Room* rooms;
+  const int* stop;
+  unsigned room_count;
+  unsigned groups;  // with a limit on threads, fewer are launched, and each stands in for several
+};
+
+}  // namespace anygemm
