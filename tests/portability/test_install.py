@@ -2,6 +2,7 @@
 
 import os
 import re
+import shutil
 import subprocess
 import sys
 import venv
@@ -60,19 +61,46 @@ def checkout(tmp_path, sdist):
 
 @pytest.fixture
 def programs(tmp_path):
-    """The bin folder of an empty environment."""
-    venv.create(tmp_path / "fresh", with_pip=True, symlinks=True)
-    return tmp_path / "fresh/bin"
+    """The bin folder of an empty environment, whose path has a space and an accent."""
+    folder = tmp_path / "fresh café"
+    venv.create(folder, with_pip=True, symlinks=True)
+    yield folder / "bin"
+    shutil.rmtree(folder)
 
 
-def test_from_a_wheel_an_sdist_and_git(tmp_path, sdist, checkout, programs):
-    python = partial(run, programs / "python", cwd=tmp_path)
-    python("-m", "pip", "wheel", "--no-deps", "--wheel-dir", tmp_path, ROOT)
+def test_from_a_wheel_and_from_git_with_intels_packages_and_without(tmp_path, sdist, checkout, programs):
+    # The cache starts empty, so the compilers have to read the installed headers.
+    python = partial(run, programs / "python", cwd=tmp_path, ANYGEMM_CACHE_DIR=str(tmp_path / "mon caché"))
+    pip = partial(python, "-m", "pip")
+
+    def check_quick_start(backend):
+        assert "relative error" in python(ROOT / "examples/quick_start.py")
+        assert python("-c", "import anygemm as ag; print(ag.to_device([1.0], 'cpu').device)") == f"{backend}:0\n"
+
+    pip("wheel", "--no-deps", "--wheel-dir", tmp_path, sdist)
     (wheel,) = tmp_path.glob("*.whl")
-    for source in (wheel, sdist, f"git+{checkout.as_uri()}"):
-        python("-m", "pip", "install", source)
-        assert python("-c", EVERY_OPERATION) == "48.0 48.0 12.0 144.0 12.0\n"
-        python("-m", "pip", "uninstall", "--yes", "anygemm")
+    pip("install", wheel)
+    check_quick_start("sycl")
+    assert python("-c", EVERY_OPERATION) == "48.0 48.0 12.0 144.0 12.0\n"
+    assert python("-c", "import anygemm; print(anygemm.__version__)").strip() == wheel.name.split("-")[1]
+
+    pip("uninstall", "--yes", "anygemm")
+    pip("install", f"git+{checkout.as_uri()}")
+    check_quick_start("sycl")
+
+    pip("uninstall", "--yes", "intel-opencl-rt")  # SYCL still loads, but has no CPU
+    check_quick_start("host")
+    pip("uninstall", "--yes", *re.findall(r"^(intel[\w-]+|dpctl|tbb|tcmlib|umf)==", pip("freeze"), re.M))
+    check_quick_start("host")
+
+    pip("install", "--force-reinstall", "--no-deps", wheel)
+    check_quick_start("host")
+
+    # As on Arm, where the build has none of Intel's packages either.
+    pip("install", "scikit-build-core", "pybind11", "cmake", "ninja")
+    pip("install", "--force-reinstall", "--no-deps", "--no-build-isolation", checkout)
+    assert not list(programs.parent.rglob("libanygemm_sycl.so"))
+    check_quick_start("host")
 
 
 def test_the_commands_of_the_bring_up_guide(checkout, programs):

@@ -29,8 +29,8 @@ def sanitized(sanitizers, work_items, *script, **environment):
 @pytest.mark.parametrize(
     ("sanitizers", "work_items"), [("address,undefined", 1), ("address,undefined", 64), ("thread", 64)]
 )
-def test_every_operation(plug_in, sanitizers, work_items):
-    done = sanitized(sanitizers, work_items, SWEEP, "host", **plug_in())
+def test_every_operation(sanitizers, work_items):
+    done = sanitized(sanitizers, work_items, SWEEP, "host")
     assert (done.returncode, done.stdout) == (0, "swept host:0\n"), done.stderr[-5000:]
 
 

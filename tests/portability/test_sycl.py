@@ -75,3 +75,15 @@ void submit(sycl::queue queue, Params params) {
     source, entry_points = re.subn(r"AG_ENTRY_POINT.*", f"{standard}\n{own} void anygemm_kernel(Params) {{}}", source)
     assert (includes, entry_points) == (1, 1)
     assert cpu.plugin.compile(source, cpu.target, cpu)
+
+
+def test_a_system_opencl_loader_that_is_loaded_first_leaves_a_cpu_device(python):
+    """PoCL's folder has ocl-icd, which does not read the variable that names Intel's runtime."""
+    loader = Path(os.environ["ANYGEMM_POCL"], "lib/libOpenCL.so.1")
+    script = f"""
+import ctypes
+ctypes.CDLL({str(loader)!r}, ctypes.RTLD_GLOBAL)
+import anygemm as ag
+print(ag.gemm([[2.0]], [[3.0]], device="cpu"))
+"""
+    assert python(script, OCL_ICD_VENDORS=os.devnull) == "[[6.]]\n"

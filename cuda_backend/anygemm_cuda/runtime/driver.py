@@ -7,8 +7,11 @@ from typing import Any
 from anygemm import ArgumentError, BackendError, Target
 from anygemm_cuda.targets import cuda_target
 
-INSTALL = 'install anygemm with its cuda extra: pip install ".[cuda]"'
-INSTALL_12 = "in place of the cuda extra, run `pip install 'cuda-bindings==12.*' nvidia-cuda-nvrtc-cu12`"
+INSTALL = 'install anygemm with the extra for your CUDA: pip install ".[cuda13]", or ".[cuda12]"'
+# If both versions of NVRTC are installed, cuda-bindings loads the newer.
+INSTALL_12 = (
+    'run `pip uninstall nvidia-cuda-nvrtc`, then `pip install ".[cuda12]"`, which brings nvidia-cuda-nvrtc-cu12'
+)
 
 
 def bindings(module: str) -> Any:

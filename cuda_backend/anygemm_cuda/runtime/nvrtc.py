@@ -9,6 +9,9 @@ from anygemm.plugin import include_directory
 
 from .driver import INSTALL, INSTALL_12, bindings, checked
 
+OLDEST = (12, 3)
+"""Older versions lack `__builtin_bit_cast`."""
+
 
 @dataclass(frozen=True)
 class Compiled:
@@ -27,6 +30,11 @@ def version() -> tuple[int, int]:
         raise
     except Exception as error:  # the class depends on the version of cuda-pathfinder
         raise BackendError(f"NVRTC could not be loaded; {INSTALL}") from error
+    if (major, minor) < OLDEST:
+        raise BackendError(
+            f"NVRTC {major}.{minor} is too old, and {OLDEST[0]}.{OLDEST[1]} or later is needed; {INSTALL}. "
+            "If PyTorch brought this version, upgrade PyTorch too"
+        )
     return major, minor
 
 

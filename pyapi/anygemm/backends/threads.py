@@ -25,7 +25,7 @@ def set_num_threads(n: int) -> None:
 def get_num_threads() -> int:
     """The most CPU threads that a call runs on. At first it is `OMP_NUM_THREADS`, or else every usable core."""
     if not _core.thread_limit():
-        set_num_threads(count_in("OMP_NUM_THREADS") or processor_cores())
+        set_num_threads(count_in("DPCPP_CPU_NUM_CUS") or count_in("OMP_NUM_THREADS") or processor_cores())
     return _core.thread_limit()
 
 

@@ -22,7 +22,12 @@ struct WgmmaAtom {
   static constexpr int kStrips = Config::kBlockM / 64;
   static constexpr bool kOverlapsSlabs = true;  // `multiply` returns with its slab still being read
 
+  // The first wgmma overwrites them. But if they start undefined, NVRTC 12 serialises every wgmma (C7515).
+#if __CUDACC_VER_MAJOR__ < 13
+  typename Config::Accumulator acc[kStrips][Config::kTileN / 2] = {};
+#else
   typename Config::Accumulator acc[kStrips][Config::kTileN / 2];
+#endif
 
   // Returns once the slab before this one has been read.
   template <class StageA, class StageB>
