@@ -51,11 +51,23 @@ AG_DEVICE Vec<f16, N> native_narrow(const Vec<f32, N>& x, f16) {
 namespace anygemm {
 
 #if AG_ON_CPU
+// If Intel's CPU compiler sees an atomic operation, it vectorises the whole kernel across work-items, even
+// for groups of one. That makes 30 times the code.
+AG_DEVICE int exchange(int* address, int value) {
+#if AG_INTEL_RUNTIME
+  int old;
+  asm volatile("movl %2, %0; xchgl %0, (%1)" : "=&r"(old) : "r"(u64(address)), "r"(value) : "memory");
+  return old;
+#else
+  return __atomic_exchange_n(address, value, __ATOMIC_ACQ_REL);
+#endif
+}
+
 // There is a room for each of the runtime's threads, so a free one soon turns up.
 AG_DEVICE CpuLaunch::Room& take_room(const CpuLaunch& launch, u32 first_choice) {
   for (u32 number = first_choice;; ++number) {
     CpuLaunch::Room& room = launch.rooms[number % launch.room_count];
-    if (!__atomic_exchange_n(&room.taken, 1, __ATOMIC_ACQUIRE)) return room;
+    if (!exchange(&room.taken, 1)) return room;
   }
 }
 
@@ -72,8 +84,10 @@ AG_DEVICE void enter(const Arguments& arguments, void* memory) {
     const Group group(item, Config::kItems, memory, id, launch.groups, launch.stop);
     if constexpr (kNeedsRoom) {
       CpuLaunch::Room& room = take_room(launch, item.get_group(0));
-      Kernel::run(arguments.params, group, *reinterpret_cast<Shared*>(room.bytes));
-      __atomic_exchange_n(&room.taken, 0, __ATOMIC_RELEASE);
+      // Through a generic pointer, the innermost loops would work out each address afresh.
+      Shared* const shared = reinterpret_cast<__attribute__((opencl_global)) Shared*>(u64(room.bytes));
+      Kernel::run(arguments.params, group, *shared);
+      exchange(&room.taken, 0);
     } else {
       Kernel::run(arguments.params, group);
       if constexpr (Config::kItems > 1) group.barrier();  // the next group has the same memory
