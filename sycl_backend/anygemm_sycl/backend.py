@@ -13,7 +13,7 @@ from anygemm.plugin import Backend, Device, Mainloop, Stream, UniversalGpu, back
 
 from . import targets
 from .arrays import ONEAPI, UsmArrays, as_stream
-from .runtime import cpu_runtime
+from .runtime import cpu_runtime_problem
 
 _RECEIVER = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_size_t)
 _WHEELS = "dpctl intel-sycl-rt intel-opencl-rt"
@@ -53,8 +53,8 @@ class SyclBackend(Backend):
         dpctl = _dpctl()
         self.native_library()
         found = [device for device in dpctl.get_devices() if device.has_aspect_usm_device_allocations]
-        if not found and cpu_runtime() is None:
-            raise BackendError("SYCL found no device; for the CPU, run `pip install intel-opencl-rt`")
+        if not found and (problem := cpu_runtime_problem()):
+            raise BackendError(f"SYCL found no device; {problem}")
         if not found:
             raise BackendError(
                 "SYCL found no device. If dpctl or dpnp queried devices before anygemm was imported, the CPU stays "

@@ -2,7 +2,6 @@
 
 import os
 import re
-import shutil
 import subprocess
 import sys
 import venv
@@ -61,22 +60,21 @@ def checkout(tmp_path, sdist):
 
 @pytest.fixture
 def programs(tmp_path):
-    """The bin folder of an empty environment, whose path has a space and an accent."""
-    folder = tmp_path / "fresh café"
-    venv.create(folder, with_pip=True, symlinks=True)
-    yield folder / "bin"
-    shutil.rmtree(folder)
+    """The bin folder of an empty environment, whose path has an accent."""
+    venv.create(tmp_path / "café", with_pip=True, symlinks=True)
+    return tmp_path / "café/bin"
 
 
 def test_from_a_wheel_and_from_git_with_intels_packages_and_without(tmp_path, sdist, checkout, programs):
-    # The cache starts empty, so the compilers have to read the installed headers.
-    python = partial(run, programs / "python", cwd=tmp_path, ANYGEMM_CACHE_DIR=str(tmp_path / "mon caché"))
-    pip = partial(python, "-m", "pip")
+    def python(*arguments):
+        # The cache starts empty, so the compilers have to read the installed headers.
+        return run(programs / "python", *arguments, cwd=tmp_path, ANYGEMM_CACHE_DIR=str(tmp_path / "mon caché"))
 
     def check_quick_start(backend):
         assert "relative error" in python(ROOT / "examples/quick_start.py")
         assert python("-c", "import anygemm as ag; print(ag.to_device([1.0], 'cpu').device)") == f"{backend}:0\n"
 
+    pip = partial(python, "-m", "pip")
     pip("wheel", "--no-deps", "--wheel-dir", tmp_path, sdist)
     (wheel,) = tmp_path.glob("*.whl")
     pip("install", wheel)
@@ -88,11 +86,13 @@ def test_from_a_wheel_and_from_git_with_intels_packages_and_without(tmp_path, sd
     pip("install", f"git+{checkout.as_uri()}")
     check_quick_start("sycl")
 
-    pip("uninstall", "--yes", "intel-opencl-rt")  # SYCL still loads, but has no CPU
+    # Intel's runtime cannot start from a path with a space.
+    programs = programs.parent.rename(tmp_path / "un café") / "bin"
     check_quick_start("host")
+    assert "with a space" in python("-m", "anygemm", "devices")
+
     pip("uninstall", "--yes", *re.findall(r"^(intel[\w-]+|dpctl|tbb|tcmlib|umf)==", pip("freeze"), re.M))
     check_quick_start("host")
-
     pip("install", "--force-reinstall", "--no-deps", wheel)
     check_quick_start("host")
 

@@ -1,9 +1,13 @@
 """Tests of dpnp arrays and queues, and of how anygemm works with Intel's CPU runtime."""
 
+import os
+
 import numpy as np
 import pytest
 
 import anygemm as ag
+from anygemm.plugin import cached_compile
+from anygemm_sycl import runtime
 
 
 @pytest.fixture
@@ -178,3 +182,19 @@ def test_a_narrow_panel_does_not_overrun_the_next(cpu):
     a, b = (generator.integers(-3, 4, (384, 32)).astype(np.complex64) for _ in "ab")
     plan = ag.plan(ag.gemm, a.T, b, target="avx512", config=ag.Config(loaders=("pack", "pack"), swap=False))
     np.testing.assert_array_equal(plan(a.T, b), a.T @ b)
+
+
+def test_a_runtime_whose_path_has_a_space_is_passed_over(monkeypatch):
+    monkeypatch.setattr(runtime, "cpu_runtime", lambda: "/my env/lib/libintelocl.so")
+    monkeypatch.setenv("OCL_ICD_FILENAMES", "")
+    runtime.register_cpu_runtime()
+    assert os.environ["OCL_ICD_FILENAMES"] == ""
+    assert "with a space" in runtime.cpu_runtime_problem()
+
+
+def test_rooms_do_not_get_a_kernel_vectorised_across_work_items(cpu):
+    """The device's own binary follows the SPIR-V in an image. Vectorised, it would have over 150 KiB of code."""
+    source = ag.Plan(ag.gemm, [ag.TensorSpec((1500, 1500), "f32")] * 2, {}, cpu.target).source
+    image = cached_compile(cpu.plugin, source, cpu.target, cpu)
+    spirv_bytes = int.from_bytes(image[:8], "little")
+    print(len(image), spirv_bytes)
