@@ -3,10 +3,12 @@
 import re
 import runpy
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
+import anygemm as ag
 from anygemm.cli.parser import build_parser
 from anygemm.planning import tuning_store
 
@@ -89,6 +91,10 @@ def test_commands_are_understood():
         assert f"\n{target}:" in (ROOT / "Makefile").read_text(), f"{page.name} names make {target}"
 
 
-def test_the_tuning_store_in_the_manual_opens():
+def test_the_tuning_store_in_the_manual_is_used(tuning_file):
     (text,) = re.findall(r"^```json\n(.*?)^```", (ROOT / "docs/kernels.md").read_text(), re.M | re.S)
-    assert len(tuning_store._parse(text.encode())[1]) == 1
+    tuning_file.write_text(text)
+    a, b = ag.TensorSpec((4096, 1024), "bf16"), ag.TensorSpec((1024, 4096), "bf16", byte_strides=(2, 2048))
+    plan = ag.Plan(ag.gemm, (a, b), {}, "sm90")
+    stored = tuning_store.look_up(replace(plan.target, name="NVIDIA H200"), plan.problem, None)
+    assert stored == ag.Config(mainloop="sm90", tile=(128, 256, 64), cluster=(2, 1))

@@ -55,7 +55,8 @@ def random_shapes(count: int, seed: int) -> list[Shape]:
 
 
 def product_of(shape: Shape) -> Product:
-    return Product(**shape | {"dtype": as_dtype(shape["dtype"])})
+    arguments: dict[str, Any] = shape | {"dtype": as_dtype(shape["dtype"])}
+    return Product(**arguments)
 
 
 def time_configs(shape: Shape, device: ag.Device, count: int) -> list[dict[str, Any]]:

@@ -11,7 +11,9 @@ import json
 import os
 import pickle
 import sys
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -21,7 +23,7 @@ from anygemm import epilogue as ep
 PUBLIC_MODULES = ("anygemm", "anygemm.epilogue", "anygemm.torch", "anygemm.dask", "anygemm.plugin")
 
 
-def parameters_of(function):
+def parameters_of(function: Callable[..., Any]) -> list[str]:
     """The name, kind and default of each parameter. A default that is not plain data counts only as present."""
     described = []
     for each in inspect.signature(function).parameters.values():
@@ -30,7 +32,7 @@ def parameters_of(function):
     return described
 
 
-def public_names():
+def public_names() -> dict[str, list[str] | None]:
     """Each public name, and each public member of a class, with its parameters if it has any."""
     found = {}
     for module in map(importlib.import_module, PUBLIC_MODULES):
@@ -46,15 +48,15 @@ def public_names():
     return found
 
 
-def small(*shape):
+def small(*shape: int) -> Any:
     return np.random.default_rng(shape).integers(-3, 4, shape).astype(np.float32)
 
 
-def marked(acc, scale):
+def marked(acc: Any, scale: Any) -> Any:
     return ep.regions(acc * scale + 0.5, [2], ["relu", None]) + ep.row, ep.cast(acc, "f16")
 
 
-def calls():
+def calls() -> dict[str, Any]:
     """For each case: the operation, its operands, the arrays that each call passes, and the other keywords."""
     a, b, rows = small(5, 4), small(3, 4).T, np.array([4, 0, 1, 3, 2])
     stack, lists = (a, small(2, 4, 3)), ([a, small(2, 6)], [b, small(6, 3)])
@@ -84,7 +86,7 @@ def calls():
     }
 
 
-def pin_plans(folder):
+def pin_plans(folder: Path) -> None:
     """Each plan is stored beside a call of it, so a test needs nothing but the files."""
     for name, (operation, operands, arrays, options) in calls().items():
         plan = ag.plan(operation, *operands, **arrays, **options, device="cpu")
@@ -96,7 +98,7 @@ def pin_plans(folder):
         )
 
 
-def pin_tuning_store(folder):
+def pin_tuning_store(folder: Path) -> None:
     """The keys are those of this machine's CPU, renamed to a target that any machine can plan for."""
     file = folder / "tuning.json"
     file.unlink(missing_ok=True)
@@ -112,7 +114,7 @@ def pin_tuning_store(folder):
     (folder / "tuning.json.lock").unlink()
 
 
-def pin(folder):
+def pin(folder: Path) -> None:
     (folder / "plans").mkdir(parents=True, exist_ok=True)
     lines = (f" {json.dumps(name)}: {json.dumps(parameters)}" for name, parameters in public_names().items())
     (folder / "public_names.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")

@@ -10,6 +10,7 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from itertools import product
+from typing import Any
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
@@ -18,7 +19,7 @@ import anygemm as ag
 from anygemm_builder.model.dtypes import as_dtype
 
 SM90 = {"mainloop": "sm90", "tile": (128, 128, 64), "repack": (False, False)}
-CUDA_KERNELS = [
+CUDA_KERNELS: list[tuple[str, dict[str, Any]]] = [
     ("f32", {"mainloop": "universal", "tile": (64, 64, 16)}),
     ("f16", {"mainloop": "sm80", "tile": (128, 128, 64), "repack": (False, False)}),
     ("f16", SM90 | {"schedule": "cooperative", "cluster": (1, 1)}),
@@ -31,24 +32,25 @@ CUDA_KERNELS = [
 CUDA_SHAPES = [(136, 72, 200), (130, 126, 66), (127, 129, 135), (1, 3, 5), (2184, 2056, 8)]
 
 
-def plain(device, dtype, config, m, n, k):
+def plain(device: ag.Device, dtype: Any, config: dict[str, Any], m: int, n: int, k: int) -> None:
     generator = np.random.default_rng(0)
-    for order, split_k in (("C", 1), ("F", 2)):
-        a, b, bias = (generator.integers(-2, 3, each).astype(dtype, order=order) for each in ((m, k), (k, n), (n,)))
+    for arranged, split_k in ((np.ascontiguousarray, 1), (np.asfortranarray, 2)):
+        a, b, bias = (arranged(generator.integers(-2, 3, each).astype(dtype)) for each in ((m, k), (k, n), (n,)))
         result = ag.gemm(a, b, bias=bias, device=device, config=ag.Config(**config, split_k=split_k))
         np.testing.assert_array_equal(result, a.astype(float) @ b + bias, err_msg=f"{m}x{n}x{k}, {config}")
 
 
-def others(device, dtype, config, m, n, k):
+def others(device: ag.Device, dtype: Any, config: dict[str, Any], m: int, n: int, k: int) -> None:
     generator = np.random.default_rng(1)
     fixed = {name: value for name, value in config.items() if name not in ("repack", "cluster")}
-    where = {"device": device, "config": ag.Config(**fixed)}
+    where: dict[str, Any] = {"device": device, "config": ag.Config(**fixed)}
     a, b = (generator.integers(-2, 3, each).astype(dtype) for each in ((m, k), (2, k, n)))
     rows, expected = generator.integers(0, m, m), a.astype(float) @ b[1]
     lists = [[ag.to_device(each, device)] for each in (a, b[1])]
     np.testing.assert_array_equal(ag.grouped_gemm(*lists, **where)[0].numpy(), expected)
     for deterministic in (False, True):
-        out, indices = np.zeros((m, n), np.float32), {"offsets": [0, m], "gather": rows, "scatter": rows}
+        out = np.zeros((m, n), np.float32)
+        indices: dict[str, Any] = {"offsets": [0, m], "gather": rows, "scatter": rows}
         ag.grouped_gemm(a, b, **indices, out=out, accumulate=True, deterministic=deterministic, **where)
         np.testing.assert_array_equal(out, expected * np.bincount(rows, minlength=m)[:, None])
     points = np.ascontiguousarray(b[1].T)
@@ -58,18 +60,18 @@ def others(device, dtype, config, m, n, k):
     np.testing.assert_array_equal(found[0, 0], expected[0])
 
 
-def stencils(device):
+def stencils(device: ag.Device) -> None:
     x = np.random.default_rng(2).integers(-2, 3, (1, 37, 45, 21)).astype(np.float32)
     found = ag.convolve2d(x[0, 0].copy(), np.ones((2, 5), np.float32), device=device)
     windows = sliding_window_view(np.pad(x[0, 0], ((1, 1), (4, 4))), (2, 5))
     np.testing.assert_array_equal(found, windows.sum((-2, -1)))
-    depthwise = {"groups": 21, "padding": 1, "config": ag.Config(atom="channels")}
+    depthwise: dict[str, Any] = {"groups": 21, "padding": 1, "config": ag.Config(atom="channels")}
     found = ag.conv(x, np.ones((21, 2, 2, 1), np.float32), **depthwise, device=device)
     windows = sliding_window_view(np.pad(x, ((0, 0), (1, 1), (1, 1), (0, 0))), (2, 2), axis=(1, 2))
     np.testing.assert_array_equal(found, windows.sum((-2, -1)))
 
 
-def sweep(name, threads=1):
+def sweep(name: str, threads: int | None = 1) -> None:
     device = ag.to_device(np.zeros(1), name).device
     kernels, shapes = [("f32", {"mainloop": "universal"})], [(67, 45, 71)]
     if device.backend == "cuda":
@@ -89,7 +91,7 @@ def sweep(name, threads=1):
     print("swept", device)
 
 
-def under_compute_sanitizer():
+def under_compute_sanitizer() -> int:
     sweep("cuda:0", os.cpu_count())  # fills the kernel cache, as compiling is slow under the sanitizer
     command = ["compute-sanitizer", "--error-exitcode=1", "--print-limit=10", "--show-backtrace=no"]
     runs = [
@@ -100,4 +102,7 @@ def under_compute_sanitizer():
 
 
 if __name__ == "__main__":
-    sys.exit(sweep(sys.argv[1]) if sys.argv[1:] else under_compute_sanitizer())
+    if sys.argv[1:]:
+        sweep(sys.argv[1])
+    else:
+        sys.exit(under_compute_sanitizer())
