@@ -5,7 +5,7 @@ import pytest
 
 import anygemm as ag
 from anygemm.cli import main
-from anygemm.planning import tuning
+from anygemm.planning import tuning, tuning_store
 
 ONES = np.ones((8, 8), np.float32)
 
@@ -63,6 +63,21 @@ def test_a_store_of_format_1_from_another_machine_is_used(tuning_file):
 def test_a_stored_config_that_is_no_longer_valid_is_passed_over(tuning_file):
     tuning_file.write_text(json.dumps(FORMAT_1).replace("[64, 64, 64]", "[64, 64, 1]"))
     assert stored_plan().config.mainloop == "sm90"
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("entry", [{"config": {"waves": 2}}, {"config": {"extra": {"waves": 2}}}, {"config": 3}, []])
+def test_an_entry_that_is_not_understood_is_passed_over_alone_and_kept(tuning_file, entry):
+    (device, problems), *_ = FORMAT_1["devices"].items()
+    (key,) = problems
+    tuning_file.write_text(json.dumps({"format": 1, "devices": {device: {key: entry}}}))
+    plan = stored_plan()
+    assert plan.config.mainloop == "sm90"
+
+    tuning_file.write_text(json.dumps({"format": 1, "devices": {device: problems | {"another problem": entry}}}))
+    assert stored_plan().config.mainloop == "sm80"
+    tuning_store.save(plan.target, plan.problem, None, plan.config, 1e-5)
+    assert json.loads(tuning_file.read_text())["devices"][device]["another problem"] == entry
 
 
 @pytest.mark.parametrize(
