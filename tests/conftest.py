@@ -71,6 +71,7 @@ def plug_in(tmp_path):
         )
         (metadata / "entry_points.txt").write_text("\n".join(["[anygemm.backends]", *lines]))
         folders = (tmp_path, ROOT / "examples/host_backend", ROOT / "tests/plugins", os.environ.get("PYTHONPATH"))
+        folders += (ROOT / "examples/custom_atom",)
         return {"PYTHONPATH": os.pathsep.join(map(str, filter(None, folders)))}
 
     return register

@@ -1,30 +1,56 @@
+import re
+from pathlib import Path
+
 import pytest
 
-from anygemm import conformance
+from anygemm import conformance, plugin
+
+ROOT = Path(__file__).parent.parent.parent
 
 
-def failure(command, plug_in, name, backend, **environment):
-    status, facts = command(f"conformance --backend {name}", **plug_in(**{name: f"faulty:{backend}"}), **environment)
-    stages = list(conformance.STAGES)
+def failure(command, plug_in, backend, options="", name="faulty", **environment):
+    environment |= plug_in(**{name: f"faulty:{backend}"})
+    status, facts = command(f"conformance --backend {name} {options}", **environment)
     assert (status, facts["ok"]) == (1, False)
-    assert [each["stage"] for each in facts["passed"]] == stages[: stages.index(facts["failed"]["stage"])]
-    return facts["failed"]
+    return facts["failed"] | {"before": [each["stage"] for each in facts["passed"]]}
 
 
 def test_a_barrier_that_does_nothing(command, plug_in):
-    assert failure(command, plug_in, "no_barrier", "NoBarrier", ANYGEMM_HOST_WORK_ITEMS="64")["stage"] == "barrier"
+    failed = failure(command, plug_in, "NoBarrier", name="no_barrier", ANYGEMM_HOST_WORK_ITEMS="64")
+    assert (failed["before"], failed["stage"]) == (["launch"], "barrier")
 
 
 def test_a_wrong_atom(command, plug_in):
-    failed = failure(command, plug_in, "wrong_atom", "WrongAtom")
+    failed = failure(command, plug_in, "WrongAtom")
+    assert [*failed["before"], failed["stage"]] == list(conformance.STAGES)[:4]
     assert (failed["stage"], failed["smallest_case"]) == ("atom", "3x6x1")
     assert (failed["rows_in_tile"], failed["cols_in_tile"]) == ([2], [5])
 
 
+def test_an_override_that_is_wrong_only_in_bf16(command, plug_in):
+    failed = failure(command, plug_in, "WrongInBf16", "--stage atom --quick")
+    assert (failed["stage"], failed["passed"]) == ("atom", ["vector in f32"])
+    assert failed["failure"].startswith("vector in bf16: ")
+
+
+def test_a_wrong_record_of_a_bf16_atom(command, plug_in):
+    failed = failure(command, plug_in, "WrongRecord", "--stage atom --quick")
+    assert failed["stage"] == "atom"
+    assert failed["failure"].startswith("half in bf16: ")
+    assert failed["smallest_case"].startswith("1x1x2")
+
+
 def test_an_overrun(command, plug_in):
-    failed = failure(command, plug_in, "overrun", "Overrun")
+    failed = failure(command, plug_in, "Overrun", "--stage edges")
     assert (failed["stage"], failed["smallest_case"]) == ("edges", "1x1x1")
     assert "outside the result were written" in failed["failure"]
+
+
+def test_a_part_that_breaks_its_contract_gets_a_short_message(command, plug_in):
+    message = failure(command, plug_in, "WithoutDrain", "--stage atom")["failure"]
+    assert "the atom breaks contract::Atom" in message
+    assert "atom.drain(tile, sink)" in message
+    assert len(message) < 300
 
 
 def test_plug_ins_that_fail_to_load_harm_no_other(command, plug_in, python, cpu):
@@ -42,8 +68,37 @@ def test_plug_ins_that_fail_to_load_harm_no_other(command, plug_in, python, cpu)
     assert python(script, **environment) == f"{cpu} [[8.]]\n"
 
 
-@pytest.mark.parametrize("items", ["1", "64"])
-def test_the_host_back_end_in_both_shapes(command, plug_in, items):
-    stages = "--stage launch --stage barrier --stage atom"
-    status, facts = command(f"conformance --backend host {stages}", **plug_in(), ANYGEMM_HOST_WORK_ITEMS=items)
-    assert (status, len(facts["passed"])) == (0, 3)
+@pytest.mark.parametrize(("items", "other_shape"), [("1", "scalar"), ("64", "vector")])
+def test_the_example_atom_in_both_shapes(python, command, plug_in, items, other_shape):
+    """tests/portability has the rest of its types, layouts and operations."""
+    environment = plug_in(pairs="anygemm_pairs.backend:PairsBackend") | {"ANYGEMM_HOST_WORK_ITEMS": items}
+    script = """
+import anygemm as ag
+from anygemm import conformance
+from anygemm.conformance.case import Case
+from anygemm.conformance.guarded import COLUMNS, ROWS
+
+(subject,) = conformance.subjects(ag.devices("pairs")[0])
+for layouts in ((ROWS, COLUMNS, ROWS), (COLUMNS, ROWS, ROWS)):
+    for k in (1, 64, 401):
+        Case(37, 41, k, layouts=layouts).check(subject)
+print(subject.dtype, subject.config().atom)
+"""
+    assert python(script, **environment) == "bf16 pairs\n"
+
+    status, facts = command("conformance --backend host --stage launch --stage barrier", **environment)
+    assert (status, len(facts["passed"])) == (0, 2)
+    assert [each["subject"] for each in facts["skipped"]] == [f"host:0-universal-{other_shape}"]
+
+
+def test_the_guide_shows_the_code_that_is_tested():
+    guide, package = (ROOT / "docs/bring-up.md").read_text(), ROOT / "examples/custom_atom/anygemm_pairs"
+    header = (package / "include/anygemm/pairs/atom.hpp").read_text()
+    _, after_docstring = (package / "mainloops.py").read_text().split("\n\n", 1)
+    assert f"```cpp\n{header}```" in guide
+    assert f"```python\n{after_docstring}```" in guide
+    (entry_point,) = re.findall(r"```toml\n(.*?)```", guide, re.S)
+    assert entry_point in (package.parent / "pyproject.toml").read_text()
+
+    (table,) = re.findall(r"\| In `anygemm.plugin` .*?\n(.*?)\n\n", guide, re.S)
+    assert set(re.findall(r"`(\w+)`", table)) - set(plugin.__all__) == {"universal", "__all__"}

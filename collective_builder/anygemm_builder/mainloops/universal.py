@@ -43,7 +43,7 @@ class Universal(Mainloop):
         atom = self.atom_named(config.atom, problem)
         arguments = ["Config", f"decltype(Params::{'ab'[side]})", *sizes]
         if atom.types is not None:
-            arguments.append(instance("Staged", self.staged_type(config, problem, side).cpp, atom.packing))
+            arguments.append(instance("universal::Staged", self.staged_type(config, problem, side).cpp, atom.packing))
         return instance(f"universal::{template}", *arguments)
 
     @abstractmethod

@@ -9,7 +9,7 @@ import numpy as np
 
 from anygemm import Config, Device, Plan, TensorSpec, gemm, plan
 from anygemm import epilogue as ep
-from anygemm.conformance.accuracy import Reference, limits, require, require_equal
+from anygemm.conformance.accuracy import Reference, atom_of, limits, require, require_equal
 from anygemm_builder.model.dtypes import C64, C128, E4M3, F32, F64, FP8, I8, DType, as_dtype, widened
 
 from .contest import Arena, Contest, Run, installed
@@ -176,8 +176,7 @@ class _Operands:
             require_equal(found, reference.value.astype(np.int64).astype(out.numpy), str(work))
             return
         if not work.epilogue:
-            units = "exact" if work.precision == "ieee" else work.precision
-            reference.check(found, widened(work.dtype), out, str(work), "fp8" if work.dtype in FP8 else units)
+            reference.check(found, widened(work.dtype), out, str(work), atom_of(work.plan(self.arena.device)).error)
             return
         # These activations have a slope of at most 1.13, and add a few roundings of their own.
         inherited = 1.2 * (work.k + 16) * limits(widened(work.dtype))[0] * reference.magnitude

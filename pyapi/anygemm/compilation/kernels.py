@@ -6,6 +6,7 @@ from functools import cache, lru_cache
 from anygemm import _core
 from anygemm.backends.protocol import Backend, Device
 from anygemm_builder.codegen.schedule import Schedule
+from anygemm_builder.codegen.static_asserts import naming_broken_contracts
 from anygemm_builder.model.target import Target
 
 from . import disk_cache
@@ -20,6 +21,7 @@ def _headers_digest(backend: Backend) -> bytes:
     return digest.digest()
 
 
+@naming_broken_contracts()
 def image(backend: Backend, source: str, target: Target, device: Device | None) -> bytes:
     text = "\0".join((backend.name, backend.compiler_identity(target, device), source))
     key = hashlib.sha256(_headers_digest(backend) + text.encode()).hexdigest()

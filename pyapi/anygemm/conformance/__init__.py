@@ -1,7 +1,8 @@
 """The kernel tests, which run on any device and mainloop. `anygemm conformance` is their command."""
 
 from .accuracy import Failure
-from .runner import STAGES, Outcome, run
-from .subject import Subject, subjects
+from .outcome import Outcome
+from .runner import STAGES, checks, offered, run, subjects
+from .subject import Skipped, Subject
 
-__all__ = ["STAGES", "Failure", "Outcome", "Subject", "run", "subjects"]
+__all__ = ["STAGES", "Failure", "Outcome", "Skipped", "Subject", "checks", "offered", "run", "subjects"]

@@ -1,36 +1,28 @@
-"""When a product counts as right. The reference is float64 on the rounded inputs."""
+"""The rules by which a product counts as right. The reference is float64 on the rounded inputs."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
-from anygemm_builder.model.dtypes import DType
+from anygemm import CollectiveBuilder, Plan
+from anygemm.plugin import Atom, DType, dtypes
 
 Array = np.ndarray[Any, Any]
-
-INPUT_ERROR = {
-    "exact": 0.0,
-    # Each operand is rounded to 11 bits.
-    "tf32": 2.0**-10,
-    # The product of the two small parts, each under 2^-10 of its number, is left out.
-    "tf32x3": 2.0**-19,
-    # Within a slab, the matrix units keep about 14 bits of the sum.
-    "fp8": 2.0**-10,
-}
-"""What matrix units add to the error of a product, relative to the sum of its terms' magnitudes."""
 
 
 class Failure(AssertionError):
     """A kernel gave a wrong result, or wrote outside it."""
 
+    case: Any = None
+    plan: Any = None
+    """If the product was generated, these are its `Case` and its `Plan`."""
+
     def __init__(self, message: str, wrong: Array | None = None) -> None:
+        """`wrong` has a row of indices for each wrong element."""
         super().__init__(message)
         self.wrong = wrong
-        """A row of indices for each element that is."""
-        self.case: Any = None
-        """The `Case`, if it was one."""
 
 
 def wide(array: Any) -> Array:
@@ -38,16 +30,21 @@ def wide(array: Any) -> Array:
 
 
 def limits(dtype: DType) -> tuple[float, float]:
-    """The gap from 1 to the next number, and the smallest subnormal."""
-    if not dtype.is_inexact:
-        return 0, 0
-    if dtype.numpy.isbuiltin == 1:
-        info: Any = np.finfo(dtype.numpy)
-    else:
-        import ml_dtypes
+    """Returns the gap from 1 to the next number, and the smallest subnormal."""
+    import ml_dtypes  # slow to import, so only when it is needed
 
-        info = ml_dtypes.finfo(dtype.numpy)
+    info: Any = ml_dtypes.finfo(dtype.numpy)
     return float(info.eps), float(info.smallest_subnormal)
+
+
+def atom_of(plan: Plan) -> Atom:
+    """Finds the record of a plan's atom. A bare name states no error, so it gets the most that docs allow."""
+    mainloop, problem = CollectiveBuilder(plan.target).choose(plan.problem, plan.config).mainloop, plan.problem
+    atom = mainloop.atom_named(str(plan.config.atom), problem.transposed() if plan.config.swap else problem)
+    if atom in mainloop.records:
+        return atom
+    rounds = problem.precision == "tf32" or problem.a.dtype in dtypes.FP8
+    return replace(atom, error=2.0**-10 if rounds else 2.0**-19 if problem.precision == "tf32x3" else 0)
 
 
 def require(right: Array, found: Array, expected: Any, what: str) -> None:
@@ -64,7 +61,7 @@ def require(right: Array, found: Array, expected: Any, what: str) -> None:
 
 
 def require_equal(found: Array, expected: Any, what: str) -> None:
-    """`expected` is rounded to the type of `found`, and must then match exactly."""
+    """Rounds `expected` to the type of `found`, and requires an exact match. NaN matches NaN."""
     rounded = np.asarray(expected).astype(found.dtype)
     require((found == rounded) | ((found != found) & (rounded != rounded)), found, rounded, what)
 
@@ -73,7 +70,7 @@ def require_equal(found: Array, expected: Any, what: str) -> None:
 class Reference:
     value: Array
     magnitude: Array
-    """The same sum, of absolute values."""
+    """The sum of the terms' absolute values."""
     k: int
 
     @staticmethod
@@ -81,13 +78,14 @@ class Reference:
         a, b = wide(a), wide(b)
         return Reference(alpha * (a @ b) + added, abs(alpha) * (abs(a) @ abs(b)) + abs(added), a.shape[-1])
 
-    def check(self, found: Array, accumulator: DType, out: DType, what: str, units: str = "exact") -> None:
+    def check(self, found: Array, accumulator: DType, out: DType, what: str, atom_error: float = 0) -> None:
+        """Bounds each element by the worst case, and a large result as a whole by the typical one."""
         (eps, tiny), (out_eps, out_tiny), k = limits(accumulator), limits(out), self.k
         error = abs(wide(found) - self.value)
-        bound = ((k + 8) * eps + INPUT_ERROR[units]) * self.magnitude + out_eps * abs(self.value) + k * tiny + out_tiny
+        bound = ((k + 8) * eps + atom_error) * self.magnitude + out_eps * abs(self.value) + k * tiny + out_tiny
         require(error <= bound, found, self.value, what)
         if found.size >= 256 and k:
             relative = np.linalg.norm(error) / np.linalg.norm(self.value)
-            allowed = 4 * math.sqrt(k) * eps + out_eps + INPUT_ERROR[units]
+            allowed = 4 * math.sqrt(k) * eps + out_eps + atom_error
             if not relative <= allowed:
                 raise Failure(f"{what}: the relative error is {relative:.3g}, above {allowed:.3g}")

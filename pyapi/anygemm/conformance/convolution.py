@@ -1,35 +1,30 @@
-"""Stages of convolutions, against a sum of shifted products in float64."""
+"""Checks of convolutions, against a sum of shifted products in float64."""
 
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
+from anygemm import Config, conv, convolve2d
 from anygemm import epilogue as ep
-from anygemm.operations.convolution import conv, convolve2d
-from anygemm_builder.model.config import Config
 from anygemm_builder.model.dtypes import BF16, C64, F32, I8, I32, DType
 
-from .accuracy import Array, require_equal, wide
-from .guarded import DENSE, ROWS, Layout
-from .subject import Subject, sample
+from .accuracy import Array, wide
+from .guarded import DENSE, ODD, ROWS, Layout
+from .subject import Skipped, Subject, sample
 
 
 def correlate(x: Array, w: Array, stride: Any, padding: Any, dilation: Any, groups: int = 1) -> Array:
-    """Channels last, with a stride, a (low, high) and a dilation for each dimension."""
+    """The reference for channels-last arrays. Each dimension has a stride, a (low, high) padding and a dilation."""
     x, w = np.pad(wide(x), [(0, 0), *padding, (0, 0)]), wide(w)
-    shape = [(x.shape[1 + i] - (w.shape[1 + i] - 1) * dilation[i] - 1) // stride[i] + 1 for i in range(len(stride))]
+    last_tap = np.array(w.shape[1:-1]) - 1
     total: Any = 0
     for tap in np.ndindex(*w.shape[1:-1]):
-        shifted = x[
-            :,
-            *(
-                slice(t * d, t * d + (n - 1) * s + 1, s)
-                for t, d, n, s in zip(tap, dilation, shape, stride, strict=True)
-            ),
-        ]
+        # A tap sees the input without the margins that the taps before and after it need.
+        starts, stops = np.multiply(tap, dilation), x.shape[1:-1] - (last_tap - tap) * dilation
+        shifted = x[:, *map(slice, starts, stops, stride)]
         pairs = zip(np.split(shifted, groups, -1), np.split(w[:, *tap], groups), strict=True)
-        total = total + np.concatenate([some @ filters.T for some, filters in pairs], -1)
+        total = total + np.concatenate([channels @ filters.T for channels, filters in pairs], -1)
     return np.asarray(total)
 
 
@@ -38,8 +33,8 @@ class Layer:
     sizes: tuple[int, ...]
     taps: tuple[int, ...]
     channels: int
-    """In each group, as are the filters."""
     filters: int
+    """The channels and the filters are those of one group."""
     groups: int = 1
     stride: int = 1
     dilation: int = 1
@@ -53,68 +48,53 @@ def _marked(acc: Any, extra: Any) -> Any:
 
 
 def _check(subject: Subject, layer: Layer, config: Config, generator: np.random.Generator) -> None:
-    """With random images, padding and extents, which cost no new kernel."""
+    """Runs a layer on a random number of images, with random padding and extents. Those cost no new kernel."""
     dtype, rank, groups = layer.dtype or subject.dtype, len(layer.sizes), layer.groups
     result = {I8: I32, C64: C64}.get(dtype, F32)
     sizes = [size + int(generator.integers(4)) for size in layer.sizes]
     padding = [tuple(generator.integers(0, taps + 1, 2).tolist()) for taps in layer.taps]
-    x = sample(generator, (int(generator.integers(2, 4)), *sizes, groups * layer.channels), dtype, True)
-    w = sample(generator, (groups * layer.filters, *layer.taps, layer.channels), dtype, True)
+    x = sample(generator, (int(generator.integers(2, 4)), *sizes, groups * layer.channels), dtype)
+    w = sample(generator, (groups * layer.filters, *layer.taps, layer.channels), dtype)
     expected = correlate(x, w, [layer.stride] * rank, padding, [layer.dilation] * rank, groups)
-    bias, extra = (sample(generator, shape, result, True) for shape in (expected.shape[-1:], expected.shape))
+    bias, extra = (sample(generator, shape, result) for shape in (expected.shape[-1:], expected.shape))
     image, *position, channel = np.indices(expected.shape)
     expected += wide(bias) + extra + 3 * channel + 5 * np.ravel_multi_index(position, expected.shape[1:-1]) + 7 * image
 
-    x, w, extra, expected = (
-        np.moveaxis(each, -1, 1) if layer.channels_first else each for each in (x, w, extra, expected)
-    )
-    out, what = (
-        subject.room(expected.shape, result, layer.layout),
-        f"{subject}, {layer} on {x.shape} with {padding}, {config}",
-    )
-    conv(
-        subject.put(x, dtype, layer.layout),
-        subject.put(w, dtype, layer.layout),
-        stride=layer.stride,
-        padding=padding,
-        dilation=layer.dilation,
-        groups=groups,
-        channel_axis=1 if layer.channels_first else -1,
-        bias=subject.put(bias, result),
-        epilogue=_marked,
-        epilogue_inputs={"extra": subject.put(extra, result, layer.layout)},
-        out=out.array,
-        config=config,
-    )
-    require_equal(out.read(what), expected, what)
+    if layer.channels_first:
+        x, w, extra, expected = (np.moveaxis(each, -1, 1) for each in (x, w, extra, expected))
+    put, out = subject.put, subject.room(expected.shape, result, layer.layout)
+    keywords = {"stride": layer.stride, "padding": padding, "dilation": layer.dilation, "groups": groups}
+    keywords |= {"channel_axis": 1 if layer.channels_first else -1, "config": config, "bias": put(bias, result)}
+    keywords |= {"epilogue": _marked, "epilogue_inputs": {"extra": put(extra, result, layer.layout)}}
+    operands = put(x, dtype, layer.layout), put(w, dtype, layer.layout)
+    subject.expect(f"{layer} on {x.shape} with {padding}", expected, *operands, out, conv, **keywords)
 
 
 def _pitched_image(subject: Subject, config: Config) -> None:
-    out, what = subject.room((2, 4), F32, Layout(multiple=8)), f"{subject}, a pitched image, {config}"
-    convolve2d(subject.put(np.ones((2, 4))), subject.put(np.ones((1, 3))), "same", out=out.array, config=config)
-    require_equal(out.read(what), [2, 3, 3, 2], what)
+    image, kernel = subject.put(np.ones((2, 4))), subject.put(np.ones((1, 3)))
+    out = subject.room((2, 4), F32, Layout(multiple=8))
+    subject.expect("a pitched image", [2, 3, 3, 2], image, kernel, out, convolve2d, mode="same", config=config)
 
 
 def implicit(subject: Subject) -> None:
-    """As a matrix product: each rank and order, as it lies and repacked."""
-    generator, config = np.random.default_rng(11), subject.config(subject.dtype, subject.dtype)
+    """Convolves as a matrix product: in each rank and order of axes, in place and repacked."""
+    generator, config = np.random.default_rng(11), subject.config()
     _pitched_image(subject, config)
-    odd = Layout(multiple=2, extra=1, offset=1, reversed=True)
     for layer, repack, split_k in (
         (Layer((13, 11), (3, 3), 64, 72), False, 1),
         (Layer((21, 17), (5, 4), 3, 40, stride=2), False, 1),
         (Layer((21, 17), (5, 4), 3, 40, stride=2), True, 1),
         (Layer((150,), (4,), 24, 9, groups=3, dilation=3, layout=ROWS), False, 2),
-        (Layer((5, 6, 7), (2, 3, 2), 5, 6, groups=2, channels_first=True, layout=odd), False, 1),
+        (Layer((5, 6, 7), (2, 3, 2), 5, 6, groups=2, channels_first=True, layout=ODD), False, 1),
         (Layer((9, 14), (3, 2), 18, 140, stride=3, dilation=2, channels_first=True), True, 1),
     ):
         _check(subject, layer, replace(config, repack=(repack, False), split_k=split_k), generator)
 
 
 def stencil(subject: Subject) -> None:
-    """Directly. This mainloop is the same for all of a device's, so only the first of them tests it."""
-    if not subject.is_first:
-        return
+    """Convolves directly, with the `stencil` mainloop."""
+    if {"planes", "channels"}.isdisjoint(subject.atoms):
+        raise Skipped("stencil's atoms are not this subject's")
     generator, planes, channels = np.random.default_rng(12), Config(atom="planes"), Config(atom="channels")
     shifted = Layout(multiple=1, offset=1)
     _pitched_image(subject, planes)

@@ -1,4 +1,4 @@
-"""Epilogue stages. Accumulators are exact here, and references are written apart from the tracer."""
+"""Checks of epilogues. The accumulators are exact here, and the references do not use the tracer."""
 
 import math
 from collections.abc import Callable
@@ -7,8 +7,7 @@ from typing import Any
 import numpy as np
 
 from anygemm import epilogue as ep
-from anygemm.operations.gemm import gemm
-from anygemm_builder.model.config import Config
+from anygemm import gemm
 from anygemm_builder.model.dtypes import BF16, BOOL, E4M3, E5M2, F16, F32, F64, I8, I32, U8, DType
 
 from .accuracy import Array, limits, require, require_equal, wide
@@ -33,14 +32,13 @@ def known_cases(subject: Subject) -> None:
             return ep.regions(acc, [split], [ep.sigmoid, ep.tanh], axis=axis)
 
         for split in (3, 0, 64, 129, 1000):
-            what = f"regions at {split} along axis {axis} of {shape}, {layout}"
-            found = subject.multiply(
-                a, b, room(shape, F32, layout), what, bias=bias, epilogue=gates, epilogue_inputs={"split": split}
-            )
-            _require_close(found, np.where(np.indices(shape)[axis] < split, sigmoid, tanh), 3e-7, f"{subject}, {what}")
+            out, what = room(shape, F32, layout), f"regions at {split} along axis {axis} of {shape}, {layout}"
+            keywords = {"bias": bias, "epilogue": gates, "epilogue_inputs": {"split": split}}
+            gemm(a, b, out=out.array, config=subject.config(), **keywords)
+            _require_close(out.read(what), np.where(np.indices(shape)[axis] < split, sigmoid, tanh), 3e-7, what)
 
     halves, ones = put(np.repeat([[1, -1]], 4096, axis=1)), put(np.ones((8192, 8)))
-    once = {"bias": put(np.ones(8), F32), "epilogue": "relu", "overrides": Config(split_k=4)}
+    once = {"bias": put(np.ones(8), F32), "epilogue": "relu", "config": subject.config(split_k=4)}
     subject.expect("ReLU after a split K", 1, halves, ones, room((1, 8)), **once)
 
     a, b = put(np.ones((4, 3))), put(np.ones((3, 4)))
@@ -59,45 +57,40 @@ def known_cases(subject: Subject) -> None:
 
 def _inputs_and_coordinates(subject: Subject) -> None:
     generator, (count, m, n, k) = np.random.default_rng(4), (3, 77, 141, 24)
-    a, b = sample(generator, (count, m, k), subject.dtype, True), sample(generator, (k, n), subject.dtype, True)
+    a, b = sample(generator, (count, m, k), subject.dtype), sample(generator, (k, n), subject.dtype)
     shapes = {"rows": ((m, 1), F16), "cols": ((n,), I8), "whole": ((count, m, n), BF16), "keep": ((m, n), BOOL)}
-    values = {name: sample(generator, shape, dtype, True) for name, (shape, dtype) in shapes.items()}
+    values = {name: sample(generator, shape, dtype) for name, (shape, dtype) in shapes.items()}
 
     def function(acc: Any, rows: Any, cols: Any, whole: Any, keep: Any, shift: Any) -> Any:
         return ep.where(keep, whole, acc * rows * cols) + shift, ep.batch * 1_000_000 + ep.row * 1000 + ep.col
 
-    expected = (
-        np.where(values["keep"], wide(values["whole"]), wide(a) @ wide(b) * wide(values["rows"]) * values["cols"]) + 0.5
-    )
+    scaled = wide(a) @ wide(b) * wide(values["rows"]) * values["cols"]
+    expected = np.where(values["keep"], wide(values["whole"]), scaled) + 0.5
+    batch, row, col = np.indices((count, m, n))
     for layout in (ROWS, COLUMNS):
         inputs = {name: subject.put(values[name], dtype) for name, (_, dtype) in shapes.items()} | {"shift": 0.5}
         outs = subject.room((count, m, n), F32, layout), subject.room((count, m, n), I32)
-        arrays, config = tuple(out.array for out in outs), subject.config(subject.dtype, subject.dtype)
+        arrays, config = tuple(out.array for out in outs), subject.config()
         gemm(subject.put(a), subject.put(b), epilogue=function, epilogue_inputs=inputs, out=arrays, config=config)
-        what = f"{subject}, inputs and coordinates, {layout}"
-        require_equal(outs[0].read(what), expected, what)
-        require_equal(outs[1].read(what), np.tensordot([1_000_000, 1000, 1], np.indices((count, m, n)), 1), what)
+        outs[0].require(expected, f"epilogue inputs, {layout}")
+        outs[1].require(batch * 1_000_000 + row * 1000 + col, f"coordinates, {layout}")
 
 
-def _through(
-    subject: Subject, function: Callable[[Any], Any], x: Array, dtype: DType, out_types: tuple[DType, ...]
-) -> list[Array]:
+def _through(subject: Subject, function: Any, x: Array, dtype: DType, out_types: tuple[DType, ...]) -> list[Array]:
     """Passes any values through an epilogue, as the `c` of a product of zeros."""
     rows, cols = x.shape
     a, b = subject.put(np.zeros((rows, 16))), subject.put(np.zeros((16, cols)))
     outs = [subject.room(x.shape, each) for each in out_types]
-    config = subject.config(subject.dtype, subject.dtype)
-    gemm(a, b, c=subject.put(x, dtype), epilogue=function, out=tuple(out.array for out in outs), config=config)
-    return [out.read(str(subject)) for out in outs]
+    gemm(a, b, c=subject.put(x, dtype), epilogue=function, out=tuple(y.array for y in outs), config=subject.config())
+    return [out.read(f"an epilogue on {dtype}") for out in outs]
 
 
 def _whole_range(dtype: DType) -> Array:
     info, generator = np.finfo(dtype.numpy), np.random.default_rng(5)
     special = [0, np.inf, np.nan, info.max, info.tiny, info.smallest_subnormal, 1, 0.5]
     everywhere = np.exp2(generator.uniform(info.minexp - 10, info.maxexp - 1, 1016))
-    magnitudes = np.concatenate(
-        [special, everywhere, np.linspace(0, 12, 2048), np.linspace(12, 0.8 * info.maxexp, 1024)]
-    )
+    moderate, large = np.linspace(0, 12, 2048), np.linspace(12, 0.8 * info.maxexp, 1024)
+    magnitudes = np.concatenate([special, everywhere, moderate, large])
     return np.concatenate([magnitudes, -magnitudes]).astype(dtype.numpy).reshape(64, 128)
 
 
@@ -109,11 +102,11 @@ def _stores(subject: Subject) -> None:
         if dtype.is_integer:
             expected = np.clip(np.nan_to_num(np.rint(wide(x))), np.iinfo(dtype.numpy).min, np.iinfo(dtype.numpy).max)
         with np.errstate(all="ignore"):
-            require_equal(found, expected, f"{subject}, a store as {dtype}")
+            require_equal(found, expected, f"a store as {dtype}")
 
 
 def _references(x: Array) -> dict[str, tuple[Array, Any]]:
-    """Each function's value, and the size of the exponent inside it, whose rounding the result inherits."""
+    """Gives each function's value, and the argument of any exponential inside it, whose rounding error it inherits."""
     erf, erfc = np.vectorize(math.erf), np.vectorize(math.erfc)
     inner = math.sqrt(8 / math.pi) * (x + 0.044715 * x**3)
 
@@ -136,8 +129,8 @@ def _references(x: Array) -> dict[str, tuple[Array, Any]]:
 
 
 def activations(subject: Subject) -> None:
-    """Within a few units in the last place, from the smallest float to the largest."""
-    for dtype in (F32, F64) if subject.device.target.f64 and subject.mainloop == "universal" else (F32,):
+    """Each function must be within a few units in the last place, from the smallest float to the largest."""
+    for dtype in (F32, F64) if subject.device.target.f64 and subject.mainloop.name == "universal" else (F32,):
         x = _whole_range(dtype)
         with np.errstate(all="ignore"):
             references = _references(wide(x))
@@ -151,56 +144,50 @@ def activations(subject: Subject) -> None:
             amplified = 8 + 2 * np.clip(np.nan_to_num(-np.asarray(exponent)), 0, 800)
             flushed = 4000 * float(np.finfo(dtype.numpy).tiny) if np.ndim(exponent) else limits(dtype)[1]
             tolerance = np.nan_to_num(amplified * limits(dtype)[0] * abs(expected), posinf=0) + flushed
-            _require_close(found, expected, tolerance, f"{subject}, {name} in {dtype}")
+            _require_close(found, expected, tolerance, f"{name} in {dtype}")
 
 
-def _random_tree(generator: np.random.Generator, depth: int) -> Callable[[Any, dict[str, Any]], Any]:
-    """A function of a vocabulary (`ep` or NumPy) and the leaves. It neither amplifies errors nor branches on them."""
+_FORMS: list[Callable[[Any, dict[str, Any], Any, Any], Any]] = [
+    lambda xp, leaves, x, y: x + y,
+    lambda xp, leaves, x, y: x - y * 0.5,
+    lambda xp, leaves, x, y: xp.tanh(x) * xp.clip(y, -1, 1),
+    lambda xp, leaves, x, y: x / (1 + y * y),
+    lambda xp, leaves, x, y: xp.minimum(x, y) + xp.maximum(-x, 0),
+    lambda xp, leaves, x, y: xp.exp(-abs(x)) + xp.log(1 + abs(y)),
+    lambda xp, leaves, x, y: xp.sqrt(1 + x**2) - y,
+    lambda xp, leaves, x, y: xp.where((leaves["x"] + leaves["acc"] > 1) & ~(leaves["col"] % 3 == 1), x, y),
+    lambda xp, leaves, x, y: xp.where((leaves["col"] < 70) | (leaves["row"] // 8 == 2), xp.tanh(x), y),
+]
+"""Ways to join two expressions, written for `ep` or NumPy as `xp`. None amplifies an error, or branches on one."""
 
-    def leaf() -> Callable[[Any, dict[str, Any]], Any]:
-        name, number = (
-            generator.choice(["acc", "acc", "x", "row", "col", "number"]),
-            generator.integers(-8, 9).item() / 4,
-        )
-        return lambda xp, leaves: leaves[name] / 64 if name != "number" else number
 
+def _random_expression(xp: Any, leaves: dict[str, Any], generator: np.random.Generator, depth: int = 3) -> Any:
     if depth == 0:
-        return leaf()
-    left, right, first, second = _random_tree(generator, depth - 1), _random_tree(generator, depth - 1), leaf(), leaf()
-    forms: list[Callable[[Any, dict[str, Any], Any, Any], Any]] = [
-        lambda xp, v, x, y: x + y,
-        lambda xp, v, x, y: x - y * 0.5,
-        lambda xp, v, x, y: xp.tanh(x) * xp.clip(y, -1, 1),
-        lambda xp, v, x, y: x / (1 + y * y),
-        lambda xp, v, x, y: xp.minimum(x, y) + xp.maximum(-x, 0),
-        lambda xp, v, x, y: xp.exp(-abs(x)) + xp.log(1 + abs(y)),
-        lambda xp, v, x, y: xp.sqrt(1 + x**2) - y,
-        lambda xp, v, x, y: xp.where((first(xp, v) + v["acc"] / 64 > second(xp, v)) & ~(v["col"] % 3 == 1), x, y),
-        lambda xp, v, x, y: xp.where((v["col"] < 70) | (v["row"] // 8 == 2), xp.tanh(x), y),
-    ]
-    form = forms[generator.integers(len(forms))]
-    return lambda xp, leaves: form(xp, leaves, left(xp, leaves), right(xp, leaves))
+        name = generator.choice(["acc", "acc", "x", "row", "col", "number"])
+        return generator.integers(-8, 9).item() / 4 if name == "number" else leaves[name] / 64
+    x, y = (_random_expression(xp, leaves, generator, depth - 1) for _ in range(2))
+    return _FORMS[generator.integers(len(_FORMS))](xp, leaves, x, y)
 
 
 def random_expressions(subject: Subject) -> None:
+    """One seed builds the same three expressions twice: as an epilogue, and in NumPy."""
     generator, (m, n, k) = np.random.default_rng(6), (67, 139, 16)
-    a, b, x = (sample(generator, shape, subject.dtype, True) for shape in ((m, k), (k, n), (m, n)))
-    row, col = np.indices((m, n))
+    a, b, x = (sample(generator, shape, subject.dtype) for shape in ((m, k), (k, n), (m, n)))
+
+    def expressions(xp: Any, **leaves: Any) -> tuple[Any, ...]:
+        choices = np.random.default_rng(seed)
+        return tuple(_random_expression(xp, leaves, choices) + leaves["x"] for _ in range(3))
+
     for seed in range(3):
-        trees = [_random_tree(generator, 3) for _ in range(3)]
-
-        def function(acc: Any, x: Any, trees: Any = trees) -> Any:
-            return tuple(tree(ep, {"acc": acc, "x": x, "row": ep.row, "col": ep.col}) + x for tree in trees)
-
-        config = subject.config(subject.dtype, subject.dtype)
         results = gemm(
             subject.put(a),
             subject.put(b),
-            epilogue=function,
+            epilogue=lambda acc, x: expressions(ep, acc=acc, x=x, row=ep.row, col=ep.col),
             epilogue_inputs={"x": subject.put(x)},
             out_dtype=F32,
-            config=config,
+            config=subject.config(),
         )
-        for tree, result in zip(trees, results, strict=True):
-            expected = tree(np, {"acc": wide(a) @ wide(b), "x": wide(x), "row": row, "col": col}) + wide(x)
-            _require_close(result.numpy(), expected, 1e-5, f"{subject}, random expressions {seed}")
+        row, col = np.indices((m, n))
+        references = expressions(np, acc=wide(a) @ wide(b), x=wide(x), row=row, col=col)
+        for result, expected in zip(results, references, strict=True):
+            _require_close(result.numpy(), expected, 1e-5, f"random expressions {seed}")

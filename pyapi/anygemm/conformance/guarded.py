@@ -2,30 +2,29 @@
 
 import math
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
-from anygemm.arrays.memory import from_pointer, to_device
-from anygemm.backends.protocol import Device
+from anygemm import Device, from_pointer, to_device
 
-from .accuracy import Array, Failure
+from .accuracy import Array, Failure, require_equal
 
 _GUARD_BYTES = 1024
 _POISON = 0xFF
-"""Repeated, it is a NaN in every float type."""
+"""An element made of this byte is a NaN in every float type."""
 
 
 @dataclass(frozen=True)
 class Layout:
     column_major: bool = False
     multiple: int = 16
-    """Lines are padded to a multiple of this many elements..."""
     extra: int = 0
-    """...and then by this many more."""
+    """A line is padded to a multiple of `multiple` elements, and then by `extra` more."""
     offset: int = 0
-    """Elements from an aligned address to the lowest one."""
+    """How many elements the array starts past an aligned address."""
     step: int = 1
-    """Between the elements of a line."""
+    """The distance between the elements of a line."""
     reversed: bool = False
     """Whether the lines run backwards through memory."""
 
@@ -35,11 +34,13 @@ class Layout:
 
 
 ROWS, COLUMNS, DENSE = Layout(), Layout(column_major=True), Layout(multiple=1)
+ODD = Layout(multiple=2, extra=1, offset=1, reversed=True)
+EACH_ORDER = [(a, b, ROWS) for a in (ROWS, COLUMNS) for b in (ROWS, COLUMNS)]
 
 
 class Guarded:
     def __init__(self, values: Array, layout: Layout, device: Device, poisoned: bool = False) -> None:
-        """A copy of `values`; or if `poisoned`, only room for it."""
+        """Copies `values` to the device. If `poisoned`, it only makes room for them."""
         turned = layout.column_major and values.ndim >= 2
         *outer, length = values.swapaxes(-1, -2).shape if turned else values.shape
         pitch = -(-length * layout.step // layout.multiple) * layout.multiple + layout.extra
@@ -61,13 +62,11 @@ class Guarded:
         )
 
     def read(self, what: str) -> Array:
-        """The elements as they are now, after checking that nothing else has changed."""
+        """Returns the elements as they are now, after checking that no byte outside them has changed."""
         self.array.numpy()  # waits for the kernel
         self._bytes[...] = self._storage.numpy()
         values = self._view.copy()
-        self._view[...] = np.full(values.itemsize, _POISON, np.uint8).view(values.dtype)[0]
-        if self._view.dtype == bool:
-            self._view.view(np.uint8)[...] = _POISON
+        self._view[..., None].view(np.uint8)[...] = _POISON  # every byte of every element
         if (damaged := np.flatnonzero(self._bytes != _POISON)).size:
             first = self._view.ctypes.data - self._bytes.ctypes.data
             *_, pitch, step = (0, *self._view.strides)
@@ -77,3 +76,6 @@ class Guarded:
                 np.stack(np.divmod((damaged - first) // step, pitch // step), 1) if by_rows else None,
             )
         return values
+
+    def require(self, expected: Any, what: str) -> None:
+        require_equal(self.read(what), expected, what)

@@ -1,23 +1,21 @@
-"""The stages in order, and what is told of the first to fail."""
+"""The subjects that a device offers, and the stages that they go through in order."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
-from itertools import groupby
-from typing import Any
+from dataclasses import replace
+from functools import partial
 
-import numpy as np
+from anygemm import Device, Error
 
-from anygemm_builder.model.errors import Error
-
-from . import convolution, epilogues, grouped, known_cases, nearest, platform, products
+from . import atoms, convolution, epilogues, grouped, known_cases, nearest, platform, products
 from .accuracy import Failure
-from .subject import Case, Subject
+from .outcome import Outcome
+from .subject import Skipped, Subject
 
-STAGES: dict[str, Sequence[Callable[[Subject], None]]] = {
+STAGES: dict[str, Sequence[Callable[..., None]]] = {
     "launch": [platform.launch],
     "barrier": [platform.barrier],
     "copies": [platform.copies],
-    "atom": [products.one_tile],
+    "atom": [atoms.one_tile],
     "gemm": [products.layouts],
     "edges": [
         products.edges,
@@ -25,90 +23,71 @@ STAGES: dict[str, Sequence[Callable[[Subject], None]]] = {
         products.split_k,
         products.candidates,
         known_cases.sizes,
+        known_cases.offsets_past_32_bits,
         known_cases.layout,
     ],
-    "types": [products.floats, products.integers, products.fp8, products.mixed_types, known_cases.precision],
+    "types": [atoms.partial_tiles, known_cases.long_fp8_sum, known_cases.precision],
     "epilogue": [epilogues.known_cases, epilogues.activations, epilogues.random_expressions],
-    "grouped": [grouped.scatter, grouped.stacked, grouped.listed, grouped.accumulation],
+    "grouped": [grouped.scatter, grouped.stacked, grouped.listed, grouped.split_k, grouped.accumulation],
     "nearest": [nearest.known_cases, nearest.shapes, nearest.metrics],
     "convolution": [convolution.implicit, convolution.stencil],
 }
-"""Each relies only on those before it. A quick run takes the first check of each."""
+"""Each stage relies only on those before it."""
 
 
-@dataclass(frozen=True)
-class Outcome:
-    subject: str
-    stage: str
-    failure: str | None = None
-    smallest_case: str | None = None
-    tile: tuple[int, ...] | None = None
-    rows_in_tile: list[int] | None = None
-    """In which rows of their tiles the wrong elements are."""
-    cols_in_tile: list[int] | None = None
-
-    def __str__(self) -> str:
-        lines = [f"{self.subject:28}{self.stage:13}{'FAILED' if self.failure else 'ok'}"]
-        lines += [f"  {self.failure}"] if self.failure else []
-        lines += [f"  smallest failing case: {self.smallest_case}"] if self.smallest_case else []
-        if self.tile and self.rows_in_tile and self.cols_in_tile:
-            where = f"rows {_ranges(self.rows_in_tile)}; columns {_ranges(self.cols_in_tile)}"
-            lines.append(f"  errors within the {self.tile[0]}x{self.tile[1]} tile: {where}")
-        return "\n".join(lines)
-
-
-def _ranges(numbers: list[int]) -> str:
-    runs = [[number for _, number in run] for _, run in groupby(enumerate(numbers), lambda pair: pair[1] - pair[0])]
-    return ", ".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)
-
-
-def _shrunk(subject: Subject, failure: Failure) -> Failure:
-    """The same fault, in a case from which nothing more can be taken."""
-
-    def still_fails(**changes: Any) -> bool:
-        nonlocal failure
+def _refusal(subject: Subject) -> str | None:
+    """Says why none of the subject's atoms can run on its device, or gives None if one can."""
+    reasons = []
+    for trial in atoms.trials(subject):
         try:
-            subject.check(replace(failure.case, **changes))
-        except Failure as smaller:
-            failure = smaller
-            return True
-        return False
-
-    usual = Case(0, 0, 0)
-    for name in ("exact", "batches", "alpha", "beta", "layouts"):
-        if getattr(failure.case, name) != getattr(usual, name):
-            still_fails(**{name: getattr(usual, name)})
-    for name in "kmn":
-        step = getattr(failure.case, name) - 1
-        while step:
-            if not (getattr(failure.case, name) > step and still_fails(**{name: getattr(failure.case, name) - step})):
-                step //= 2
-    return failure
+            trial.config(subject)
+            return None
+        except Skipped as reason:
+            reasons.append(str(reason))
+    return reasons[0]
 
 
-def _diagnosis(subject: Subject, stage: str, error: Exception) -> Outcome:
-    if not isinstance(error, Failure):
-        return Outcome(str(subject), stage, f"{type(error).__name__}: {error}")
-    failure = _shrunk(subject, error) if error.case else error
-    outcome = Outcome(str(subject), stage, str(failure), failure.case and str(failure.case))
-    is_tiled = failure.case or stage in ("edges", "types", "epilogue")
-    if not is_tiled or failure.wrong is None or failure.wrong.shape[1] < 2:
-        return outcome
-    a_type, b_type = (failure.case and failure.case.types) or (subject.dtype, subject.dtype)
-    tile = subject.config(a_type, b_type, failure.case.precision if failure.case else "ieee").tile
-    assert tile is not None
-    rows, cols = (np.unique(failure.wrong[:, axis - 2] % tile[axis]).tolist() for axis in (0, 1))
-    return replace(outcome, tile=tile, rows_in_tile=rows, cols_in_tile=cols)
+def offered(device: Device) -> dict[Subject, str | None]:
+    """Makes a subject of each mainloop that the back end lists. With each goes the reason, if it cannot run here."""
+    found: dict[Subject, str | None] = {}
+    for mainloop in device.plugin.mainloops(device.target):
+        names = tuple(mainloop.atom_names)
+        subject = Subject(device, mainloop, names[0] if mainloop.name == "universal" else None, names)
+        refusal = _refusal(subject)
+        if not refusal and all(found.values()):  # `stencil` is tested once, with the first subject that can run
+            subject = replace(subject, atoms=(*names, *atoms.STENCIL_ATOMS))
+        found[subject] = refusal
+    return found
+
+
+def subjects(device: Device) -> list[Subject]:
+    return [subject for subject, refusal in offered(device).items() if not refusal]
+
+
+def checks(subject: Subject, stage: str) -> Iterator[tuple[str, Callable[[], None], bool]]:
+    """Yields each check's name, a function that runs it, and whether a quick run includes it."""
+    for position, check in enumerate(STAGES[stage]):
+        if check in (atoms.one_tile, atoms.partial_tiles):
+            yield from ((str(x), partial(check, subject, x), x.is_essential) for x in atoms.trials(subject))
+        else:
+            yield check.__name__, partial(check, subject), position == 0
 
 
 def run(subjects: Sequence[Subject], stages: Iterable[str] = STAGES, quick: bool = False) -> Iterator[Outcome]:
-    """Takes every subject through one stage after another. It ends with the first failure."""
+    """Takes every subject through one stage after another, and stops at the first failure."""
     for stage in stages:
         for subject in subjects:
-            try:
-                for check in STAGES[stage][: 1 if quick else None]:
-                    check(subject)
-            except (Failure, Error) as error:
-                yield _diagnosis(subject, stage, error)
-                return
-            yield Outcome(str(subject), stage)
+            outcome = Outcome(str(subject), stage)
+            for name, check, is_essential in checks(subject, stage):
+                try:
+                    if quick and not is_essential:
+                        raise Skipped("left out by --quick")
+                    check()
+                    outcome.passed.append(name)
+                except Skipped as reason:
+                    outcome.skipped[name] = str(reason)
+                except (Failure, Error) as error:
+                    outcome.diagnose(subject, name, error)
+                    yield outcome
+                    return
+            yield outcome

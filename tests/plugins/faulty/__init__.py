@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from anygemm.plugin import UniversalCpu
+from anygemm.plugin import Atom, UniversalCpu
 from anygemm_host.backend import HostBackend
 
 
@@ -15,22 +15,47 @@ class NoBarrier(Faulty):
     name = "no_barrier"
 
 
-class WithAtom(UniversalCpu):
-    headers = ("atom.hpp",)
+class Overriding(UniversalCpu):
+    """Replaces the vector atom in one type, as a plug-in that has no records does."""
+
+    headers = (*UniversalCpu.headers, "atoms.hpp")
+
+    def __init__(self, dtype, cpp_type):
+        self.replaces, self.cpp_type = ("vector", dtype), cpp_type
 
     def atom_type(self, config, problem):
-        return "FaultyAtom<Config>"
+        is_replaced = (config.atom, problem.a.dtype.name) == self.replaces
+        return self.cpp_type if is_replaced else super().atom_type(config, problem)
+
+
+class WithHalfPairs(UniversalCpu):
+    cpp_type = "universal::VectorAtom<Config, HalfOfEachPair>"
+    half = Atom("half", cpp_type, header="atoms.hpp", types=[("bf16", "bf16", "f32")], packing=2)
+    atoms = (half, *UniversalCpu.plain_atoms)
 
 
 class WrongAtom(Faulty):
-    name = "wrong_atom"
+    name = "faulty"  # its subclasses keep the name, and so share the kernels that have no fault
+    mainloop = Overriding("f32", "WrongAtom<Config>")
 
     def mainloops(self, target):
-        return [WithAtom()]
+        return [self.mainloop]
+
+
+class WrongInBf16(WrongAtom):
+    mainloop = Overriding("bf16", "WrongAtom<Config>")
+
+
+class WrongRecord(WrongAtom):
+    mainloop = WithHalfPairs()
 
 
 class Overrun(WrongAtom):
-    name = "overrun"
+    mainloop = Overriding("f32", "OverrunningAtom<Config>")
+
+
+class WithoutDrain(WrongAtom):
+    mainloop = Overriding("f32", "AtomWithoutDrain")
 
 
 class Outdated(HostBackend):

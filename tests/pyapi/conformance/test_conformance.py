@@ -1,17 +1,87 @@
+import numpy as np
 import pytest
 
 import anygemm as ag
 from anygemm import conformance
+from anygemm.conformance import atoms
+from anygemm.conformance.outcome import lanes_holding
+from anygemm.plugin import Atom, Device, UniversalGpu
+from anygemm_cuda.backend import CudaBackend
+from anygemm_cuda.mainloops.atoms import mma_atoms
 
 SUBJECTS = [subject for device in ag.devices() for subject in conformance.subjects(device)]
-CHECKS = {f"{stage}-{check.__name__}": check for stage, checks in conformance.STAGES.items() for check in checks}
+BY_TRIAL = (atoms.one_tile, atoms.partial_tiles)
+CHECKS = {
+    f"{stage}-{check.__name__}": check
+    for stage, checks in conformance.STAGES.items()
+    for check in checks
+    if check not in BY_TRIAL
+}
+# To save compiles, only a subject's own atom gets more types than a quick run gives it.
+TRIALS = [
+    pytest.param(subject, trial, id=f"{subject}-{trial}")
+    for subject in SUBJECTS
+    for trial in atoms.trials(subject)
+    if trial.is_essential or trial.atom.name == subject.atom
+]
+
+
+def run(check, *arguments):
+    try:
+        check(*arguments)
+    except conformance.Skipped as reason:
+        pytest.skip(str(reason))
 
 
 @pytest.mark.parametrize("check", CHECKS)
 @pytest.mark.parametrize("subject", SUBJECTS, ids=str)
 def test_stage(subject, check):
-    CHECKS[check](subject)
+    run(CHECKS[check], subject)
+
+
+@pytest.mark.parametrize(("subject", "trial"), TRIALS)
+def test_atom(subject, trial):
+    """The two checks share a kernel, so one test runs both."""
+    for check in BY_TRIAL:
+        run(check, subject, trial)
 
 
 def test_there_is_something_to_test():
     assert SUBJECTS, "no device was found; `anygemm devices` says why"
+
+
+def absent_device(target, backend):
+    return Device(backend, 0, target.name, target, memory=(12, 0), token=0)
+
+
+def test_every_matrix_instruction_of_hopper_has_a_kernel_in_each_type_that_it_lists():
+    subjects = conformance.subjects(absent_device(ag.CollectiveBuilder("sm90").target, CudaBackend()))
+    with_units = [each for each in subjects if each.mainloop.name != "universal"]
+    assert sorted(each.mainloop.name for each in with_units) == ["sm80", "sm90"]
+    for subject in with_units:
+        trials = [each for each in atoms.trials(subject) if each.atom.types and each.is_essential]
+        listed = {(atom, types[:2]) for atom in subject.mainloop.records for types in atom.types}
+        assert listed <= {(each.atom, each.types) for each in trials}
+        assert [each.config(subject).atom for each in trials] == [each.atom.name for each in trials]
+
+
+def test_an_atom_that_cannot_run_is_skipped_with_the_reason():
+    class Acme(UniversalGpu):
+        atoms = (
+            Atom("gated", "Gated", types=[("f16", "f16", "f32")], features=["acme_dot"]),
+            Atom("narrow", "Narrow", types=[("f16", "f16", "f16")]),
+        )
+
+    mainloop = Acme()
+    subject = conformance.Subject(absent_device(ag.Target(), None), mainloop, None, ("gated", "narrow"))
+    (outcome,) = conformance.run([subject], ["atom"], quick=True)
+    assert (outcome.passed, outcome.failure) == ([], None)
+    assert "needs the feature 'acme_dot'" in outcome.skipped["gated in f16"]
+    assert "summed in f32" in outcome.skipped["narrow in f16"]
+    assert "skipped: gated in f16 (the gated atom needs" in str(outcome)
+
+
+def test_a_wrong_element_is_traced_to_its_lanes():
+    """In the PTX manual's terms, row 9 is in group 1, and column 5 in group 5 of B and at place 2 of the sums."""
+    lanes = lanes_holding(mma_atoms(80)[0], np.array([[16 + 9, 8 + 5]]), k=16 + 6)
+    assert lanes == {"sums": [4 * 1 + 2], "a": [4 * 1 + 3], "b": [4 * 5 + 3]}
