@@ -3,9 +3,10 @@
 import importlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import Any, NamedTuple, Protocol
+from functools import partial
+from typing import Any, NamedTuple
 
-from anygemm import Device, Plan
+from anygemm import Config, Device, Plan, TensorSpec
 from anygemm.conformance.accuracy import Array
 from anygemm_builder.model.dtypes import DType
 
@@ -20,19 +21,32 @@ def installed(module: str) -> Any:
         return None
 
 
-class Arena(ABC):
+class Specs:
+    """Makes a `TensorSpec` wherever an arena would make an array, so that a workload can be planned without data."""
+
+    def random(self, shape: tuple[int, ...], dtype: DType) -> Any:
+        """Makes an array of normally distributed floats, or of integers within an 8-bit range."""
+        return TensorSpec(shape, dtype)
+
+    def put(self, array: Array) -> Any:
+        return TensorSpec(array.shape, array.dtype)
+
+    def by_columns(self, shape: tuple[int, ...], dtype: DType) -> Any:
+        """Makes a random matrix, or a stack of them, whose columns are contiguous."""
+        *batch, rows, cols = shape
+        stored = self.random((*batch, cols, rows), dtype)
+        if not isinstance(stored, TensorSpec):
+            return stored.swapaxes(-1, -2)
+        *outer, along_row, along_column = stored.byte_strides
+        return TensorSpec(shape, dtype, byte_strides=(*outer, along_column, along_row))
+
+
+class Arena(Specs, ABC):
     on_gpu: bool
     """Whether the arrays are PyTorch's, on the device. Otherwise they are NumPy's."""
 
     def __init__(self, device: Device) -> None:
         self.device, self.torch = device, installed("torch")
-
-    @abstractmethod
-    def random(self, shape: tuple[int, ...], dtype: DType) -> Any:
-        """Makes an array of normally distributed floats, or of integers within an 8-bit range."""
-
-    @abstractmethod
-    def put(self, array: Array) -> Any: ...
 
     @abstractmethod
     def wide(self, array: Any, rows: Any = EVERY, cols: Any = None) -> Array:
@@ -52,11 +66,24 @@ class Contest(NamedTuple):
     """Whether to time the host's part of a call in place of the device's."""
 
 
-class Workload(Protocol):
+class Workload(ABC):
+    config: Config | None
+
     @property
+    @abstractmethod
     def flops(self) -> int: ...
+
+    @abstractmethod
+    def operation(self, arrays: Specs) -> partial[Any]:
+        """Returns the operation, with its arguments made by `arrays`."""
+
+    @abstractmethod
+    def contest(self, arena: Arena) -> Contest: ...
+
+    def ours(self, arena: Arena) -> partial[Any]:
+        return partial(self.operation(arena), config=self.config, device=arena.device)
 
     def plan(self, device: Device | None, target: str | None = None) -> Plan:
         """Plans the workload without compiling it."""
-
-    def contest(self, arena: Arena) -> Contest: ...
+        call = self.operation(Specs())
+        return Plan(call.func, call.args, call.keywords | {"config": self.config, "device": device}, target)

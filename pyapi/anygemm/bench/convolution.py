@@ -4,14 +4,12 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-import numpy as np
-
-from anygemm import Config, Device, Plan, TensorSpec, conv, convolve2d
+from anygemm import Config, conv, convolve2d
 from anygemm.conformance.accuracy import Array, Reference
 from anygemm.conformance.convolution import correlate
 from anygemm_builder.model.dtypes import DType, widened
 
-from .contest import Arena, Contest, Run, installed
+from .contest import Arena, Contest, Run, Specs, Workload, installed
 
 
 def _reference(x: Array, w: Array, stride: int, groups: int = 1) -> Reference:
@@ -22,7 +20,7 @@ def _reference(x: Array, w: Array, stride: int, groups: int = 1) -> Reference:
 
 
 @dataclass(frozen=True)
-class Layer:
+class Layer(Workload):
     """A layer of square images and filters, padded by half a filter. Every contender has its channels last."""
 
     images: int
@@ -36,25 +34,18 @@ class Layer:
     config: Config | None = None
 
     @property
-    def _shapes(self) -> tuple[tuple[int, ...], ...]:
-        x = (self.images, self.side, self.side, self.channels)
-        w = (self.filters, self.taps, self.taps, self.channels // self.groups)
-        return x, w
-
-    @property
     def flops(self) -> int:
-        return 2 * self.images * (self.side // self.stride) ** 2 * int(np.prod(self._shapes[1]))
+        outputs = self.images * (self.side // self.stride) ** 2 * self.filters
+        return 2 * outputs * self.taps**2 * (self.channels // self.groups)
 
-    @property
-    def _options(self) -> dict[str, Any]:
-        return {"stride": self.stride, "padding": self.taps // 2, "groups": self.groups}
-
-    def plan(self, device: Device | None, target: str | None = None) -> Plan:
-        specs = tuple(TensorSpec(shape, self.dtype) for shape in self._shapes)
-        return Plan(conv, specs, self._options | {"config": self.config, "device": device}, target)
+    def operation(self, arrays: Specs) -> partial[Any]:
+        x = arrays.random((self.images, self.side, self.side, self.channels), self.dtype)
+        w = arrays.random((self.filters, self.taps, self.taps, self.channels // self.groups), self.dtype)
+        return partial(conv, x, w, stride=self.stride, padding=self.taps // 2, groups=self.groups)
 
     def contest(self, arena: Arena) -> Contest:
-        x, w = (arena.random(shape, self.dtype) for shape in self._shapes)
+        ours = self.ours(arena)
+        x, w = ours.args
 
         def check(result: Any) -> None:
             reference = _reference(arena.wide(x[-1:]), arena.wide(w), self.stride, self.groups)
@@ -64,8 +55,9 @@ class Layer:
         if torch := arena.torch:
             torch.backends.cudnn.benchmark = True
             tensors = (torch.as_tensor(each).permute(0, 3, 1, 2) for each in (x, w))
-            peers["cuDNN" if arena.on_gpu else "PyTorch"] = partial(torch.conv2d, *tensors, **self._options)
-        return Contest(partial(conv, x, w, **self._options, config=self.config, device=arena.device), peers, check)
+            options = {name: ours.keywords[name] for name in ("stride", "padding", "groups")}
+            peers["cuDNN" if arena.on_gpu else "PyTorch"] = partial(torch.conv2d, *tensors, **options)
+        return Contest(ours, peers, check)
 
     def __str__(self) -> str:
         stride = f" stride {self.stride}" if self.stride > 1 else ""
@@ -74,7 +66,7 @@ class Layer:
 
 
 @dataclass(frozen=True)
-class Filter:
+class Filter(Workload):
     """A filter over one square image, in mode "same"."""
 
     side: int
@@ -86,12 +78,13 @@ class Filter:
     def flops(self) -> int:
         return 2 * self.side**2 * self.taps[0] * self.taps[1]
 
-    def plan(self, device: Device | None, target: str | None = None) -> Plan:
-        specs = TensorSpec((self.side, self.side), self.dtype), TensorSpec(self.taps, self.dtype)
-        return Plan(convolve2d, specs, {"mode": "same", "config": self.config, "device": device}, target)
+    def operation(self, arrays: Specs) -> partial[Any]:
+        image, kernel = arrays.random((self.side, self.side), self.dtype), arrays.random(self.taps, self.dtype)
+        return partial(convolve2d, image, kernel, mode="same")
 
     def contest(self, arena: Arena) -> Contest:
-        image, kernel = arena.random((self.side, self.side), self.dtype), arena.random(self.taps, self.dtype)
+        ours = self.ours(arena)
+        image, kernel = ours.args
 
         def check(result: Any) -> None:
             # The last 64 rows are checked. The reference starts 64 rows higher, so that its top edge does not count.
@@ -108,7 +101,6 @@ class Filter:
             if 1 in self.taps:
                 axis = int(self.taps[0] == 1)
                 peers["ndimage.convolve1d"] = partial(ndimage.convolve1d, image, kernel.ravel(), axis, mode="constant")
-        ours = partial(convolve2d, image, kernel, "same", config=self.config, device=arena.device)
         return Contest(ours, peers, check)
 
     def __str__(self) -> str:

@@ -1,22 +1,22 @@
 """Times `grouped_gemm` against a loop of products, and against PyTorch's grouped product."""
 
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 from typing import Any
 
 import numpy as np
 
-from anygemm import Config, Device, Plan, TensorSpec, grouped_gemm, plan
+from anygemm import Config, grouped_gemm, plan
 from anygemm.conformance.accuracy import Failure, Reference, limits, require
 from anygemm_builder.model.dtypes import DType, widened
 
-from .contest import Arena, Contest, Run
+from .contest import Arena, Contest, Run, Specs, Workload
 
 _ROWS_OF_THE_SUM = 16384
 
 
 @dataclass(frozen=True)
-class Ragged:
+class Ragged(Workload):
     """Products whose M, N and K are each drawn from 10 to `largest`. Every contender is given its outputs."""
 
     count: int
@@ -34,50 +34,49 @@ class Ragged:
     def flops(self) -> int:
         return sum(2 * m * n * k for m, n, k in self.sizes)
 
-    def _keywords(self, rows: Any, out: Any, device: Device | None) -> dict[str, Any]:
-        adding = {"scatter": rows, "accumulate": True, "deterministic": self.deterministic} if self.scatter_add else {}
-        return adding | {"out": out, "config": self.config, "device": device}
+    @cached_property
+    def _picked(self) -> list[Any]:
+        """The rows of the sum that each group adds to. They are distinct, so NumPy's quickest way, +=, is right too."""
+        generator = np.random.default_rng(1)
+        return [generator.choice(_ROWS_OF_THE_SUM, m, replace=False) for m, _, _ in self.sizes]
 
-    def plan(self, device: Device | None, target: str | None = None) -> Plan:
-        a = [TensorSpec((m, k), self.dtype) for m, _, k in self.sizes]
-        b = [TensorSpec((k, n), self.dtype) for _, n, k in self.sizes]
-        out = TensorSpec((_ROWS_OF_THE_SUM, self.largest), self.dtype) if self.scatter_add else None
-        rows = [TensorSpec(m, "int64") for m, _, _ in self.sizes]
-        return Plan(grouped_gemm, (a, b), self._keywords(rows, out, device), target)
+    def operation(self, arrays: Specs) -> partial[Any]:
+        a = [arrays.random((m, k), self.dtype) for m, _, k in self.sizes]
+        b = [arrays.random((k, n), self.dtype) for _, n, k in self.sizes]
+        if not self.scatter_add:
+            return partial(grouped_gemm, a, b, out=[arrays.random((m, n), self.dtype) for m, n, _ in self.sizes])
+        rows, total = [arrays.put(x) for x in self._picked], arrays.random((_ROWS_OF_THE_SUM, self.largest), self.dtype)
+        return partial(grouped_gemm, a, b, scatter=rows, out=total, accumulate=True, deterministic=self.deterministic)
 
     def contest(self, arena: Arena) -> Contest:
-        a = [arena.random((m, k), self.dtype) for m, _, k in self.sizes]
-        b = [arena.random((k, n), self.dtype) for _, n, k in self.sizes]
-        products = [arena.random((m, n), self.dtype) for m, n, _ in self.sizes]
-        # A group's rows are distinct, so that NumPy's quickest way, +=, is right too.
-        generator = np.random.default_rng(1)
-        picked = [generator.choice(_ROWS_OF_THE_SUM, m, replace=False) for m, _, _ in self.sizes]
-        rows = [arena.put(each) for each in picked]
-        total = 0 * arena.random((_ROWS_OF_THE_SUM, self.largest), self.dtype)
-        keywords = self._keywords(rows, total if self.scatter_add else products, arena.device)
-        arrays = {name: keywords[name] for name in ("scatter", "out") if name in keywords}
+        ours = self.ours(arena)
+        (a, b), out, rows = ours.args, ours.keywords["out"], ours.keywords.get("scatter")
+        products = [arena.random((m, n), self.dtype) for m, n, _ in self.sizes] if rows else out
+        if rows:
+            out[...] = 0
 
         def loop() -> None:
-            for x, y, product, where in zip(a, b, products, rows, strict=True):
+            for x, y, product, where in zip(a, b, products, rows or [None] * self.count, strict=True):
                 if arena.on_gpu:
                     arena.torch.mm(x, y, out=product)
                     if self.scatter_add:
-                        total[:, : y.shape[1]].index_add_(0, where, product)
+                        out[:, : y.shape[1]].index_add_(0, where, product)
                 elif self.scatter_add:
-                    total[where, : y.shape[1]] += x @ y
+                    out[where, : y.shape[1]] += x @ y
                 else:
                     np.matmul(x, y, out=product)
 
         def check(_: Any) -> None:
             if self.scatter_add:
-                self._check_one_row(arena, a, b, picked, total)
+                self._check_one_row(arena, a, b, self._picked, out)
                 return
             for group in range(0, self.count, max(1, self.count // 16)):
                 reference = Reference.of(arena.wide(a[group]), arena.wide(b[group]))
                 reference.check(arena.wide(products[group]), widened(self.dtype), self.dtype, str(self))
 
-        peers = {"cuBLAS loop, as a graph": _Replay(arena.torch, loop)} if arena.on_gpu else {"NumPy loop": loop}
-        return Contest(plan(grouped_gemm, a, b, **keywords).bind(a, b, **arrays), {**peers}, check)
+        peers = {"cuBLAS loop, as a graph": _as_graph(arena.torch, loop)} if arena.on_gpu else {"NumPy loop": loop}
+        arrays = {"out": out, "scatter": rows} if rows else {"out": out}
+        return Contest(plan(grouped_gemm, a, b, **ours.keywords).bind(a, b, **arrays), {**peers}, check)
 
     def _check_one_row(self, arena: Arena, a: list[Any], b: list[Any], picked: list[Any], total: Any) -> None:
         """Checks one row of the scattered sum: the first that the first group adds to."""
@@ -105,26 +104,21 @@ class Ragged:
         return f"{self.count} ragged to {self.largest} {self.dtype}{how}"
 
 
-class _Replay:
+def _as_graph(torch: Any, function: Run) -> Run:
     """Captures a function as a CUDA graph on its first call, so that launching costs it nothing."""
 
-    def __init__(self, torch: Any, function: Run) -> None:
-        self._torch, self._function = torch, function
-
-    @cached_property
-    def _graph(self) -> Any:
-        self._function()
-        graph = self._torch.cuda.CUDAGraph()
-        with self._torch.cuda.graph(graph):
-            self._function()
+    @cache
+    def captured() -> Any:
+        function()
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            function()
         return graph
 
-    def __call__(self) -> None:
-        self._graph.replay()
+    return lambda: captured().replay()
 
 
 @dataclass(frozen=True)
-class Experts:
+class Experts(Workload):
     """Stacked groups of one size, with each weight matrix stored as (N, K)."""
 
     groups: int
@@ -138,17 +132,14 @@ class Experts:
     def flops(self) -> int:
         return 2 * self.groups * self.m * self.n * self.k
 
-    def plan(self, device: Device | None, target: str | None = None) -> Plan:
-        strides = [each * self.dtype.size for each in (self.n * self.k, 1, self.k)]
-        a = TensorSpec((self.groups * self.m, self.k), self.dtype)
-        b = TensorSpec((self.groups, self.k, self.n), self.dtype, byte_strides=strides)
-        keywords = {"offsets": TensorSpec(self.groups, "int32"), "config": self.config, "device": device}
-        return Plan(grouped_gemm, (a, b), keywords, target)
+    def operation(self, arrays: Specs) -> partial[Any]:
+        a = arrays.random((self.groups * self.m, self.k), self.dtype)
+        b = arrays.by_columns((self.groups, self.k, self.n), self.dtype)
+        return partial(grouped_gemm, a, b, offsets=arrays.put(self.m * np.arange(1, self.groups + 1, dtype=np.int32)))
 
     def contest(self, arena: Arena) -> Contest:
-        a = arena.random((self.groups * self.m, self.k), self.dtype)
-        b = arena.random((self.groups, self.n, self.k), self.dtype).swapaxes(1, 2)
-        offsets = arena.put(self.m * np.arange(1, self.groups + 1, dtype=np.int32))
+        ours = self.ours(arena)
+        (a, b), offsets = ours.args, ours.keywords["offsets"]
 
         def check(result: Any) -> None:
             rows = slice(-min(64, self.m), None)
@@ -158,7 +149,6 @@ class Experts:
         peers: dict[str, Run] = {"NumPy": lambda: a.reshape(self.groups, self.m, self.k) @ b}
         if arena.on_gpu:
             peers = {"torch._grouped_mm": partial(arena.torch._grouped_mm, a, b, offsets)}
-        ours = partial(grouped_gemm, a, b, offsets=offsets, config=self.config, device=arena.device)
         return Contest(ours, peers, check)
 
     def __str__(self) -> str:

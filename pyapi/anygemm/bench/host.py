@@ -35,15 +35,12 @@ class HostArena(Arena):
         return wide(array[rows] if cols is None else array[rows][:, cols])
 
     def time(self, runs: list[Run], rounds: int, host_time: bool) -> list[float]:
-        samples: list[list[float]] = [[] for _ in runs]
-        for _ in range(rounds):
-            for run, taken in zip(runs, samples, strict=True):
-                time.sleep(_IDLE_SECONDS)
-                taken.append(_burst(run))
-        return [statistics.median(taken) for taken in samples]
+        samples = [[_burst(run) for run in runs] for _ in range(rounds)]
+        return [statistics.median(taken) for taken in zip(*samples, strict=True)]
 
 
 def _burst(run: Run) -> float:
+    time.sleep(_IDLE_SECONDS)
     times: list[float] = []
     while sum(times) < _BURST_SECONDS:
         start = time.perf_counter()

@@ -7,16 +7,16 @@ from typing import Any
 
 import numpy as np
 
-from anygemm import Config, Device, Plan, TensorSpec, nearest
+from anygemm import Config, nearest
 from anygemm.conformance.accuracy import require
 from anygemm.conformance.nearest import check_distances, distances
 from anygemm_builder.model.dtypes import DType
 
-from .contest import Arena, Contest, Run, installed
+from .contest import Arena, Contest, Run, Specs, Workload, installed
 
 
 @dataclass(frozen=True)
-class Search:
+class Search(Workload):
     m: int
     n: int
     k: int
@@ -28,15 +28,13 @@ class Search:
     def flops(self) -> int:
         return 2 * self.m * self.n * self.k
 
-    def _keywords(self, device: Device | None) -> dict[str, Any]:
-        return {"metric": "sqeuclidean", "precision": self.precision, "config": self.config, "device": device}
-
-    def plan(self, device: Device | None, target: str | None = None) -> Plan:
-        specs = tuple(TensorSpec((rows, self.k), self.dtype) for rows in (self.m, self.n))
-        return Plan(nearest, specs, self._keywords(device), target)
+    def operation(self, arrays: Specs) -> partial[Any]:
+        x, y = (arrays.random((rows, self.k), self.dtype) for rows in (self.m, self.n))
+        return partial(nearest, x, y, metric="sqeuclidean", precision=self.precision)
 
     def contest(self, arena: Arena) -> Contest:
-        x, y = (arena.random((rows, self.k), self.dtype) for rows in (self.m, self.n))
+        ours = self.ours(arena)
+        x, y = ours.args
 
         def check(result: Any) -> None:
             rows = np.unique(np.linspace(0, self.m - 1, 1 + 2**16 // self.n).astype(int))
@@ -46,7 +44,7 @@ class Search:
             require(measured <= best * (1 + 1e-4), measured, best, str(self))
             check_distances(measured, some, every[indices.astype(int)], "sqeuclidean", self.dtype, str(self))
 
-        return Contest(partial(nearest, x, y, **self._keywords(arena.device)), dict(self._peers(arena, x, y)), check)
+        return Contest(ours, dict(self._peers(arena, x, y)), check)
 
     @staticmethod
     def _peers(arena: Arena, x: Any, y: Any) -> Iterator[tuple[str, Run]]:

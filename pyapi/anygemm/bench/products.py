@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from anygemm import Config, Device, Plan, TensorSpec, gemm, plan
+from anygemm import Config, gemm, plan
 from anygemm import epilogue as ep
 from anygemm.conformance.accuracy import Reference, atom_of, limits, require, require_equal
 from anygemm_builder.model.dtypes import C64, C128, E4M3, F32, F64, FP8, I8, DType, as_dtype, widened
 
-from .contest import Arena, Contest, Run, installed
+from .contest import Arena, Contest, Run, Specs, Workload, installed
 
 LAYOUTS = {"nn": "A @ B", "nt": "A @ B.T", "tn": "A.T @ B", "tt": "A.T @ B.T"}
 EPILOGUES = ("gelu_tanh", "regions")
@@ -25,7 +25,7 @@ def gates(acc: Any, split: Any) -> Any:
 
 
 @dataclass(frozen=True)
-class Product:
+class Product(Workload):
     m: int
     n: int
     k: int
@@ -47,27 +47,16 @@ class Product:
     def split(self) -> int:
         return 3 * self.n // 4
 
-    def specs(self) -> tuple[TensorSpec, TensorSpec]:
-        batch = (self.batch,) if self.batch > 1 else ()
-
-        def spec(rows: int, cols: int, order: str) -> TensorSpec:
-            strides: tuple[int, ...] = (1, rows) if order == "t" else (cols, 1)
-            if batch:
-                strides = (rows * cols, *strides)
-            byte_strides = [each * self.dtype.size for each in strides]
-            return TensorSpec((*batch, rows, cols), self.dtype, byte_strides=byte_strides)
-
-        return spec(self.m, self.k, self.layout[0]), spec(self.k, self.n, self.layout[1])
-
-    def keywords(self, bias: Any) -> dict[str, Any]:
-        """Returns the keywords for `gemm`. `bias` is used only with an epilogue."""
-        keywords = {"config": self.config, "precision": self.precision}
+    def operation(self, arrays: Specs) -> partial[Any]:
+        batch, make = (self.batch,) if self.batch > 1 else (), {"n": arrays.random, "t": arrays.by_columns}
+        a = make[self.layout[0]]((*batch, self.m, self.k), self.dtype)
+        b = make[self.layout[1]]((*batch, self.k, self.n), self.dtype)
+        fused: dict[str, Any] = {}
+        if self.epilogue:
+            fused = {"bias": arrays.random((self.n,), self.dtype), "epilogue": self.epilogue}
         if self.epilogue == "regions":
-            return keywords | {"bias": bias, "epilogue": gates, "epilogue_inputs": {"split": self.split}}
-        return keywords | {"bias": bias, "epilogue": self.epilogue} if self.epilogue else keywords
-
-    def plan(self, device: Device | None, target: str | None = None) -> Plan:
-        return Plan(gemm, self.specs(), self.keywords(TensorSpec(self.n, self.dtype)) | {"device": device}, target)
+            fused |= {"epilogue": gates, "epilogue_inputs": {"split": self.split}}
+        return partial(gemm, a, b, precision=self.precision, **fused)
 
     def contest(self, arena: Arena) -> Contest:
         return _Operands(self, arena).contest()
@@ -87,21 +76,13 @@ class Product:
 
 class _Operands:
     def __init__(self, work: Product, arena: Arena) -> None:
-        self.work, self.arena = work, arena
-        self.a, self.b = self._operand(work.m, work.k, work.layout[0]), self._operand(work.k, work.n, work.layout[1])
-        self.bias: Any = arena.random((work.n,), work.dtype) if work.epilogue else None
-        self.keywords: dict[str, Any] = work.keywords(self.bias) | {"device": arena.device}
-
-    def _operand(self, rows: int, cols: int, order: str) -> Any:
-        batch = (self.work.batch,) if self.work.batch > 1 else ()
-        if order == "t":
-            return self.arena.random((*batch, cols, rows), self.work.dtype).swapaxes(-1, -2)
-        return self.arena.random((*batch, rows, cols), self.work.dtype)
+        self.work, self.arena, self.ours = work, arena, work.ours(arena)
+        self.a, self.b = self.ours.args
+        self.bias: Any = self.ours.keywords.get("bias")
 
     def contest(self) -> Contest:
         a, b, call = self.a, self.b, self.work.call
-        function = plan(gemm, a, b) if call == "plan" else gemm
-        ours = partial(function, a, b) if call else partial(function, a, b, **self.keywords)
+        ours = partial(plan(gemm, a, b) if call == "plan" else gemm, a, b) if call else self.ours
         peers = self._gpu_peers() if self.arena.on_gpu else self._host_peers()
         return Contest(ours, dict(peers), self._check, host_time=call is not None)
 
@@ -121,7 +102,7 @@ class _Operands:
     def _host_peers(self) -> Iterator[tuple[str, Run]]:
         work, a, b = self.work, self.a, self.b
         if work.dtype not in (F32, F64, C64, C128):
-            yield "anygemm f32", partial(gemm, a.astype(np.float32), b.astype(np.float32), **self.keywords)
+            yield "anygemm f32", partial(gemm, a.astype(np.float32), b.astype(np.float32), **self.ours.keywords)
             if work.flops <= _WITHOUT_BLAS_FLOPS and work.dtype.size > 1:
                 yield "NumPy", self._numpy
             return

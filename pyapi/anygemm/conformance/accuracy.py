@@ -38,7 +38,7 @@ def limits(dtype: DType) -> tuple[float, float]:
 
 
 def atom_of(plan: Plan) -> Atom:
-    """Finds the record of a plan's atom. A bare name states no error, so it gets the most that docs allow."""
+    """Finds the record of a plan's atom. A bare name states no error, so it gets what its precision allows."""
     mainloop, problem = CollectiveBuilder(plan.target).choose(plan.problem, plan.config).mainloop, plan.problem
     atom = mainloop.atom_named(str(plan.config.atom), problem.transposed() if plan.config.swap else problem)
     if atom in mainloop.records:

@@ -1,7 +1,9 @@
 """The checks of every atom in every type that it takes. They find both in the mainloop's records."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import product
+from typing import Any
 
 import numpy as np
 
@@ -15,7 +17,7 @@ from .convolution import correlate
 from .guarded import COLUMNS, EACH_ORDER, ROWS
 from .subject import Skipped, Subject, large_product, pinned, sample
 
-STENCIL_ATOMS = {each.name: each for each in Stencil.atoms}
+STENCIL_ATOMS = {each.name: each for each in Stencil({}).records}
 _EACH_KIND = [(each, each) for each in (F32, BF16, F16, E4M3, I8, U8, F64, C64)] + [(I8, BF16)]
 _PAIRS = [*_EACH_KIND, *((each, each) for each in dtypes.ALL), (U8, I8), (E5M2, E4M3), (F16, F32)]
 
@@ -44,10 +46,16 @@ class Trial:
         for b_along_k in (False, True):
             problem = large_product(*self.types, self.precision, b_along_k)
             if self.atom.types and subject.mainloop.atom_named(self.atom.name, problem) is not self.atom:
-                raise Skipped(f"such a product is summed in {problem.accumulator}, and never gets this record")
+                raise Skipped(f"such a product, summed in {problem.accumulator}, never gets this record")
             if isinstance(found := pinned(subject.device, subject.mainloop, self.atom.name, problem), Config):
                 return found
         raise Skipped(found)
+
+    def one_tile(self, subject: Subject) -> Case:
+        config: Any = self.config(subject)
+        (rows, cols, slab), layouts = config.tile, (ROWS, COLUMNS, ROWS)
+        case = Case(rows, cols, min(slab, 512), self.types, self.out_type, layouts)
+        return replace(case, precision=self.precision, config=config)
 
     def __str__(self) -> str:
         types = " x ".join(dict.fromkeys(map(str, self.types)))
@@ -73,25 +81,20 @@ def one_tile(subject: Subject, trial: Trial) -> None:
     """Multiplies one slab of one tile, which takes the atom and as little else as possible."""
     if trial.atom in STENCIL_ATOMS.values():
         return _depthwise(subject, trial, (4, 16))
-    config, layouts = trial.config(subject), (ROWS, COLUMNS, ROWS)
-    assert config.tile is not None
-    rows, cols, slab = config.tile
     for exact in (True, False):
-        options = {"exact": exact, "precision": trial.precision, "config": config}
-        Case(rows, cols, min(slab, 512), trial.types, trial.out_type, layouts, **options).check(subject)
+        replace(trial.one_tile(subject), exact=exact).check(subject)
 
 
 def partial_tiles(subject: Subject, trial: Trial) -> None:
     """Runs the kernel of `one_tile` on odd extents, which end inside a tile, a slab and a packed word."""
     if trial.atom in STENCIL_ATOMS.values():
         return _depthwise(subject, trial, (13, 37))
-    # An atom that has stages of its own types reads each layout differently. For the others, one layout will do.
-    is_plain = subject.mainloop.name == "universal" and trial.atom.types is None
-    for layouts in [(ROWS, COLUMNS, ROWS)] if is_plain else EACH_ORDER:
-        out_type = trial.out_type if layouts == (ROWS, COLUMNS, ROWS) else None
-        for k, exact in ((301, True), (301, False), (771, True), (2, True)):
-            options = {"exact": exact, "precision": trial.precision, "config": trial.config(subject)}
-            Case(133, 141, k, trial.types, out_type, layouts, **options).check(subject)
+    cases = [replace(trial.one_tile(subject), m=133, n=141)]
+    # Layout and type are independent only where `universal` widens its operands. Other atoms get every layout.
+    if subject.mainloop.name != "universal" or trial.atom.types is not None:
+        cases += [replace(cases[0], layouts=each, out_type=None) for each in EACH_ORDER if each != cases[0].layouts]
+    for case, (k, exact) in product(cases, [(301, True), (301, False), (771, True), (2, True)]):
+        replace(case, k=k, exact=exact).check(subject)
 
 
 def _depthwise(subject: Subject, trial: Trial, image: tuple[int, int]) -> None:

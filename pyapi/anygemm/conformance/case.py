@@ -1,12 +1,13 @@
 """A product that is described by a few numbers, so that it can be generated, and shrunk when it fails."""
 
 from dataclasses import dataclass, field, fields, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from anygemm import Config, ConfigError, Plan, gemm
-from anygemm_builder.model.dtypes import DType, product_type
+from anygemm_builder.model.dtypes import DType, product_type, widened
 
 from .accuracy import Array, Failure, Reference, atom_of, require_equal, wide
 from .guarded import ROWS, Layout
@@ -52,17 +53,17 @@ class Case:
         keywords["c"] = subject.put(c, out_type, self.layouts[2]) if self.beta else None
         gemm(*operands, **keywords)
 
-        plan, what = Plan(gemm, operands, keywords, None), f"{self}, {keywords['config']}"
+        plan, what = partial(Plan, gemm, operands, keywords, None), f"{self}, {keywords['config']}"
         try:
             found, reference = out.read(what), Reference.of(a, b, self.alpha, self.beta * wide(c))
             if self.exact:
                 require_equal(found, reference.value, what)
             elif out_type.is_inexact:
-                reference.check(found, plan.problem.accumulator, out_type, what, atom_of(plan).error)
+                reference.check(found, widened(product_type(a_type, b_type)), out_type, what, atom_of(plan()).error)
             else:  # NumPy's integer sums wrap as ours do
                 require_equal(found, a.astype(out_type.numpy) @ b.astype(out_type.numpy), what)
         except Failure as failure:
-            failure.case, failure.plan = self, plan
+            failure.case, failure.plan = self, plan()
             raise
         return found
 

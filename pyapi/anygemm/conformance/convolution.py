@@ -94,7 +94,7 @@ def implicit(subject: Subject) -> None:
 def stencil(subject: Subject) -> None:
     """Convolves directly, with the `stencil` mainloop."""
     if {"planes", "channels"}.isdisjoint(subject.atoms):
-        raise Skipped("stencil's atoms are not this subject's")
+        raise Skipped("it runs with a device's first mainloop, unless --atom leaves it out")
     generator, planes, channels = np.random.default_rng(12), Config(atom="planes"), Config(atom="channels")
     shifted = Layout(multiple=1, offset=1)
     _pitched_image(subject, planes)

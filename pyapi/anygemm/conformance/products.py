@@ -54,6 +54,8 @@ def random_strides(subject: Subject) -> None:
             ((spread, odd, spread), subject.dtype, False),
             ((pairs, spread, aligned), BF16, True),
         ):
+            if not subject.takes(dtype):
+                continue
             case = Case(draw(2, 300), draw(2, 300), draw(2, 300), (dtype, dtype), layouts=each, seed=seed)
             case = replace(case, alpha=draw(1, 4) / 2, beta=-draw(1, 4) / 2, exact=bool(seed % 2))
             config = subject.config(dtype, repack=(repack, repack))

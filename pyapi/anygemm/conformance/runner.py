@@ -44,7 +44,7 @@ def _refusal(subject: Subject) -> str | None:
             return None
         except Skipped as reason:
             reasons.append(str(reason))
-    return reasons[0]
+    return reasons[0] if reasons else None
 
 
 def offered(device: Device) -> dict[Subject, str | None]:

@@ -1,7 +1,8 @@
 """The example plug-in with another atom, which takes quads of two different types."""
 
-from anygemm.plugin import Atom, include_directory
 from anygemm_pairs.backend import PairsBackend
+
+from anygemm.plugin import Atom, include_directory
 
 
 class QuadsBackend(PairsBackend):
