@@ -81,7 +81,7 @@ def plug_in(tmp_path):
         (metadata / "METADATA").write_text("Metadata-Version: 2.1\nName: plug-ins\nVersion: 1\n")
         lines = (f"{name} = {where}" for name, where in entry_points.items())
         (metadata / "entry_points.txt").write_text("\n".join(["[anygemm.backends]", *lines]))
-        folders = (tmp_path, ROOT / "tests/plugins", os.environ.get("PYTHONPATH"))
+        folders = (tmp_path, ROOT / "examples/custom_atom", ROOT / "tests/plugins", os.environ.get("PYTHONPATH"))
         return {"PYTHONPATH": os.pathsep.join(map(str, filter(None, folders)))}
 
     return register
