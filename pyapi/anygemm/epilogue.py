@@ -8,6 +8,7 @@ Every function here also takes NumPy arrays, and `evaluate` runs a whole epilogu
 
 import builtins
 from collections.abc import Callable, Sequence
+from copy import deepcopy
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
@@ -18,7 +19,7 @@ from anygemm_builder.epilogue import expression
 from anygemm_builder.epilogue.evaluation import compute, evaluate_expression
 from anygemm_builder.epilogue.expression import MAX_SIZE, Expr
 from anygemm_builder.model.dtypes import as_dtype
-from anygemm_builder.model.errors import EpilogueError
+from anygemm_builder.model.errors import ArgumentError, EpilogueError
 
 __all__ = [
     "MAX_SIZE", "abs", "batch", "cast", "clip", "col", "erf", "evaluate", "exp", "gelu", "gelu_tanh", "group",
@@ -126,6 +127,14 @@ ACTIVATIONS: dict[str, Callable[..., Any]] = {
 }
 
 
+def activation_name(name: str) -> str:
+    """The key in `ACTIVATIONS` for a name in any case, with or without its underscore: "ReLU", or "LeakyReLU"."""
+    for known in ACTIVATIONS:
+        if name.lower() in (known, known.replace("_", ""), known.replace("_", "-")):
+            return known
+    raise ArgumentError(f"there is no epilogue named {name!r}; pass a function, or one of {', '.join(ACTIVATIONS)}")
+
+
 def regions(
     x: Any, boundaries: Sequence[Any], functions: Sequence[Callable[[Any], Any] | str | None], axis: int = -1
 ) -> Any:
@@ -145,11 +154,11 @@ def regions(
         raise EpilogueError(f"the boundaries of regions must rise from 0, but they are {known}")
 
     def value(function: Callable[[Any], Any] | str | None) -> Any:
-        if isinstance(function, str) and function in ACTIVATIONS:
-            return ACTIVATIONS[function](x)
+        if isinstance(function, str):
+            return ACTIVATIONS[activation_name(function)](x)
         if function is not None and not callable(function):
             raise EpilogueError(f"a region takes a function, None or one of {list(ACTIVATIONS)}, not {function!r}")
-        return x if function is None else function(x)
+        return x if function is None else function(x if isinstance(x, Expr) else deepcopy(x))
 
     if not isinstance(axis, int | np.integer):
         raise EpilogueError(f"the axis of regions must be an integer, not {axis!r}")
@@ -162,10 +171,10 @@ def regions(
 
 
 def evaluate(function: Callable[..., Any] | str, acc: Any, /, **inputs: Any) -> Any:
-    """Runs an epilogue on the accumulators `acc` with NumPy, in their precision."""
-    acc = np.asarray(acc)
-    epilogue = ACTIVATIONS[function] if isinstance(function, str) else function
-    result = epilogue(acc, **inputs)
+    """Runs an epilogue on the accumulators `acc` with NumPy, in their precision. It works on copies of the arrays."""
+    acc = np.array(acc)
+    epilogue = ACTIVATIONS[activation_name(function)] if isinstance(function, str) else function
+    result = epilogue(acc, **{name: deepcopy(value) for name, value in inputs.items()})
 
     def finish(value: Any) -> Any:
         return evaluate_expression(expression.as_expr(value), acc.shape)

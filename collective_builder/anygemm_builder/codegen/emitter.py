@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from importlib.resources import files
 from pathlib import Path
 
-from anygemm_builder.epilogue.source import InputKind, epilogue_source
+from anygemm_builder.epilogue.source import InputKind, epilogue_headers, epilogue_source
+from anygemm_builder.epilogue.tracing import PARAMETER_BYTES, too_many_arrays
 from anygemm_builder.model.dtypes import DType
 from anygemm_builder.problem.fields import Field
 from anygemm_builder.problem.matrix import Matrix
@@ -77,7 +78,10 @@ def _kind(given: Matrix | Scalar) -> InputKind:
 def emit(purpose: str, problem: Problem | None, parts: KernelParts) -> Launch:
     """Writes one launch. A helper pass may have no problem: it then has no epilogue, and does its own writing."""
     params = Params([parts.tiling.field(), *parts.fields, *(_epilogue_fields(problem, parts) if problem else ())])
+    if problem and len(params.data) > PARAMETER_BYTES:
+        raise too_many_arrays(len(problem.inputs), len(problem.outputs))
     headers = ("entry.hpp", *parts.headers, parts.tiling.header, *(problem.headers if problem else ()), "math.hpp")
+    headers += epilogue_headers(problem.epilogue) if problem else ()
     sink = parts.sink or (problem.sink.cpp_type if problem else "NoSink")
     constants = {
         **parts.constants,

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from contextvars import ContextVar
 from functools import partial
+from math import inf
 from typing import Any, NoReturn
 
 import numpy as np
@@ -16,7 +17,19 @@ from .recorded import Recorded
 MAX_SIZE = 400
 """The size limit of an epilogue. Each operation counts 1, and each of `TRANSCENDENTAL` counts 8."""
 
-TRANSCENDENTAL = frozenset({"exp", "log", "erf", "sigmoid", "tanh", "silu", "gelu", "gelu_tanh"})
+TRANSCENDENTAL = frozenset(
+    {"exp", "exp2", "log", "log2", "log10", "power", "cbrt", "erf", "sigmoid", "tanh", "silu", "gelu", "gelu_tanh"}
+)
+
+_MOST_FACTORS = 16
+"""A whole power up to this one is multiplied out. Each factor adds half an eps to the error."""
+
+VOCABULARY = (
+    "an epilogue is written with operators, NumPy's ufuncs, and the functions of `from anygemm import epilogue as ep`: "
+    "ep.where, ep.relu, ep.leaky_relu, ep.gelu, ep.gelu_tanh, ep.silu, ep.sigmoid, ep.tanh, ep.exp, ep.log, ep.sqrt, "
+    "ep.erf, ep.abs, ep.minimum, ep.maximum, ep.clip and ep.cast"
+)
+"""The way out that an error gives when an epilogue uses something that cannot be traced."""
 
 steps_left: ContextVar[list[int] | None] = ContextVar("steps_left", default=None)
 """Holds one counter: how many more values the function being traced may make. It is None outside a trace."""
@@ -28,7 +41,7 @@ class _NoSuchMethod(Error, AttributeError):
 
 def too_large() -> EpilogueError:
     return EpilogueError(
-        f"the epilogue is larger than the limit of {MAX_SIZE} operations (an activation, exp, log or erf counts 8); "
+        f"the epilogue is larger than the limit of {MAX_SIZE} operations (an activation, exp, log, erf or power counts 8); "
         "move part of it into a separate step"
     )
 
@@ -86,6 +99,12 @@ class Expr(Recorded):
     def __rpow__(self, base: object) -> "Expr":
         return power(base, self)
 
+    def __divmod__(self, other: object) -> tuple["Expr", "Expr"]:
+        return self // other, self % other
+
+    def __rdivmod__(self, other: object) -> tuple["Expr", "Expr"]:
+        return divmod(as_expr(other), self)
+
     @property
     def real(self) -> "Expr":
         return Expr("real", self)
@@ -107,39 +126,50 @@ class Expr(Recorded):
     def __bool__(self) -> NoReturn:
         raise EpilogueError(
             "a traced value stands for every element at once, so `if`, `and`, `or`, `not`, min() and max() cannot test "
-            "it; use epilogue.where(condition, then, otherwise), the operators &, | and ~, "
-            "or epilogue.minimum and maximum"
+            "it; use ep.where(condition, then, otherwise), the operators &, | and ~, or ep.relu, ep.minimum and "
+            "ep.maximum. ep.where is anygemm.epilogue.where"
         )
 
     def __float__(self) -> NoReturn:
-        raise EpilogueError(
-            "a traced value is not a Python number; use the functions of anygemm.epilogue, not those of `math`"
-        )
+        raise EpilogueError(f"a traced value is not a Python number, so `math` cannot take it; {VOCABULARY}")
 
-    __int__ = __index__ = __complex__ = __float__
+    __int__ = __index__ = __complex__ = __trunc__ = __float__
 
     def __getitem__(self, index: object) -> NoReturn:
         raise EpilogueError(
-            "an epilogue sees one element at a time, so a traced value cannot be indexed; "
-            "select by position with epilogue.regions, or with epilogue.where and epilogue.row or epilogue.col"
+            "an epilogue sees one element at a time, so a traced value cannot be indexed; select by value with "
+            "ep.where(condition, then, otherwise), and by position with ep.regions, ep.row or ep.col"
+        )
+
+    def __setitem__(self, index: object, value: object) -> NoReturn:
+        raise EpilogueError(
+            "a traced value cannot be assigned to; in place of `acc[acc < 0] = 0`, write "
+            "`acc = ep.where(acc < 0, 0, acc)` or `ep.relu(acc)`, after `from anygemm import epilogue as ep`"
         )
 
     def __getattr__(self, name: str) -> NoReturn:
         if name.startswith("_"):
             raise AttributeError(name)
-        raise _NoSuchMethod(f"an epilogue sees one element at a time, and has no .{name}; see anygemm.epilogue")
+        raise _NoSuchMethod(f"a traced value stands for one element at a time, and has no .{name}; {VOCABULARY}")
 
-    def __round__(self) -> "Expr":
-        return Expr("rint", self)
+    def __round__(self, digits: int | None = None) -> "Expr":
+        return _round(self, digits or 0)
+
+    @classmethod
+    def __torch_function__(cls, function: Any, types: object, args: object = (), options: object = None) -> NoReturn:
+        raise EpilogueError(f"PyTorch's {function.__name__} cannot be fused into a kernel; {VOCABULARY}")
 
     def __lshift__(self, other: object) -> NoReturn:
         raise EpilogueError("an epilogue has no shifts; multiply or floor-divide by a power of two")
 
     __rshift__ = __rlshift__ = __rrshift__ = __lshift__
 
-    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *args: object, **options: object) -> "Expr":
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *args: object, **options: object) -> Any:
         if method != "__call__" or options:
-            raise EpilogueError(f"numpy.{ufunc.__name__} works in an epilogue only as a plain call, with no keywords")
+            raise EpilogueError(
+                f"numpy.{ufunc.__name__} works in an epilogue only as a plain call, with no keywords; "
+                "use the value that it returns, and ep.where to choose between values"
+            )
         return _numpy_call(ufunc.__name__, args, {})
 
     def __array_function__(
@@ -151,6 +181,8 @@ class Expr(Recorded):
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray[Any, Any]:
         """Computes an expression that was built from NumPy arrays and the coordinates."""
+        if steps_left.get() is not None:
+            raise EpilogueError(f"a traced value has no contents, so it cannot become an array; {VOCABULARY}")
         return np.asarray(evaluate_expression(self), dtype)
 
     def __repr__(self) -> str:
@@ -169,7 +201,7 @@ def as_expr(value: object) -> Expr:
         return Expr("array", detail=value)
     raise EpilogueError(
         f"an epilogue works with traced values and numbers, not with {type(value).__name__}; "
-        "give the function a parameter for each array, and pass the array in epilogue_inputs"
+        f"give the function a parameter for each array, and pass the array in epilogue_inputs. Otherwise, {VOCABULARY}"
     )
 
 
@@ -181,16 +213,17 @@ def clip(x: object, min: object = None, max: object = None) -> Expr:
 def power(base: object, exponent: object) -> Expr:
     x, y = as_expr(base), as_expr(exponent)
     fixed = y.detail if y.op == "constant" and not isinstance(y.detail, complex) else None
-    if fixed is not None and abs(fixed) < 2**31 and fixed == int(fixed):
-        if isinstance(fixed, float):
-            x = x * 1.0  # a float exponent gives a float result
-        return _whole_power(x, int(fixed)) if fixed >= 0 else 1 / _whole_power(x * 1.0, -int(fixed))
-    if fixed == 0.5:
-        return Expr("sqrt", x)
-    # A negative base has a real power only if the exponent is whole, and then the exponent's parity gives the sign.
-    size = Expr("exp", y * Expr("log", abs(x)))
-    signed = Expr("where", y % 1 == 0, Expr("where", y % 2 == 0, size, -size), float("nan"))
-    return Expr("where", (y == 0) | (x == 1), 1, Expr("where", x < 0, signed, size))
+    if fixed is None or not abs(fixed) < 2**31 or fixed != int(fixed):
+        return Expr("sqrt", x) if fixed == 0.5 else Expr("power", x, y)
+    if isinstance(fixed, float) or fixed < 0:
+        x = x * 1.0  # the result is a float
+    if abs(fixed) > _MOST_FACTORS:
+        return Expr("power", x, int(fixed))
+    product = _whole_power(x, int(abs(fixed)))
+    if fixed >= -1:
+        return product if fixed >= 0 else 1 / product
+    # The product may overflow although its reciprocal is a subnormal number.
+    return Expr("where", _is_infinite(product), _whole_power(1 / x, -int(fixed)), 1 / product)
 
 
 def _whole_power(x: Expr, exponent: int) -> Expr:
@@ -200,25 +233,42 @@ def _whole_power(x: Expr, exponent: int) -> Expr:
     return half * half * x if exponent % 2 else half * half
 
 
+def _is_infinite(x: Expr) -> Expr:
+    return (abs(x.real) == inf) | (abs(x.imag) == inf)
+
+
+def _round(x: Expr, decimals: object = 0) -> Expr:
+    if (decimals.detail if isinstance(decimals, Expr) else decimals) != 0:
+        raise EpilogueError("an epilogue rounds only to whole numbers; for two decimals, write np.rint(x * 100) / 100")
+    return Expr("rint", x)
+
+
 def _log1p(x: Expr) -> Expr:
     # Dividing by what was really added cancels the rounding of 1 + x.
-    total = 1 + x
-    return Expr("where", (total == 1) | (x == float("inf")), x, Expr("log", total) * (x / (total - 1)))
+    total = 1.0 + x
+    return Expr("where", (total == 1) | (x == inf), x, Expr("log", total) * (x / (total - 1)))
 
 
 def _expm1(x: Expr) -> Expr:
     half = Expr("tanh", x * 0.5)
-    return Expr("where", abs(x) < 1, 2 * half / (1 - half), Expr("exp", x) - 1)
+    return Expr("where", abs(half) < 0.46, 2 * half / (1 - half), Expr("exp", x) - 1)
+
+
+def _logaddexp(x: Expr, y: Expr) -> Expr:
+    x = x * 1.0  # a difference of integers could wrap
+    return Expr("maximum", x, y) + _log1p(Expr("exp", Expr("where", x == y, 0, -abs(x - y))))
 
 
 _PRIMITIVES = (
-    "add subtract multiply divide floor_divide remainder negative absolute minimum maximum less less_equal equal "
-    "bitwise_and bitwise_or bitwise_xor invert floor rint sqrt exp log tanh erf real imag conjugate"
+    "add subtract multiply divide floor_divide remainder fmod negative absolute minimum maximum less less_equal equal "
+    "bitwise_and bitwise_or bitwise_xor invert floor rint copysign sqrt cbrt hypot exp exp2 log log2 log10 tanh erf "
+    "real imag conjugate"
 )
-_NUMPY: dict[str, Callable[..., Expr]] = {op: partial(Expr, op) for op in _PRIMITIVES.split()} | {
+_NUMPY: dict[str, Callable[..., Any]] = {op: partial(Expr, op) for op in _PRIMITIVES.split()} | {
     "where": lambda condition, x, y: Expr("where", condition, x, y),
     "clip": lambda x, a_min=None, a_max=None, *, min=None, max=None: clip(clip(x, a_min, a_max), min, max),
     "power": power,
+    "divmod": divmod,
     "greater": lambda x, y: x > y,
     "greater_equal": lambda x, y: x >= y,
     "not_equal": lambda x, y: x != y,
@@ -227,31 +277,31 @@ _NUMPY: dict[str, Callable[..., Expr]] = {op: partial(Expr, op) for op in _PRIMI
     "logical_xor": lambda x, y: (x != 0) ^ (y != 0),
     "logical_not": lambda x: x == 0,
     "isnan": lambda x: x != x,
-    "isinf": lambda x: abs(x) == float("inf"),
-    "isfinite": lambda x: abs(x) < float("inf"),
+    "isinf": _is_infinite,
+    "isfinite": lambda x: x * 0.0 == 0,
     "fmin": lambda x, y: Expr("where", (x < y) | (y != y), x, y),
     "fmax": lambda x, y: Expr("where", (x > y) | (y != y), x, y),
-    "sign": lambda x: Expr("where", x > 0, 1, Expr("where", x < 0, -1, x)),
+    "sign": lambda x: Expr("where", x > 0, 1, Expr("where", x < 0, -1, abs(x))),
+    "signbit": lambda x: Expr("copysign", 1.0, x) < 0,
     "positive": lambda x: x,
     "fabs": lambda x: abs(x * 1.0),
     "square": lambda x: x * x,
     "reciprocal": lambda x: 1 / x,
     "ceil": lambda x: -Expr("floor", -x),
     "trunc": lambda x: Expr("where", x < 0, -Expr("floor", -x), Expr("floor", x)),
-    "round": lambda x: Expr("rint", x),
-    "exp2": lambda x: Expr("exp", x * np.log(2)),
-    "log2": lambda x: Expr("log", x) / np.log(2),
-    "log10": lambda x: Expr("log", x) / np.log(10),
+    "round": _round,
     "log1p": _log1p,
     "expm1": _expm1,
-    "logaddexp": lambda x, y: Expr("maximum", x, y) + _log1p(Expr("exp", Expr("where", x == y, 0, -abs(x - y)))),
+    "logaddexp": _logaddexp,
     "expit": partial(Expr, "sigmoid"),
 }
 
 
-def _numpy_call(name: str, args: tuple[object, ...], options: dict[str, object]) -> Expr:
+def _numpy_call(name: str, args: tuple[object, ...], options: dict[str, object]) -> Any:
     if name not in _NUMPY:
-        raise EpilogueError(f"numpy.{name} is not available in an epilogue; these are: {', '.join(sorted(_NUMPY))}")
+        raise EpilogueError(
+            f"numpy.{name} is not available in an epilogue; these are: {', '.join(sorted(_NUMPY))}. In all, {VOCABULARY}"
+        )
     operands = [None if arg is None else as_expr(arg) for arg in args]
     try:
         return _NUMPY[name](*operands, **options)

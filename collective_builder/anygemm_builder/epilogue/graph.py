@@ -1,10 +1,10 @@
 """The graph of an epilogue, in which every value has a type, and the rules that give those types."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from anygemm_builder.model.dtypes import C64, C128, F32, F64, I32, I64, MASK, U64, DType, widened
+from anygemm_builder.model.dtypes import BOOL, C64, C128, F32, F64, I32, I64, MASK, U8, U16, U64, DType, widened
 from anygemm_builder.model.errors import EpilogueError
 
 from .expression import TRANSCENDENTAL
@@ -39,14 +39,20 @@ class Graph:
         """A rough count of the instructions that one element costs."""
         return sum(12 if node.op in TRANSCENDENTAL else 1 for node in self.nodes if node.args or node.op == "input")
 
+    def with_inputs(self, kept: Sequence[int]) -> "Graph":
+        """The same graph, for a list of inputs that holds only the `kept` ones."""
+        nodes = (node._replace(detail=kept.index(node.detail)) if node.op == "input" else node for node in self.nodes)
+        return Graph(tuple(nodes), self.outputs)
+
     def transposed(self) -> "Graph":
         other = {"row": "col", "col": "row"}
         return Graph(tuple(node._replace(op=other.get(node.op, node.op)) for node in self.nodes), self.outputs)
 
 
-_COMPARISONS = ("less", "less_equal", "equal")
-_BITWISE = ("bitwise_and", "bitwise_or", "bitwise_xor", "invert")
+COMPARISONS = ("less", "less_equal", "equal")
+BITWISE = ("bitwise_and", "bitwise_or", "bitwise_xor", "invert")
 _ON_COMPLEX = ("add", "subtract", "multiply", "divide", "negative", "equal", "conjugate")
+_GIVE_FLOATS = TRANSCENDENTAL | {"divide", "sqrt", "hypot", "copysign"}
 _ON_BOOLS = {"add": "bitwise_or", "maximum": "bitwise_or", "multiply": "bitwise_and", "minimum": "bitwise_and"}
 
 
@@ -70,6 +76,11 @@ class GraphBuilder:
 
     def dtype(self, value: int) -> DType:
         return self._nodes[value].dtype
+
+    def whole_constant(self, value: int) -> int | None:
+        """The number that a value stands for, if it is an integer constant."""
+        node = self._nodes[value]
+        return int(node.detail) if node.op == "constant" and node.dtype.is_integer else None
 
     def register_type(self, dtype: DType) -> DType:
         return {"bool": MASK, "float": self.real, "complex": self.complex}.get(dtype.kind) or widened(dtype)
@@ -129,40 +140,67 @@ class GraphBuilder:
         if_negative = self.constant(op != "equal" and signed == left)
         return self.apply("where", negative, if_negative, self.add(op, MASK, *self.alike(left, right, wrap=False)))
 
+    def _multiplied_out(self, base: int, exponent: int) -> int:
+        if exponent < 0:
+            return self.apply("divide", self.constant(1), self._multiplied_out(base, -exponent))
+        if exponent == 1:
+            return base
+        half = self._multiplied_out(base, exponent // 2)
+        square = self.apply("multiply", half, half)
+        return self.apply("multiply", square, base) if exponent % 2 else square
+
+    def _narrow_unsigned_type(self, values: Iterable[int]) -> DType | None:
+        """uint8 or uint16, if NumPy would do bitwise operations on these values in that type."""
+        numbers = {value: self.whole_constant(value) for value in values}
+        types = {self.dtype(value) for value, number in numbers.items() if number is None} - {MASK, BOOL}
+        if not types or not types <= {U8, U16}:
+            return None
+        dtype = U16 if U16 in types else U8
+        return dtype if all(0 <= (number or 0) <= dtype.highest for number in numbers.values()) else None
+
     def apply(self, op: str, *args: int) -> int:
-        values = [self.to_register(arg) for arg in args]
+        result = self._in_registers(op, [self.to_register(arg) for arg in args])
+        # Otherwise `~` would set the upper bits of the register, and give a negative number.
+        narrow = self._narrow_unsigned_type(args) if op in BITWISE else None
+        return self.wrap(result, narrow) if narrow else result
+
+    def _in_registers(self, op: str, values: list[int]) -> int:
         if op == "where":
             condition = self.convert(values[0], MASK)
             then, otherwise = self.alike(*values[1:], wrap=False)
             return self.add(op, self.dtype(then), condition, then, otherwise)
 
         dtype = self.common_type(values)
+        if op == "power" and dtype is not self.real and (exponent := self.whole_constant(values[1])):
+            return self._multiplied_out(values[0], exponent)
         if dtype is self.complex:
-            if op in ("absolute", "real", "imag"):
-                return self.add("modulus" if op == "absolute" else op, self.real, *values)
+            if op in ("real", "imag"):
+                return self.add(op, self.real, *values)
+            if op == "absolute":
+                return self.apply("hypot", self.apply("real", *values), self.apply("imag", *values))
             if op not in _ON_COMPLEX:
                 raise EpilogueError(f"{op} is not available for complex values; apply it to .real, .imag or abs()")
         elif op in ("real", "conjugate") or (op in ("floor", "rint") and dtype is not self.real):
             return values[0]
         elif op == "imag":
             return self.convert(self.constant(0), dtype)
-        elif op in _BITWISE:
+        elif op in BITWISE:
             if dtype is self.real:
                 raise EpilogueError(
                     "&, |, ^ and ~ need booleans or integers; put comparisons in brackets: (x > 0) & (x < 1)"
                 )
-        elif op in TRANSCENDENTAL or op in ("divide", "sqrt"):
+        elif op in _GIVE_FLOATS:
             dtype = self.real
         elif dtype is MASK:
             dtype = MASK if op in _ON_BOOLS else I32
             op = _ON_BOOLS.get(op, op)
 
         if dtype is U64:
-            if op in _COMPARISONS and any(self.dtype(value).kind == "int" for value in values):
+            if op in COMPARISONS and any(self.dtype(value).kind == "int" for value in values):
                 return self._compare_with_uint64(op, *values)
-            values = self.alike(*values, wrap=op in ("add", "subtract", "multiply", *_BITWISE))
+            values = self.alike(*values, wrap=op in ("add", "subtract", "multiply", *BITWISE))
         values = [self.convert(value, dtype) for value in values]
-        return self.add(op, MASK if op in _COMPARISONS else dtype, *values)
+        return self.add(op, MASK if op in COMPARISONS else dtype, *values)
 
     def astype(self, value: int, dtype: DType) -> int:
         value = self.to_register(value)

@@ -30,6 +30,11 @@ _OPERATORS = {
     "where": "select({}, {}, {})",
 }
 
+_HEADERS = {
+    "math/division.hpp": ("floor_divide", "remainder", "fmod", "complex divide"),
+    "math/powers.hpp": ("exp2", "log2", "log10", "power", "cbrt", "hypot"),
+}
+
 _THEN, _ELSE = 1, 2  # the places of the two sides among the arguments of a `where`
 
 Scope = tuple[tuple[int, int], ...]
@@ -175,6 +180,12 @@ struct Epilogue {{
                               const Inputs<Span>& inputs, Put put) {{{body}
   }}
 }};"""
+
+
+def epilogue_headers(graph: Graph) -> tuple[str, ...]:
+    """The headers that an epilogue needs besides `math.hpp`."""
+    used = {f"complex {node.op}" if node.dtype.kind == "complex" else node.op for node in graph.nodes}
+    return tuple(header for header, ops in _HEADERS.items() if used.intersection(ops))
 
 
 def epilogue_source(graph: Graph, inputs: Sequence[InputKind]) -> str:

@@ -7,8 +7,20 @@ from typing import Any, NamedTuple
 from anygemm_builder.model.errors import EpilogueError
 
 from .evaluation import checked_axis
-from .expression import MAX_SIZE, TRANSCENDENTAL, Expr, as_expr, steps_left, too_large
+from .expression import MAX_SIZE, TRANSCENDENTAL, VOCABULARY, Expr, as_expr, steps_left, too_large
 from .recorded import in_order
+
+
+PARAMETER_BYTES = 4096
+"""The most that a kernel's parameters may take, on any device."""
+_SMALLEST_ARRAY_BYTES = 24
+
+
+def too_many_arrays(inputs: int, outputs: int) -> EpilogueError:
+    return EpilogueError(
+        f"the epilogue's {inputs} inputs and {outputs} outputs exceed the limit of {PARAMETER_BYTES} bytes for a "
+        "kernel's parameters, which is about 70 arrays; split it over several calls"
+    )
 
 
 class Step(NamedTuple):
@@ -43,13 +55,11 @@ def trace(function: Callable[..., Any], names: Sequence[str]) -> Trace:
     token = steps_left.set([50 * MAX_SIZE])
     try:
         inputs = {name: Expr("input", detail=position) for position, name in enumerate(names)}
-        try:
-            result = function(Expr("acc"), **inputs)
-        except TypeError:
-            check_signature(function, names)
-            raise
+        result = _call(function, inputs)
         returns_tuple = isinstance(result, tuple | list)
         values = tuple(result) if returns_tuple else (result,)
+        if len(values) * _SMALLEST_ARRAY_BYTES > PARAMETER_BYTES:  # the emitter makes the exact check
+            raise too_many_arrays(len(names), len(values))
         if not values or any(value is None for value in values):
             raise EpilogueError("the epilogue returned nothing; it must return a value, or a tuple of them")
         outputs = tuple(map(as_expr, values))
@@ -68,6 +78,17 @@ def trace(function: Callable[..., Any], names: Sequence[str]) -> Trace:
     if any(step.op == "array" for step in positions):
         raise EpilogueError("the epilogue uses an array from outside; pass it in epilogue_inputs")
     return Trace(tuple(positions), tuple(position_of[id(output)] for output in outputs), returns_tuple)
+
+
+def _call(function: Callable[..., Any], inputs: Mapping[str, Expr]) -> Any:
+    try:
+        return function(Expr("acc"), **inputs)
+    except (TypeError, ValueError) as error:
+        if type(error) not in (TypeError, ValueError):
+            raise
+        # This is how other libraries refuse an argument that is not one of their arrays.
+        check_signature(function, tuple(inputs))
+        raise EpilogueError(f"the epilogue could not be traced ({error}); {VOCABULARY}") from error
 
 
 def replay(recorded: Trace, acc: Expr, inputs: Sequence[Any], origin: Mapping[str, Any]) -> Any:

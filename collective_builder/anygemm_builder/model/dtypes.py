@@ -43,6 +43,11 @@ class DType:
         return self.kind in ("float", "complex")
 
     @property
+    def highest(self) -> int:
+        """The highest value of an integer type or of bool."""
+        return 1 if self.kind == "bool" else (1 << (8 * self.size - (self.kind == "int"))) - 1
+
+    @property
     def needs_f64(self) -> bool:
         return self in (F64, C128)
 

@@ -3,14 +3,18 @@
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 
-from anygemm_builder.epilogue.graph import Graph, GraphBuilder
+from anygemm_builder.epilogue.graph import BITWISE, COMPARISONS, Graph, GraphBuilder
 from anygemm_builder.epilogue.tracing import IDENTITY, Trace, constant_value
-from anygemm_builder.model.dtypes import BOOL, I16, I64, MASK, U16, U64, DType, product_type, widened
+from anygemm_builder.epilogue.whole_sums import WholeSumBuilder
+from anygemm_builder.model.dtypes import BOOL, I16, I32, I64, MASK, U16, U32, U64, DType, product_type, widened
 from anygemm_builder.model.errors import ArgumentTypeError, EpilogueError, OutOfMemoryError, ShapeError
 from anygemm_builder.model.shapes import Shape
 from anygemm_builder.model.tensors import ArrayArgument, ScalarArgument, TensorSpec
 from anygemm_builder.problem.problem import Scalar
+
+from .integer_sums import SumUses, whole_sum_type
 
 Input = ArrayArgument | ScalarArgument
 Out = ArrayArgument | int
@@ -91,17 +95,32 @@ Coordinate = Callable[[GraphBuilder, str | int], int]
 
 
 def fuse(a: DType, b: DType, k: int, fusion: Fusion, coordinate: Coordinate) -> Fused:
+    """Chooses the accumulator's type, and builds the graph. The rules are those of docs/precision.md."""
     product = product_type(a, b)
-    accumulator = widened(product)
-    # Whoever asks for a 64-bit integer result does so to avoid a sum that wraps at 32.
-    asks_for_64_bits = I64 in fusion.out_dtypes or U64 in fusion.out_dtypes
-    if not product.is_inexact and (asks_for_64_bits or (product is BOOL and k >= 2**31)):
-        accumulator = U64 if a.kind == b.kind == "uint" and U64 in (product, *fusion.out_dtypes) else I64
+    usual = I64 if product is BOOL and k >= 2**31 else widened(product)
+    draft = _Fuser(product, usual, fusion, coordinate)
+    fused = draft.build()
+    if product.is_inexact:
+        return fused
 
-    fused = _Fuser(product, accumulator, fusion, coordinate).build(narrow_sum=False)
-    # Narrow sums are kept in 32 bits. If every result is of the narrow type too, it wraps as NumPy's does.
-    if product in (I16, U16, BOOL) and set(fused.out_dtypes) == {product}:
-        return _Fuser(product, accumulator, fusion, coordinate).build(narrow_sum=True)
+    # The draft shows what becomes of an integer sum, and so how much of it has to be kept.
+    results = set(fused.out_dtypes)
+    uses = SumUses.of(fusion.trace, draft.step_types, fused.out_dtypes)
+    outgrows_product = uses.as_float or uses.highest_integer > product.highest
+    fuser = partial(_Fuser, product, fusion=replace(fusion, out_dtypes=fused.out_dtypes), coordinate=coordinate)
+
+    if results == {product} and (product is BOOL or not outgrows_product):
+        return fuser(usual).build(narrow_sum=True) if product in (I16, U16, BOOL) else fused
+
+    # Sums and products may wrap on the way to a 32-bit result: it is still right whenever it fits.
+    if product in (I16, U16, BOOL) and fusion.trace == IDENTITY and not uses.as_float:
+        if results == {I32} or (results == {U32} and product is U16):
+            plain = fuser(fused.out_dtypes[0]).build()
+            if all(node.dtype.size <= 4 for node in plain.graph.nodes):
+                return plain
+
+    if outgrows_product or max(a.size, b.size) < 4:
+        return fuser(whole_sum_type(a, b, k, uses, results), whole=outgrows_product).build()
     return fused
 
 
@@ -109,19 +128,34 @@ def _is_bool(given: Input) -> bool:
     return given.spec.dtype is BOOL if isinstance(given, ArrayArgument) else given.kind is bool
 
 
+_KEEP_BOOLS = ("add", "multiply", "minimum", "maximum", "absolute", "where")
+"""NumPy gives a bool for these if their operands are bools."""
+
+
 class _Fuser:
-    def __init__(self, product: DType, accumulator: DType, fusion: Fusion, coordinate: Coordinate) -> None:
+    def __init__(
+        self, product: DType, accumulator: DType, fusion: Fusion, coordinate: Coordinate, whole: bool = False
+    ) -> None:
+        """With `whole`, the integers that are computed from the sum do not wrap at 32 bits."""
         casts = [step.detail for step in fusion.trace.steps if step.op in ("cast", "astype")]
         asked = [accumulator, *casts, *filter(None, fusion.out_dtypes)]
-        self.graph = GraphBuilder(double=any(dtype.needs_f64 for dtype in asked))
+        builder = WholeSumBuilder if whole else GraphBuilder
+        self.graph = builder(double=any(dtype.needs_f64 for dtype in asked))
         self.product, self.accumulator, self.fusion, self.coordinate = product, accumulator, fusion, coordinate
         self.inputs: list[ArrayArgument | Scalar] = []
+        self.step_types: list[DType] = []
+        self.sum_is_logical = product is BOOL and all(_is_bool(each) for each in (fusion.c, fusion.bias) if each)
+        self._counts: set[int] = set()
+        """The values that NumPy would hold as bools, and that are held here as counts of true terms."""
 
-    def build(self, narrow_sum: bool) -> Fused:
+    def build(self, narrow_sum: bool = False) -> Fused:
+        """With `narrow_sum`, the sum takes the product's own type before the epilogue, as it does in NumPy."""
         graph, trace = self.graph, self.fusion.trace
         total = self._scaled_sum()
         if narrow_sum and graph.dtype(total).is_integer:
             total = graph.convert(total, MASK) if self.product is BOOL else graph.wrap(total, self.product)
+        if self.sum_is_logical and graph.dtype(total).is_integer:
+            self._counts.add(total)
 
         inputs = list(self.fusion.inputs.values())
         values: list[int] = []
@@ -143,14 +177,29 @@ class _Fuser:
                 case "astype":
                     values.append(graph.astype(args[0], step.detail))
                 case _:
-                    values.append(graph.apply(step.op, *args))
+                    values.append(self._apply(step.op, args))
+        self.step_types = [graph.dtype(value) for value in values]
 
         out_dtypes = tuple(
             asked or self._natural_type(trace.steps[output].op, values[output])
             for asked, output in zip(self.fusion.out_dtypes, trace.outputs, strict=True)
         )
         stored = [graph.convert(values[output], dtype) for output, dtype in zip(trace.outputs, out_dtypes, strict=True)]
-        return Fused(self.accumulator, graph.finish(stored), tuple(self.inputs), out_dtypes)
+        finished = graph.finish(stored)
+        read = {node.detail for node in finished.nodes if node.op == "input"}
+        kept = [at for at, each in enumerate(self.inputs) if at in read or isinstance(each, ArrayArgument)]
+        return Fused(self.accumulator, finished.with_inputs(kept), tuple(self.inputs[at] for at in kept), out_dtypes)
+
+    def _apply(self, op: str, args: list[int]) -> int:
+        """Applies an operation. A bool product is a count to arithmetic, but a bool to logical operators."""
+        graph, operands = self.graph, args[1:] if op == "where" else args
+        all_bools = all(value in self._counts or graph.dtype(value).kind == "bool" for value in operands)
+        if op in BITWISE or (op in COMPARISONS and all_bools):
+            args = [graph.convert(value, MASK) if value in self._counts else value for value in args]
+        result = graph.apply(op, *args)
+        if op in _KEEP_BOOLS and all_bools:
+            self._counts.add(result)
+        return result
 
     def _scaled_sum(self) -> int:
         graph, fusion = self.graph, self.fusion
@@ -160,19 +209,26 @@ class _Fuser:
             total = graph.convert(total, graph.common_type([graph.to_register(total), graph.constant(0.0)]))
         total = self._scaled(fusion.alpha, total) if fusion.alpha else graph.to_register(total)
         if fusion.c and fusion.beta:
-            _, c = graph.alike(total, graph.to_register(self._input(fusion.c)), wrap=True)
+            c = graph.to_register(self._input(fusion.c))
+            if graph.dtype(total).is_inexact or not isinstance(graph, WholeSumBuilder):
+                _, c = graph.alike(total, c, wrap=True)
             total = graph.apply("add", total, self._scaled(fusion.beta, c))
         if fusion.bias:
             total = graph.apply("add", total, self._input(fusion.bias))
         return total
 
     def _scaled(self, factor: ScalarArgument, value: int) -> int:
-        value = self.graph.to_register(value)
-        dtype = self.graph.dtype(value)
-        # A factor takes the type of what it scales if it can, so that alpha=1 and alpha=1.0 share a kernel.
-        fits = factor.kind in (bool, int) or dtype.kind == "complex"
-        scale = self._scalar(factor, dtype) if fits else self._input(factor)
-        return self.graph.apply("multiply", scale, value)
+        graph = self.graph
+        value = graph.to_register(value)
+        dtype = graph.dtype(value)
+        if factor.kind not in (bool, int) and dtype.kind != "complex":
+            scale = self._input(factor)
+        elif isinstance(graph, WholeSumBuilder) and not dtype.is_inexact:
+            scale = self._scalar(factor, U64 if dtype is U64 else I64)
+            graph.add_factor(scale, self._scalar(factor, graph.real))
+        else:  # the factor takes the type of what it scales, so that alpha=1 and alpha=1.0 share a kernel
+            scale = self._scalar(factor, dtype)
+        return graph.apply("multiply", scale, value)
 
     def _input(self, given: Input) -> int:
         graph = self.graph
@@ -199,6 +255,5 @@ class _Fuser:
         if dtype.is_inexact:
             return self.product if self.product.is_inexact else dtype
         if self.product is BOOL:  # the result stays bool only if all that is added to it is bool
-            logical = all(_is_bool(each) for each in (self.fusion.c, self.fusion.bias) if each)
-            return BOOL if logical and self.fusion.trace == IDENTITY else dtype
+            return BOOL if self.sum_is_logical and self.fusion.trace == IDENTITY else dtype
         return self.product

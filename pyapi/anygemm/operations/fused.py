@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 
 from anygemm.arrays.placement import DeviceLike
-from anygemm.epilogue import ACTIVATIONS, per_group
+from anygemm.epilogue import ACTIVATIONS, activation_name, per_group
 from anygemm.planning.request import Described, Objects, Operation, Parsed, Request, named_arguments
 from anygemm_builder.epilogue.tracing import IDENTITY, SignatureMismatch, Trace, trace
 from anygemm_builder.model.config import Config
 from anygemm_builder.model.dtypes import as_dtype
-from anygemm_builder.model.errors import ArgumentError, ArgumentTypeError, EpilogueError
+from anygemm_builder.model.errors import ArgumentTypeError, EpilogueError
 from anygemm_builder.model.tensors import ArrayArgument
 from anygemm_builder.operations.fusion import Fusion, Out
 
@@ -34,9 +34,7 @@ def traced(epilogue: Epilogue, inputs: Mapping[str, object] | None, shape: Calla
         )
     if isinstance(epilogue, str):
         if epilogue not in ACTIVATIONS:
-            raise ArgumentError(
-                f"there is no epilogue named {epilogue!r}; pass a function, or one of {', '.join(ACTIVATIONS)}"
-            )
+            epilogue = activation_name(epilogue)
         if not inputs:
             return _named(epilogue)
         epilogue = ACTIVATIONS[epilogue]

@@ -1,6 +1,7 @@
 // The functions that an epilogue may call. All are built from vector arithmetic, so they vectorise on a CPU
 // and ask the platform only for `native_sqrt`. One with fast approximations may add `native_exp2` and
-// `native_reciprocal`, which the activations use. NaN in gives NaN out.
+// `native_reciprocal`, which the activations use. NaN in gives NaN out. The rarer functions are in `math/`,
+// and only a kernel that calls them includes them.
 #pragma once
 
 #include "convert.hpp"
@@ -15,6 +16,8 @@ template <class T>
 constexpr T kNan = __builtin_bit_cast(T, kSignBit<T> - 1);
 template <class T>
 constexpr T kLog2E = 1.4426950408889634;
+template <class T>
+constexpr T kRootHalf = 0.7071067811865476;
 // ln 2 in two parts; the first is short enough that its product with an exponent is exact.
 template <class T>
 constexpr T kLn2High = kSame<T, f32> ? 0.693359375 : 0.6931471803691238;
@@ -77,6 +80,45 @@ AG_DEVICE Vec<T, N> power_of_two(const Vec<Signed<T>, N>& exponent) {
   return bit_cast<T>((exponent + kExponentBias<T>) << kMantissaBits<T>);
 }
 
+// x * 2^exponent, in two steps, so that the result may overflow or be subnormal.
+template <class T, int N>
+AG_DEVICE Vec<T, N> scaled_by_two(const Vec<T, N>& x, const Vec<Signed<T>, N>& exponent) {
+  const Vec<Signed<T>, N> half = c_cast<Signed<T>>(c_cast<i32>(exponent) >> 1);
+  return x * power_of_two<T>(half) * power_of_two<T>(exponent - half);
+}
+
+template <class T, int N>
+struct Decomposed {
+  Vec<T, N> mantissa, exponent;
+};
+
+// A positive x as mantissa * 2^exponent, with the mantissa from `lowest` up to twice that.
+template <class T, int N>
+AG_DEVICE Decomposed<T, N> decompose(const Vec<T, N>& x, T lowest) {
+  using Int = Signed<T>;
+  constexpr int kBits = kMantissaBits<T>;
+  constexpr T kLift = u64(1) << kBits;
+  const Mask<N> subnormal = bit_cast<Int>(x) < (Int(1) << kBits);
+  const Vec<Int, N> bits = bit_cast<Int>(select(subnormal, x * kLift, x));
+  const Vec<Int, N> exponent = (bits - __builtin_bit_cast(Int, lowest)) >> kBits;
+  return {bit_cast<T>(bits - (exponent << kBits)),
+          c_cast<T>(c_cast<i32>(exponent)) - select(subnormal, Vec<T, N>(kBits), 0)};
+}
+
+// For x between sqrt(1/2) and sqrt(2).
+template <class T, int N>
+AG_DEVICE Vec<T, N> log_near_one(const Vec<T, N>& x) {
+  const Vec<T, N> ratio = (x - 1) / (x + 1);
+  return ratio * polynomial<AtanhSeries, kSame<T, f32> ? 5 : 11>(ratio * ratio);
+}
+
+// `logarithm` where x is positive and finite, and elsewhere what a logarithm to any base gives.
+template <class T, int N>
+AG_DEVICE Vec<T, N> logarithm_or_limit(const Vec<T, N>& x, const Vec<T, N>& logarithm) {
+  return select(x > 0, select(x < kInfinity<T>, logarithm, x),
+                select(equal(x, 0), Vec<T, N>(-kInfinity<T>), kNan<T>));
+}
+
 // exp(x) = mantissa * 2^exponent. For |x| under a few thousand.
 template <class T, int N>
 AG_DEVICE Vec<T, N> exp_mantissa(const Vec<T, N>& x, Vec<Signed<T>, N>& exponent) {
@@ -137,27 +179,9 @@ AG_DEVICE Vec<T, N> trunc(const Vec<T, N>& x) {
   return with_sign_of(x, floor(abs(x)));
 }
 
-// As NumPy's: rounded towards minus infinity; for integers, 0 if the divisor is.
 template <class T, int N>
-AG_DEVICE Vec<T, N> floor_divide(const Vec<T, N>& a, const Vec<T, N>& b) {
-  if constexpr (kIsFloat<T>) {
-    // The quotient may have been rounded up to a whole number; the fused remainder's sign tells.
-    const Vec<T, N> whole = floor(a / b), rest = multiply_add(-whole, b, a);
-    return select(select(b < 0, rest > 0, rest < 0), whole - 1, whole);
-  } else {
-    // Dividing by 0, or the lowest integer by -1, traps on a CPU.
-    const Mask<N> trivial = kIsSigned<T> ? (b >= T(-1)) & (b <= 0) : equal(b, 0);
-    const Vec<T, N> quotient = a / select(~trivial, b, 1);
-    const Mask<N> rounded_up = ~equal(quotient * b, a) & ((a < 0) ^ (b < 0));
-    return select(trivial, a * b, select(rounded_up, quotient - 1, quotient));
-  }
-}
-
-// With the divisor's sign.
-template <class T, int N>
-AG_DEVICE Vec<T, N> remainder(const Vec<T, N>& a, const Vec<T, N>& b) {
-  const Vec<T, N> rest = multiply_add(-floor_divide(a, b), b, a);
-  return kIsFloat<T> ? rest : select(~equal(b, 0), rest, 0);
+AG_DEVICE Vec<T, N> copysign(const Vec<T, N>& x, const Vec<T, N>& sign) {
+  return with_sign_of(sign, abs(x));
 }
 
 template <class T, int N>
@@ -174,27 +198,15 @@ AG_DEVICE Vec<T, N> exp(const Vec<T, N>& x) {
   constexpr T kLimit = (kExponentBias<T> + kMantissaBits<T> + 2) / kLog2E<T>;
   Vec<Signed<T>, N> exponent;
   const Vec<T, N> mantissa = exp_mantissa(clamp(x, kLimit), exponent);
-  // In two steps, so that results may overflow or be subnormal.
-  const Vec<Signed<T>, N> half = c_cast<Signed<T>>(c_cast<i32>(exponent) >> 1);
-  return mantissa * power_of_two<T>(half) * power_of_two<T>(exponent - half);
+  return scaled_by_two(mantissa, exponent);
 }
 
 template <class T, int N>
 AG_DEVICE Vec<T, N> log(const Vec<T, N>& x) {
   using namespace detail;
-  using Int = Signed<T>;
-  constexpr int kBits = kMantissaBits<T>;
-  constexpr T kLift = u64(1) << kBits, kRootHalf = 0.7071067811865476;
-  const Mask<N> subnormal = bit_cast<Int>(x) < (Int(1) << kBits);
-  const Vec<Int, N> bits = bit_cast<Int>(select(subnormal, x * kLift, x));
-  // x = mantissa * 2^exponent, with the mantissa between sqrt(1/2) and sqrt(2).
-  const Vec<Int, N> exponent = (bits - __builtin_bit_cast(Int, kRootHalf)) >> kBits;
-  const Vec<T, N> mantissa = bit_cast<T>(bits - (exponent << kBits)), ratio = (mantissa - 1) / (mantissa + 1);
-  const Vec<T, N> scale = c_cast<T>(c_cast<i32>(exponent)) - select(subnormal, Vec<T, N>(kBits), 0);
-  const Vec<T, N> small = ratio * polynomial<AtanhSeries, kSame<T, f32> ? 5 : 11>(ratio * ratio);
-  const Vec<T, N> result = multiply_add(scale, kLn2High<T>, multiply_add(scale, kLn2Low<T>, small));
-  return select(x > 0, select(x < kInfinity<T>, result, x),
-                select(equal(x, 0), Vec<T, N>(-kInfinity<T>), kNan<T>));
+  const auto [mantissa, exponent] = decompose(x, kRootHalf<T>);
+  const Vec<T, N> small = multiply_add(exponent, kLn2Low<T>, log_near_one(mantissa));
+  return logarithm_or_limit(x, multiply_add(exponent, kLn2High<T>, small));
 }
 
 // For z >= 0; accurate relative to itself far into the tail.
@@ -231,8 +243,7 @@ AG_DEVICE Vec<T, N> silu(const Vec<T, N>& x) {
 
 template <class T, int N>
 AG_DEVICE Vec<T, N> gelu(const Vec<T, N>& x) {
-  constexpr T kRootHalf = 0.7071067811865476;
-  const Vec<T, N> tail = erfc_of_positive(abs(x) * kRootHalf) * T(0.5f);
+  const Vec<T, N> tail = erfc_of_positive(abs(x) * detail::kRootHalf<T>) * T(0.5f);
   return detail::gated(x, select(x < 0, tail, -tail + 1));
 }
 
@@ -248,21 +259,6 @@ AG_DEVICE Vec<T, N> gelu_tanh(const Vec<T, N>& x) {
 template <class Real, int N>
 AG_DEVICE ComplexVec<Real, N> conjugate(const ComplexVec<Real, N>& z) {
   return {z.re, -z.im};
-}
-
-template <class Real, int N>
-AG_DEVICE Vec<Real, N> modulus(const ComplexVec<Real, N>& z) {
-  const Vec<Real, N> large = maximum(abs(z.re), abs(z.im)), small = minimum(abs(z.re), abs(z.im));
-  const Vec<Real, N> ratio =
-      select(equal(small, large), Vec<Real, N>(1), small / large);  // squares may overflow
-  return large * sqrt(multiply_add(ratio, ratio, 1));
-}
-
-template <class Real, int N>
-AG_DEVICE ComplexVec<Real, N> operator/(const ComplexVec<Real, N>& a, const ComplexVec<Real, N>& b) {
-  const Vec<Real, N> size = modulus(b);
-  const ComplexVec<Real, N> turned = a * conjugate(ComplexVec<Real, N>{b.re / size, b.im / size});
-  return {turned.re / size, turned.im / size};
 }
 
 }  // namespace anygemm
