@@ -19,6 +19,11 @@ class _MovedModule(ModuleType):
             raise AttributeError(name)
         return getattr(importlib.import_module(self._new_name), name)
 
+    def __call__(self, *args: Any, **keywords: Any) -> Any:
+        """`from anygemm import matmul` finds this module. Asking the package again raises the error that helps."""
+        package, _, name = self.__name__.rpartition(".")
+        return getattr(sys.modules[package], name)(*args, **keywords)
+
 
 def redirect(old_names: Iterable[str], new_name: str) -> None:
     """Makes each of the old module names lead to the new module."""

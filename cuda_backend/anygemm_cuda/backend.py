@@ -11,7 +11,7 @@ from .mainloops.sm80 import Sm80
 from .mainloops.sm90 import Sm90
 from .runtime import driver, nvrtc
 from .runtime.arrays import CUDA, CudaArrayInterface, Cupy
-from .targets import NAMED, capability_of
+from .targets import ALIASES, NAMED, capability_of
 
 
 class CudaBackend(Backend):
@@ -21,6 +21,7 @@ class CudaBackend(Backend):
     kinds = ("gpu",)
     memory_type = CUDA
     libraries = (Cupy(), CudaArrayInterface())
+    target_aliases = ALIASES
 
     def find_devices(self) -> Sequence[Device]:
         supported, needed = driver.driver_version() // 1000, nvrtc.version()[0]

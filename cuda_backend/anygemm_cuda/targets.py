@@ -56,3 +56,19 @@ NAMED = {
         (120, 170, 99, 96, 32, 2.41, 1.79),  # RTX 5090
     )
 }
+
+_NICKNAMES = {
+    70: ("7.0", "volta", "v100"),
+    75: ("7.5", "turing", "t4"),
+    80: ("8.0", "ampere", "a100"),
+    86: ("8.6", "a40"),
+    89: ("8.9", "ada", "l40s"),
+    90: ("9.0", "hopper", "h100", "h200", "sm90a"),
+    100: ("10.0", "b200", "sm100a"),
+    120: ("12.0", "rtx5090", "sm120a"),
+}
+ALIASES = {
+    alias: f"sm{capability}"
+    for capability, nicknames in _NICKNAMES.items()
+    for alias in (*nicknames, str(capability), f"compute{capability}")
+}

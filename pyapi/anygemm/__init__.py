@@ -95,8 +95,9 @@ if not TYPE_CHECKING:
         for module, names in _MODULES.items():
             if name in names:
                 return globals().setdefault(name, getattr(importlib.import_module(module, __name__), name))
-        hint = f"; import anygemm.{name} first" if name in ("torch", "dask") else ""
-        raise AttributeError(f"module 'anygemm' has no attribute {name!r}{hint}")
+        if name in ("torch", "dask"):
+            raise AttributeError(f"module 'anygemm' has no attribute {name!r}; import anygemm.{name} first")
+        return importlib.import_module(".guesses", __name__).refuse(__name__, name)
 
     def __dir__() -> list[str]:
         return sorted({*globals(), *__all__})

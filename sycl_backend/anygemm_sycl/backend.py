@@ -1,6 +1,7 @@
 """Devices through dpctl; compiling through the SYCL runtime's own compiler."""
 
 import ctypes
+import os
 import platform
 import threading
 from collections.abc import Mapping, Sequence
@@ -137,7 +138,7 @@ class SyclBackend(Backend):
         device = self._compiler_device(device)
         device.native.require_usable()
         options = [*self._options(device, target), *(f"-I{each}" for each in self.include_directories())]
-        encoded = (ctypes.c_char_p * len(options))(*(option.encode() for option in options))
+        encoded = (ctypes.c_char_p * len(options))(*map(os.fsencode, options))
         images: list[bytes] = []
         receive = _RECEIVER(lambda image, size: images.append(ctypes.string_at(image, size)))
         with self._compiling:

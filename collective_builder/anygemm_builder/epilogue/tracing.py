@@ -1,12 +1,11 @@
 """Runs an epilogue function once on traced values, and keeps what it did."""
 
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from anygemm_builder.model.errors import EpilogueError
 
-from .evaluation import checked_axis
 from .expression import MAX_SIZE, TRANSCENDENTAL, Expr, as_expr, steps_left, too_large
 from .recorded import in_order
 
@@ -27,12 +26,8 @@ class Trace(NamedTuple):
     returns_tuple: bool
 
     def uses(self, *ops: str) -> bool:
-        """Whether any step is one of `ops`. The result is taken to be a matrix, so an axis is "row" or "col"."""
-        return any(_matrix_op(step) in ops for step in self.steps)
-
-
-def _matrix_op(step: Step) -> str:
-    return ("row", "col")[checked_axis(step.detail, 2)] if step.op == "axis" else step.op
+        """Whether any step is one of `ops`."""
+        return any(step.op in ops for step in self.steps)
 
 
 IDENTITY = Trace((Step("acc", (), None),), (0,), False)
@@ -70,15 +65,15 @@ def trace(function: Callable[..., Any], names: Sequence[str]) -> Trace:
     return Trace(tuple(positions), tuple(position_of[id(output)] for output in outputs), returns_tuple)
 
 
-def replay(recorded: Trace, acc: Expr, inputs: Sequence[Any], origin: Mapping[str, Any]) -> Any:
-    """Repeats a trace on one block of a matrix. `origin` gives the "row" and "col" at which the block starts."""
+def replay(recorded: Trace, acc: Expr, inputs: Sequence[Any], coordinate: Callable[[Step], Expr]) -> Any:
+    """Repeats a trace on one block of a result. `coordinate` gives the value of each step that is an index."""
     values: list[Any] = []
     for step in recorded.steps:
-        op = _matrix_op(step)
+        op = step.op
         if op in ("acc", "input"):
             values.append(acc if op == "acc" else inputs[step.detail])
-        elif op in ("row", "col"):
-            values.append(Expr(op) + origin[op])
+        elif op in ("row", "col", "batch", "axis"):
+            values.append(coordinate(step))
         elif op == "constant":
             values.append(constant_value(step))
         else:

@@ -94,7 +94,7 @@ class Config:
     def from_json(text: str) -> "Config":
         try:
             stored = json.loads(text)
-        except (TypeError, ValueError) as error:
+        except (TypeError, ValueError, RecursionError) as error:
             raise ConfigError(f"a stored config must be JSON text: {error}") from None
         if not isinstance(stored, dict):
             raise ConfigError(f"a stored config must be a JSON object, not {text!r}")

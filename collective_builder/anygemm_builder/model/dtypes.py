@@ -7,6 +7,7 @@ from typing import Any, Literal
 import numpy as np
 
 from .errors import ArgumentTypeError
+from .spelling import folded
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -71,24 +72,59 @@ ALL = (F64, F32, F16, BF16, E4M3, E5M2, C64, C128, I8, I16, I32, I64, U8, U16, U
 FP8 = (E4M3, E5M2)
 BY_CODE = {dtype.code: dtype for dtype in ALL}
 
-_BY_NAME = {name: dtype for dtype in ALL for name in (dtype.cpp, dtype.name, dtype.numpy_name)} | {"fp8": E4M3}
+_BY_NAME = {name: dtype for dtype in ALL for name in (dtype.cpp, dtype.name, dtype.numpy_name)}
+_OTHER_NAMES = {
+    F64: "fp64 double",
+    F32: "fp32 single",
+    F16: "fp16 half",
+    BF16: "bfloat",
+    E4M3: "fp8 fp8e4m3 fp8e4m3fn f8e4m3fn",
+    E5M2: "fp8e5m2 f8e5m2",
+    C64: "cfloat",
+    C128: "cdouble",
+    I8: "s8",
+    I16: "s16",
+    I32: "s32",
+    I64: "s64",
+    BOOL: "boolean",
+}
+_BY_FOLDED_NAME = {folded(name): dtype for name, dtype in _BY_NAME.items() if name not in ("i8", "u8")}
+_BY_FOLDED_NAME |= {name: dtype for dtype, names in _OTHER_NAMES.items() for name in names.split()}
 
 
 def as_dtype(value: object, argument: str = "dtype") -> DType:
-    """Reads a name such as "bf16" or "float32", or the type object of NumPy, PyTorch or a similar library."""
+    """Reads a name such as "bf16" or "Float32", or the type object of NumPy, PyTorch or a similar library."""
     if isinstance(value, DType):
         return value
-    if isinstance(value, str) and value in ("i8", "u8"):
-        raise ArgumentTypeError(f"{argument}={value!r} could mean 8 bits or 8 bytes; spell it out, as in 'int8'")
-    found = _BY_NAME.get(str(value).removeprefix("torch."))
-    if found is None and value is not None:
-        with suppress(TypeError, ValueError):
-            found = _BY_NAME.get(np.dtype(value).name)  # type: ignore[call-overload]
+    if isinstance(value, str):
+        found = _named(value, argument)
+    else:
+        found = _BY_NAME.get(str(value).removeprefix("torch.")) or _as_numpy_reads(value)
     if found is None:
+        shown = repr(value) if isinstance(value, str) else value
         raise ArgumentTypeError(
-            f"{argument} has the unsupported type {value}; convert it to one of {', '.join(d.name for d in ALL)}"
+            f"{argument} has the unsupported type {shown}; convert it to one of {', '.join(d.name for d in ALL)}"
         )
     return found
+
+
+def _named(text: str, argument: str) -> DType | None:
+    library, _, name = folded(text).rpartition(".")
+    if name in ("i8", "u8"):
+        raise ArgumentTypeError(f"{argument}={text!r} could mean 8 bits or 8 bytes; spell it out, as in 'int8'")
+    if name in ("tf32", "tf32x3"):
+        raise ArgumentTypeError(f"{argument}={text!r} is a precision, not a type; use f32 with the precision {name}")
+    if library not in ("", "np", "numpy", "torch", "jnp", "mldtypes"):
+        return None
+    if library or name in _BY_FOLDED_NAME:  # "float" and "int" are left out, as their size depends on the library
+        return _BY_FOLDED_NAME.get(name)
+    return _as_numpy_reads(name if name.isalpha() and len(name) > 1 else text)  # in NumPy's codes, case matters
+
+
+def _as_numpy_reads(value: Any) -> DType | None:
+    with suppress(TypeError, ValueError, SyntaxError):  # NumPy evaluates what stands between commas
+        return None if value is None else _BY_NAME.get(np.dtype(value).name)
+    return None
 
 
 def promote(a: DType, b: DType) -> DType:

@@ -24,6 +24,13 @@ def dense_strides(shape: Sequence[int], item_size: int) -> tuple[int, ...]:
     return tuple(item_size * math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
 
 
+def channels_last_strides(shape: Sequence[int], item_size: int) -> tuple[int, ...]:
+    """The strides of a dense (N, C, *space) array whose channels are adjacent in memory."""
+    images, channels, *space = shape
+    image, *pixel, channel = dense_strides((images, *space, channels), item_size)
+    return image, channel, *pixel
+
+
 @dataclass(frozen=True, init=False)
 class TensorSpec:
     """An array without its contents. `byte_strides` defaults to row-major, and is 0 on an axis of one element."""

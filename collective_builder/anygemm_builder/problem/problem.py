@@ -10,6 +10,7 @@ from anygemm_builder.epilogue.graph import Graph
 from anygemm_builder.model.config import Config
 from anygemm_builder.model.dtypes import DType
 from anygemm_builder.model.shapes import ceil_div
+from anygemm_builder.model.spelling import Names
 from anygemm_builder.model.target import Target
 
 from .fields import Field, Slot
@@ -20,6 +21,7 @@ from .tiling import Cut, Tiling
 from .workspace import Workspace
 
 PRECISIONS = ("ieee", "tf32", "tf32x3")
+PRECISION_NAMES = Names("precision", PRECISIONS, {"highest": "ieee", "tensorfloat32": "tf32", "3xtf32": "tf32x3"})
 
 
 @dataclass(frozen=True)

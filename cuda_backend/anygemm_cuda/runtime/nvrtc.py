@@ -1,5 +1,6 @@
 """Compiles CUDA source. NVRTC needs no GPU."""
 
+import os
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
@@ -52,7 +53,7 @@ def options(capability: int) -> tuple[str, ...]:
 
 def compile_source(source: str, capability: int) -> Compiled:
     includes = (f"-I{include_directory(package)}" for package in ("anygemm_builder", "anygemm_cuda"))
-    flags = [flag.encode() for flag in (*options(capability), *includes)]
+    flags = [os.fsencode(flag) for flag in (*options(capability), *includes)]
     nvrtc = bindings("nvrtc")
     program = checked(nvrtc.nvrtcCreateProgram(source.encode(), b"kernel.cu", 0, [], []))
     try:

@@ -104,6 +104,8 @@ class Array(Exporter):
 
 
 class OwnArrays(Library):
+    allocates_channels_last = True
+
     def owns(self, array: object) -> bool:
         return isinstance(array, Array)
 

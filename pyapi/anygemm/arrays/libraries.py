@@ -14,7 +14,7 @@ from anygemm.backends.protocol import HOST, Device, Library, Shortcut, Stream
 from anygemm.epilogue import per_group
 from anygemm_builder.model.dtypes import BY_CODE, as_dtype
 from anygemm_builder.model.errors import ArgumentError, ArgumentTypeError
-from anygemm_builder.model.tensors import TensorSpec, dense_strides
+from anygemm_builder.model.tensors import TensorSpec, channels_last_strides, dense_strides
 
 from .array import Array, Exporter, OwnArrays
 
@@ -24,8 +24,16 @@ def is_instance(array: object, module: str, name: str) -> bool:
     return isinstance(array, getattr(sys.modules.get(module), name, ()))
 
 
+def _strides_for(spec: TensorSpec) -> tuple[int, ...]:
+    """The strides, in elements, of a new result. It is row-major, or else has its second axis last in memory."""
+    row_major = len(spec.shape) < 4 or spec == TensorSpec(spec.shape, spec.dtype)
+    return (dense_strides if row_major else channels_last_strides)(spec.shape, 1)
+
+
 class Numpy(Library):
     """NumPy's arrays, nested lists, and whatever else `numpy.asarray` understands."""
+
+    allocates_channels_last = True
 
     def owns(self, array: object) -> bool:
         return isinstance(array, np.ndarray | np.generic | list | tuple)
@@ -50,18 +58,26 @@ class Numpy(Library):
         )  # fmt: skip
 
     def empty(self, spec: TensorSpec, like: Any, device: Device, stream: Stream) -> Any:
-        return np.empty(spec.shape, spec.dtype.numpy)
+        return self._allocator(spec)()
 
     def shortcut(self, like: Any, specs: Sequence[TensorSpec]) -> Shortcut | None:
         if not all(spec.shape for spec in specs):
             return None
-        return Shortcut([partial(np.empty, spec.shape, spec.dtype.numpy) for spec in specs])
+        return Shortcut(list(map(self._allocator, specs)))
+
+    def _allocator(self, spec: TensorSpec) -> Any:
+        shape, dtype, strides = spec.shape, spec.dtype.numpy, _strides_for(spec)
+        if strides == dense_strides(shape, 1):
+            return partial(np.empty, shape, dtype)
+        return partial(np.ndarray, shape, dtype, strides=[stride * dtype.itemsize for stride in strides])
 
     def deliver(self, result: Any, like: Any) -> Any:
         return result if result.ndim else result[()]
 
 
 class Torch(Library):
+    allocates_channels_last = True
+
     def owns(self, array: object) -> bool:
         return is_instance(array, "torch", "Tensor")
 
@@ -97,10 +113,13 @@ class Torch(Library):
     def _allocator(self, spec: TensorSpec, like: Any) -> Any:
         torch = self._torch()
         dtype = getattr(torch, spec.dtype.numpy_name)
+        strides = _strides_for(spec)
         # PyTorch's own generated code calls this. It skips the dispatcher, but knows only the current device.
         direct = getattr(getattr(getattr(torch._C, "_dynamo", None), "guards", None), "_empty_strided_cuda", None)
         if direct and like.is_cuda and torch.cuda.device_count() == 1 and spec.nbytes:
-            return partial(direct, spec.shape, dense_strides(spec.shape, 1), dtype)
+            return partial(direct, spec.shape, strides, dtype)
+        if strides != dense_strides(spec.shape, 1):
+            return partial(torch.empty_strided, spec.shape, strides, dtype=dtype, device=like.device)
         return partial(torch.empty, spec.shape, dtype=dtype, device=like.device)
 
     def empty(self, spec: TensorSpec, like: Any, device: Device, stream: Stream) -> Any:

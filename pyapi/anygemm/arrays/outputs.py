@@ -1,7 +1,6 @@
 """Checks on the arrays that a call writes."""
 
 import math
-import os
 from collections.abc import Mapping
 from itertools import combinations
 
@@ -47,10 +46,6 @@ def check_distinct(views: Mapping[str, _core.View]) -> None:
     for (name, view), (other_name, other) in combinations(views.items(), 2):
         if np.shares_memory(host_bytes(view), host_bytes(other)):  # compares addresses, and reads nothing
             raise ArgumentError(f"{name} and {other_name} share memory; each output needs its own")
-
-
-def host_memory_bytes() -> int:
-    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
 
 
 def too_large(spec: TensorSpec | Layouts, why: str) -> OutOfMemoryError:

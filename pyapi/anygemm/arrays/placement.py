@@ -47,15 +47,18 @@ def _described(given: object, backend: str) -> Device:
     text = getattr(given, "filter_string", str(given) if type(given).__name__ == "device" else given)
     if not isinstance(text, str):
         raise ArgumentTypeError(f"device must be one of anygemm.devices(), an index or a string, not {given!r}")
+    text = registry.spelled(text)
     if text in ("cpu", "gpu"):
         if not (devices := _of_kind(text, backend)):
             raise registry.unavailable(f"{text} device", registry.names(backend))
         return _best(devices) if text == "gpu" else default_device(backend)
+    if text.isdecimal() and len(text) < 10:
+        return registry.device_numbered(int(text), backend)
     name, _, index = text.partition(":")
-    if name in registry.names() and (index.isdecimal() or text == name):
+    if name in registry.names() and ((index.isdecimal() and len(index) < 10) or text == name):
         return registry.device_numbered(int(index or 0), name)
     for each in registry.backends():
-        if found := each.select(text):
+        if found := each.select(text) or each.select(text.lower()):
             return found
     raise PlacementError(f"there is no device {text!r}; the devices are {registry.devices()}")
 

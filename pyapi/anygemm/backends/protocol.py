@@ -69,6 +69,9 @@ class Device:
 class Library(ABC):
     """One kind of array: how to read it, how to make more, and where its pending work is."""
 
+    allocates_channels_last = False
+    """Whether `empty` and `shortcut` also take specs whose second axis is last in memory, and follow them."""
+
     @abstractmethod
     def owns(self, array: object) -> bool:
         """Whether the array is this library's. Do not import the library: unless it is imported, it has no arrays."""
@@ -131,6 +134,8 @@ class Backend(ABC):
     priority: int = 0
     """Of two CPU devices that read host memory, host arrays go to the one whose back end has the higher."""
     libraries: Sequence[Library] = ()
+    target_aliases: Mapping[str, str] = {}
+    """Other usual names for those in `targets`, such as a card's."""
 
     @abstractmethod
     def find_devices(self) -> Sequence[Device]:

@@ -4,13 +4,16 @@ import contextlib
 import copyreg
 from dataclasses import dataclass
 from functools import cache
+from typing import Any
 
 from anygemm import _core
 from anygemm_builder.model.errors import ArgumentTypeError, BackendError, PlacementError
+from anygemm_builder.model.spelling import Names
 from anygemm_builder.model.target import Target
 
 from .entry_points import installed
 from .protocol import INTERFACE, Backend, Device
+from .working_folder import existing_working_folder
 
 
 @dataclass(frozen=True)
@@ -21,9 +24,18 @@ class Status:
     problem: str | None = None
 
 
+def spelled(given: Any) -> Any:
+    """A back end's or a device's name as anygemm spells it: "sycl" for "SYCL", and "cuda:0" for "CUDA:0"."""
+    if not isinstance(given, str):
+        return given
+    name, colon, index = given.partition(":")
+    known = Names("back end", ["auto", "cpu", "gpu", *installed()]).find(name)
+    return known + colon + index.strip() if known else given
+
+
 def names(backend: str = "auto") -> list[str]:
     """The names of the installed back ends that a `backend=` keyword allows."""
-    return list(installed()) if backend == "auto" else [backend_named(backend).name]
+    return list(installed()) if spelled(backend) == "auto" else [backend_named(backend).name]
 
 
 @cache
@@ -42,6 +54,7 @@ def _load(name: str) -> Backend | str:
 
 
 def backend_named(name: str) -> Backend:
+    name = spelled(name)
     if not isinstance(name, str) or name not in installed():
         raise PlacementError(f"there is no back end {name!r}; installed are {', '.join(map(repr, names()))}")
     loaded = _load(name)
@@ -58,7 +71,8 @@ _statuses: dict[str, Status] = {}
 
 
 def _checked_devices(backend: Backend) -> tuple[Device, ...]:
-    found = tuple(backend.find_devices())
+    with existing_working_folder():
+        found = tuple(backend.find_devices())
     if not found:
         raise BackendError("it found no device")
     _core.check_library(str(backend.native_library()))
@@ -78,6 +92,7 @@ def status(name: str) -> Status:
 
 def devices(backend: str | None = None) -> list[Device]:
     """The devices of one back end, or of all. `anygemm devices` says why a back end has none."""
+    backend = spelled(backend)
     if backend in (None, "auto"):
         return [device for name in names() for device in status(name).devices]
     if backend not in names():
@@ -110,9 +125,11 @@ def target_named(target: Target | str) -> Target:
     if not isinstance(target, str):
         raise ArgumentTypeError(f"target must be a name or an anygemm.Target, not {type(target).__name__}")
     known: dict[str, Target] = {}
+    aliases: dict[str, str] = {}
     for backend in backends():
         with contextlib.suppress(Exception):
             known |= backend.targets()
-    if (found := known.get(target.replace("sm_", "sm"))) is None:
+            aliases |= backend.target_aliases
+    if (name := Names("target", known, aliases).find(target)) is None:
         raise PlacementError(f"there is no target {target!r}; the named ones are {', '.join(known)}")
-    return found
+    return known[name]

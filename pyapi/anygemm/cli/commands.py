@@ -13,8 +13,8 @@ from anygemm import ArgumentError, Config, Device, bench
 from anygemm.backends import registry
 from anygemm.bench import report
 from anygemm.compilation import disk_cache
-from anygemm.planning import tuning_store
-from anygemm_builder.model.dtypes import as_dtype
+from anygemm.planning import limits, tuning_store
+from anygemm_builder.model.dtypes import as_dtype, product_type
 
 from .options import chosen_device, show
 
@@ -32,10 +32,10 @@ def run_devices(options: argparse.Namespace) -> None:
 
 
 def _workload(shape: tuple[int, ...], options: argparse.Namespace, default_dtype: str) -> bench.Product:
-    dtype = as_dtype(options.dtype or default_dtype, "--dtype")
+    dtype = as_dtype(default_dtype if options.dtype is None else options.dtype, "--dtype")
     if options.epilogue and (options.batch > 1 or dtype.kind != "float" or dtype.size == 1):
         raise ArgumentError("--epilogue takes one product of f64, f32, f16 or bf16")
-    config = Config.from_json(options.config) if options.config else None
+    config = Config.from_json(options.config) if options.config is not None else None
     m, n, k = shape
     return bench.Product(m, n, k, dtype, options.layout, options.batch, options.epilogue, options.precision, config)
 
@@ -67,9 +67,18 @@ def run_explain(options: argparse.Namespace) -> None:
         sys.stdout.buffer.write(planned.emit(options.emit))
 
 
+def _check_fits(workload: bench.Workload, device: Device) -> None:
+    if isinstance(workload, bench.Product):
+        m, n, k, dtype, batch = workload.m, workload.n, workload.k, workload.dtype, workload.batch
+        sizes = {"the operands": (m + n) * k * dtype.size, "the result": m * n * product_type(dtype, dtype).size}
+        limits.require({what: batch * size for what, size in sizes.items()}, device, "time a smaller product")
+
+
 def run_bench(options: argparse.Namespace) -> None:
     device, errors = chosen_device(options), Console(stderr=True)
     workloads = _workloads(options, device)
+    for workload in workloads:
+        _check_fits(workload, device)
     if options.plot:
         report.require_plotting(options.plot)
     for name in {"OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE"} & os.environ.keys():

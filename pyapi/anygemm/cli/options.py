@@ -12,5 +12,4 @@ def show(options: argparse.Namespace, facts: object, text: object) -> None:
 
 
 def chosen_device(options: argparse.Namespace) -> Device:
-    given = options.device
-    return device_named(int(given) if given and given.isdecimal() else given, options.backend)
+    return device_named(options.device, options.backend)

@@ -7,16 +7,39 @@ import contextlib
 import hashlib
 import os
 import tempfile
+from functools import cache
 from pathlib import Path
 
 MAX_BYTES = 512 * 2**20
 _SUFFIX = ".kernel"
 
 
+def expanded(text: str) -> Path:
+    """A path with `~` and variables replaced, which a shell has not done if they were in quotes or in a file."""
+    return Path(os.path.expanduser(os.path.expandvars(text)))
+
+
+def configured(text: str) -> Path:
+    """A path from the environment. A relative one keeps its first meaning when the working folder changes."""
+    path = expanded(text)
+    if str(path).startswith("~"):  # there is no such home, so name a place that cannot be read or made
+        return Path(os.devnull, path)
+    try:
+        return _absolute(path)
+    except FileNotFoundError:  # the working folder has been deleted
+        return path
+
+
+@cache
+def _absolute(path: Path) -> Path:
+    return path.absolute()
+
+
 def directory() -> Path:
     if chosen := os.environ.get("ANYGEMM_CACHE_DIR"):
-        return Path(chosen)
-    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "anygemm"
+        return configured(chosen)
+    shared = expanded(os.environ.get("XDG_CACHE_HOME", ""))  # its specification says to ignore a relative one
+    return (shared if shared.is_absolute() else configured("~/.cache")) / "anygemm"
 
 
 def read(key: str) -> bytes | None:

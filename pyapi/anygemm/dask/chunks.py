@@ -15,7 +15,9 @@ ANY_DEVICE = Target()
 
 def chunked(name: str, given: Any) -> Any:
     try:
-        array = da.asarray(given)
+        # `asarray` would turn the chunks of most array libraries into NumPy's.
+        own_library = hasattr(given, "__array_namespace__") and not isinstance(given, da.Array | np.ndarray)
+        array = da.from_array(given, asarray=False) if own_library else da.asarray(given)
     except (TypeError, ValueError) as error:
         raise ArgumentTypeError(f"{name} cannot be made a Dask array: {error}") from None
     if any(map(math.isnan, array.shape)):
@@ -28,7 +30,7 @@ def chunked(name: str, given: Any) -> Any:
 def matrix(name: str, given: Any) -> Any:
     array = chunked(name, given)
     if array.ndim != 2:
-        raise ShapeError(f"{name} has shape {array.shape}, but anygemm.dask takes matrices; reshape it to two axes")
+        raise ShapeError(f"{name} has shape {array.shape}, but must be a matrix; reshape it to two axes")
     return array
 
 

@@ -9,6 +9,7 @@ import numpy as np
 import anygemm as ag
 from anygemm.arrays.memory import to_host
 from anygemm.arrays.placement import DeviceLike
+from anygemm.operations.nearest import METRIC_NAMES
 
 from .chunks import ANY_DEVICE, matrix, spec_of, starts
 
@@ -42,6 +43,7 @@ def nearest(
 ) -> ag.Neighbours:
     """Computes `anygemm.nearest` lazily. Results are chunked as `x`'s rows are, and indices count over all of `y`."""
     x, y = matrix("x", x), matrix("y", y)
+    metric = METRIC_NAMES.read(metric)
     options = {"metric": metric, "precision": precision}
     problem = ag.Plan(ag.nearest, (spec_of("x", x), spec_of("y", y)), options, ANY_DEVICE).problem
     winner = np.dtype([("index", np.int64), ("distance", problem.accumulator.numpy)])

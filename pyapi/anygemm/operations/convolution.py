@@ -2,7 +2,7 @@
 
 import numbers
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -12,6 +12,8 @@ from anygemm.planning.dispatch import public_operation
 from anygemm.planning.request import Described, Objects, Parsed, Posed, Request, operand
 from anygemm_builder.model.config import Config
 from anygemm_builder.model.errors import ArgumentError
+from anygemm_builder.model.spelling import Names
+from anygemm_builder.model.tensors import TensorSpec
 from anygemm_builder.operations.conv.arguments import MODES, ConvOptions, conv_geometry, convolve2d_geometry
 from anygemm_builder.operations.conv.problem import conv_problem
 
@@ -19,6 +21,8 @@ from .fused import Epilogue, FusedOperation, fusion_of, parsed
 
 Steps = int | Sequence[int]
 Padding = int | str | Sequence[int | Sequence[int]]
+
+_MODE_NAMES, _PADDING_NAMES = Names("mode", MODES), Names("padding", ("same", "valid"))
 
 
 @public_operation
@@ -56,7 +60,8 @@ def conv(
         out, out_dtype, backend, device, stream, config, precision: As for `gemm`.
 
     Returns:
-        `out`, or a new array in the order of `x`, with K channels.
+        `out`, or a new array in the order of `x`, with K channels. With `channel_axis=1` it has its channels last in
+        memory if `x` or `w` does, as in PyTorch.
     """
     if not isinstance(channel_axis, numbers.Integral):
         raise ArgumentError(
@@ -89,8 +94,7 @@ def convolve2d(
             for where the kernel is wholly inside.
         out, backend, device, stream, config, precision: As for `gemm`.
     """
-    if not isinstance(mode, str) or mode not in MODES:
-        raise ArgumentError(f"there is no mode {mode!r}; there are {', '.join(map(repr, MODES))}")
+    mode = _MODE_NAMES.read(mode)
     fusion, settings = (None, None, out, None), (backend, device, config, precision)
     return parsed(Convolve2d(mode), (image, kernel), lambda: "(height, width)", fusion, settings, stream)
 
@@ -111,9 +115,9 @@ def _steps(name: str, given: Any) -> int | tuple[int, ...]:
 
 def _padding(given: Any) -> str | int | tuple[tuple[int, int], ...]:
     if isinstance(given, str):
-        if given not in ("same", "valid"):
+        if (name := _PADDING_NAMES.find(given)) is None:
             raise ArgumentError(f"padding is {given!r}, but the only names are 'same' and 'valid'; others take numbers")
-        return given
+        return name
     if not _is_sequence(given):
         return _integer("padding", given, 0)
     pairs = [each if _is_sequence(each) else (each, each) for each in given]
@@ -122,16 +126,32 @@ def _padding(given: Any) -> str | int | tuple[tuple[int, int], ...]:
     return tuple((_integer("padding", low, 0), _integer("padding", high, 0)) for low, high in pairs)
 
 
+def _is_channels_last(spec: TensorSpec) -> bool:
+    """Whether an array in PyTorch's order has that memory format, which exists in two and three dimensions."""
+    images, channels, *space = range(len(spec.shape))
+    if len(space) < 2 or spec.shape[channels] < 2 or all(spec.shape[axis] == 1 for axis in space):
+        return False
+    strides = [abs(spec.byte_strides[axis]) for axis in (channels, *space[::-1], images) if spec.shape[axis] > 1]
+    return strides[0] > 0 and strides == sorted(strides)
+
+
 @dataclass(frozen=True)
 class Conv(FusedOperation):
     options: ConvOptions
+    keeps_format: bool = True
+    """Whether a new result in PyTorch's order is channels-last in memory if an operand is."""
 
     names = ("x", "w", "bias")
 
     def pose(self, request: Request, described: Sequence[Described], aliased: bool) -> Posed:
-        geometry, order = conv_geometry(operand("x", described[0]), operand("w", described[1]), self.options)
+        x, w = operand("x", described[0]), operand("w", described[1])
+        geometry, order = conv_geometry(x, w, self.options)
         fusion, outs = fusion_of(request, described, described[2])
-        return Posed(*conv_problem(geometry, order, fusion, outs, request.precision, aliased))
+        channels_last = self.keeps_format and order == "first" and any(map(_is_channels_last, (x.spec, w.spec)))
+        return Posed(*conv_problem(geometry, order, fusion, outs, request.precision, aliased, channels_last))
+
+    def with_row_major_results(self) -> "Conv":
+        return replace(self, keeps_format=False)
 
     def keywords(self, request: Request, objects: Objects) -> dict[str, Any]:
         return super().keywords(request, objects) | vars(self.options)

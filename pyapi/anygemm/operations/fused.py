@@ -13,10 +13,12 @@ from anygemm_builder.epilogue.tracing import IDENTITY, SignatureMismatch, Trace,
 from anygemm_builder.model.config import Config
 from anygemm_builder.model.dtypes import as_dtype
 from anygemm_builder.model.errors import ArgumentError, ArgumentTypeError, EpilogueError
+from anygemm_builder.model.spelling import Names
 from anygemm_builder.model.tensors import ArrayArgument
 from anygemm_builder.operations.fusion import Fusion, Out
 
 Epilogue = str | Callable[..., Any] | None
+ACTIVATION_NAMES = Names("epilogue", ACTIVATIONS, {"swish": "silu"})
 
 
 @cache
@@ -33,13 +35,13 @@ def traced(epilogue: Epilogue, inputs: Mapping[str, object] | None, shape: Calla
             "epilogue_inputs must be a dict from the function's parameter names to arrays or numbers"
         )
     if isinstance(epilogue, str):
-        if epilogue not in ACTIVATIONS:
+        if (name := ACTIVATION_NAMES.find(epilogue)) is None:
             raise ArgumentError(
                 f"there is no epilogue named {epilogue!r}; pass a function, or one of {', '.join(ACTIVATIONS)}"
             )
         if not inputs:
-            return _named(epilogue)
-        epilogue = ACTIVATIONS[epilogue]
+            return _named(name)
+        epilogue = ACTIVATIONS[name]
     elif epilogue is None and not inputs:
         return None
     elif epilogue is not None and not callable(epilogue):

@@ -18,10 +18,14 @@ from anygemm.planning.request import (
     operand,
 )
 from anygemm_builder.model.config import Config
-from anygemm_builder.model.errors import ArgumentError, ArgumentTypeError
+from anygemm_builder.model.errors import ArgumentTypeError
+from anygemm_builder.model.spelling import Names
 from anygemm_builder.operations.nearest.problem import METRICS, nearest_problem
 
 from .fused import outs_of
+
+_ALIASES = {"l2": "euclidean", "squared_euclidean": "sqeuclidean", "dot": "inner_product", "ip": "inner_product"}
+METRIC_NAMES = Names("metric", METRICS, _ALIASES)
 
 
 class Neighbours(NamedTuple):
@@ -56,9 +60,7 @@ def nearest(
     Returns:
         `Neighbours`: int64 indices, and distances in f32 or f64. A row with no valid candidate gives -1 and NaN.
     """
-    if not isinstance(metric, str) or metric not in METRICS:
-        raise ArgumentError(f"there is no metric {metric!r}; there are {', '.join(map(repr, METRICS))}")
-    fields = (Nearest(metric), None, (), (None, None), backend, device, config, precision)
+    fields = (Nearest(METRIC_NAMES.read(metric)), None, (), (None, None), backend, device, config, precision)
     return fields, (x, y, *_pair(out)), stream
 
 

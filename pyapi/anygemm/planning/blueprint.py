@@ -5,17 +5,17 @@ from functools import lru_cache
 
 from anygemm import _core
 from anygemm.arrays import outputs, transfer
-from anygemm.arrays.arguments import NOWHERE, views_of
+from anygemm.arrays.arguments import NOWHERE, library_for, views_of
 from anygemm.arrays.lists import ArrayList
 from anygemm.arrays.placement import place
 from anygemm.backends.protocol import HOST, Device, Memory
 from anygemm_builder.model.config import Config
 from anygemm_builder.model.dtypes import BY_CODE
-from anygemm_builder.model.errors import ArgumentError, ArgumentTypeError, PlacementError
+from anygemm_builder.model.errors import ArgumentTypeError, PlacementError
 from anygemm_builder.model.target import Target
 from anygemm_builder.model.tensors import ArrayArgument, ScalarArgument
 from anygemm_builder.operations.grouped.lists import ListArgument
-from anygemm_builder.problem.problem import PRECISIONS, Problem
+from anygemm_builder.problem.problem import Problem
 from anygemm_builder.selection.candidates import Candidate
 
 from . import tuning_store
@@ -44,7 +44,10 @@ class Blueprint:
 
         self.described = [self._describe(at, given, views.get(at)) for at, given in enumerate(objects)]
         aliased = arguments.aliased or any(each.aliased for each in lists.values())
-        self.posed = request.operation.pose(request, self.described, aliased)
+        arrays = [objects[position] for position in views if not isinstance(objects[position], _core.View)]
+        all_able = all(library_for(each).allocates_channels_last for each in arrays)
+        operation = request.operation if all_able else request.operation.with_row_major_results()
+        self.posed = operation.pose(request, self.described, aliased)
         self.problem = self.posed.problem
 
         if self.device is not None:
@@ -60,9 +63,7 @@ class Blueprint:
         self.schedule = self.builder.schedule(self.problem, candidate)
 
     def _check(self, arguments: _core.Arguments, views: dict[int, _core.View]) -> None:
-        precision, config, names = self.request.precision, self.request.config, self.request.names
-        if precision not in PRECISIONS:
-            raise ArgumentError(f"precision must be one of {', '.join(map(repr, PRECISIONS))}, not {precision!r}")
+        config, names = self.request.config, self.request.names
         if not isinstance(config, Config | None):
             raise ArgumentTypeError(f"config must be an anygemm.Config, not {type(config).__name__}")
         for position, view in views.items():

@@ -66,7 +66,7 @@ def _build(request: Request, arguments: _core.Arguments) -> Variant:
 def _add(request: Request) -> _core.Dispatcher:
     """Keeps a dispatcher for a new request, and drops the oldest of those that have the same limits."""
     check_hashable(request)
-    dispatcher = _dispatchers.setdefault(request, dispatcher_for(request, partial(_build, request)))
+    dispatcher = _dispatchers.setdefault(request, dispatcher_for(request, partial(_build, request.respelled())))
     limits = request.operation.cached
     alike = [each for each in list(_dispatchers) if each.operation.cached == limits]
     for oldest in alike[: -limits[0]]:

@@ -12,6 +12,7 @@ from anygemm.backends.protocol import Backend, Device
 from anygemm.compilation import kernels
 from anygemm_builder.model.config import Config
 from anygemm_builder.model.errors import ArgumentError, ArgumentTypeError, PlacementError
+from anygemm_builder.model.spelling import Names
 from anygemm_builder.model.target import Target
 from anygemm_builder.problem.problem import Problem
 
@@ -56,7 +57,7 @@ class Plan:
             hint = "; it takes all but its operands by keyword" if "positional" in str(error) else ""
             raise ArgumentTypeError(f"{operation.__name__}: {error}{hint}") from None
         fields, objects, self._stream = dispatch.PARSERS[operation](*args, **keywords)
-        self._operation, self._request = operation, Request(*fields)
+        self._operation, self._request = operation, Request(*fields).respelled()
         target = None if target is None else registry.target_named(target)
         dispatch.check_hashable(self._request)
         _check_target(target, self._request)
@@ -131,9 +132,10 @@ class Plan:
         """The kernel that multiplies, as "source", or as its back end's "ptx", "cubin" or "spirv"."""
         if not self.source:
             raise ArgumentError("the result is empty, so there is no kernel to emit")
+        form = Names("form", ("source", "ptx", "cubin", "spirv")).find(form) or form  # a back end may have others
         if form == "source":
             return self.source.encode()
-        return self._backend().intermediate(form, self.source, self.target)
+        return kernels.intermediate(self._backend(), form, self.source, self.target)
 
     def compile(self) -> None:
         if self.device:

@@ -6,12 +6,13 @@ from functools import partial
 from typing import Any, ClassVar, NamedTuple
 
 from anygemm import _core
+from anygemm.backends import registry
 from anygemm_builder.epilogue.tracing import Trace
 from anygemm_builder.model.config import Config
 from anygemm_builder.model.errors import ArgumentTypeError, ShapeError
 from anygemm_builder.model.tensors import ArrayArgument, ScalarArgument, TensorSpec
 from anygemm_builder.operations.grouped.lists import Layouts
-from anygemm_builder.problem.problem import Problem
+from anygemm_builder.problem.problem import PRECISION_NAMES, Problem
 
 OPERANDS = 2
 """Every operation's objects begin with this many arrays, which are multiplied."""
@@ -45,6 +46,11 @@ class Request(NamedTuple):
         """What errors call each of the objects."""
         outs = [f"out[{index}]" for index in range(len(self.out_dtypes))] if self.package else ["out"]
         return [*self.operation.names, *(f"epilogue input {name!r}" for name in self.input_names), *outs]
+
+    def respelled(self) -> "Request":
+        """The request with its names as anygemm spells them. A repeated call is looked up as typed, without this."""
+        backend, device = registry.spelled(self.backend), registry.spelled(self.device)
+        return self._replace(backend=backend, device=device, precision=PRECISION_NAMES.read(self.precision))
 
     def name_of(self, position: int) -> str:
         return self.names[position]
@@ -98,6 +104,10 @@ class Operation(ABC):
     @abstractmethod
     def keywords(self, request: Request, objects: Objects) -> dict[str, Any]:
         """The public function's arguments for this call, other than `backend`, `device`, `config` and `precision`."""
+
+    def with_row_major_results(self) -> "Operation":
+        """The operation for an array library that can allocate no other layout."""
+        return self
 
     def reader(self, request: Request) -> Callable[[Objects], Objects] | None:
         """A function that the objects of each call go through first, if they need one."""

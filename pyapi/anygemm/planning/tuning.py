@@ -1,6 +1,5 @@
 """Times a problem's candidates on scratch buffers."""
 
-import os
 import statistics
 import timeit
 from concurrent.futures import ThreadPoolExecutor
@@ -11,15 +10,16 @@ from rich.progress import track
 
 from anygemm import _core
 from anygemm.backends.protocol import Device
-from anygemm.compilation import kernels
+from anygemm.compilation import kernels, needs
 from anygemm_builder.codegen.passes import cache_flush
 from anygemm_builder.model.errors import ArgumentError, PlacementError
 from anygemm_builder.selection.candidates import Candidate
 
-from . import scratch, tuning_store
+from . import limits, scratch, tuning_store
 from .blueprint import Blueprint
 from .request import Objects
 
+MOST_CANDIDATES = 1000
 _ROUNDS = 7
 _BURST_SECONDS = 2e-3
 _CLEAR_WIN = 0.97
@@ -31,19 +31,23 @@ def tune(blueprint: Blueprint, numbers: Objects, count: int, progress: bool) -> 
     device, problem, builder = blueprint.device, blueprint.problem, blueprint.builder
     if device is None:
         raise PlacementError("a plan that was made for a target has no device to be timed on; plan without target=")
-    if not isinstance(count, int) or count < 1:
-        raise ArgumentError(f"candidates must be a positive integer, not {count!r}")
+    if not isinstance(count, int) or not 1 <= count <= MOST_CANDIDATES:
+        raise ArgumentError(f"candidates must be a positive integer, and the limit is {MOST_CANDIDATES}, not {count!r}")
     if problem.empty or not problem.flops:
         return
+    limits.check_tuning(blueprint)
 
     candidates = _promising(builder.candidates(problem, blueprint.request.config), count)
     schedules = [builder.schedule(problem, each) for each in candidates]
     console = Console(stderr=True)
-    with ThreadPoolExecutor(os.cpu_count()) as pool:
+    pool = ThreadPoolExecutor(needs.most_at_once())
+    try:
         compiled = pool.map(lambda schedule: kernels.program(device, schedule), schedules)
         programs = list(
             track(compiled, "Compiling", len(schedules), console=console, transient=True, disable=not progress)
         )
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)  # Ctrl-C waits for no compile
 
     stopwatch = Stopwatch(device, scratch.arguments_like(blueprint, numbers, device))
     # The first run of each also warms it up.

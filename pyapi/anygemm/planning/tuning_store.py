@@ -30,7 +30,8 @@ class TuningStoreWarning(UserWarning):
 
 
 def path() -> Path:
-    return Path(os.environ.get("ANYGEMM_TUNING_FILE") or disk_cache.directory() / "tuning.json")
+    chosen = os.environ.get("ANYGEMM_TUNING_FILE")
+    return disk_cache.configured(chosen) if chosen else disk_cache.directory() / "tuning.json"
 
 
 def _device_key(target: Target) -> str:
@@ -94,8 +95,9 @@ def look_up(target: Target, problem: Problem, request: Config | None) -> Config 
 
 
 def save(target: Target, problem: Problem, request: Config | None, config: Config, seconds: float) -> None:
-    file = path().resolve()
+    file = path()
     try:
+        file = file.resolve()
         file.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         with file.with_name(file.name + ".lock").open("w") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)  # or two processes that tune at once would lose one's entry

@@ -13,6 +13,7 @@ from anygemm.backends.protocol import Stream
 from anygemm.compilation import kernels
 from anygemm_builder.model.errors import ArgumentError, Error
 
+from . import limits
 from .blueprint import Blueprint
 from .request import OPERANDS
 
@@ -43,11 +44,7 @@ class Variant:
         self.inspects = any(position in blueprint.on_host for position in self.request.operation.inspected)
         self.synchronous = bool(blueprint.on_host)
 
-        room = self.device.target.memory_bytes if self.on_device else outputs.host_memory_bytes()
-        for spec in self.fresh.values():
-            if spec.nbytes > room:
-                holder = self.device.name if self.on_device else "the host"
-                raise outputs.too_large(spec, f"{holder} has {room / 2**30:,.1f}")
+        limits.check_call(blueprint)
         self.program = kernels.program(self.device, blueprint.schedule)
         self.direct = self._direct_call(arguments[self.lead])
 

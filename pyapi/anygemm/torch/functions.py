@@ -7,13 +7,16 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
+from torch.fx.experimental.symbolic_shapes import has_static_value
 from torch.nn import functional
 
 from anygemm import ArgumentError, ArgumentTypeError, ShapeError
+from anygemm.operations.fused import ACTIVATION_NAMES
 from anygemm_builder.operations.gemm import Product
-from anygemm_builder.problem.problem import PRECISIONS
+from anygemm_builder.problem.problem import PRECISION_NAMES
 
-from .custom_op import gemm_operator
+from . import autocast
+from .custom_op import gemm_operator, scaled_gemm_operator
 
 _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "relu": functional.relu,
@@ -26,7 +29,7 @@ _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 }
 
 
-def _check(tensors: dict[str, Tensor | None], numbers: dict[str, object], epilogue: object, precision: object) -> None:
+def _check(tensors: dict[str, Tensor | None], numbers: dict[str, object], epilogue: object) -> None:
     for name, given in tensors.items():
         if not isinstance(given, Tensor):
             if given is not None or name not in ("c", "bias"):
@@ -40,10 +43,13 @@ def _check(tensors: dict[str, Tensor | None], numbers: dict[str, object], epilog
     for name, number in numbers.items():
         if not isinstance(number, (int, float, np.integer, np.floating)):
             raise ArgumentTypeError(f"{name} must be a real number; to scale by a tensor, multiply the result or c")
-    if epilogue is not None and (not isinstance(epilogue, str) or epilogue not in _ACTIVATIONS):
+    if epilogue is not None and ACTIVATION_NAMES.find(epilogue) not in _ACTIVATIONS:
         raise ArgumentError(f"epilogue must be one of {', '.join(_ACTIVATIONS)}; apply anything else to the result")
-    if precision not in PRECISIONS:
-        raise ArgumentError(f"precision must be one of {', '.join(PRECISIONS)}, not {precision!r}")
+
+
+def _varies(number: float) -> bool:
+    """Whether `torch.compile` is tracing for every value of this number, as it does once it has seen two."""
+    return torch.compiler.is_compiling() and not has_static_value(number)
 
 
 def gemm(
@@ -62,12 +68,11 @@ def gemm(
     `epilogue` is the name of an activation. It is fused only where gradients are off, as they need its input.
     """
     beta = float(c is not None) if beta is None else beta
-    _check({"a": a, "b": b, "c": c, "bias": bias}, {"alpha": alpha, "beta": beta}, epilogue, precision)
+    _check({"a": a, "b": b, "c": c, "bias": bias}, {"alpha": alpha, "beta": beta}, epilogue)
+    epilogue, precision = ACTIVATION_NAMES.find(epilogue), PRECISION_NAMES.read(precision)
     if a.ndim == 0 or b.ndim == 0 or a.shape[-1] != b.shape[0 if b.ndim == 1 else -2]:
         Product.of(tuple(a.shape), tuple(b.shape))  # raises the error that explains the mismatch
-    if not a.is_meta and torch.is_autocast_enabled(a.device.type):
-        narrow = torch.get_autocast_dtype(a.device.type)
-        a, b = (x.to(narrow) if x.is_floating_point() and x.dtype != torch.float64 else x for x in (a, b))
+    a, b = autocast.narrowed(a, b)
 
     # The operator takes matrices. A vector gets an axis of length 1, as do c and bias, and the result drops it again.
     added_axes = []
@@ -81,7 +86,12 @@ def gemm(
         added_axes.append(-2)
 
     recording = torch.is_grad_enabled()  # inside vmap, a tensor does not say whether it requires gradients
-    result = gemm_operator(a, b, c, bias, alpha, beta, None if recording else epilogue, precision)
+    operator, factors = gemm_operator, [alpha, beta]
+    if _varies(alpha) or _varies(beta):
+        # Arithmetic is the only way into a tensor that keeps a float out of the graph's guards.
+        one = torch.ones((), dtype=torch.float64, device="cpu")
+        operator, factors = scaled_gemm_operator, [one * alpha, one * beta]
+    result = operator(a, b, c, bias, *factors, None if recording else epilogue, precision)
     result = _ACTIVATIONS[epilogue](result) if recording and epilogue else result
     return result.squeeze(added_axes) if added_axes else result
 
@@ -90,10 +100,11 @@ def linear(
     input: Tensor, weight: Tensor, bias: Tensor | None = None, *, epilogue: str | None = None, precision: str = "ieee"
 ) -> Tensor:
     """Computes `torch.nn.functional.linear`, with the bias and an activation fused."""
-    _check({"input": input, "weight": weight, "bias": bias}, {}, epilogue, precision)
+    _check({"input": input, "weight": weight, "bias": bias}, {}, epilogue)
     if weight.ndim not in (1, 2) or weight.shape[-1:] != input.shape[-1:]:
         raise ShapeError(
             f"input has shape {tuple(input.shape)}, so weight must be (output features, its last extent), "
             f"but it has shape {tuple(weight.shape)}"
         )
-    return gemm(input, weight.t(), bias=bias, epilogue=epilogue, precision=precision)
+    input, weight = autocast.narrowed(input, weight)  # autocast keeps the cast of a parameter, but not of its transpose
+    return gemm(input, weight.t(), alpha=1.0, bias=bias, epilogue=epilogue, precision=precision)

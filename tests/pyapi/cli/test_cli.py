@@ -1,4 +1,6 @@
+import itertools
 import json
+from importlib import metadata
 
 import numpy as np
 import pytest
@@ -12,6 +14,7 @@ from anygemm.bench.grouped import Experts, Ragged
 from anygemm.bench.host import HostArena
 from anygemm.bench.nearest import Search
 from anygemm.cli import main
+from anygemm.cli.parser import build_parser
 from anygemm_builder.model.dtypes import BF16, F32
 
 
@@ -55,6 +58,8 @@ def test_explain_emits_spirv(run, cpu):
         (("explain", "64", "--target", "sm1"), "sm90"),
         (("explain", "64", "--config", "{"), "JSON"),
         (("explain", "64", "--target", "sm90", "--emit", "spirv", "--json"), "cannot emit"),
+        (("bench", "4000000000"), "the limit is"),
+        (("tune", "1000000"), "the limit is"),
         (("bench", "64", "--suite", "quick"), "either"),
         (("bench", "64", "--plot", "chart.txt"), ".png"),
     ],
@@ -65,6 +70,48 @@ def test_errors_are_one_message(capsys, arguments, message):
     assert printed.out == ""
     assert printed.err.startswith("anygemm: ") and printed.err.count("\n") == 1
     assert message in printed.err
+
+
+@pytest.mark.parametrize(
+    "shape", ["4096,64,32", "4_096X64X32", "4096\u00d764\u00d732", "4096 64 32", "4096 x 64 x 32", "(4096, 64, 32)"]
+)
+def test_a_shape_in_any_spelling(shape):
+    assert build_parser().parse_args(["explain", *shape.split()]).shape == (4096, 64, 32)
+    assert build_parser().parse_args(["bench", shape, "8"]).shapes == [(4096, 64, 32), (8, 8, 8)]
+
+
+def test_names_in_any_spelling(run):
+    plain = (
+        "explain 64x64x64 --dtype bf16 --target sm90 --layout nt --precision tf32 --epilogue gelu_tanh --emit source"
+    )
+    assert run("explain", "64,64,64", *(x if x[:2] == "--" else x.upper() for x in plain.split()[2:])) == run(
+        *plain.split()
+    )
+    assert run("explain", "64", "--device", "CPU", "--backend", "Auto", "--dtype", "fp32") == run("explain", "64")
+    assert build_parser().parse_args(["bench", "--suite", "Quick"]).suite == ["quick"]
+
+
+def test_the_version(capsys):
+    with pytest.raises(SystemExit, match="0"):
+        main(["--version"])
+    assert capsys.readouterr().out == f"anygemm {metadata.version('anygemm')}\n"
+
+
+def test_any_value_of_any_option_is_used_or_refused_in_one_line(capsys):
+    values = ["", ",", "-1", "0", "1,024x8", "9" * 30, "9" * 5000, "\u00b2", "a\nb", "[" * 5000, '{"tile": [1, 1, 1]}']
+    options = ["--dtype", "--layout", "--precision", "--config", "--epilogue", "--backend", "--device"]
+    lines = [f"{command} 8 {option}" for command in ("explain", "bench", "tune") for option in options]
+    lines += ["explain", "bench", "tune", "cache", "explain 8 --target", "explain 8 --emit", "bench 8 --plot"]
+    lines += ["bench --rounds", "bench --suite", "tune 8 --candidates", "tune 8 --batch", "conformance --stage"]
+    lines += ["conformance --backend", "conformance --mainloop", "conformance --atom"]
+    for line, value in itertools.product(lines, values):
+        if (line.split()[-1], value) == ("--device", "0"):
+            continue
+        try:
+            status = main([*line.split(), value])
+        except SystemExit as stop:
+            status = stop.code
+        assert (status > 0, capsys.readouterr().err.count("\n")) == (True, 1), (line, value[:20])
 
 
 def test_bench(run, tmp_path):

@@ -6,6 +6,7 @@ import pytest
 
 import anygemm as ag
 from anygemm import epilogue as ep
+from anygemm.arrays.memory import to_host
 
 da = pytest.importorskip("dask.array")
 import anygemm.dask as agd  # noqa: E402
@@ -44,6 +45,51 @@ def test_chunking_changes_nothing(fusion):
     a[4, 0] = np.nan
     found = agd.gemm(da.from_array(a, ((2, 0, 3), (2, 0, 2))), da.from_array(b, 3), **fusion)
     np.testing.assert_array_equal(found.compute(), ag.gemm(a, b, **fusion))
+
+
+@pytest.mark.parametrize("chunk", [2, 9])
+@pytest.mark.parametrize(
+    ("a", "b"),
+    [
+        ((3, 4, 5), (5, 3)),
+        ((3, 1, 4, 5), (4, 5, 3)),
+        ((5,), (3, 5, 4)),
+        ((4, 5), (5,)),
+        ((5,), (5,)),
+        ((0, 4, 5), (5, 1)),
+        ((3, 0), (0,)),
+    ],
+)
+def test_shapes_are_those_of_matmul(a, b, chunk):
+    a, b = small(0, *a), small(1, *b)
+    found = agd.gemm(da.from_array(a, chunk), da.from_array(b, 3))
+    assert found.shape == (a @ b).shape
+    np.testing.assert_array_equal(found.compute(), a @ b, strict=True)
+
+
+@pytest.mark.parametrize(("a", "b"), [((4, 1, 4, 6), (4, 6, 4)), ((6,), (4, 6, 4))])
+def test_coordinates_count_over_the_whole_batch(a, b):
+    def numbered(acc):
+        return ep.regions(acc, [3], [None, np.negative], axis=0) + 1000 * ep.batch + 100 * ep.row + 10 * ep.col
+
+    a, b = small(0, *a), small(1, *b)
+    fusion = {"c": small(2, *(a @ b).shape[:-1], 1), "bias": small(3, 4), "epilogue": numbered}
+    found = agd.gemm(da.from_array(a, 2), da.from_array(b, 2), **fusion)
+    np.testing.assert_array_equal(found.compute(), ag.gemm(a, b, **fusion), strict=True)
+
+
+@pytest.mark.parametrize("depth", [2, 6])
+@pytest.mark.parametrize("library", ["jax.numpy", "dpnp"])
+def test_chunks_are_of_the_operands_kind(cpu, library, depth):
+    convert = pytest.importorskip(library).asarray
+    a, b = small(0, 4, 6), small(1, 6, 3)
+    meta = convert(a[:0, :0])
+    found = agd.gemm(da.from_array(a, (2, depth)).map_blocks(convert, meta=meta), b)
+    assert type(found._meta) is type(meta)
+    for block, expected in zip(found.to_delayed().ravel(), np.split(a @ b, 2), strict=True):
+        block = block.compute()
+        assert type(block) is type(meta)
+        np.testing.assert_array_equal(to_host(block), expected, strict=True)
 
 
 def test_a_single_row_may_follow_an_empty_chunk():

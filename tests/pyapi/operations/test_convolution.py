@@ -1,5 +1,7 @@
 """What `conv` and `convolve2d` do with their arguments. The conformance stages test their kernels."""
 
+import pickle
+
 import numpy as np
 import pytest
 
@@ -174,3 +176,24 @@ def test_conv_explains_mistakes(device, changes, message):
 def test_convolve2d_explains_mistakes(device, arguments, message):
     with pytest.raises(ag.Error, match=message):
         ag.convolve2d(*arguments, device=device)
+
+
+@pytest.mark.parametrize("space", [(6, 5), (4, 4, 5)])
+def test_a_result_in_pytorchs_order_keeps_its_channels_last_in_memory(device, space):
+    generator = np.random.default_rng(0)
+    x, w = (generator.integers(-3, 4, each).astype(np.float32) for each in ((2, *space, 4), (3, *[3] * len(space), 4)))
+    expected = np.moveaxis(ag.conv(x, w, device=device), -1, 1)
+    x, w = np.moveaxis(x, -1, 1), np.moveaxis(w, -1, 1)
+    specs = (ag.TensorSpec(each.shape, "f32", byte_strides=each.strides) for each in (x, w))
+    plan = pickle.loads(pickle.dumps(ag.plan(ag.conv, *specs, channel_axis=1, device=device)))
+    for found in (ag.conv(x, w, channel_axis=1, device=device), plan(x, w)):
+        assert found.strides == expected.strides
+        np.testing.assert_array_equal(found, expected)
+    np.testing.assert_array_equal(plan(x, w, out=np.empty(expected.shape, np.float32)), expected)
+
+
+def test_a_library_that_allocates_only_row_major_arrays_gets_one(cpu):
+    dpnp = pytest.importorskip("dpnp")
+    x, w = np.arange(240, dtype=np.float32).reshape(2, 6, 5, 4), np.ones((3, 3, 3, 4), np.float32)
+    found = ag.conv(*(dpnp.moveaxis(dpnp.asarray(each), -1, 1) for each in (x, w)), channel_axis=1)
+    np.testing.assert_array_equal(dpnp.asnumpy(found), np.moveaxis(ag.conv(x, w), -1, 1))

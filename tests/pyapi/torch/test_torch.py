@@ -1,9 +1,15 @@
+import math
+from functools import partial
+
 import numpy as np
 import pytest
 
 import anygemm as ag
 
 torch = pytest.importorskip("torch")
+from torch._dynamo.testing import CompileCounterWithBackend  # noqa: E402
+from torch.utils._python_dispatch import TorchDispatchMode  # noqa: E402
+
 import anygemm.torch as agt  # noqa: E402
 
 
@@ -154,3 +160,97 @@ def test_mistakes(tensor):
         agt.linear(tensor(2, 4), tensor(4, 5))
     with pytest.raises(ag.ArgumentTypeError, match="only tensors"):
         agt.linear(tensor(3, 4), [[1.0] * 4])
+
+
+class Recorded(TorchDispatchMode):
+    """Lists the operators that run, with their results."""
+
+    def __init__(self):
+        super().__init__()
+        self.calls = []
+
+    def __torch_dispatch__(self, operator, types, args=(), keywords=None):
+        result = operator(*args, **keywords or {})
+        self.calls.append((str(operator), result))
+        return result
+
+    def shapes(self, name):
+        return [tuple(result.shape) for operator, result in self.calls if name in operator]
+
+
+@pytest.mark.parametrize(("a", "b"), [((2, 3, 4), (4, 5)), ((2, 1, 3, 4), (1, 3, 4, 5)), ((4,), (2, 4, 5))])
+def test_batched_gradients(tensor, a, b):
+    def fused(a, b, bias):
+        return agt.gemm(a, b, bias=bias, alpha=2)
+
+    inputs = tensor(*a), tensor(*b), tensor(5)
+    assert torch.autograd.gradcheck(fused, inputs, check_batched_grad=True, fast_mode=True)
+    assert torch.autograd.gradgradcheck(fused, inputs, check_batched_grad=True, fast_mode=True)
+
+
+@pytest.mark.parametrize(
+    ("a", "b"),
+    [((6, 3, 4), (1, 4, 5)), ((3, 4), (6, 4, 5)), ((2, 1, 3, 4), (1, 3, 4, 5)), ((0, 3, 4), (1, 4, 5))],
+)
+def test_the_gradient_of_a_broadcast_operand_is_never_larger_than_the_operand(tensor, a, b):
+    inputs = tensor(*a), tensor(*b)
+    assert_same_values_and_gradients(agt.gemm, torch.matmul, *inputs)
+    result = agt.gemm(*inputs)
+    with Recorded() as recorded:
+        result.backward(torch.ones_like(result))
+    assert list(map(math.prod, recorded.shapes("anygemm"))) == [math.prod(a), math.prod(b)]
+
+
+def test_autocast_casts_a_weight_once_for_us_and_pytorch(tensor):
+    x, w = tensor(4, 8, dtype=torch.float32).detach(), torch.nn.Parameter(tensor(3, 8, dtype=torch.float32))
+    with Recorded() as recorded, torch.autocast(x.device.type, torch.bfloat16):
+        results = [agt.linear(x, w), agt.linear(x, w), torch.nn.functional.linear(x, w)]
+    assert recorded.shapes("_to_copy").count((3, 8)) == 1
+    assert not recorded.shapes("addbmm")
+    sum(results).sum().backward()
+    torch.testing.assert_close(w.grad, 3 * x.sum(0).expand(3, 8), rtol=5e-2, atol=5e-2)
+
+    w.data *= 2  # the cache ended with the block above
+    with torch.autocast(x.device.type, torch.bfloat16):
+        torch.testing.assert_close(agt.linear(x, w), 2 * results[0])
+
+
+@pytest.mark.parametrize(("dynamic", "compiles"), [(True, 1), (None, 2)])
+def test_factors_that_vary_share_one_graph(tensor, dynamic, compiles):
+    torch.compiler.reset()
+    counter = CompileCounterWithBackend("aot_eager")
+    compiled = torch.compile(
+        lambda a, b, c, alpha: agt.gemm(a, b, c=c, alpha=alpha, beta=-alpha),
+        backend=counter,
+        fullgraph=True,
+        dynamic=dynamic,
+    )
+    for alpha in (0.5, 0.1, 3.7, -2.25):
+        assert_same_values_and_gradients(
+            partial(compiled, alpha=alpha),
+            lambda a, b, c, alpha=alpha: alpha * (a @ b - c),
+            *(tensor(5, 4), tensor(4, 3), tensor(5, 3)),
+            rtol=1e-13,
+            atol=1e-13,
+        )
+    assert counter.frame_count == compiles
+
+
+@pytest.mark.parametrize("channels_last", ["", "x", "w", "xw"])
+def test_conv_keeps_the_memory_format_as_pytorch_does(tensor, channels_last):
+    given = {
+        "x": tensor(2, 4, 6, 5, dtype=torch.float32).detach(),
+        "w": tensor(3, 4, 3, 3, dtype=torch.float32).detach(),
+    }
+    x, w = (
+        each.to(memory_format=torch.channels_last) if name in channels_last else each for name, each in given.items()
+    )
+    expected = torch.nn.functional.conv2d(x, w)
+    torch.testing.assert_close(ag.conv(x, w, channel_axis=1), expected, check_stride=True)
+
+
+def test_names_in_any_spelling(tensor):
+    x = tensor(3, 3)
+    torch.testing.assert_close(agt.gemm(x, x, epilogue="ReLU", precision="IEEE"), (x @ x).relu())
+    with pytest.raises(AttributeError, match=r"anygemm\.torch\.gemm"):
+        agt.matmul(x, x)

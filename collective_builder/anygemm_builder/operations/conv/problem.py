@@ -62,9 +62,15 @@ class ConvProblem(Problem):
 
 
 def conv_problem(
-    geometry: Geometry, order: str, fusion: Fusion, outs: Sequence[Out], precision: str, aliased: bool
+    geometry: Geometry,
+    order: str,
+    fusion: Fusion,
+    outs: Sequence[Out],
+    precision: str,
+    aliased: bool,
+    channels_last: bool = False,
 ) -> tuple[ConvProblem, list[TensorSpec]]:
-    result, workspace = Result(geometry, order, fusion, outs), Workspace()
+    result, workspace = Result(geometry, order, fusion, outs, channels_last), Workspace()
     *leading, rows = result.in_even_runs(result.pixel_axes)
     way = Arrangement([[result.group], *leading], rows, [result.filter])
     preparation: tuple[Copy, ...] = ()

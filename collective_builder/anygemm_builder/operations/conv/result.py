@@ -11,7 +11,7 @@ from anygemm_builder.epilogue.graph import GraphBuilder
 from anygemm_builder.model.dtypes import I64
 from anygemm_builder.model.errors import ShapeError
 from anygemm_builder.model.shapes import Shape, check_broadcasts, merged
-from anygemm_builder.model.tensors import ArrayArgument, TensorSpec
+from anygemm_builder.model.tensors import ArrayArgument, TensorSpec, channels_last_strides
 from anygemm_builder.operations.fusion import Fused, Fusion, Out, check_outputs, fuse
 from anygemm_builder.problem.geometry import Geometry
 from anygemm_builder.problem.matrix import Matrix
@@ -30,11 +30,21 @@ class Arrangement:
     cols: Order
 
 
+def _with_channels_last(array: ArrayArgument) -> ArrayArgument:
+    shape, dtype = array.spec.shape, array.spec.dtype
+    return replace(array, spec=TensorSpec(shape, dtype, byte_strides=channels_last_strides(shape, dtype.size)))
+
+
 class Result:
     """The outputs of a convolution and the inputs of its epilogue, over the logical axes."""
 
-    def __init__(self, geometry: Geometry, order: str, fusion: Fusion, outs: Sequence[Out]) -> None:
-        """`order` is "last" or "first" for where the channels are, or "plain" for neither images nor channels."""
+    def __init__(
+        self, geometry: Geometry, order: str, fusion: Fusion, outs: Sequence[Out], channels_last: bool = False
+    ) -> None:
+        """`order` is "last" or "first" for where the channels are, or "plain" for neither images nor channels.
+
+        With `channels_last`, new outputs of the order "first" have their channels last in memory.
+        """
         self.geometry, self._order = geometry, order
         space, channels = tuple(axis.outputs for axis in geometry.axes), geometry.groups * geometry.filters
         self.extents = (geometry.images, *space, geometry.groups, geometry.filters)
@@ -53,6 +63,8 @@ class Result:
         self._fusion = fusion.settled(outs, self.shape)
         any_way = self._fuse(Arrangement((), self.pixel_axes, [self.group, self.filter]))
         self.outputs = any_way.results(outs, self.shape)
+        if channels_last:
+            self.outputs = [each if each in outs else _with_channels_last(each) for each in self.outputs]
         self._arrays = [*fusion.named_arrays().values(), *self.outputs]
 
     def _per_channel(self, bias: Any, channels: int) -> Any:

@@ -1,0 +1,60 @@
+"""How much more memory this process may take, given its resource limits, its container and the machine."""
+
+import os
+import resource
+from pathlib import Path, PurePosixPath
+from typing import NamedTuple
+
+_MEMBERSHIP, _HIERARCHY = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
+
+
+class Limit(NamedTuple):
+    name: str
+    total: int
+    used: int = 0
+
+    @property
+    def free(self) -> int:
+        return max(0, self.total - self.used)
+
+    def __str__(self) -> str:
+        left = f", of which {size_text(self.free)} is left" if self.used else ""
+        return f"the limit is {size_text(self.total)} ({self.name}){left}"
+
+
+def size_text(size: float) -> str:
+    return f"{size / 2**30:,.1f} GiB" if size >= 2**30 else f"{size / 2**20:,.0f} MiB"
+
+
+def tightest(mapped: int = 0) -> Limit:
+    """The limit that leaves the least room, once `mapped` more bytes of address space have gone to code and stacks."""
+    rows = (line.split() for line in Path("/proc/self/status").read_bytes().splitlines())
+    usage = {row[0].rstrip(b":"): int(row[1]) << 10 for row in rows if len(row) == 3 and row[2] == b"kB"}
+    resident = usage.get(b"RssAnon", 0)  # the other resident pages can be dropped, and read again from their files
+    limits = [Limit("the machine's memory", os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"))]
+    limits += [Limit("the container's memory", total, resident) for total in _container_limits()]
+    for kind, name, used in (
+        (resource.RLIMIT_AS, "the address space set by ulimit -v", usage[b"VmSize"] + mapped),
+        (resource.RLIMIT_DATA, "the data size set by ulimit -d", usage[b"VmData"]),
+    ):
+        if (total := resource.getrlimit(kind)[0]) != resource.RLIM_INFINITY:
+            limits.append(Limit(name, total, used))
+    return min(limits, key=lambda limit: limit.free)
+
+
+def _container_limits() -> list[int]:
+    """The limits of the process's control group and of those above it, in either version of control groups."""
+    found = []
+    for line in _text(_MEMBERSHIP).splitlines():
+        _, controllers, path = line.split(":", 2)
+        if controllers in ("", "memory"):
+            group, file = PurePosixPath(path.lstrip("/")), "memory.limit_in_bytes" if controllers else "memory.max"
+            found += [_text(_HIERARCHY / controllers / each / file).strip() for each in (group, *group.parents)]
+    return [int(each) for each in found if each.isdecimal()]
+
+
+def _text(path: Path) -> str:
+    try:
+        return os.fsdecode(path.read_bytes())
+    except OSError:
+        return ""
