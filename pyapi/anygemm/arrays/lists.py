@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from anygemm import _core
+from anygemm.backends import room
 from anygemm.backends.protocol import HOST, Device, Library, Memory, Shortcut, Stream
 from anygemm_builder.model.dtypes import BY_CODE, F32
 from anygemm_builder.model.errors import ArgumentError, ArgumentTypeError, ShapeError
@@ -167,7 +168,9 @@ class ArrayList:
         if (group := first(~self.on_host & (self._native == 0))) is not None:
             raise ArgumentError(f"{self.name_of(group)} is not aligned to its element size; pass a copy")
         groups, dtype = len(self.addresses), self.layouts.dtype.numpy
-        views = map(self.entry, range(1 if self.layouts.shared else groups))
+        views = list(map(self.entry, range(1 if self.layouts.shared else groups)))
+        size = sum(transfer.host_array(each).nbytes for each in views if not each.native)
+        room.require({f"copies of {self.name_of('...')}": size}, None, "pass aligned arrays in the native byte order")
         copies = [each if each.native else transfer.host_array(each).astype(dtype) for each in views]
         native = ArrayList(self.template, copies, groups)
         native.arrays, native.copied = self.arrays, True

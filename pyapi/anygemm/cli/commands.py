@@ -10,10 +10,10 @@ from rich.console import Console
 from rich.progress import track
 
 from anygemm import ArgumentError, Config, Device, bench
-from anygemm.backends import registry
+from anygemm.backends import registry, room
 from anygemm.bench import report
 from anygemm.compilation import disk_cache
-from anygemm.planning import limits, tuning_store
+from anygemm.planning import tuning_store
 from anygemm_builder.model.dtypes import as_dtype, product_type
 
 from .options import chosen_device, show
@@ -71,7 +71,7 @@ def _check_fits(workload: bench.Workload, device: Device) -> None:
     if isinstance(workload, bench.Product):
         m, n, k, dtype, batch = workload.m, workload.n, workload.k, workload.dtype, workload.batch
         sizes = {"the operands": (m + n) * k * dtype.size, "the result": m * n * product_type(dtype, dtype).size}
-        limits.require({what: batch * size for what, size in sizes.items()}, device, "time a smaller product")
+        room.require({what: batch * size for what, size in sizes.items()}, device, "time a smaller product")
 
 
 def run_bench(options: argparse.Namespace) -> None:

@@ -6,7 +6,7 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from anygemm.backends import host_memory
+from anygemm.backends import room
 from anygemm.backends.working_folder import existing_working_folder
 from anygemm_builder.model.errors import BackendError, OutOfMemoryError
 
@@ -21,16 +21,16 @@ _WAY_OUT = "free some memory, raise the limit, or fill the kernel cache from a p
 
 def check_memory() -> None:
     """Refuses a compile that may not fit, because LLVM aborts the whole process when it runs out."""
-    if (limit := host_memory.tightest(_MAPPED_BYTES)).free < _HEAP_BYTES:
+    if (limit := room.tightest(_MAPPED_BYTES)).free < _HEAP_BYTES:
         raise OutOfMemoryError(
-            f"there is too little memory to compile a kernel, which takes {host_memory.size_text(_HEAP_BYTES)} "
-            f"beside {host_memory.size_text(_MAPPED_BYTES)} of address space for the compiler: {limit}; {_WAY_OUT}"
+            f"there is too little memory to compile a kernel, which takes {room.size_text(_HEAP_BYTES)} "
+            f"beside {room.size_text(_MAPPED_BYTES)} of address space for the compiler: {limit}; {_WAY_OUT}"
         )
 
 
 def most_at_once() -> int:
     """How many compiles the cores and the memory allow side by side."""
-    by_memory = host_memory.tightest().free // (_HEAP_BYTES + _MAPPED_BYTES)
+    by_memory = room.tightest().free // (_HEAP_BYTES + _MAPPED_BYTES)
     return max(1, min(len(os.sched_getaffinity(0)), by_memory))
 
 
@@ -44,7 +44,7 @@ def provided() -> Iterator[None]:
         if isinstance(error, OutOfMemoryError):
             raise
         if isinstance(error, MemoryError) or _OUT_OF_MEMORY.search(str(error)):
-            raise OutOfMemoryError(f"the compiler ran out of memory: {host_memory.tightest()}; {_WAY_OUT}") from error
+            raise OutOfMemoryError(f"the compiler ran out of memory: {room.tightest()}; {_WAY_OUT}") from error
         check_memory()
         if fault := _temporary_folder_fault():
             raise BackendError(f"{fault}; set TMPDIR to a folder that can. The compiler said: {error}") from error

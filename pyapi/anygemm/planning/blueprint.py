@@ -8,12 +8,13 @@ from anygemm.arrays import outputs, transfer
 from anygemm.arrays.arguments import NOWHERE, library_for, views_of
 from anygemm.arrays.lists import ArrayList
 from anygemm.arrays.placement import place
+from anygemm.backends import room
 from anygemm.backends.protocol import HOST, Device, Memory
 from anygemm_builder.model.config import Config
 from anygemm_builder.model.dtypes import BY_CODE
 from anygemm_builder.model.errors import ArgumentTypeError, PlacementError
 from anygemm_builder.model.target import Target
-from anygemm_builder.model.tensors import ArrayArgument, ScalarArgument
+from anygemm_builder.model.tensors import ArrayArgument, ScalarArgument, TensorSpec
 from anygemm_builder.operations.grouped.lists import ListArgument
 from anygemm_builder.problem.problem import Problem
 from anygemm_builder.selection.candidates import Candidate
@@ -49,6 +50,8 @@ class Blueprint:
         operation = request.operation if all_able else request.operation.with_row_major_results()
         self.posed = operation.pose(request, self.described, aliased)
         self.problem = self.posed.problem
+        if runnable:  # before the schedule, whose tables grow with the results
+            room.require(self.new_results(), self.device if self.on_device else None, "compute it in blocks")
 
         if self.device is not None:
             target = replace(target, backend=self.device.backend) if target else self.device.target
@@ -61,6 +64,14 @@ class Blueprint:
     def choose(self, candidate: Candidate, tuned: bool) -> None:
         self.candidate, self.tuned = candidate, tuned
         self.schedule = self.builder.schedule(self.problem, candidate)
+
+    def new_results(self) -> dict[str, float]:
+        """The bytes of the results that the caller has left for the call to allocate, under a description of them."""
+        results = zip(self.output_positions, self.posed.results, strict=True)
+        new = [result for position, result in results if self.described[position] is None]
+        if len(new) == 1 and isinstance(new[0], TensorSpec):
+            return {f"the result, of shape {new[0].shape} and type {new[0].dtype}": new[0].nbytes}
+        return {"the results": sum(result.nbytes for result in new)}
 
     def _check(self, arguments: _core.Arguments, views: dict[int, _core.View]) -> None:
         config, names = self.request.config, self.request.names

@@ -34,7 +34,7 @@ def _cast(x: Tensor, dtype: torch.dtype) -> Tensor:
         return x.to(dtype)
     # Python has no function for autocast's cache, but every operator that autocast narrows goes through it.
     # This one saves nothing of its first argument for a backward pass.
-    unused = torch.empty(0, dtype=dtype, device=x.device)
+    unused = torch.empty(0, 0, 0, dtype=dtype, device=x.device)
     with _Intercept() as intercept:
         torch.addbmm(x, unused, unused)
     return intercept.cast

@@ -98,7 +98,7 @@ def test_the_version(capsys):
 
 
 def test_any_value_of_any_option_is_used_or_refused_in_one_line(capsys):
-    values = ["", ",", "-1", "0", "1,024x8", "9" * 30, "9" * 5000, "\u00b2", "a\nb", "[" * 5000, '{"tile": [1, 1, 1]}']
+    values = ["", ",", "-1", "0", "1,024x8", "9" * 30, "9" * 5000, "\u00b2", "a\nb", "[" * 5000, '{"stages": 99}']
     options = ["--dtype", "--layout", "--precision", "--config", "--epilogue", "--backend", "--device"]
     lines = [f"{command} 8 {option}" for command in ("explain", "bench", "tune") for option in options]
     lines += ["explain", "bench", "tune", "cache", "explain 8 --target", "explain 8 --emit", "bench 8 --plot"]

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import anygemm as ag
-from anygemm.backends import host_memory
+from anygemm.backends import room
 from anygemm.compilation import kernels
 
 
@@ -40,6 +40,7 @@ OVERSIZED = {
     "results that fit one by one": lambda: ag.gemm(ones(25_000, 1), ones(1, 25_000), epilogue=lambda x: (x, -x)),
     "a list of 4 TiB": lambda: ag.grouped_gemm([ones(2**15, 1)] * 1024, [ones(1, 2**15)] * 1024),
     "a list of a few huge results": lambda: ag.grouped_gemm([ones(2**30, 1)] * 4, [ones(1, 2**30)] * 4),
+    "a plan for such a list": lambda: ag.plan(ag.grouped_gemm, [ones(2**30, 1)] * 4, [ones(1, 2**30)] * 4),
     "a stack": lambda: ag.grouped_gemm(ones(2**24, 1), ones(2, 1, 2**16), offsets=np.array([1, 2**24])),
     "neighbours": lambda: ag.nearest(ones(2**30, 4), ones(4, 4)),
     "the workspace of nearest": lambda: ag.nearest(ones(4, 64), ones(2**30, 64)),
@@ -55,7 +56,7 @@ OVERSIZED = {
 
 @pytest.mark.parametrize("call", OVERSIZED.values(), ids=OVERSIZED)
 def test_oversized_work(four_gib_more, call):
-    with pytest.raises(ag.OutOfMemoryError, match=r"the limit is [\d.,]+ [GM]iB"):
+    with pytest.raises(ag.OutOfMemoryError, match=r"the limit is \d"):
         call()
 
 
@@ -71,7 +72,7 @@ def test_a_containers_limit_counts(tmp_path, monkeypatch, membership, file):
     (tmp_path / file).parent.mkdir()
     (tmp_path / file).write_text(f"{2**30}\n")
     (tmp_path / "cgroup").write_text(f"1:cpu:/\n{membership}\n")
-    monkeypatch.setattr(host_memory, "_MEMBERSHIP", tmp_path / "cgroup")
-    monkeypatch.setattr(host_memory, "_HIERARCHY", tmp_path)
+    monkeypatch.setattr(room, "_MEMBERSHIP", tmp_path / "cgroup")
+    monkeypatch.setattr(room, "_HIERARCHY", tmp_path)
     with pytest.raises(ag.OutOfMemoryError, match=r"1\.5 GiB for the result.*limit is 1\.0 GiB \(the container's"):
         ag.gemm(ones(20_000, 1), ones(1, 20_000))

@@ -15,6 +15,7 @@ from anygemm_builder.codegen.emitter import KernelParts, emit
 from anygemm_builder.codegen.passes import group_size
 from anygemm_builder.epilogue.graph import Graph
 from anygemm_builder.model.dtypes import widened
+from anygemm_builder.model.errors import OutOfMemoryError
 from anygemm_builder.model.shapes import round_up
 from anygemm_builder.model.target import Target
 from anygemm_builder.operations.lowering import Lowering
@@ -33,6 +34,8 @@ _STRIP_BYTES = 96
 """The work-group memory that `PlaceMainloop` needs for each team of eight work-items."""
 _OWNERS = 6
 """The work-groups of `PlaceMainloop` on a GPU's compute unit. Each looks at every row, so all must run at once."""
+_MOST_TILES = 2**23
+"""Of a list call. Sorting more would take gigabytes."""
 _GROUP, _ROW, _COL, _ROWS, _COLS, _K = range(6)
 """The columns of a list of tiles, as in `ListedTile`."""
 
@@ -121,6 +124,11 @@ def _cut(sizes: Integers, rows: int, cols: int) -> Integers:
     m, n, k = sizes
     across = -(-n // cols)
     counts = -(-m // rows) * across
+    if (total := counts.sum(dtype=float)) > _MOST_TILES:
+        raise OutOfMemoryError(
+            f"the lists' products have {total:,.0f} tiles of {rows} x {cols}, but the limit is {_MOST_TILES:,}; "
+            "make several calls, or use the stacked form"
+        )
     group = np.repeat(np.arange(len(m)), counts)
     down, along = np.divmod(np.arange(len(group)) - (np.cumsum(counts) - counts)[group], across[group])
     row, col = down * rows, along * cols

@@ -1,10 +1,17 @@
-"""How much more memory this process may take, given its resource limits, its container and the machine."""
+"""How much more memory there is: on a device, or under the limits of the process, its container and the machine."""
 
 import os
 import resource
+from collections.abc import Mapping
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
+from anygemm_builder.model.errors import OutOfMemoryError
+
+from .protocol import Device
+
+_SMALL_BYTES = 16 * 2**20
+"""Less than this is left to the allocator, which may well have it at hand."""
 _MEMBERSHIP, _HIERARCHY = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 
 
@@ -24,6 +31,19 @@ class Limit(NamedTuple):
 
 def size_text(size: float) -> str:
     return f"{size / 2**30:,.1f} GiB" if size >= 2**30 else f"{size / 2**20:,.0f} MiB"
+
+
+def require(needs: Mapping[str, float], device: Device | None, way_out: str) -> None:
+    """Raises unless these bytes, named by purpose, fit in the device's memory, or with None in the host's."""
+    if (total := sum(needs.values())) < _SMALL_BYTES:
+        return
+    if device is None or device.kind == "cpu":
+        limit = tightest()
+    else:
+        limit = Limit(f"the memory of {device.name}", device.target.memory_bytes)
+    if total > limit.free:
+        parts = (f"{size_text(size)} for {what}" for what, size in needs.items() if size > total / 100)
+        raise OutOfMemoryError(f"this needs {' and '.join(parts)}, but {limit}; {way_out}")
 
 
 def tightest(mapped: int = 0) -> Limit:
