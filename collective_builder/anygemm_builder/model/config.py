@@ -93,7 +93,7 @@ class Config:
     @staticmethod
     def from_json(text: str) -> "Config":
         try:
-            stored = json.loads(text)
+            stored = json.loads(text, parse_float=_whole_if_possible)
         except (TypeError, ValueError, RecursionError) as error:
             raise ConfigError(f"a stored config must be JSON text: {error}") from None
         if not isinstance(stored, dict):
@@ -110,8 +110,15 @@ class Config:
         return f"Config({', '.join(f'{name}={value!r}' for name, value in self.given().items())})"
 
 
+def _whole_if_possible(text: str) -> float:
+    """JSON has one kind of number, and some tools write 128 as 128.0."""
+    return int(number) if (number := float(text)).is_integer() else number
+
+
 def _from_stored(stored: dict[str, Any]) -> Config:
-    if (version := stored.get("format", FORMAT)) != FORMAT:
+    if not isinstance(version := stored.get("format", FORMAT), int):
+        raise ConfigError(f"a stored config's format must be an integer, such as {FORMAT}, not {version!r}")
+    if version != FORMAT:
         raise ConfigError(f"the stored config has format {version!r}, but this anygemm reads {FORMAT}; upgrade it")
     values = {name: value for name, value in stored.items() if name != "format" and value is not None}
     known = [field.name for field in fields(Config)]

@@ -85,7 +85,9 @@ def run_bench(options: argparse.Namespace) -> None:
         errors.print(f"warning: {name} is set, and may slow NumPy; unset it for a fair comparison")
 
     # No refresh thread: it would run while a contender is being timed.
-    progress = track(workloads, "Timing", console=errors, auto_refresh=False, transient=True)
+    progress = track(
+        workloads, "Timing", console=errors, auto_refresh=False, transient=True, disable=not errors.is_terminal
+    )
     results = [bench.measure(workload, device, options.rounds) for workload in progress]
     if options.json:
         facts = {"device": device.name, "geometric_mean": report.geometric_mean(results)}

@@ -62,10 +62,12 @@ def _read(file: Path) -> dict[str, Any]:
     try:
         document = json.loads(file.read_bytes())
         version = document["format"]
+        if version != FORMAT and not isinstance(version, int):
+            raise TypeError(f"its format must be an integer, not {version!r}")
         if version == FORMAT and not all(isinstance(problems, dict) for problems in document["devices"].values()):
             raise TypeError("each device needs an object of problems")
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
-        raise ValueError(f"it is damaged ({error!r}); mend or remove it") from None
+        raise ValueError(f"it is damaged ({type(error).__name__}: {error}); mend or remove it") from None
     if version != FORMAT:
         raise ValueError(f"it has format {version!r}, but this anygemm reads format {FORMAT}; upgrade anygemm")
     return dict(document)

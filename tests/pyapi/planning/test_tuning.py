@@ -60,13 +60,26 @@ def test_a_store_of_format_1_from_another_machine_is_used(tuning_file):
     assert (stored_plan().config.mainloop, stored_plan().config.split_k) == ("sm80", 2)
 
 
+def test_whole_numbers_may_be_written_with_a_point(tuning_file):
+    tuning_file.write_text(json.dumps(json.loads(json.dumps(FORMAT_1), parse_int=float)))
+    assert (stored_plan().config.mainloop, stored_plan().config.tile) == ("sm80", (64, 64, 64))
+    with pytest.raises(ag.ConfigError, match="positive integer"):
+        ag.Config.from_json('{"stages": 2.5}')
+
+
 def test_a_stored_config_that_is_no_longer_valid_is_passed_over(tuning_file):
     tuning_file.write_text(json.dumps(FORMAT_1).replace("[64, 64, 64]", "[64, 64, 1]"))
     assert stored_plan().config.mainloop == "sm90"
 
 
 @pytest.mark.parametrize(
-    ("text", "message"), [('{"format": 2}', "upgrade"), ('{"format": 1, "dev', "damaged"), ("[]", "damaged")]
+    ("text", "message"),
+    [
+        ('{"format": 2}', "upgrade"),
+        ('{"format": 1, "dev', "damaged"),
+        ("[]", "damaged"),
+        ('{"format": "1"}', "must be an integer"),
+    ],
 )
 def test_a_damaged_or_newer_store_is_reported_and_left(device, tuning_file, text, message):
     tuning_file.write_text(text)
