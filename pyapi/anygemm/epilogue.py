@@ -20,6 +20,7 @@ from anygemm_builder.epilogue.evaluation import compute, evaluate_expression
 from anygemm_builder.epilogue.expression import MAX_SIZE, Expr
 from anygemm_builder.model.dtypes import as_dtype
 from anygemm_builder.model.errors import ArgumentError, EpilogueError
+from anygemm_builder.model.spelling import Names
 
 __all__ = [
     "MAX_SIZE", "abs", "batch", "cast", "clip", "col", "erf", "evaluate", "exp", "gelu", "gelu_tanh", "group",
@@ -125,13 +126,13 @@ def tanh(x: Any) -> Any:
 ACTIVATIONS: dict[str, Callable[..., Any]] = {
     function.__name__: function for function in (relu, leaky_relu, gelu, gelu_tanh, silu, sigmoid, tanh)
 }
+ACTIVATION_NAMES = Names("epilogue", ACTIVATIONS, {"swish": "silu"})
 
 
 def activation_name(name: str) -> str:
     """The key in `ACTIVATIONS` for a name in any case, with or without its underscore: "ReLU", or "LeakyReLU"."""
-    for known in ACTIVATIONS:
-        if name.lower() in (known, known.replace("_", ""), known.replace("_", "-")):
-            return known
+    if known := ACTIVATION_NAMES.find(name):
+        return known
     raise ArgumentError(f"there is no epilogue named {name!r}; pass a function, or one of {', '.join(ACTIVATIONS)}")
 
 

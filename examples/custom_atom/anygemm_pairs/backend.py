@@ -4,7 +4,7 @@ from pathlib import Path
 
 from anygemm import Target
 from anygemm.plugin import Mainloop, include_directory
-from anygemm_host.backend import HostBackend
+from anygemm_cpu.backend import HostBackend
 
 from .mainloops import PairsCpu, PairsGpu
 

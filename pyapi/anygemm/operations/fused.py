@@ -33,11 +33,10 @@ def traced(epilogue: Epilogue, inputs: Mapping[str, object] | None, shape: Calla
             "epilogue_inputs must be a dict from the function's parameter names to arrays or numbers"
         )
     if isinstance(epilogue, str):
-        if epilogue not in ACTIVATIONS:
-            epilogue = activation_name(epilogue)
+        name = epilogue if epilogue in ACTIVATIONS else activation_name(epilogue)
         if not inputs:
-            return _named(epilogue)
-        epilogue = ACTIVATIONS[epilogue]
+            return _named(name)
+        epilogue = ACTIVATIONS[name]
     elif epilogue is None and not inputs:
         return None
     elif epilogue is not None and not callable(epilogue):

@@ -30,7 +30,8 @@ class TuningStoreWarning(UserWarning):
 
 
 def path() -> Path:
-    return Path(os.environ.get("ANYGEMM_TUNING_FILE") or disk_cache.directory() / "tuning.json")
+    chosen = os.environ.get("ANYGEMM_TUNING_FILE")
+    return disk_cache.configured(chosen) if chosen else disk_cache.directory() / "tuning.json"
 
 
 def _device_key(target: Target) -> str:
@@ -61,10 +62,12 @@ def _read(file: Path) -> dict[str, Any]:
     try:
         document = json.loads(file.read_bytes())
         version = document["format"]
+        if version != FORMAT and not isinstance(version, int):
+            raise TypeError(f"its format must be an integer, not {version!r}")
         if version == FORMAT and not all(isinstance(problems, dict) for problems in document["devices"].values()):
             raise TypeError("each device needs an object of problems")
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
-        raise ValueError(f"it is damaged ({error!r}); mend or remove it") from None
+        raise ValueError(f"it is damaged ({type(error).__name__}: {error}); mend or remove it") from None
     if version != FORMAT:
         raise ValueError(f"it has format {version!r}, but this anygemm reads format {FORMAT}; upgrade anygemm")
     return dict(document)
@@ -94,8 +97,9 @@ def look_up(target: Target, problem: Problem, request: Config | None) -> Config 
 
 
 def save(target: Target, problem: Problem, request: Config | None, config: Config, seconds: float) -> None:
-    file = path().resolve()
+    file = path()
     try:
+        file = file.resolve()
         file.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         with file.with_name(file.name + ".lock").open("w") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)  # or two processes that tune at once would lose one's entry
