@@ -1,15 +1,13 @@
 """Devices through the driver; compiling through NVRTC."""
 
-import numbers
 from collections.abc import Mapping, Sequence
-from typing import Any
 
-from anygemm import BackendError, PlacementError, Target
+from anygemm import BackendError, Target
 from anygemm.plugin import Backend, Device, Mainloop, Stream, UniversalGpu
 
 from .mainloops.sm80 import Sm80
 from .mainloops.sm90 import Sm90
-from .runtime import driver, nvrtc
+from .runtime import driver, nvrtc, streams
 from .runtime.arrays import CUDA, CudaArrayInterface, Cupy
 from .targets import NAMED, capability_of
 
@@ -60,21 +58,11 @@ class CudaBackend(Backend):
         compiled = nvrtc.compile_source(source, capability_of(target))
         return compiled.ptx if form == "ptx" else compiled.cubin
 
-    def stream(self, given: Any, device: Device) -> Stream:
-        if hasattr(given, "__cuda_stream__"):
-            handle = given.__cuda_stream__()[1]
-        else:  # PyTorch's name for it, then CuPy's
-            handle = getattr(given, "cuda_stream", getattr(given, "ptr", given))
-        # 0, 1 and 2 are the default streams; any other handle is a pointer.
-        if (
-            isinstance(handle, bool)
-            or not isinstance(handle, numbers.Integral)
-            or not (int(handle) in (0, 1, 2) or 4096 <= int(handle) < 2**64)
-        ):
-            raise PlacementError(
-                f"the work is on {device!r}, so stream must be a CUDA stream or its handle, not {given!r}"
-            )
-        ordinal = getattr(given, "device_index", getattr(given, "device_id", -1))
-        if ordinal not in (-1, device.index):
-            raise PlacementError(f"the work is on {device!r}, but the stream is on cuda:{ordinal}")
-        return Stream(int(handle), given)
+    def stream(self, given: object, device: Device) -> Stream:
+        return streams.read(given, device)
+
+    def capturing(self, device: Device, stream: Stream) -> bool:
+        return streams.capturing(stream.handle)
+
+    def drain(self, device: Device) -> bool:
+        return streams.drain(device.index)

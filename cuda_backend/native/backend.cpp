@@ -1,7 +1,9 @@
 // The CUDA back end's function table. A token is a device's ordinal, and a stream a CUstream.
 #include <atomic>
 #include <cstring>
+#include <exception>
 #include <memory>
+#include <optional>
 
 #include "anygemm_backend.h"
 #include "driver.hpp"
@@ -17,6 +19,7 @@ constexpr uint64_t kRetainedBytes = uint64_t{1} << 30;
 struct Device {
   void* context = nullptr;  // the primary one, which array libraries use too
   void* pool = nullptr;     // null where the driver has none
+  int number = 0;           // its CUdevice
   bool overlaps_launches = false;
 };
 
@@ -38,20 +41,51 @@ struct TensorMapRecipe {
 class Current {
  public:
   explicit Current(void* handle) : device(*static_cast<Device*>(handle)) {
-    void* context = nullptr;
-    api().current_context(&context);
-    pushed_ = context != device.context;
-    if (pushed_) api().push_context(device.context);
+    api().current_context(&callers_);
+    if (callers_ != device.context) api().push_context(device.context);
   }
-  ~Current() {
+
+  // For work on a stream. A default stream's handle means another stream in each context. So if the caller
+  // has another context of this device current, such as a green one, the work is joined to that context's
+  // stream.
+  Current(void* handle, void* stream) : Current(handle) {
+    if (!callers_ || callers_ == device.context) return;
+    if (reinterpret_cast<uintptr_t>(stream) > driver::kLastDefaultStream) return;
+    int callers_device;
+    within(callers_, [&] { api().context_device(&callers_device); });
+    if (callers_device != device.number) return;
+    order(stream, callers_, device.context);
+    joined_ = stream;
+  }
+
+  ~Current() noexcept(false) {
+    if (callers_ == device.context) return;
     void* context;
-    if (pushed_) api().pop_context.status(&context);
+    api().pop_context.status(&context);
+    if (joined_ && !std::uncaught_exceptions()) order(*joined_, device.context, callers_);
   }
 
   const Device& device;
 
  private:
-  bool pushed_;
+  template <class Action>
+  static void within(void* context, Action action) {
+    api().push_context(context);
+    const std::shared_ptr<void> pop(context, [](void* popped) { api().pop_context.status(&popped); });
+    action();
+  }
+
+  // Makes a default stream of one context wait for that of another.
+  static void order(void* stream, void* earlier, void* later) {
+    void* event;
+    within(earlier, [&] { api().create_event(&event, driver::kEventDisableTiming); });
+    const std::shared_ptr<void> destroy(event, [](void* used) { api().destroy_event.status(used); });
+    within(earlier, [&] { api().record_event(event, stream); });
+    within(later, [&] { api().wait_event(stream, event, 0); });
+  }
+
+  void* callers_ = nullptr;
+  std::optional<void*> joined_;
 };
 
 // For calls that touch no stream under capture, but that the driver would refuse during one.
@@ -79,6 +113,7 @@ void open(uintptr_t ordinal, void** handle) {
   api().device_attribute(&major, driver::kComputeCapabilityMajor, properties.device);
   api().device_attribute(&has_pools, driver::kMemoryPoolsSupported, properties.device);
   api().retain_context(&device->context, properties.device);
+  device->number = properties.device;
   device->overlaps_launches = major >= 9;
   if (has_pools) {
     const Current current(device.get());
@@ -121,7 +156,7 @@ void prepare(void* device, const void* packed, uint64_t address, void* slot) {
 }
 
 void launch(void* device, void* stream, void* handle, const AnygemmGrid* grid, const void* params, size_t) {
-  const Current current(device);
+  const Current current(device, stream);
   auto& kernel = *static_cast<Kernel*>(handle);
   if (!kernel.captured && capturing(stream)) kernel.captured = true;
   driver::LaunchAttribute attributes[2];
@@ -139,14 +174,14 @@ void launch(void* device, void* stream, void* handle, const AnygemmGrid* grid, c
 }
 
 void allocate(void* device, void* stream, size_t size, uint64_t* address) {
-  const Current current(device);
+  const Current current(device, stream);
   const BesideCapture relaxed;
   if (current.device.pool) return api().allocate_async(address, size, current.device.pool, stream);
   api().allocate(address, size);
 }
 
 void release(void* device, void* stream, uint64_t address) {
-  const Current current(device);
+  const Current current(device, stream);
   const BesideCapture relaxed;
   if (current.device.pool) return api().free_async(address, stream);
   api().synchronize_stream(stream);
@@ -154,17 +189,24 @@ void release(void* device, void* stream, uint64_t address) {
 }
 
 void copy(void* device, void* stream, uint64_t to, uint64_t from, size_t size) {
-  const Current current(device);
+  const Current current(device, stream);
   if (capturing(stream)) {
     throw std::runtime_error(
         "a host array cannot be copied while a CUDA graph is captured; move it to the device first");
   }
+  const BesideCapture relaxed;
   api().copy_async(to, from, size, stream);
   api().synchronize_stream(stream);
 }
 
 void wait(void* device, void* stream) {
-  const Current current(device);
+  const Current current(device, stream);
+  if (capturing(stream)) {
+    throw std::runtime_error(
+        "this call has to wait for a stream on which a CUDA graph is being captured; keep all its arrays on "
+        "the device, and pass that stream as stream=");
+  }
+  const BesideCapture relaxed;
   api().synchronize_stream(stream);
 }
 

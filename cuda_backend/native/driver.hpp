@@ -17,6 +17,7 @@ constexpr int kClusterDimension = 4, kProgrammaticStreamSerialization = 6;  // C
 constexpr int kReleaseThreshold = 4;                                        // CUmemPool_attribute
 constexpr int kCaptureRelaxed = 2;                                          // CUstreamCaptureMode
 constexpr unsigned kEventDisableTiming = 2;
+constexpr uintptr_t kLastDefaultStream = 2;  // after null and CU_STREAM_LEGACY comes CU_STREAM_PER_THREAD
 
 struct LaunchAttribute {
   int id;
@@ -75,6 +76,7 @@ struct Api {
   Function<int*, int, int> device_attribute{"cuDeviceGetAttribute"};
   Function<void**, int> retain_context{"cuDevicePrimaryCtxRetain"};
   Function<void**> current_context{"cuCtxGetCurrent"};
+  Function<int*> context_device{"cuCtxGetDevice"};
   Function<void*> push_context{"cuCtxPushCurrent_v2"};
   Function<void**> pop_context{"cuCtxPopCurrent_v2"};
   Function<void**, const void*> load_module{"cuModuleLoadData"};
@@ -97,6 +99,7 @@ struct Api {
   Function<int*> exchange_capture_mode{"cuThreadExchangeStreamCaptureMode"};
   Function<void**, unsigned> create_event{"cuEventCreate"};
   Function<void*, void*> record_event{"cuEventRecord"};
+  Function<void*, void*, unsigned> wait_event{"cuStreamWaitEvent"};
   Function<void*> query_event{"cuEventQuery"};
   Function<void*> synchronize_event{"cuEventSynchronize"};
   Function<float*, void*, void*> elapsed_time{"cuEventElapsedTime"};

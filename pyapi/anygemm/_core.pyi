@@ -12,6 +12,7 @@ class View:
     writable: bool
     native: bool
     owner: Any
+    digest: bytes
     alignment: int
     def __init__(
         self,
@@ -29,7 +30,7 @@ class View:
         """`digest` is added to the dispatcher's key. A list of arrays has one in place of a shape and strides."""
     @staticmethod
     def from_dlpack(capsule: object) -> View: ...
-    def to_dlpack(self, versioned: bool, /) -> object: ...
+    def to_dlpack(self, versioned: bool, copied: bool = False) -> object: ...
 
 NameOf = Callable[[int], str]  # what errors call the argument at a position
 
@@ -80,7 +81,8 @@ class Launch:
 
 class Program:
     def __init__(self, device: Device, launches: list[Launch], workspace_bytes: int, tables: bytes, /) -> None: ...
-    def run(self, arguments: Arguments, stream: int, wait: bool, /) -> None: ...
+    def run(self, arguments: Arguments, stream: int, wait: bool, lent: int = 0) -> None:
+        """`lent` is the address of a workspace, if the back end is not to allocate one."""
 
 class DirectCall:
     """A variant that needs nothing but its program run, which `Dispatcher` then does without Python."""
@@ -91,6 +93,7 @@ class DirectCall:
         allocators: list[tuple[int, Callable[[], object]]],
         given: list[int],
         stream_handle: Callable[[], int] | None,
+        lender: Callable[[], tuple[int, object] | None] | None,
         written: Callable[[Any], object] | None,
         allocation_failed: Callable[[int, Exception], None],
         package: Callable[[tuple[Any, ...]], Any] | None,
@@ -121,7 +124,18 @@ def tabulate(name_of: NameOf, objects: tuple[object, ...], /) -> tuple[Any, list
 
 def set_describer(describe: Callable[[NameOf, int, Any], View | complex], /) -> None: ...
 def add_numpy_dtype(dtype: object, code: int, /) -> None: ...
-def add_exchange_type(kind: type, tracked: str, negated: str, conjugated: str, /) -> None: ...
+def learn_tensors(examples: list[Any], library: str, gauges: list[tuple[Any, Any]], grad_enabled: Any, /) -> None:
+    """Lets this module read PyTorch's tensors of the examples' types. `library` is loaded, and links to libtorch.
+
+    Each gauge is a function, and what it returns while nothing traces. At any other time the describer reads them.
+    """
+
+def stamp_tensors(objects: tuple[object, ...], /) -> int | None:
+    """A number that changes when the storage of a tensor among these is resized; None if PyTorch may be tracing."""
+
+def chosen_stream() -> object:
+    """The stream that was given to the `Dispatcher.call` that this thread is in, or None."""
+
 def check_library(library: str, /) -> None:
     """Raises unless it is a back end's native half, of this version."""
 

@@ -4,37 +4,24 @@
 #include <pybind11/numpy.h>
 #include <pybind11/pybind11.h>
 
+#include <optional>
 #include <string>
 #include <vector>
 
+#include "tensors.hpp"
 #include "view.hpp"
 
 namespace anygemm {
 
 // What the Python half has taught this module about array types.
 struct Importers {
-  struct Exchange {
-    py::object type;
-    const dlpack::ExchangeApi* api;
-    // An attribute and two methods. If one is true, the values are not simply those in memory, so Python
-    // reads the array.
-    py::str tracked, negated, conjugated;
-  };
-
   py::dict numpy_dtypes;  // numpy.dtype -> View::dtype
-  std::vector<Exchange> exchanges;
+  Tensors tensors;
   py::object describe;  // (name_of, position, object) -> View or scalar, for everything else
 
   static Importers& get() {
     static auto* importers = new Importers;  // never destroyed: that would need a live interpreter
     return *importers;
-  }
-
-  void add_exchange(const py::object& type, py::str tracked, py::str negated, py::str conjugated) {
-    const py::object capsule = py::getattr(type, "__dlpack_c_exchange_api__", py::none());
-    if (!PyCapsule_IsValid(capsule.ptr(), dlpack::ExchangeApi::kName)) return;
-    const auto* api = py::capsule(capsule).get_pointer<dlpack::ExchangeApi>();
-    if (api->major == 1 && api->borrow) exchanges.push_back({type, api, tracked, negated, conjugated});
   }
 
   bool from_numpy(py::handle object, View& view) const {
@@ -55,33 +42,23 @@ struct Importers {
     for (int64_t stride : view.strides) bits |= stride;
     return bits % view.item_size() == 0;
   }
+};
 
-  // A `fresh` array has just been allocated, so it is plain.
-  bool from_exchange(py::handle object, bool fresh, View& view) const {
-    for (const Exchange& exchange : exchanges) {
-      if (!py::type::handle_of(object).is(exchange.type)) continue;
-      dlpack::Tensor tensor;
-      if (exchange.api->borrow(object.ptr(), &tensor) != 0) {
-        PyErr_Clear();  // Python will find a better message
-        return false;
-      }
-      view = view_of(tensor, object);
-      if (!view.address && view.span().second) return false;  // elements with no memory behind them
-      return fresh || !(is_set(object.attr(exchange.tracked)) || is_lazy(object, exchange.negated) ||
-                        (tensor.type_code == dlpack::kComplex && is_lazy(object, exchange.conjugated)));
-    }
-    return false;
+// What the arguments of one call share while they are read.
+class Reading {
+ public:
+  explicit Reading(py::handle name_of) : name_of(name_of) {}
+
+  // Whether PyTorch may be tracing. It is asked once, however many tensors there are.
+  bool watched() {
+    if (!watched_) watched_ = Importers::get().tensors.watched();
+    return *watched_;
   }
+
+  const py::handle name_of;
 
  private:
-  static bool is_set(const py::object& flag) { return flag.ptr() != Py_False; }
-
-  static bool is_lazy(py::handle object, const py::str& method) {
-    const auto answer =
-        py::reinterpret_steal<py::object>(PyObject_CallMethodNoArgs(object.ptr(), method.ptr()));
-    if (!answer) throw py::error_already_set();
-    return is_set(answer);
-  }
+  std::optional<bool> watched_;
 };
 
 struct Argument {
@@ -91,12 +68,14 @@ struct Argument {
   Kind kind;
   View view;
 
-  Argument(py::handle name_of, size_t position, py::handle given, bool fresh)
+  Argument(Reading& reading, size_t position, py::handle given, bool fresh)
       : object(py::reinterpret_borrow<py::object>(given)), kind(kind_of(given)) {
     if (kind != kArray) return;
     const Importers& importers = Importers::get();
-    if (importers.from_numpy(given, view) || importers.from_exchange(given, fresh, view)) return;
-    const py::object described = importers.describe(name_of, position, given);
+    if (importers.from_numpy(given, view)) return;
+    const Tensors& tensors = importers.tensors;
+    if (tensors.owns(given) && (fresh || !reading.watched()) && tensors.read(given, fresh, view)) return;
+    const py::object described = importers.describe(reading.name_of, position, given);
     kind = kind_of(described);
     if (kind == kArray) {
       view = described.cast<const View&>();
@@ -122,7 +101,8 @@ class Arguments {
   Arguments(py::object name_of, const py::tuple& objects, size_t operands, size_t outputs)
       : name_of_(std::move(name_of)), operands_(operands), first_output_(objects.size() - outputs) {
     items_.reserve(objects.size());
-    for (py::handle object : objects) items_.emplace_back(name_of_, items_.size(), object, false);
+    Reading reading(name_of_);
+    for (py::handle object : objects) items_.emplace_back(reading, items_.size(), object, false);
   }
 
   size_t size() const { return items_.size(); }
@@ -133,7 +113,8 @@ class Arguments {
     return all;
   }
   void replace(size_t position, py::handle object, bool fresh) {
-    items_.at(position) = Argument(name_of_, position, object, fresh);
+    Reading reading(name_of_);
+    items_.at(position) = Argument(reading, position, object, fresh);
   }
 
   // Might writing an output change an input before it is read? Reading and then writing one element is safe.

@@ -20,6 +20,7 @@ struct DirectCall {
   std::vector<std::pair<size_t, py::object>> allocators;  // for the outputs that the caller left out
   std::vector<size_t> given;                              // the other outputs
   py::object stream_handle;                               // None for the default stream
+  py::object lender;                                      // None, or a Lender of the workspace
   py::object written;                                     // None, or to be called on each given output
   py::object allocation_failed;                           // (position, exception); may raise a better one
   py::object package;  // None for a single result, or to be called on a tuple of them
@@ -34,7 +35,10 @@ struct DirectCall {
         throw;
       }
     }
-    program->run(arguments, stream_handle.is_none() ? 0 : stream_handle().cast<uintptr_t>(), synchronous);
+    const py::object loan = lender.is_none() ? lender : lender();
+    const uint64_t workspace = loan.is_none() ? 0 : py::tuple(loan)[0].cast<uint64_t>();
+    program->run(arguments, stream_handle.is_none() ? 0 : stream_handle().cast<uintptr_t>(), synchronous,
+                 workspace);
     if (!written.is_none()) {
       for (size_t position : given) written(arguments[position].object);
     }
@@ -44,6 +48,18 @@ struct DirectCall {
       results[i] = arguments[arguments.size() - results.size() + i].object;
     return package(results);
   }
+};
+
+// The `stream=` of the call that this thread is making, for as long as this object lives.
+class ChosenStream {
+ public:
+  explicit ChosenStream(py::handle stream) : outer_(std::exchange(current_, stream.ptr())) {}
+  ~ChosenStream() { current_ = outer_; }
+  static py::handle get() { return current_ ? current_ : Py_None; }
+
+ private:
+  static inline thread_local PyObject* current_ = nullptr;
+  PyObject* outer_;
 };
 
 // The variants of one request, by Arguments::key. Python's global lock guards the table.
@@ -60,6 +76,7 @@ class Dispatcher {
         capacity_(capacity) {}
 
   py::object call(const py::tuple& objects, py::handle stream) {
+    const ChosenStream chosen(stream);
     Arguments arguments(name_of_, read_.is_none() ? objects : py::tuple(read_(objects)), operands_, outputs_);
     const std::shared_ptr<const Variant> variant = find(arguments);
     if (variant->direct && stream.is_none()) return (*variant->direct)(arguments);

@@ -52,12 +52,17 @@ void bind_arrays(py::module_& module) {
       .def_readonly("memory", &View::memory)
       .def_readwrite("writable", &View::writable)
       .def_readonly("native", &View::native)
-      .def_readonly("owner", &View::owner)
+      .def_readwrite("owner", &View::owner)
+      .def_readwrite("digest", &View::digest)
       .def_property_readonly("alignment", &View::alignment)
       .def_static("from_dlpack", &from_dlpack)
-      .def("to_dlpack", [](const View& view, bool versioned) {
-        return versioned ? to_dlpack<dlpack::Versioned>(view) : to_dlpack<dlpack::Legacy>(view);
-      });
+      .def(
+          "to_dlpack",
+          [](const View& view, bool versioned, bool copied) {
+            return versioned ? to_dlpack<dlpack::Versioned>(view, copied)
+                             : to_dlpack<dlpack::Legacy>(view, copied);
+          },
+          "versioned"_a, "copied"_a = false);
 
   py::class_<Arguments>(module, "Arguments")
       .def(py::init<py::object, const py::tuple&, size_t, size_t>())
@@ -78,9 +83,16 @@ void bind_arrays(py::module_& module) {
   module.def("set_describer", [](py::object describe) { Importers::get().describe = describe; });
   module.def("add_numpy_dtype",
              [](py::object dtype, int code) { Importers::get().numpy_dtypes[dtype] = code; });
-  module.def("add_exchange_type", [](py::object type, py::str tracked, py::str negated, py::str conjugated) {
-    Importers::get().add_exchange(type, tracked, negated, conjugated);
+  module.def("learn_tensors", [](py::list examples, std::string library, std::vector<Tensors::Gauge> gauges,
+                                 py::object grad_enabled) {
+    Importers::get().tensors.learn(examples, library, std::move(gauges), grad_enabled);
   });
+  module.def("stamp_tensors", [](const py::tuple& objects) {
+    const Tensors& tensors = Importers::get().tensors;
+    const bool watched = !objects.empty() && tensors.owns(objects[0]) && tensors.watched();
+    return watched ? std::nullopt : std::optional(tensors.stamp(objects));
+  });
+  module.def("chosen_stream", &ChosenStream::get);
 }
 
 void bind_devices(py::module_& module) {
@@ -121,13 +133,13 @@ void bind_devices(py::module_& module) {
       }));
   py::class_<Program, std::shared_ptr<Program>>(module, "Program")
       .def(py::init<DevicePtr, std::vector<Launch>, size_t, std::string>())
-      .def("run", &Program::run);
+      .def("run", &Program::run, "arguments"_a, "stream"_a, "wait"_a, "lent"_a = 0);
 
   py::class_<DirectCall>(module, "DirectCall")
       .def(py::init<std::shared_ptr<Program>, std::vector<std::pair<size_t, py::object>>, std::vector<size_t>,
-                    py::object, py::object, py::object, py::object, bool>(),
-           "program"_a, "allocators"_a, "given"_a, "stream_handle"_a, "written"_a, "allocation_failed"_a,
-           "package"_a, "synchronous"_a);
+                    py::object, py::object, py::object, py::object, py::object, bool>(),
+           "program"_a, "allocators"_a, "given"_a, "stream_handle"_a, "lender"_a, "written"_a,
+           "allocation_failed"_a, "package"_a, "synchronous"_a);
   py::class_<Dispatcher>(module, "Dispatcher")
       .def(py::init<py::object, size_t, size_t, py::object, py::object, size_t>())
       .def("call", &Dispatcher::call)

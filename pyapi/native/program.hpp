@@ -56,7 +56,8 @@ class Program {
     }
   }
 
-  void run(const Arguments& arguments, uintptr_t stream, bool wait) {
+  // `lent` is the address of a workspace that the caller has allocated, or 0 to have the back end do so.
+  void run(const Arguments& arguments, uintptr_t stream, bool wait, uint64_t lent) {
     // Everything that needs Python, or can be the caller's fault, comes before the first launch. The global
     // lock is still held, so each launch's own parameters can remember what has been prepared.
     Params few[kFewLaunches];
@@ -71,12 +72,12 @@ class Program {
     }
 
     py::gil_scoped_release unlocked;
-    const Buffer workspace(device_, workspace_bytes_, stream, stream);
+    const Buffer workspace(device_, lent ? 0 : workspace_bytes_, stream, stream);
     for (size_t i = 0; i < launches_.size(); ++i) {
       const Launch& launch = launches_[i];
       for (const Slot& slot : launch.slots) {
         if (slot.argument == Slot::kWorkspace)
-          write_address(slot, workspace.address, copies[i].bytes + slot.offset);
+          write_address(slot, lent ? lent : workspace.address, copies[i].bytes + slot.offset);
       }
       device_->call(&AnygemmBackend::launch, as_stream(stream), launch.kernel->handle, &launch.grid,
                     copies[i].bytes, launch.params.size());

@@ -16,8 +16,9 @@ inline py::tuple tabulate(py::handle name_of, const py::tuple& objects) {
   py::array_t<int64_t> table({kFields, objects.size()});
   auto cells = table.mutable_unchecked<2>();
   py::list owners(objects.size());
+  Reading reading(name_of);
   for (size_t index = 0; index < objects.size(); ++index) {
-    const Argument item(name_of, index, objects[index], false);
+    const Argument item(reading, index, objects[index], false);
     const View& view = item.view;
     const int64_t rank = item.kind == Argument::kArray ? view.shape.size() : -1;
     const auto from_end = [&](const Extents& values, int64_t back, int64_t absent) {

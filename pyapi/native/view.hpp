@@ -26,7 +26,7 @@ struct View {
   bool writable = true;
   bool native = true;  // aligned and in this machine's byte order, so that a kernel can read it
   py::object owner;    // keeps the memory alive
-  std::string digest;  // for a list of arrays: stands for all its layouts in Arguments::key
+  std::string digest;  // what else belongs in Arguments::key, such as all the layouts of a list of arrays
 
   int64_t item_size() const { return (dtype & 0xff) / 8; }
 
@@ -97,7 +97,7 @@ inline View from_dlpack(const py::capsule& capsule) {
 }
 
 template <class Managed>
-py::capsule to_dlpack(const View& view) {
+py::capsule to_dlpack(const View& view, bool copied) {
   struct Export {
     Managed managed;
     View view;
@@ -123,7 +123,7 @@ py::capsule to_dlpack(const View& view) {
                     0};
   if constexpr (std::is_same_v<Managed, dlpack::Versioned>) {
     managed.major = managed.minor = 1;
-    managed.flags = view.writable ? 0 : dlpack::kReadOnly;
+    managed.flags = (view.writable ? 0 : dlpack::kReadOnly) | (copied ? dlpack::kCopied : 0);
   }
   managed.context = exported;
   managed.deleter = [](Managed* self) {

@@ -1,28 +1,45 @@
 """`Array`: memory on any device, for data that should stay there without another array library."""
 
+import weakref
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from anygemm import _core
-from anygemm.backends.protocol import HOST, Device, Library, Stream
+from anygemm.backends.protocol import HOST, PER_THREAD_STREAM, Device, Library, Stream
 from anygemm_builder.model.dtypes import BY_CODE
 from anygemm_builder.model.tensors import TensorSpec
 
-from . import transfer
+from . import inflight, transfer
 
 
-@dataclass
-class _LastWrite:
-    """The last kernel that wrote an array. The array's transposes share this record."""
+@dataclass(eq=False)
+class _Shared:
+    """What an array, its transposes and the libraries that it was exported to have in common."""
 
     event: _core.Event | None = None
+    """Follows the last kernel that wrote the array."""
     stream: int = 0
+    exported: bool = False
 
     def wait(self) -> None:
         if event := self.event:
             event.poll(True)
+
+
+@dataclass(frozen=True)
+class _Readers:
+    """The work of other libraries on exported memory. It may be on any stream, whichever the export named."""
+
+    device: Device
+
+    def poll(self, block: bool) -> bool:
+        return self.device.plugin.drain(self.device)
+
+    def free_after(self, view: _core.View) -> None:
+        if not self.poll(True):
+            inflight.hold(self, view)
 
 
 class Exporter:
@@ -34,28 +51,21 @@ class Exporter:
     def __dlpack_device__(self) -> tuple[int, int]:
         return self._exported.memory
 
-    def __dlpack__(
-        self,
-        *,
-        stream: object = None,
-        max_version: tuple[int, int] | None = None,
-        dl_device: tuple[int, int] | None = None,
-        copy: bool | None = None,
-    ) -> object:
-        if copy or (dl_device is not None and tuple(dl_device) != self._exported.memory):
-            raise BufferError("an anygemm.Array is shared through DLPack only as it is; for a host copy, call .numpy()")
-        return self._exported.to_dlpack(max_version is not None and max_version[0] >= 1)
+    def __dlpack__(self, *, max_version: tuple[int, int] | None = None, **_: object) -> object:
+        return self._exported.to_dlpack(_is_versioned(max_version))
 
 
-class Array(Exporter):
+def _is_versioned(max_version: tuple[int, int] | None) -> bool:
+    return max_version is not None and max_version[0] >= 1
+
+
+class Array:
     """An array on any device. `to_device` and `from_pointer` make one, and so does an operation on such arrays."""
 
-    def __init__(self, view: _core.View, device: Device, last_write: _LastWrite | None = None) -> None:
-        shared = HOST if device.kind == "cpu" and device.reads_host_memory else view.memory
-        super().__init__(_core.View(view.address, view.dtype, view.shape, view.strides, shared, owner=view))
+    def __init__(self, view: _core.View, device: Device, shared: _Shared | None = None) -> None:
         self.device = device
         self._view = view
-        self._last_write = last_write or _LastWrite()
+        self._shared = shared or _Shared()
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -83,11 +93,11 @@ class Array(Exporter):
         """The same memory with the axes reversed."""
         view = self._view
         turned = _core.View(view.address, view.dtype, view.shape[::-1], view.strides[::-1], view.memory, owner=view)
-        return Array(turned, self.device, self._last_write)
+        return Array(turned, self.device, self._shared)
 
     def numpy(self) -> np.ndarray[Any, Any]:
         """A copy in host memory, once pending work on the array has ended."""
-        self._last_write.wait()
+        self._shared.wait()
         return transfer.to_numpy(self._view, self.device, Stream())
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray[Any, Any]:
@@ -95,9 +105,40 @@ class Array(Exporter):
             raise ValueError("an anygemm.Array becomes a NumPy array only by a copy")
         return np.asarray(self.numpy(), dtype)
 
-    def __dlpack__(self, **options: Any) -> object:
-        self._last_write.wait()
-        return super().__dlpack__(**options)
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return HOST if self.device.kind == "cpu" and self.device.reads_host_memory else self._view.memory
+
+    def __dlpack__(
+        self,
+        *,
+        stream: object = None,
+        max_version: tuple[int, int] | None = None,
+        dl_device: tuple[int, int] | None = None,
+        copy: bool | None = None,
+    ) -> object:
+        own = self.__dlpack_device__()
+        wanted = own if dl_device is None else tuple(dl_device)
+        if wanted not in (own, HOST):
+            raise BufferError(f"an anygemm.Array on {self.device} can go to the host, but not to {wanted}")
+        if wanted != own and copy is False:
+            raise BufferError(f"an anygemm.Array on {self.device} reaches the host only by a copy")
+        if wanted == own and not copy:
+            return self._share().to_dlpack(_is_versioned(max_version))
+        host = self.numpy()
+        view = _core.View(host.ctypes.data, self._view.dtype, host.shape, host.strides, HOST, owner=host)
+        if wanted != HOST:  # a back end copies only between the host and its device
+            view = Array(transfer.upload(view, self.device, Stream()), self.device)._share()
+        return view.to_dlpack(_is_versioned(max_version), copied=True)
+
+    def _share(self) -> _core.View:
+        """A view for another library. The memory now outlives that library's work on it."""
+        shared = self._shared
+        shared.wait()
+        if not shared.exported:
+            shared.exported = True
+            weakref.finalize(shared, _Readers(self.device).free_after, self._view).atexit = False
+        view = self._view
+        return _core.View(view.address, view.dtype, view.shape, view.strides, self.__dlpack_device__(), owner=shared)
 
     def __repr__(self) -> str:
         return f"<anygemm.Array of {BY_CODE[self._view.dtype]}, shape {self.shape}, on {self.device}>"
@@ -113,12 +154,15 @@ class OwnArrays(Library):
     def empty(self, spec: TensorSpec, like: Any, device: Device, stream: Stream) -> Any:
         return Array(transfer.allocate(spec, device, stream), device)
 
+    def names_stream(self, array: Array) -> bool:
+        return False
+
     def acquire(self, array: Array, device: Device, stream: Stream, chosen: bool) -> None:
-        if array._last_write.stream != stream.handle:
-            array._last_write.wait()
+        if array._shared.stream != stream.handle or stream.handle == PER_THREAD_STREAM:
+            array._shared.wait()
 
     def release(self, array: Array, device: Device, stream: Stream, chosen: bool, written: bool) -> None:
         if device.kind == "cpu":  # the memory may be the caller's own, which they can touch at any moment
             device.native.wait(stream.handle)
         elif written:
-            array._last_write.event, array._last_write.stream = _core.Event(device.native, stream.handle), stream.handle
+            array._shared.event, array._shared.stream = _core.Event(device.native, stream.handle), stream.handle

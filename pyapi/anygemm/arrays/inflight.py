@@ -3,14 +3,20 @@
 import atexit
 import contextlib
 from collections import deque
+from typing import Protocol
 
 from anygemm import _core
 from anygemm_builder.model.errors import Error
 
-_held: deque[tuple[_core.Event, object]] = deque()
+
+class Pollable(Protocol):
+    def poll(self, block: bool, /) -> bool: ...
 
 
-def hold(event: _core.Event, objects: object) -> None:
+_held: deque[tuple[Pollable, object]] = deque()
+
+
+def hold(event: Pollable, objects: object) -> None:
     collect()
     _held.append((event, objects))
 

@@ -1,7 +1,6 @@
 """The array libraries that the core knows. Back ends add those of their own devices."""
 
-import contextlib
-import sys
+import numbers
 from collections.abc import Sequence
 from functools import cache, partial
 from typing import Any
@@ -13,15 +12,37 @@ from anygemm.backends import registry
 from anygemm.backends.protocol import HOST, Device, Library, Shortcut, Stream
 from anygemm.epilogue import per_group
 from anygemm_builder.model.dtypes import BY_CODE, as_dtype
-from anygemm_builder.model.errors import ArgumentError, ArgumentTypeError
-from anygemm_builder.model.tensors import TensorSpec, dense_strides
+from anygemm_builder.model.errors import ArgumentError, ArgumentTypeError, Error
+from anygemm_builder.model.tensors import TensorSpec
 
 from .array import Array, Exporter, OwnArrays
+from .foreign import is_instance
+from .torch_tensors import TORCH
+
+_TRACED_BY_JAX = "it is being traced by JAX; call anygemm outside jit, or through jax.pure_callback"
 
 
-def is_instance(array: object, module: str, name: str) -> bool:
-    """`isinstance`, for a class of a module that may not have been imported."""
-    return isinstance(array, getattr(sys.modules.get(module), name, ()))
+def _check_entries(nested: list[Any] | tuple[Any, ...]) -> None:
+    """Raises if a nested list holds an array that would be refused by itself, as NumPy would just copy its memory."""
+    if all(issubclass(kind, numbers.Number | np.generic | str) for kind in set(map(type, nested))):
+        return
+    for entry in nested:
+        if isinstance(entry, list | tuple):
+            _check_entries(entry)
+        elif TORCH.owns(entry):
+            TORCH.view(entry)
+        elif type(entry) is not np.ndarray and hasattr(entry, "__array__"):
+            _unmasked(entry)
+
+
+def _unmasked(array: Any) -> np.ndarray[Any, Any]:
+    if is_instance(array, "jax.core", "Tracer"):
+        raise ArgumentTypeError(_TRACED_BY_JAX)
+    converted = np.asanyarray(array)
+    interface = {} if isinstance(array, np.ndarray) else getattr(array, "__array_interface__", {})
+    if isinstance(converted, np.ma.MaskedArray) or interface.get("mask") is not None:
+        raise ArgumentTypeError("it is a masked array, whose mask would be ignored; pass np.ma.filled(x[...], 0)")
+    return np.asarray(converted)
 
 
 class Numpy(Library):
@@ -31,11 +52,13 @@ class Numpy(Library):
         return isinstance(array, np.ndarray | np.generic | list | tuple)
 
     def view(self, array: Any) -> _core.View:
-        if isinstance(array, np.ma.MaskedArray):
-            raise ArgumentTypeError("it is a masked array, whose mask would be ignored; pass x.filled(0)")
         try:
-            host = np.asarray(array)
-        except ValueError as error:
+            if isinstance(array, list | tuple):
+                _check_entries(array)
+            host = _unmasked(array)
+        except Error:
+            raise
+        except (ValueError, RecursionError) as error:
             raise ArgumentError(f"it is not a rectangular array: {error}") from None
         dtype = as_dtype(host.dtype, "it")
         if host.dtype.isnative:
@@ -61,91 +84,13 @@ class Numpy(Library):
         return result if result.ndim else result[()]
 
 
-class Torch(Library):
-    def owns(self, array: object) -> bool:
-        return is_instance(array, "torch", "Tensor")
-
-    @staticmethod
-    @cache
-    def _torch() -> Any:
-        import torch
-
-        for kind in (torch.Tensor, torch.nn.Parameter):
-            _core.add_exchange_type(kind, "requires_grad", "is_neg", "is_conj")
-        return torch
-
-    def view(self, array: Any) -> _core.View:
-        torch = self._torch()
-        if array.requires_grad and torch.is_grad_enabled():
-            raise ArgumentError(
-                "it requires gradients, which this function does not record; use anygemm.torch.gemm or "
-                "anygemm.torch.linear, which do, or else detach() it or use torch.no_grad()"
-            )
-        if array.layout != torch.strided or array.is_nested or array.is_meta:
-            raise ArgumentTypeError("it is a sparse, nested or meta tensor; anygemm needs dense data")
-        as_dtype(array.dtype, "it")
-        try:
-            zeros = array.numel() > 0 and array.data_ptr() == 0 and array._is_zerotensor()  # autograd makes these
-            lazy = zeros or array.is_conj() or array.is_neg()
-            plain = torch.zeros(array.shape, dtype=array.dtype, device=array.device) if zeros else array.detach()
-            view = _core.View.from_dlpack(torch.utils.dlpack.to_dlpack(plain.resolve_conj().resolve_neg()))
-        except (RuntimeError, BufferError) as error:
-            raise ArgumentTypeError(f"PyTorch does not expose its memory: {error}") from None
-        view.writable = not lazy
-        return view
-
-    def _allocator(self, spec: TensorSpec, like: Any) -> Any:
-        torch = self._torch()
-        dtype = getattr(torch, spec.dtype.numpy_name)
-        # PyTorch's own generated code calls this. It skips the dispatcher, but knows only the current device.
-        direct = getattr(getattr(getattr(torch._C, "_dynamo", None), "guards", None), "_empty_strided_cuda", None)
-        if direct and like.is_cuda and torch.cuda.device_count() == 1 and spec.nbytes:
-            return partial(direct, spec.shape, dense_strides(spec.shape, 1), dtype)
-        return partial(torch.empty, spec.shape, dtype=dtype, device=like.device)
-
-    def empty(self, spec: TensorSpec, like: Any, device: Device, stream: Stream) -> Any:
-        cuda = self._torch().cuda
-        # PyTorch reuses a freed block only for the stream that it was allocated on.
-        foreign = like.is_cuda and stream.handle != self.current_stream(like, device).handle
-        with cuda.stream(self._as_torch(stream, like)) if foreign else contextlib.nullcontext():
-            return self._allocator(spec, like)()
-
-    def _as_torch(self, stream: Stream, like: Any) -> Any:
-        cuda = self._torch().cuda
-        if isinstance(stream.source, cuda.Stream):
-            return stream.source
-        return cuda.ExternalStream(stream.handle, like.device) if stream.handle else cuda.default_stream(like.device)
-
-    def shortcut(self, like: Any, specs: Sequence[TensorSpec]) -> Shortcut | None:
-        if not (like.is_cuda or like.is_cpu):
-            return None
-        torch, index = self._torch(), like.device.index
-        # The public call builds a Stream object, which takes longer than a launch.
-        raw = getattr(torch._C, "_cuda_getCurrentRawStream", lambda index: torch.cuda.current_stream(index).cuda_stream)
-        allocators = [self._allocator(spec, like) for spec in specs]
-        return Shortcut(
-            allocators, partial(raw, index) if like.is_cuda else None, torch.autograd.graph.increment_version
-        )
-
-    def current_stream(self, array: Any, device: Device) -> Stream:
-        return Stream(self._torch().cuda.current_stream(array.device).cuda_stream) if array.is_cuda else Stream()
-
-    def release(self, array: Any, device: Device, stream: Stream, chosen: bool, written: bool) -> None:
-        if written:  # so that autograd notices if it had saved the old contents
-            self._torch().autograd.graph.increment_version(array)
-        if not array.is_cpu:
-            super().release(array, device, stream, chosen, written)
-
-
 class AnyDLPack(Library):
     """Arrays that no other library owns, read through DLPack. Their producer makes them ready on the default stream."""
 
     def owns(self, array: object) -> bool:
-        return hasattr(array, "__dlpack__") or is_instance(array, "jax.core", "Tracer")
+        return hasattr(array, "__dlpack__")
 
     def view(self, array: Any) -> _core.View:
-        if is_instance(array, "jax.core", "Tracer"):
-            raise ArgumentTypeError("it is being traced by JAX; call anygemm outside jit, or through jax.pure_callback")
         try:
             try:
                 capsule = array.__dlpack__(max_version=(1, 1))
@@ -156,8 +101,10 @@ class AnyDLPack(Library):
         view = _core.View.from_dlpack(capsule)
         if view.dtype not in BY_CODE:
             as_dtype(getattr(array, "dtype", "unknown"), "it")
-            raise ArgumentTypeError("its DLPack element type is not supported")
-        view.writable = view.writable and not is_instance(array, "jax", "Array")
+            raise ArgumentTypeError(
+                "its DLPack element type has a kind, a width or a number of lanes that is not supported; "
+                "convert it to a plain type such as float32"
+            )
         return view
 
     def empty(self, spec: TensorSpec, like: Any, device: Device, stream: Stream) -> Any:
@@ -174,18 +121,44 @@ class AnyDLPack(Library):
         )
 
 
+class Jax(AnyDLPack):
+    awaited = True  # JAX refuses to donate an array while a DLPack consumer holds it
+
+    def owns(self, array: object) -> bool:
+        return is_instance(array, "jax", "Array") or is_instance(array, "jax.core", "Tracer")
+
+    def view(self, array: Any) -> _core.View:
+        if is_instance(array, "jax.core", "Tracer"):
+            raise ArgumentTypeError(_TRACED_BY_JAX)
+        view = super().view(array)
+        view.writable, view.digest = False, bytes([array.committed])  # see is_committed
+        return view
+
+    def deliver(self, result: Any, like: Any) -> Any:
+        import jax
+
+        # JAX gives memory back only after its own work on it, so the result need not be marked as exported.
+        view = OWN.view(result) if isinstance(result, Array) else NUMPY.view(result)
+        return jax.dlpack.from_dlpack(Exporter(view), device=like.device)
+
+
 NUMPY, OWN = Numpy(), OwnArrays()
 
 
 @cache
 def _libraries() -> tuple[Library, ...]:
     added = (library for backend in registry.backends() for library in backend.libraries)
-    return (NUMPY, OWN, Torch(), *added, AnyDLPack())
+    return (NUMPY, OWN, TORCH, Jax(), *added, AnyDLPack())
 
 
 def rank(library: Library) -> int:
     """A result takes the library of lowest rank. NumPy's and ours rank last, as callers mix them with any other."""
     return 1 if library in (NUMPY, OWN) else 0
+
+
+def is_committed(library: Library, array: Any) -> bool:
+    """Whether this is a JAX array that was put on a device. As in JAX, a result follows such an array if it can."""
+    return isinstance(library, Jax) and array.committed
 
 
 def library_of(array: object) -> Library:

@@ -12,14 +12,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from anygemm import _core
-from anygemm.backends.protocol import HOST, Device, Library, Memory, Shortcut, Stream
+from anygemm.backends.protocol import HOST, Device, Lender, Library, Memory, Shortcut, Stream
 from anygemm_builder.model.dtypes import BY_CODE, F32
 from anygemm_builder.model.errors import ArgumentError, ArgumentTypeError, ShapeError
 from anygemm_builder.operations.grouped.lists import Layouts, first
 from anygemm_builder.operations.grouped.problem import Integers
 
 from . import outputs, transfer
-from .libraries import NUMPY, library_of, rank
+from .libraries import NUMPY, is_committed, library_of, rank
 
 
 class Members(NamedTuple):
@@ -87,9 +87,10 @@ class ArrayList:
     @cached_property
     def view(self) -> _core.View:
         """The list as the dispatcher sees it: no elements, and a digest of all that a variant depends on."""
-        layouts = self.layouts
-        traits = (layouts.shared, layouts.alignment, self.aliased, self.tangled, rank(self.leader.library))
-        digest = hashlib.sha256(repr((traits, *self.memories.values())).encode())
+        layouts, library = self.layouts, self.leader.library
+        traits = (layouts.shared, layouts.alignment, self.aliased, self.tangled)
+        kinds = (rank(library), is_committed(library, self.leader.arrays[0]), self.awaited)
+        digest = hashlib.sha256(repr((traits, kinds, *self.memories.values())).encode())
         digest.update(layouts.numbers().data)
         return _core.View(0, layouts.dtype.code, (0,), (0,), HOST, digest=digest.digest())
 
@@ -126,6 +127,10 @@ class ArrayList:
         """The members whose kind and stream a result would take."""
         no_arrays = Members(NUMPY, (None,))
         return min(self.members, key=lambda each: (not each.on_device, rank(each.library)), default=no_arrays)
+
+    @property
+    def awaited(self) -> bool:
+        return any(each.library.awaited for each in self.members)
 
     @cached_property
     def spans(self) -> tuple[Integers, Integers]:
@@ -197,6 +202,12 @@ class ArrayLists(Library):
         library, example = like.leader.library, like.leader.arrays[0]
         arrays = [library.empty(each, example, device, stream) for each in spec.specs]
         return ArrayList(spec.name, arrays, len(arrays))
+
+    def lender(self, size: int, like: ArrayList, device: Device, stream: Stream | None) -> Lender | None:
+        return like.leader.library.lender(size, like.leader.arrays[0], device, stream)
+
+    def names_stream(self, array: ArrayList) -> bool:
+        return array.leader.library.names_stream(array.leader.arrays[0])
 
     def current_stream(self, array: ArrayList, device: Device) -> Stream:
         return array.leader.library.current_stream(array.leader.arrays[0], device)

@@ -11,7 +11,8 @@ from anygemm_builder.model.tensors import TensorSpec
 from . import transfer
 from .array import Array
 from .libraries import NUMPY, library_of
-from .placement import DeviceLike, device_holding, device_named
+from .placement import DeviceLike, chosen_stream, device_holding, device_named
+from .untraced import untraced
 
 
 def _on_host(array: object) -> _core.View:
@@ -23,8 +24,9 @@ def _on_host(array: object) -> _core.View:
     if view.memory == HOST:
         return view
     source = device_holding(view.memory, "array")
-    stream = library.current_stream(array, source)
-    library.acquire(array, source, stream, chosen=False)
+    chosen = chosen_stream(source)
+    stream = chosen or library.current_stream(array, source)
+    library.acquire(array, source, stream, chosen is not None)
     return NUMPY.view(transfer.to_numpy(view, source, stream))
 
 
@@ -33,10 +35,11 @@ def to_host(array: object) -> transfer.NumpyArray:
     return transfer.host_array(_on_host(array))
 
 
+@untraced
 def to_device(array: object, device: DeviceLike) -> Array:
     """Copies any supported array to a device, keeping the order of its axes in memory. Returns when that is done."""
     destination = device_named(device)
-    return Array(transfer.upload(_on_host(array), destination, Stream()), destination)
+    return Array(transfer.upload(_on_host(array), destination, chosen_stream(destination) or Stream()), destination)
 
 
 def from_pointer(

@@ -3,8 +3,9 @@
 import numbers
 from collections.abc import Mapping, Sequence
 
+from anygemm import _core
 from anygemm.backends import registry
-from anygemm.backends.protocol import HOST, Device, Memory
+from anygemm.backends.protocol import HOST, Device, Memory, Stream
 from anygemm_builder.model.errors import ArgumentTypeError, PlacementError
 
 DeviceLike = Device | int | str | None
@@ -68,6 +69,12 @@ def device_holding(memory: Memory, name: str) -> Device:
     if owners:
         raise registry.unavailable(f"device for {name}, which is on DLPack device {memory}", owners)
     raise PlacementError(f"{name} is on DLPack device {memory}, which no back end reaches; move it to the host")
+
+
+def chosen_stream(device: Device) -> Stream | None:
+    """The `stream=` of the call that this thread is making, for copies that are made while its arrays are read."""
+    given = _core.chosen_stream()
+    return None if given is None else device.plugin.stream(given, device)
 
 
 def place(memories: Mapping[str, Memory], backend: str, device: DeviceLike) -> Device:

@@ -1,20 +1,24 @@
 """Copies between host memory of any layout and dense device memory."""
 
 import math
+from collections.abc import Callable
+from functools import partial
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
 from anygemm import _core
 from anygemm.backends.protocol import Device, Stream
 from anygemm_builder.model.dtypes import BY_CODE
-from anygemm_builder.model.errors import OutOfMemoryError
+from anygemm_builder.model.errors import BackendError, OutOfMemoryError
 from anygemm_builder.model.tensors import TensorSpec
 
 from . import inflight
+from .torch_tensors import TORCH
 
 NumpyArray = np.ndarray[Any, Any]
+T = TypeVar("T")
 
 
 def spec_of(view: _core.View) -> TensorSpec:
@@ -48,11 +52,26 @@ def bytes_below(spec: TensorSpec) -> int:
     )
 
 
+def with_room(device: Device, allocating: Callable[[], T]) -> T:
+    """Calls a function. If the device is full, it frees the memory that lies idle and calls it once more."""
+    try:
+        return allocating()
+    except OutOfMemoryError:
+        for library in (TORCH, *device.plugin.libraries):
+            library.free_idle_memory(device)
+        return allocating()
+
+
 def allocate(spec: TensorSpec, device: Device, stream: Stream) -> _core.View:
+    if device.plugin.capturing(device, stream):  # the graph would allocate it again in each replay
+        raise BackendError(
+            "while a graph is captured, anygemm can neither allocate an anygemm.Array nor copy from the host; "
+            "pass out=, move host arrays to the device first, and give lists to plan.bind"
+        )
     size = span_bytes(spec)
     inflight.collect()
     try:
-        buffer = _core.Buffer(device.native, min(size, 2**63), stream.handle)
+        buffer = with_room(device, partial(_core.Buffer, device.native, min(size, 2**63), stream.handle))
     except OutOfMemoryError:
         raise OutOfMemoryError(
             f"{device!r} has no room for {size} bytes, for shape {spec.shape} of {spec.dtype}"

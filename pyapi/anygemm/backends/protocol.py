@@ -22,6 +22,11 @@ Memory = tuple[int, int]
 HOST: Memory = (1, 0)
 INTERFACE = 1
 """The version of what a back end provides: this module, the platform header and the native function table."""
+PER_THREAD_STREAM = 2
+"""The handle that means another stream in each thread, in DLPack as in CUDA."""
+
+Lender = Callable[[], tuple[int, object] | None]
+"""A function that allocates device memory, and gives its address and its owner. It may decline, with None."""
 
 
 class Stream(NamedTuple):
@@ -69,6 +74,9 @@ class Device:
 class Library(ABC):
     """One kind of array: how to read it, how to make more, and where its pending work is."""
 
+    awaited = False
+    """Whether a call waits for its kernels, so that it holds none of these arrays once it has returned."""
+
     @abstractmethod
     def owns(self, array: object) -> bool:
         """Whether the array is this library's. Do not import the library: unless it is imported, it has no arrays."""
@@ -84,8 +92,23 @@ class Library(ABC):
         """Lets a call skip `acquire` and `release`. Only a library that frees memory in stream order may offer it."""
         return None
 
+    def lender(self, size: int, like: Any, device: Device, stream: Stream | None) -> Lender | None:
+        """Lets a call take `size` bytes of workspace from this library's allocator, in place of the back end's.
+
+        The memory is for `stream`, or if that is None, for the stream that is current when the lender is called. Its
+        owner is dropped as soon as the kernels are queued, so the library must free it in stream order.
+        """
+        return None
+
+    def free_idle_memory(self, device: Device) -> None:  # noqa: B027
+        """Gives the device back the memory that the library's allocator is keeping for later."""
+
     def current_stream(self, array: Any, device: Device) -> Stream:
         return Stream()
+
+    def names_stream(self, array: Any) -> bool:
+        """False for an array that says nothing of streams. A call then goes on the stream of another of its arrays."""
+        return True
 
     def acquire(self, array: Any, device: Device, stream: Stream, chosen: bool) -> None:
         """Orders `stream` after the array's pending work. If the caller has `chosen` the stream, that is their job."""
@@ -95,7 +118,9 @@ class Library(ABC):
 
     def release(self, array: Any, device: Device, stream: Stream, chosen: bool, written: bool) -> None:
         """Orders the library's later work on the array after what has just been queued on `stream`."""
-        if not chosen and self.current_stream(array, device).handle != stream.handle:
+        if chosen or self.current_stream(array, device).handle == stream.handle:
+            return
+        if not device.plugin.capturing(device, stream):  # nothing runs until the graph is replayed
             device.native.wait(stream.handle)
 
     def deliver(self, result: Any, like: Any) -> Any:
@@ -161,6 +186,14 @@ class Backend(ABC):
 
     def stream(self, given: object, device: Device) -> Stream:
         raise PlacementError(f"{device!r} takes no stream, but was given {given!r}")
+
+    def capturing(self, device: Device, stream: Stream) -> bool:
+        """Whether work on the stream is being recorded in a graph, instead of run."""
+        return False
+
+    def drain(self, device: Device) -> bool:
+        """Waits for the work of other libraries on memory that they have given back. False if that must be put off."""
+        return True
 
     def include_directories(self) -> list[Path]:
         """The compiler's include path, in order. A change to any header in them makes cached kernels stale."""

@@ -8,6 +8,7 @@ from anygemm.arrays import outputs, transfer
 from anygemm.arrays.arguments import NOWHERE, views_of
 from anygemm.arrays.lists import ArrayList
 from anygemm.arrays.placement import place
+from anygemm.arrays.untraced import untraced
 from anygemm.backends.protocol import HOST, Device, Memory
 from anygemm_builder.model.config import Config
 from anygemm_builder.model.dtypes import BY_CODE
@@ -26,6 +27,7 @@ from .request import Described, Request
 class Blueprint:
     """All that is decided about a call, for one combination of layouts. It keeps none of the caller's arrays."""
 
+    @untraced
     def __init__(self, request: Request, arguments: _core.Arguments, target: Target | None, runnable: bool) -> None:
         """A blueprint for a `target` gets no device, unless it has to be `runnable`."""
         self.request, names, objects, views = request, request.names, arguments.objects, views_of(arguments)

@@ -8,15 +8,19 @@ import numpy as np
 
 from anygemm import _core
 from anygemm.arrays.lists import ArrayList, table_of
+from anygemm.arrays.untraced import untraced
 
 from .request import Objects, Request
+
+_MOST_STAMPED = 256
+"""How many entries of a list on a device each run looks at. More would take longer than a launch."""
 
 
 def bind(request: Request, dispatcher: _core.Dispatcher, objects: Objects, stream: object) -> Callable[[], Any]:
     """The dispatcher reads single arrays again on every run. Lists take too long for that, so they are read once."""
     if request.operation.reader(request):
         objects = tuple(list(each) if isinstance(each, list) else each for each in objects)  # the caller's may change
-    afresh = partial(dispatcher.call, objects, stream)
+    afresh = untraced(lambda: dispatcher.call(objects, stream))
     arguments = request.arguments(objects)
     variant = dispatcher.prepare(arguments)
     lists = [each for each in arguments.objects if isinstance(each, ArrayList)]
@@ -27,12 +31,13 @@ def bind(request: Request, dispatcher: _core.Dispatcher, objects: Objects, strea
 
     table = None
     if not (variant.staged or variant.fresh):  # every run has the same table, and a CUDA graph cannot capture its copy
-        own_stream = variant.stream_for(arguments[variant.lead], stream)
+        own_stream = variant.stream_for(arguments.objects, stream)
         table = table_of(variant.posed.table, arguments.objects, variant.device, own_stream)
 
+    @untraced
     def run() -> Any:
         for watch in movable:
-            if watch.on_host and watch.moved():
+            if watch.moved() if watch.on_host else watch.resized():
                 return afresh()
         return variant(arguments.copy(), stream, table)
 
@@ -43,7 +48,7 @@ class _Watch:
     """Remembers where a list's arrays are.
 
     On the host, looking again costs little beside the product, so a run follows arrays that move. On a device it
-    would outlast the launch, so views hold on to the memory that the arrays had.
+    would outlast the launch, so views hold on to the memory that the arrays had. Only PyTorch can take that away.
     """
 
     def __init__(self, watched: ArrayList) -> None:
@@ -51,7 +56,13 @@ class _Watch:
         self._locate = partial(_core.tabulate, watched.name_of, watched.arrays)
         self._table, self._owners = self._locate()
         self._views = [each.library.view(array) for each in watched.members if each.on_device for array in each.arrays]
+        self._stamped = tuple(view.owner for view in self._views[:_MOST_STAMPED])
+        self._stamp = _core.stamp_tensors(self._stamped)
 
     def moved(self) -> bool:
         """This is always true if reading an array copies it, as with nested lists and lazy conjugates."""
         return not np.array_equal(self._locate()[0], self._table)
+
+    def resized(self) -> bool:
+        """Whether a tensor's storage has been resized. It is also true while PyTorch may be tracing."""
+        return self._stamp is None or _core.stamp_tensors(self._stamped) != self._stamp

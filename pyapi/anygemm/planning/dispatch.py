@@ -6,6 +6,7 @@ from functools import partial, wraps
 from typing import Any, ParamSpec
 
 from anygemm import _core
+from anygemm.arrays.untraced import announce, untraced
 from anygemm_builder.model.errors import ArgumentTypeError
 
 from .blueprint import Blueprint
@@ -23,6 +24,7 @@ _dispatchers: dict[Any, _core.Dispatcher] = {}
 def public_operation(parse: Callable[P, Parsed]) -> Callable[P, Any]:
     """Turns a function that parses a call into the public function, which also runs the call."""
 
+    @untraced
     @wraps(parse)
     def run(*args: P.args, **keywords: P.kwargs) -> Any:
         fields, objects, stream = parse(*args, **keywords)
@@ -65,6 +67,7 @@ def _build(request: Request, arguments: _core.Arguments) -> Variant:
 
 def _add(request: Request) -> _core.Dispatcher:
     """Keeps a dispatcher for a new request, and drops the oldest of those that have the same limits."""
+    announce()
     check_hashable(request)
     dispatcher = _dispatchers.setdefault(request, dispatcher_for(request, partial(_build, request)))
     limits = request.operation.cached

@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any
 
 from anygemm.arrays.placement import default_device, device_named
+from anygemm.arrays.untraced import untraced
 from anygemm.backends import registry
 from anygemm.backends.protocol import Backend, Device
 from anygemm.compilation import kernels
@@ -21,6 +22,7 @@ from .explanation import Explanation, explain
 from .request import OPERANDS, Request
 
 
+@untraced
 def plan(operation: Callable[..., Any], *args: Any, target: Target | str | None = None, **keywords: Any) -> "Plan":
     """Plans and compiles `operation(*args, **keywords)`, in which any array may be a `TensorSpec`.
 
@@ -145,12 +147,14 @@ class Plan:
     def _backend(self) -> Backend:
         return registry.backend_named(self.target.backend) if self.target.backend else default_device().plugin
 
+    @untraced
     def __call__(self, *args: Any, stream: Any = None, **keywords: Any) -> Any:
         # With the operands alone, everything else is as planned.
         plain = not keywords and len(args) == OPERANDS
         objects = args + self._after_operands if plain else self._rebind(*args, **keywords)
         return self._dispatcher.call(objects, self._stream if stream is None else stream)
 
+    @untraced
     def bind(self, *args: Any, stream: Any = None, **keywords: Any) -> Callable[[], Any]:
         """A function that makes this call each time it is run. It keeps the arrays alive."""
         objects = self._rebind(*args, **keywords)

@@ -6,12 +6,13 @@ from typing import Any
 from anygemm import _core
 from anygemm.arrays import inflight, outputs, transfer
 from anygemm.arrays.arguments import library_for, views_of
-from anygemm.arrays.libraries import NUMPY, library_of, rank
+from anygemm.arrays.libraries import NUMPY, is_committed, library_of, rank
 from anygemm.arrays.lists import ArrayList, table_of
 from anygemm.arrays.mirror import Mirror
-from anygemm.backends.protocol import Stream
+from anygemm.arrays.untraced import untraced
+from anygemm.backends.protocol import Lender, Library, Stream
 from anygemm.compilation import kernels
-from anygemm_builder.model.errors import ArgumentError, Error
+from anygemm_builder.model.errors import ArgumentError, Error, OutOfMemoryError
 
 from .blueprint import Blueprint
 from .request import OPERANDS
@@ -20,6 +21,7 @@ from .request import OPERANDS
 class Variant:
     """A blueprint with its kernels loaded. It keeps none of the caller's arrays, so threads may share it."""
 
+    @untraced
     def __init__(self, blueprint: Blueprint, arguments: _core.Arguments) -> None:
         assert blueprint.device is not None
         self.device, self.request, self.posed = blueprint.device, blueprint.request, blueprint.posed
@@ -33,7 +35,7 @@ class Variant:
                 raise ArgumentError(f"{self.request.names[position]} is not aligned to its element size; pass a copy")
 
         # Results take their kind and stream from the lead: a device array if there is one, or else an operand.
-        self.lead = min(self.on_device or range(OPERANDS), key=lambda position: _rank(arguments[position]))
+        self.lead = _lead({position: arguments[position] for position in self.on_device or range(OPERANDS)})
         self.library = self.libraries[self.lead]
         results = zip(self.output_positions, self.posed.results, strict=True)
         self.fresh: dict[int, Any] = {position: spec for position, spec in results if position not in views}
@@ -41,14 +43,15 @@ class Variant:
         self.staged = blueprint.staged + ([] if self.on_device or self.device.reads_host_memory else list(self.fresh))
         self.released = sorted({*self.on_device, *self.output_positions})
         self.inspects = any(position in blueprint.on_host for position in self.request.operation.inspected)
-        self.synchronous = bool(blueprint.on_host)
+        self.synchronous = bool(blueprint.on_host) or any(_awaited(arguments[position]) for position in self.on_device)
+        self.workspace_bytes = blueprint.schedule.workspace_bytes
 
         room = self.device.target.memory_bytes if self.on_device else outputs.host_memory_bytes()
         for spec in self.fresh.values():
             if spec.nbytes > room:
                 holder = self.device.name if self.on_device else "the host"
                 raise outputs.too_large(spec, f"{holder} has {room / 2**30:,.1f}")
-        self.program = kernels.program(self.device, blueprint.schedule)
+        self.program = transfer.with_room(self.device, partial(kernels.program, self.device, blueprint.schedule))
         self.direct = self._direct_call(arguments[self.lead])
 
     def _direct_call(self, like: object) -> _core.DirectCall | None:
@@ -63,17 +66,28 @@ class Variant:
             allocators=list(zip(self.fresh, shortcut.allocators, strict=True)),
             given=self.given,
             stream_handle=shortcut.stream_handle,
+            lender=self._lender(like, None),
             written=shortcut.written,
             allocation_failed=partial(_allocation_failed, self.fresh),
             package=self.package,
             synchronous=self.synchronous,
         )
 
-    def stream_for(self, like: object, given_stream: object) -> Stream:
+    def _lender(self, like: object, stream: Stream | None) -> Lender | None:
+        """The workspace comes from the arrays' library if it can, as that library may be holding all free memory."""
+        size = self.workspace_bytes
+        lender = self.library.lender(size, like, self.device, stream) if size and self.on_device else None
+        return lender and partial(_lend, lender, size)
+
+    def stream_for(self, objects: list[Any], given_stream: object) -> Stream:
         if given_stream is not None:
             return self.device.plugin.stream(given_stream, self.device)
-        return self.library.current_stream(like, self.device) if self.on_device else Stream()
+        for position in (self.lead, *self.on_device) if self.on_device else ():
+            if self.libraries[position].names_stream(objects[position]):
+                return self.libraries[position].current_stream(objects[position], self.device)
+        return Stream()
 
+    @untraced
     def __call__(self, arguments: _core.Arguments, given_stream: object, table: _core.View | None = None) -> Any:
         """Runs any call, with host arrays to copy, lists, several libraries or a chosen stream. It uses up `arguments`.
 
@@ -81,7 +95,7 @@ class Variant:
         """
         device, objects, chosen = self.device, arguments.objects, given_stream is not None
         like = objects[self.lead]
-        stream = self.stream_for(like, given_stream)
+        stream = self.stream_for(objects, given_stream)
         if self.interleaved:
             names = self.request.names
             outputs.check_distinct({names[at]: view for at in self.given if (view := arguments.view(at))})
@@ -117,8 +131,11 @@ class Variant:
                 lists = [copies.get(position, each) for position, each in enumerate(objects)]
                 table = table_of(self.posed.table, lists, self.device, stream)
             arguments[0] = table
+        lender = self._lender(objects[self.lead], stream)
+        loan = lender() if lender else None
+        run = partial(self.program.run, arguments, stream.handle, self.synchronous, loan[0] if loan else 0)
         try:
-            self.program.run(arguments, stream.handle, self.synchronous)
+            transfer.with_room(self.device, run)  # it allocates before it launches anything
         finally:
             if not self.synchronous:
                 inflight.hold(_core.Event(self.device.native, stream.handle), (arguments, stream, self.program))
@@ -138,11 +155,38 @@ class Variant:
         return staged
 
 
-def _rank(argument: object) -> int:
-    return rank(argument.leader.library if isinstance(argument, ArrayList) else library_of(argument))
+def _example(argument: object) -> tuple[Library, object]:
+    """An array that stands for an argument, with its library."""
+    if isinstance(argument, ArrayList):
+        return argument.leader.library, argument.leader.arrays[0]
+    return library_of(argument), argument
+
+
+def _lead(candidates: dict[int, object]) -> int:
+    examples = {position: _example(argument) for position, argument in candidates.items()}
+    best = min((library for library, _ in examples.values()), key=rank)
+    positions = [position for position, (library, _) in examples.items() if library is best]
+    return max(positions, key=lambda position: is_committed(*examples[position]))
+
+
+def _awaited(argument: object) -> bool:
+    return argument.awaited if isinstance(argument, ArrayList) else library_of(argument).awaited
+
+
+def _ran_out_of_memory(error: Exception) -> bool:
+    """Whether this is some library's own way to say so."""
+    return not isinstance(error, Error) and (isinstance(error, MemoryError) or "memory" in str(error).lower())
 
 
 def _allocation_failed(fresh: dict[int, Any], position: int, error: Exception) -> None:
-    """Raises our own error in place of a library's, if that library ran out of memory."""
-    if not isinstance(error, Error) and (isinstance(error, MemoryError) or "memory" in str(error).lower()):
+    if _ran_out_of_memory(error):
         raise outputs.too_large(fresh[position], "not so much is free") from error
+
+
+def _lend(lender: Lender, size: int) -> tuple[int, object] | None:
+    try:
+        return lender()
+    except Exception as error:
+        if _ran_out_of_memory(error):
+            raise OutOfMemoryError(f"the device has no room for {size} bytes of workspace; free some arrays") from error
+        raise

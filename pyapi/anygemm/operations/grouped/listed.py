@@ -12,6 +12,7 @@ from anygemm.arrays import overlap, transfer
 from anygemm.arrays.lists import ArrayList
 from anygemm.arrays.memory import to_device
 from anygemm.arrays.placement import device_holding
+from anygemm.arrays.untraced import untraced
 from anygemm.backends.protocol import HOST
 from anygemm.operations.fused import fusion_of
 from anygemm.planning.request import Described, Objects, Posed, Request
@@ -32,6 +33,7 @@ class GroupedLists(Grouped):
     def reader(self, request: Request) -> Callable[[Objects], Objects]:
         return partial(self._read, request.names, len(request.out_dtypes))
 
+    @untraced
     def _read(self, names: list[str], outputs: int, objects: Objects) -> Objects:
         """Replaces each argument that holds arrays by an `ArrayList`, and finds out how those overlap."""
         groups = len(objects[A]) if isinstance(objects[A], list | tuple) else 0

@@ -1,0 +1,144 @@
+// Reads PyTorch's plain tensors without returning to Python. Whatever is in doubt is left to
+// torch_tensors.py, which decides and explains.
+#pragma once
+
+#include <dlfcn.h>
+#include <pybind11/pybind11.h>
+
+#include <algorithm>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "view.hpp"
+
+namespace anygemm {
+
+class Tensors {
+ public:
+  // A function without arguments, and the object that it returns while nothing traces or transforms tensors.
+  using Gauge = std::pair<py::object, py::object>;
+
+  // _core.pyi explains the parameters. With a PyTorch that lacks a part, Python reads every tensor.
+  void learn(const py::list& examples, const std::string& library, std::vector<Gauge> gauges,
+             py::object grad_enabled) {
+    const py::object capsule = py::getattr(examples[0], "__dlpack_c_exchange_api__", py::none());
+    if (!PyCapsule_IsValid(capsule.ptr(), dlpack::ExchangeApi::kName)) return;
+    exchange_ = py::capsule(capsule).get_pointer<dlpack::ExchangeApi>();
+    void* opened = dlopen(library.c_str(), RTLD_LAZY | RTLD_NOLOAD);
+    const bool complete = opened && exchange_->major == 1 && exchange_->borrow &&
+                          find(opened, "aoti_torch_get_data_ptr", get_address_) &&
+                          find(opened, "aoti_torch_get_dtype", get_dtype_) &&
+                          find(opened, "aoti_torch_get_storage_offset", get_storage_offset_) &&
+                          find(opened, "aoti_torch_get_storage_size", get_storage_size_);
+    if (!complete) return;
+    gauges_ = std::move(gauges);
+    grad_enabled_ = std::move(grad_enabled);
+    for (py::handle example : examples) {
+      const auto implementation = example.attr("_cdata").cast<uintptr_t>();
+      if (*static_cast<uintptr_t*>(handle_of(example)) == implementation)
+        types_.push_back(py::type::of(example));
+    }
+  }
+
+  bool owns(py::handle object) const {
+    const auto is_its_type = [&](const py::object& type) { return py::type::handle_of(object).is(type); };
+    return std::any_of(types_.begin(), types_.end(), is_its_type);
+  }
+
+  // Might a tracer, a tensor mode or forward-mode differentiation be at work?
+  bool watched() const {
+    const auto moved = [](const Gauge& gauge) {
+      return !checked(PyObject_CallNoArgs(gauge.first.ptr())).is(gauge.second);
+    };
+    return std::any_of(gauges_.begin(), gauges_.end(), moved);
+  }
+
+  // False unless the tensor's values are simply those in its memory. A `fresh` one has just been allocated.
+  bool read(py::handle object, bool fresh, View& view) const {
+    dlpack::Tensor tensor;
+    if (exchange_->borrow(object.ptr(), &tensor) != 0) {
+      PyErr_Clear();  // Python will find a better message
+      return false;
+    }
+    view = view_of(tensor, object);
+    if (!within_storage(object, view)) return false;
+    if (fresh) return true;
+    // PyTorch exports its integers of 1 to 7 bits as if they had 8.
+    if (tensor.type_code <= dlpack::kUnsigned && tensor.type_bits == 8) {
+      const int32_t dtype = ask(get_dtype_, object);
+      if (dtype != kUInt8 && dtype != kInt8) return false;
+    }
+    const bool tracked = checked(PyObject_GetAttr(object.ptr(), requires_grad_.ptr())).ptr() != Py_False;
+    if (tracked && checked(PyObject_CallNoArgs(grad_enabled_.ptr())).ptr() != Py_False) return false;
+    return !answers_yes(object, is_neg_) &&
+           !(tensor.type_code == dlpack::kComplex && answers_yes(object, is_conj_));
+  }
+
+  // A number that changes when the storage of one of these tensors is resized.
+  uint64_t stamp(const py::tuple& objects) const {
+    constexpr uint64_t kOddFactor = 0x9e3779b97f4a7c15;
+    uint64_t stamp = 0;
+    for (py::handle object : objects) {
+      if (!owns(object)) continue;
+      stamp = (stamp + reinterpret_cast<uint64_t>(ask(get_address_, object))) * kOddFactor;
+      stamp = (stamp + ask(get_storage_size_, object)) * kOddFactor;
+    }
+    return stamp;
+  }
+
+ private:
+  // The getters of PyTorch's stable C interface take nanoseconds, and its Python methods a hundred times
+  // that.
+  template <class Value>
+  using Getter = int32_t (*)(void* tensor, Value* value);
+
+  static constexpr int32_t kUInt8 = 0, kInt8 = 1;  // c10::ScalarType
+
+  // What a getter takes: the at::Tensor that follows a tensor's Python header, as `learn` has checked.
+  static void* handle_of(py::handle object) { return object.ptr() + 1; }
+
+  template <class Value>
+  static bool find(void* library, const char* name, Getter<Value>& getter) {
+    getter = reinterpret_cast<Getter<Value>>(dlsym(library, name));
+    return getter;
+  }
+
+  // Zero if the getter fails.
+  template <class Value>
+  static Value ask(Getter<Value> getter, py::handle object) {
+    Value value{};
+    getter(handle_of(object), &value);
+    return value;
+  }
+
+  bool within_storage(py::handle object, const View& view) const {
+    const uint64_t end = view.span().second;
+    if (!end) return true;
+    const uint64_t start = view.address - ask(get_storage_offset_, object) * view.item_size();
+    return start && end <= start + ask(get_storage_size_, object);
+  }
+
+  static py::object checked(PyObject* result) {
+    if (!result) throw py::error_already_set();
+    return py::reinterpret_steal<py::object>(result);
+  }
+
+  static bool answers_yes(py::handle object, const py::object& method) {
+    return checked(PyObject_CallMethodNoArgs(object.ptr(), method.ptr())).ptr() != Py_False;
+  }
+
+  static py::object interned(const char* name) { return checked(PyUnicode_InternFromString(name)); }
+
+  std::vector<py::object> types_;
+  std::vector<Gauge> gauges_;
+  py::object grad_enabled_;
+  const dlpack::ExchangeApi* exchange_ = nullptr;
+  Getter<void*> get_address_ = nullptr;
+  Getter<int32_t> get_dtype_ = nullptr;
+  Getter<int64_t> get_storage_offset_ = nullptr, get_storage_size_ = nullptr;
+  const py::object requires_grad_ = interned("requires_grad"), is_neg_ = interned("is_neg"),
+                   is_conj_ = interned("is_conj");
+};
+
+}  // namespace anygemm
