@@ -50,7 +50,7 @@ def capturing(handle: int) -> bool:
     if handle in (0, _LEGACY):  # it cannot be captured
         return False
     failed, status = bindings("driver").cuStreamIsCapturing(handle)
-    return failed == 0 and status != 0  # a thread that has no context yet is capturing nothing
+    return bool(failed == 0 and status != 0)  # a thread that has no context yet is capturing nothing
 
 
 def _a_library_is_capturing(ordinal: int) -> bool:

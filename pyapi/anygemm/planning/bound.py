@@ -20,7 +20,7 @@ def bind(request: Request, dispatcher: _core.Dispatcher, objects: Objects, strea
     """The dispatcher reads single arrays again on every run. Lists take too long for that, so they are read once."""
     if request.operation.reader(request):
         objects = tuple(list(each) if isinstance(each, list) else each for each in objects)  # the caller's may change
-    afresh = untraced(lambda: dispatcher.call(objects, stream))
+    afresh: Callable[[], Any] = untraced(lambda: dispatcher.call(objects, stream))
     arguments = request.arguments(objects)
     variant = dispatcher.prepare(arguments)
     lists = [each for each in arguments.objects if isinstance(each, ArrayList)]
