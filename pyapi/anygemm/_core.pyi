@@ -124,10 +124,18 @@ def tabulate(name_of: NameOf, objects: tuple[object, ...], /) -> tuple[Any, list
 
 def set_describer(describe: Callable[[NameOf, int, Any], View | complex], /) -> None: ...
 def add_numpy_dtype(dtype: object, code: int, /) -> None: ...
-def learn_tensors(examples: list[Any], library: str, gauges: list[tuple[Any, Any]], grad_enabled: Any, /) -> None:
+def learn_tensors(
+    examples: list[Any],
+    library: str,
+    gauges: list[tuple[dict[str, Any], str, Any]],
+    alarms: list[Any],
+    grad_enabled: Any,
+    /,
+) -> None:
     """Lets this module read PyTorch's tensors of the examples' types. `library` is loaded, and links to libtorch.
 
-    Each gauge is a function, and what it returns while nothing traces. At any other time the describer reads them.
+    While PyTorch may be tracing, the describer reads them instead. That is while the variable that a gauge names has
+    another value than the gauge's, or one of the alarms returns something true.
     """
 
 def stamp_tensors(objects: tuple[object, ...], /) -> int | None:

@@ -84,8 +84,8 @@ void bind_arrays(py::module_& module) {
   module.def("add_numpy_dtype",
              [](py::object dtype, int code) { Importers::get().numpy_dtypes[dtype] = code; });
   module.def("learn_tensors", [](py::list examples, std::string library, std::vector<Tensors::Gauge> gauges,
-                                 py::object grad_enabled) {
-    Importers::get().tensors.learn(examples, library, std::move(gauges), grad_enabled);
+                                 std::vector<py::object> alarms, py::object grad_enabled) {
+    Importers::get().tensors.learn(examples, library, gauges, alarms, grad_enabled);
   });
   module.def("stamp_tensors", [](const py::tuple& objects) {
     const Tensors& tensors = Importers::get().tensors;

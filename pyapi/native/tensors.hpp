@@ -7,6 +7,7 @@
 
 #include <algorithm>
 #include <string>
+#include <tuple>
 #include <utility>
 #include <vector>
 
@@ -16,12 +17,12 @@ namespace anygemm {
 
 class Tensors {
  public:
-  // A function without arguments, and the object that it returns while nothing traces or transforms tensors.
-  using Gauge = std::pair<py::object, py::object>;
+  // A variable, as a module's dictionary and a name, and the value that it has while nothing traces tensors.
+  using Gauge = std::tuple<py::dict, py::str, py::object>;
 
   // _core.pyi explains the parameters. With a PyTorch that lacks a part, Python reads every tensor.
   void learn(const py::list& examples, const std::string& library, std::vector<Gauge> gauges,
-             py::object grad_enabled) {
+             std::vector<py::object> alarms, py::object grad_enabled) {
     const py::object capsule = py::getattr(examples[0], "__dlpack_c_exchange_api__", py::none());
     if (!PyCapsule_IsValid(capsule.ptr(), dlpack::ExchangeApi::kName)) return;
     exchange_ = py::capsule(capsule).get_pointer<dlpack::ExchangeApi>();
@@ -33,6 +34,7 @@ class Tensors {
                           find(opened, "aoti_torch_get_storage_size", get_storage_size_);
     if (!complete) return;
     gauges_ = std::move(gauges);
+    alarms_ = std::move(alarms);
     grad_enabled_ = std::move(grad_enabled);
     for (py::handle example : examples) {
       const auto implementation = example.attr("_cdata").cast<uintptr_t>();
@@ -48,10 +50,10 @@ class Tensors {
 
   // Might a tracer, a tensor mode or forward-mode differentiation be at work?
   bool watched() const {
-    const auto moved = [](const Gauge& gauge) {
-      return !checked(PyObject_CallNoArgs(gauge.first.ptr())).is(gauge.second);
-    };
-    return std::any_of(gauges_.begin(), gauges_.end(), moved);
+    for (const auto& [variables, name, usual] : gauges_) {
+      if (PyDict_GetItem(variables.ptr(), name.ptr()) != usual.ptr()) return true;
+    }
+    return std::any_of(alarms_.begin(), alarms_.end(), gives_true);
   }
 
   // False unless the tensor's values are simply those in its memory. A `fresh` one has just been allocated.
@@ -70,7 +72,7 @@ class Tensors {
       if (dtype != kUInt8 && dtype != kInt8) return false;
     }
     const bool tracked = checked(PyObject_GetAttr(object.ptr(), requires_grad_.ptr())).ptr() != Py_False;
-    if (tracked && checked(PyObject_CallNoArgs(grad_enabled_.ptr())).ptr() != Py_False) return false;
+    if (tracked && gives_true(grad_enabled_)) return false;
     return !answers_yes(object, is_neg_) &&
            !(tensor.type_code == dlpack::kComplex && answers_yes(object, is_conj_));
   }
@@ -124,6 +126,10 @@ class Tensors {
     return py::reinterpret_steal<py::object>(result);
   }
 
+  static bool gives_true(const py::object& function) {
+    return PyObject_IsTrue(checked(PyObject_CallNoArgs(function.ptr())).ptr());
+  }
+
   static bool answers_yes(py::handle object, const py::object& method) {
     return checked(PyObject_CallMethodNoArgs(object.ptr(), method.ptr())).ptr() != Py_False;
   }
@@ -132,6 +138,7 @@ class Tensors {
 
   std::vector<py::object> types_;
   std::vector<Gauge> gauges_;
+  std::vector<py::object> alarms_;
   py::object grad_enabled_;
   const dlpack::ExchangeApi* exchange_ = nullptr;
   Getter<void*> get_address_ = nullptr;

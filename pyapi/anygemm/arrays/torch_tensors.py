@@ -27,13 +27,12 @@ def _torch() -> Any:
     from torch.utils import _python_dispatch
 
     gauges = [
-        (torch._C._is_tracing, False),
-        (torch._C._len_torch_dispatch_stack, 0),
-        (partial(vars(_python_dispatch).get, "_is_in_torch_dispatch_mode"), False),  # it counts export's modes too
-        (partial(vars(forward_ad).get, "_current_level"), -1),
+        (vars(_python_dispatch), "_is_in_torch_dispatch_mode", False),  # this counts torch.export's modes too
+        (vars(forward_ad), "_current_level", -1),
     ]
+    alarms = [torch._C._is_tracing, torch._C._len_torch_dispatch_stack]
     examples = [torch.Tensor(), torch.nn.Parameter(torch.Tensor(), requires_grad=False)]
-    _core.learn_tensors(examples, torch._C.__file__, gauges, torch.is_grad_enabled)
+    _core.learn_tensors(examples, torch._C.__file__, gauges, alarms, torch.is_grad_enabled)
     untraced.announce()
     return torch
 
@@ -122,6 +121,27 @@ def _allocator(shape: tuple[int, ...], dtype_name: str, like: Any) -> Any:
     return partial(torch.empty, shape, dtype=dtype, device=like.device)
 
 
+def _lend_tensor(allocate: Callable[[], Any]) -> tuple[int, object]:
+    memory = allocate()
+    return memory.data_ptr(), memory
+
+
+class _Block:
+    """Owns memory from PyTorch's CUDA allocator."""
+
+    def __init__(self, address: int) -> None:
+        self._free = partial(_torch().cuda.caching_allocator_delete, address)
+
+    def __del__(self) -> None:
+        self._free()
+
+
+def _lend_block(size: int, index: int, stream_handle: int) -> tuple[int, object]:
+    """Allocates for any stream. A tensor would need that stream made current, which takes longer than the call."""
+    address = _torch().cuda.caching_allocator_alloc(size, index, stream_handle)
+    return address, _Block(address)
+
+
 def _has_unknown_streams(tensor: Any) -> bool:
     """Whether the tensor is on a device such as an XPU, whose work is ordered with ours by waiting on the host."""
     return not (tensor.is_cpu or tensor.is_cuda)
@@ -161,13 +181,9 @@ class Torch(Library):
         # PyTorch takes the per-thread streams of all threads for one, and would hand the block to another too soon.
         if not like.is_cuda or (stream and stream.handle == PER_THREAD_STREAM):
             return None
-        allocate = _allocator((size,), "uint8", like)
-
-        def lend() -> tuple[int, object]:
-            memory = allocate()
-            return memory.data_ptr(), memory
-
-        return lend if stream is None else _on_stream(stream, like)(lend)
+        if stream is None:
+            return partial(_lend_tensor, _allocator((size,), "uint8", like))
+        return partial(_lend_block, size, like.get_device(), stream.handle)
 
     def free_idle_memory(self, device: Device) -> None:
         if (torch := sys.modules.get("torch")) and torch.cuda.is_initialized():

@@ -12,8 +12,8 @@ from anygemm.arrays.untraced import untraced
 
 from .request import Objects, Request
 
-_MOST_STAMPED = 256
-"""How many entries of a list on a device each run looks at. More would take longer than a launch."""
+_MOST_STAMPED = 64
+"""How many entries of a list on a device each run looks at. Many more would take longer than a launch."""
 
 
 def bind(request: Request, dispatcher: _core.Dispatcher, objects: Objects, stream: object) -> Callable[[], Any]:

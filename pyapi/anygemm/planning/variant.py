@@ -135,7 +135,10 @@ class Variant:
         loan = lender() if lender else None
         run = partial(self.program.run, arguments, stream.handle, self.synchronous, loan[0] if loan else 0)
         try:
-            transfer.with_room(self.device, run)  # it allocates before it launches anything
+            if self.workspace_bytes and not loan:  # the program allocates it, before it launches anything
+                transfer.with_room(self.device, run)
+            else:
+                run()
         finally:
             if not self.synchronous:
                 inflight.hold(_core.Event(self.device.native, stream.handle), (arguments, stream, self.program))

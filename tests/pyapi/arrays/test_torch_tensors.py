@@ -84,7 +84,7 @@ def test_a_tracer_is_refused_even_if_the_layouts_are_cached(ones, name):
 
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("name", ["jit.trace", "symbolic_trace"])
-def test_no_operation_is_traced(ones, name):
+def test_no_operation_is_traced(ones, device, name):
     w = ones(4, 4)
     for function in (
         lambda x: ag.nearest(w, x),
@@ -93,7 +93,7 @@ def test_no_operation_is_traced(ones, name):
         lambda x: ag.grouped_gemm(x, w[None], offsets=[4]),
         lambda x: ag.gemm([x, x], w),
         lambda x: ag.gemm(w, w, epilogue=lambda acc, y: acc * y, epilogue_inputs={"y": x}),
-        lambda x: ag.to_device(x, "cpu"),
+        lambda x: ag.to_device(x, device),
     ):
         with pytest.raises(ag.Error, match=r"anygemm\.torch"):
             (RECORDERS | TRANSFORMS)[name](function, ones(4, 4))
@@ -167,7 +167,7 @@ def test_a_default_device_is_no_obstacle(ones):
 
 
 @pytest.mark.parametrize("name", ["uint1", "uint4", "uint7", "int4", "float4_e2m1fn_x2", "float8_e4m3fnuz", "bits8"])
-def test_a_type_that_only_looks_like_a_byte_is_refused(ones, name):
+def test_a_type_that_only_looks_like_a_byte_is_refused(ones, device, name):
     plain = ones(4, 4, dtype=torch.uint8)
     assert (ag.gemm(plain, plain) == 4).all()
     narrow = plain.view(getattr(torch, name))
@@ -176,14 +176,14 @@ def test_a_type_that_only_looks_like_a_byte_is_refused(ones, name):
         lambda: ag.gemm(plain, plain, bias=narrow),
         lambda: ag.gemm(plain, plain, out=narrow),
         lambda: ag.grouped_gemm([plain, plain], [plain, narrow]),
-        lambda: ag.to_device(narrow, "cpu"),
+        lambda: ag.to_device(narrow, device),
     ):
         with pytest.raises(ag.ArgumentTypeError, match="type"):
             call()
 
 
 @pytest.mark.parametrize("kept_bytes", [0, 64, 188])
-def test_a_storage_smaller_than_its_view_is_refused_in_every_role(ones, kept_bytes):
+def test_a_storage_smaller_than_its_view_is_refused_in_every_role(ones, device, kept_bytes):
     w, whole, out = ones(4, 4), ones(12, 4), ones(4, 4)
     x, ways = whole[8:], ways_to_call(w)
     listed = ag.plan(ag.grouped_gemm, [w, w], [w, w])
@@ -200,7 +200,7 @@ def test_a_storage_smaller_than_its_view_is_refused_in_every_role(ones, kept_byt
         lambda: ag.grouped_gemm([w], [w], out=[x]),
         lambda: ag.nearest(w, x),
         lambda: ag.convolve2d(x, w),
-        lambda: ag.to_device(x, "cpu"),
+        lambda: ag.to_device(x, device),
     ):
         with pytest.raises(ag.ArgumentError, match="storage is smaller than the view"):
             call()
