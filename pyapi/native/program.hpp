@@ -60,7 +60,8 @@ class Program {
     }
   }
 
-  void run(const Arguments& arguments, uintptr_t stream, bool wait) {
+  // `lent` is the address of a workspace that the caller has allocated, or 0 to have the back end do so.
+  void run(const Arguments& arguments, uintptr_t stream, bool wait, uint64_t lent) {
     // Everything that needs Python, or can be the caller's fault, comes before the first launch. The global
     // lock is still held, so each launch's own parameters can remember what has been prepared.
     Params few[kFewLaunches];
@@ -78,8 +79,8 @@ class Program {
     const bool blocks = wait || exiting || !device_->queues_work();
     const uint32_t threads = thread_limit;
     const auto work = [&](const StopFlag& stop) {
-      const Buffer workspace(device_, workspace_bytes_, stream, stream);
-      launch_all(copies, workspace, stream, threads, stop);
+      const Buffer allocated(device_, lent ? 0 : workspace_bytes_, stream, stream);
+      launch_all(copies, lent ? lent : allocated.address, stream, threads, stop);
       if (blocks) device_->call(&AnygemmBackend::wait, as_stream(stream));
     };
     if (stoppable_seconds_ > kLongSeconds * threads && blocks && on_main_thread()) {
@@ -105,13 +106,13 @@ class Program {
     char bytes[4096];
   };
 
-  void launch_all(Params* copies, const Buffer& workspace, uintptr_t stream, uint32_t threads,
+  void launch_all(Params* copies, uint64_t workspace, uintptr_t stream, uint32_t threads,
                   const StopFlag& stop) const {
     for (size_t i = 0; i < launches_.size(); ++i) {
       const Launch& launch = launches_[i];
       for (const Slot& slot : launch.slots) {
         if (slot.argument == Slot::kWorkspace)
-          write_address(slot, workspace.address, copies[i].bytes + slot.offset);
+          write_address(slot, workspace, copies[i].bytes + slot.offset);
       }
       AnygemmGrid grid = launch.grid;
       grid.threads = threads;

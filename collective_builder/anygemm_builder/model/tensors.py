@@ -99,3 +99,9 @@ class ScalarArgument:
 
     position: int
     kind: type
+
+
+def result_strides(spec: TensorSpec) -> tuple[int, ...]:
+    """The strides, in elements, of a new result. It is row-major, or else has its second axis last in memory."""
+    row_major = len(spec.shape) < 4 or spec == TensorSpec(spec.shape, spec.dtype)
+    return (dense_strides if row_major else channels_last_strides)(spec.shape, 1)
