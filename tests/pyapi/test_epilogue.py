@@ -30,9 +30,18 @@ def too_many_activations(acc):
     return acc
 
 
+def assigns(acc):
+    acc[acc < 0] = 0
+    return acc
+
+
 @pytest.mark.parametrize(
     ("epilogue", "inputs", "message"),
     [
+        (assigns, None, r"ep\.where.*ep\.relu"),
+        (lambda acc: np.maximum(acc, 0, out=acc), None, r"ep\.where"),
+        (lambda acc: np.asarray(acc), None, r"ep\.where"),
+        (lambda acc: (acc,) * 1000, None, "limit of 4096 bytes"),
         (lambda acc: acc if acc > 0 else 0, None, r"epilogue\.where"),
         (lambda acc: max(acc, 0), None, r"epilogue\.where"),
         (lambda acc: math.exp(acc), None, "`math`"),
@@ -53,7 +62,7 @@ def too_many_activations(acc):
         (None, {"scale": 2}, "no epilogue"),
         (runaway, None, f"limit of {ep.MAX_SIZE}"),
         (too_many_activations, None, f"limit of {ep.MAX_SIZE}"),
-        ("swish", None, "silu"),
+        ("mish", None, "silu"),
         (3, None, "name or a function"),
         (lambda acc: (acc, acc), None, "out must be a tuple of 2"),
         (lambda acc: ep.regions(acc, [2], [ep.relu]), None, "2 regions"),
@@ -66,6 +75,13 @@ def test_errors_that_teach(epilogue, inputs, message):
     with pytest.raises(ag.Error, match=message):
         ag.gemm(A, B, epilogue=epilogue, epilogue_inputs=inputs, out=out)
     assert (out == -7).all()
+
+
+def test_a_function_of_pytorch_points_to_ours():
+    torch = pytest.importorskip("torch")
+    for function in (torch.relu, torch.nn.functional.relu, torch.nn.ReLU(), torch.nn.functional.gelu, torch.Tensor.relu):
+        with pytest.raises(ag.EpilogueError, match=r"ep\.relu"):
+            ag.gemm(A, B, epilogue=function)
 
 
 def test_outputs_may_interleave_but_not_share_memory(device):
@@ -97,6 +113,23 @@ def test_the_same_function_evaluates_on_numpy_arrays():
     coordinates = ep.evaluate(lambda acc: (ep.batch, ep.row, ep.col), np.zeros((2, 3, 4)))
     np.testing.assert_array_equal(coordinates, np.indices((2, 3, 4)))
     assert ep.cast(np.array([300.0, -1.5, 2.5, np.nan]), "int8").tolist() == [127, -2, 2, 0]
+
+
+def test_evaluate_leaves_the_callers_arrays():
+    def in_place(acc, step):
+        acc += 1
+        step *= 2
+        return acc + step
+
+    acc, step = np.zeros((2, 3)), np.ones(3)
+    assert (ep.evaluate(in_place, acc, step=step) == 3).all()
+    assert (acc == 0).all() and (step == 1).all()
+
+
+def test_an_alpha_of_zero_keeps_nan_as_numpy_does(device):
+    a = np.array([[np.nan, 1], [np.inf, 1], [1, 1]], np.float32)
+    found = ag.gemm(a, B[:2, :1], alpha=0, c=np.full((3, 1), 5, np.float32), device=device)
+    np.testing.assert_array_equal(found, [[np.nan], [np.nan], [5]])
 
 
 @pytest.mark.parametrize("name", ["relu", "leaky_relu", "gelu", "gelu_tanh", "silu", "sigmoid", "tanh"])

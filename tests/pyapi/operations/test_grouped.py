@@ -316,3 +316,20 @@ def test_memory_grows_linearly_with_the_groups(cpu):
         return size
 
     assert peak(10_000) < 12 * peak(1_000)
+
+
+def test_deterministic_accumulation_keeps_subnormals(device):
+    tiny = np.float32(2.0**-140)
+    a, b, out = ones(3, 1), np.full((1, 1, 4), tiny), np.full((1, 4), tiny)
+    ag.grouped_gemm(a, b, offsets=[3], scatter=[0, 0, 0], out=out, accumulate=True, deterministic=True, device=device)
+    assert (out == np.float32(2.0**-138)).all()
+
+
+def test_a_very_long_k_is_as_accurate_as_in_gemm(device):
+    a, b = np.full((2, 2**20), 0.1, np.float32), np.full((2**20, 2), 0.3, np.float32)
+    exact = 2**20 * float(a[0, 0]) * float(b[0, 0])
+    plain = ag.gemm(a, b, device=device)
+    stacked = ag.grouped_gemm(a, b[None], offsets=[2], device=device)
+    (listed,) = ag.grouped_gemm([a], [b], device=device)
+    errors = [abs(found.astype(float) / exact - 1).max() for found in (plain, stacked, listed)]
+    assert max(errors[1:]) <= 4 * max(errors[0], 1e-4)
