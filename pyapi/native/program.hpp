@@ -111,8 +111,7 @@ class Program {
     for (size_t i = 0; i < launches_.size(); ++i) {
       const Launch& launch = launches_[i];
       for (const Slot& slot : launch.slots) {
-        if (slot.argument == Slot::kWorkspace)
-          write_address(slot, workspace, copies[i].bytes + slot.offset);
+        if (slot.argument == Slot::kWorkspace) write_address(slot, workspace, copies[i].bytes + slot.offset);
       }
       AnygemmGrid grid = launch.grid;
       grid.threads = threads;

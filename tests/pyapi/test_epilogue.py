@@ -79,7 +79,13 @@ def test_errors_that_teach(epilogue, inputs, message):
 
 def test_a_function_of_pytorch_points_to_ours():
     torch = pytest.importorskip("torch")
-    for function in (torch.relu, torch.nn.functional.relu, torch.nn.ReLU(), torch.nn.functional.gelu, torch.Tensor.relu):
+    for function in (
+        torch.relu,
+        torch.nn.functional.relu,
+        torch.nn.ReLU(),
+        torch.nn.functional.gelu,
+        torch.Tensor.relu,
+    ):
         with pytest.raises(ag.EpilogueError, match=r"ep\.relu"):
             ag.gemm(A, B, epilogue=function)
 

@@ -60,7 +60,24 @@ def every_pair(values):
 def special_floats(dtype):
     info = np.finfo(dtype)
     whole = 2.0**info.nmant
-    sizes = [0, 0.1, 0.5, 0.75, 1, 1 - info.epsneg, 1 + info.eps, 1.5, 2, 2.5, 3, 10, 1e10, 1e30, whole - 0.5, whole + 1]
+    sizes = [
+        0,
+        0.1,
+        0.5,
+        0.75,
+        1,
+        1 - info.epsneg,
+        1 + info.eps,
+        1.5,
+        2,
+        2.5,
+        3,
+        10,
+        1e10,
+        1e30,
+        whole - 0.5,
+        whole + 1,
+    ]
     sizes += [2 * whole, info.max, info.tiny, info.smallest_subnormal, 3 * info.smallest_subnormal, np.inf]
     return np.array([*sizes, *(-size for size in sizes), np.nan], dtype)
 

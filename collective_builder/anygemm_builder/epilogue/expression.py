@@ -41,8 +41,8 @@ class _NoSuchMethod(Error, AttributeError):
 
 def too_large() -> EpilogueError:
     return EpilogueError(
-        f"the epilogue is larger than the limit of {MAX_SIZE} operations (an activation, exp, log, erf or power counts 8); "
-        "move part of it into a separate step"
+        f"the epilogue is larger than the limit of {MAX_SIZE} operations "
+        "(an activation, exp, log, erf or power counts 8); move part of it into a separate step"
     )
 
 
@@ -299,9 +299,8 @@ _NUMPY: dict[str, Callable[..., Any]] = {op: partial(Expr, op) for op in _PRIMIT
 
 def _numpy_call(name: str, args: tuple[object, ...], options: dict[str, object]) -> Any:
     if name not in _NUMPY:
-        raise EpilogueError(
-            f"numpy.{name} is not available in an epilogue; these are: {', '.join(sorted(_NUMPY))}. In all, {VOCABULARY}"
-        )
+        others = ", ".join(sorted(_NUMPY))
+        raise EpilogueError(f"numpy.{name} is not available in an epilogue; these are: {others}. In all, {VOCABULARY}")
     operands = [None if arg is None else as_expr(arg) for arg in args]
     try:
         return _NUMPY[name](*operands, **options)

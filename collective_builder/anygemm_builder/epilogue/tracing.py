@@ -1,14 +1,13 @@
 """Runs an epilogue function once on traced values, and keeps what it did."""
 
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from anygemm_builder.model.errors import EpilogueError
 
 from .expression import MAX_SIZE, TRANSCENDENTAL, VOCABULARY, Expr, as_expr, steps_left, too_large
 from .recorded import in_order
-
 
 PARAMETER_BYTES = 4096
 """The most that a kernel's parameters may take, on any device."""

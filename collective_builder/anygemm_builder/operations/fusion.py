@@ -113,11 +113,11 @@ def fuse(a: DType, b: DType, k: int, fusion: Fusion, coordinate: Coordinate) -> 
         return fuser(usual).build(narrow_sum=True) if product in (I16, U16, BOOL) else fused
 
     # Sums and products may wrap on the way to a 32-bit result: it is still right whenever it fits.
-    if product in (I16, U16, BOOL) and fusion.trace == IDENTITY and not uses.as_float:
-        if results == {I32} or (results == {U32} and product is U16):
-            plain = fuser(fused.out_dtypes[0]).build()
-            if all(node.dtype.size <= 4 for node in plain.graph.nodes):
-                return plain
+    to_32_bits = results == {I32} or (results == {U32} and product is U16)
+    if product in (I16, U16, BOOL) and to_32_bits and fusion.trace == IDENTITY and not uses.as_float:
+        plain = fuser(fused.out_dtypes[0]).build()
+        if all(node.dtype.size <= 4 for node in plain.graph.nodes):
+            return plain
 
     if outgrows_product or max(a.size, b.size) < 4:
         return fuser(whole_sum_type(a, b, k, uses, results), whole=outgrows_product).build()

@@ -35,7 +35,7 @@ def _one_of(noun: str, names: Iterable[str]) -> dict[str, Any]:
 
 
 def build_parser() -> argparse.ArgumentParser:
-    problem = argparse.ArgumentParser(add_help=False)
+    problem = _Parser(add_help=False)
     problem.add_argument("--dtype", help="the operands' type, such as f32, bf16 or int8")
     problem.add_argument(
         "--layout", **_one_of("layout", LAYOUTS), default="nn", help="t marks a transposed operand: nt is A @ B.T"
@@ -47,7 +47,7 @@ def build_parser() -> argparse.ArgumentParser:
     problem.add_argument("--backend", default="auto")
     problem.add_argument("--device", help="cpu, gpu, or a name from `anygemm devices`")
 
-    several = argparse.ArgumentParser(add_help=False, parents=[problem])
+    several = _Parser(add_help=False, parents=[problem])
     several.add_argument("shapes", action=Shapes, nargs="*", help="MxNxK")
     several.add_argument(
         "--suite", **_one_of("suite", bench.SUITES), action="append", help="may be given several times"
@@ -57,7 +57,7 @@ def build_parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", "-V", action="version", version=f"anygemm {metadata.version('anygemm')}")
     commands = parser.add_subparsers(required=True, metavar="command")
 
-    def command(function: Any, summary: str, *parents: argparse.ArgumentParser) -> argparse.ArgumentParser:
+    def command(function: Any, summary: str, *parents: _Parser) -> argparse.ArgumentParser:
         name = function.__name__.removeprefix("run_")
         added = commands.add_parser(name, help=summary, description=summary, parents=parents)
         added.add_argument("--json", action="store_true", help="print JSON")

@@ -140,7 +140,12 @@ def test_integer_arithmetic_on_the_way_to_a_float(device):
     ]
     # In the last case the large terms cancel, and what is left must be exact.
     cancelling = (7 - sums - bias // 2).astype(np.int32)
-    for alpha, beta, addend, offset in [(1, 1, c, bias), (-999, 3, c, bias), (3 * 10**9, -1, c, bias), (1, 1, cancelling, bias // 2)]:
+    for alpha, beta, addend, offset in [
+        (1, 1, c, bias),
+        (-999, 3, c, bias),
+        (3 * 10**9, -1, c, bias),
+        (1, 1, cancelling, bias // 2),
+    ]:
         keywords = {"alpha": alpha, "beta": beta, "c": addend, "bias": offset, "device": device}
         results = ag.gemm(a, b, epilogue=lambda acc: tuple(f(acc) for f in functions), **keywords)
         for function, found in zip(functions, results, strict=True):
