@@ -2,13 +2,15 @@
 // in order and no events.
 #include <anygemm_backend.h>
 #include <dlfcn.h>
+#include <sys/mman.h>
 #include <unistd.h>
 
 #include <algorithm>
 #include <anygemm/group.hpp>
 #include <atomic>
 #include <cstring>
-#include <filesystem>
+#include <string>
+#include <system_error>
 #include <vector>
 
 #include "threads.hpp"
@@ -24,13 +26,24 @@ struct Kernel {
 
 void open(uintptr_t, void** device) { *device = nullptr; }
 
+// A path to an open file that no earlier call has given. dlopen takes a path that it has seen before for the
+// same library, and the number of a file is used again once it is closed.
+std::string new_path_to(int file) {
+  static std::atomic<uint64_t> count = 0;
+  std::string path = "/proc/self/fd/";
+  for (uint64_t bits = ++count; bits; bits /= 2) path += bits % 2 ? "./" : "/";
+  return path + std::to_string(file);
+}
+
+// The image goes into a file in memory, as the temporary folder may be missing or may forbid running code.
 void load_image(void*, const void* image, size_t size, uint32_t shared_bytes, void** kernel) {
-  std::string path = std::filesystem::temp_directory_path() / "anygemm-XXXXXX";
-  const int file = mkstemp(path.data());
+  const int file = memfd_create("anygemm-kernel", MFD_CLOEXEC);
   const bool written = file >= 0 && write(file, image, size) == ssize_t(size);
-  void* const library = written ? dlopen(path.c_str(), RTLD_NOW | RTLD_LOCAL) : nullptr;
-  if (file >= 0) close(file), unlink(path.c_str());
-  if (!library) throw std::runtime_error(written ? dlerror() : "a kernel could not be written to " + path);
+  const std::error_code error(errno, std::generic_category());
+  void* const library = written ? dlopen(new_path_to(file).c_str(), RTLD_NOW | RTLD_LOCAL) : nullptr;
+  if (file >= 0) close(file);
+  if (!written) throw std::system_error(error, "a kernel could not be put in a file in memory");
+  if (!library) throw std::runtime_error(dlerror());
   *kernel = new Kernel{library, reinterpret_cast<decltype(Kernel::run)>(dlsym(library, "anygemm_kernel")),
                        shared_bytes};
 }

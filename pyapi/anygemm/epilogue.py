@@ -150,6 +150,8 @@ def regions(
         raise EpilogueError(
             f"{len(boundaries)} boundaries make {len(boundaries) + 1} regions, but there are {len(functions)} functions"
         )
+    if isinstance(x, Expr) and len(boundaries) > MAX_SIZE:
+        raise expression.too_large()
     known = [boundary for boundary in boundaries if not isinstance(boundary, Expr) and np.ndim(boundary) == 0]
     if any(low > high for low, high in pairwise([0, *known])):
         raise EpilogueError(f"the boundaries of regions must rise from 0, but they are {known}")

@@ -15,7 +15,7 @@ namespace anygemm {
 
 // The kernel's first argument, and the work-groups to launch.
 struct CpuArguments {
-  alignas(8) char bytes[4096 + sizeof(CpuLaunch)];
+  alignas(CpuLaunch) char bytes[4096 + sizeof(CpuLaunch)];
   size_t size, groups;
 };
 

@@ -40,6 +40,14 @@ def test_it_takes_over_when_sycl_is_missing_or_finds_nothing(python, trouble):
     assert python(trouble + MULTIPLY) == "host:0 1500.0\n"
 
 
+def test_cached_kernels_need_no_temporary_folder_and_stay_distinct(python, tmp_path):
+    script = """
+import numpy as np, anygemm as ag
+print([int(ag.gemm(a, a, backend="host")[0, 0]) for a in (np.ones((1500, 1500), "f4"), np.ones((3, 3), "f8"))])
+"""
+    assert python(script) == python(script, TMPDIR=str(tmp_path / "missing")) == "[1500, 3]\n"
+
+
 def test_a_child_that_is_forked_under_a_running_kernel(python):
     script = """
 import os, threading, time, numpy as np, anygemm as ag

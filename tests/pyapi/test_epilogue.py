@@ -61,6 +61,7 @@ def assigns(acc):
         (lambda acc, scale: acc * scale, {"scale": np.ones(4)}, r"'scale' has shape \(4,\).*\(4, 5\)"),
         (None, {"scale": 2}, "no epilogue"),
         (runaway, None, f"limit of {ep.MAX_SIZE}"),
+        (lambda acc: ep.regions(acc, range(10**6), [None] * (10**6 + 1)), None, f"limit of {ep.MAX_SIZE}"),
         (too_many_activations, None, f"limit of {ep.MAX_SIZE}"),
         ("mish", None, "silu"),
         (3, None, "name or a function"),

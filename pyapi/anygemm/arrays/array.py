@@ -62,10 +62,10 @@ def _is_versioned(max_version: tuple[int, int] | None) -> bool:
 class Array:
     """An array on any device. `to_device` and `from_pointer` make one, and so does an operation on such arrays."""
 
-    def __init__(self, view: _core.View, device: Device, shared: _Shared | None = None) -> None:
+    def __init__(self, view: _core.View, device: Device, last_write: _Shared | None = None) -> None:
         self.device = device
         self._view = view
-        self._shared = shared or _Shared()
+        self._shared = last_write or _Shared()
 
     @property
     def shape(self) -> tuple[int, ...]:

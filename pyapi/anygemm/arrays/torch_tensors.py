@@ -46,7 +46,7 @@ def _check_unwatched(tensor: Any) -> None:
     if torch._C._len_torch_dispatch_stack() or torch._ops._len_torch_dispatch_stack_pre_dispatch():
         raise ArgumentError(f"a tracer or a tensor mode is active, and would miss this call; {_USE_THE_OPERATORS}")
     if torch._C._functorch.is_functorch_wrapped_tensor(tensor) or torch._is_functional_tensor(tensor):
-        raise ArgumentError(f"it is inside a transform such as vmap, grad or functionalize; {_USE_THE_OPERATORS}")
+        raise ArgumentTypeError(f"it is inside a transform such as vmap, grad or functionalize; {_USE_THE_OPERATORS}")
     if tensor.requires_grad and torch.is_grad_enabled():
         raise ArgumentError(
             "it requires gradients, which this function does not record; use anygemm.torch.gemm or "

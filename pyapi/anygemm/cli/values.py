@@ -40,7 +40,7 @@ def name_among(names: Names) -> dict[str, Any]:
 def shape(text: str) -> tuple[int, ...]:
     """Reads MxNxK, with any usual separator, or one number, which stands for a cube."""
     parts = _SEPARATOR.split(text.strip().strip("()[]").strip())
-    if re.search(r",0\d\d\b", text):
+    if re.search(r",0\d\d(?!\d)", text):
         parts = []  # the commas of 1,024x768 group its digits, and reading it as 1x24x768 would be a guess
     if len(parts) not in (1, 3) or not all(re.fullmatch(_NUMBER, part) and part.strip("0_") for part in parts):
         raise argparse.ArgumentTypeError(

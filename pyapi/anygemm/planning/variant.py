@@ -6,11 +6,11 @@ from typing import Any
 from anygemm import _core
 from anygemm.arrays import inflight, outputs, transfer
 from anygemm.arrays.arguments import library_for, views_of
-from anygemm.arrays.libraries import NUMPY, is_committed, library_of, rank
+from anygemm.arrays.libraries import NUMPY, OWN, is_committed, library_of, rank
 from anygemm.arrays.lists import ArrayList, table_of
 from anygemm.arrays.mirror import Mirror
 from anygemm.arrays.untraced import untraced
-from anygemm.backends.protocol import Lender, Library, Stream
+from anygemm.backends.protocol import Device, Lender, Library, Stream
 from anygemm.compilation import kernels
 from anygemm_builder.model.errors import ArgumentError, Error, OutOfMemoryError
 
@@ -44,7 +44,8 @@ class Variant:
         self.staged = blueprint.staged + ([] if self.on_device or self.device.reads_host_memory else list(self.fresh))
         self.released = sorted({*self.on_device, *self.output_positions})
         self.inspects = any(position in blueprint.on_host for position in self.request.operation.inspected)
-        self.synchronous = bool(blueprint.on_host) or any(_awaited(arguments[position]) for position in self.on_device)
+        awaited = (_awaited(arguments[position], self.device) for position in self.on_device)
+        self.synchronous = bool(blueprint.on_host) or any(awaited)
         self.workspace_bytes = blueprint.schedule.workspace_bytes
 
         limits.check_call(blueprint)
@@ -169,7 +170,10 @@ def _lead(candidates: dict[int, object]) -> int:
     return max(positions, key=lambda position: is_committed(*examples[position]))
 
 
-def _awaited(argument: object) -> bool:
+def _awaited(argument: object, device: Device) -> bool:
+    """Whether the call must wait for its kernels on this argument's account. Ctrl-C can end such a wait."""
+    if device.kind == "cpu" and _example(argument)[0] is OWN:  # see `OwnArrays.release`
+        return True
     return argument.awaited if isinstance(argument, ArrayList) else library_of(argument).awaited
 
 

@@ -41,5 +41,7 @@ def _cast(x: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def _is_cached(x: Tensor) -> bool:
+    if torch._C._are_functorch_transforms_active():  # the interception would see a tensor with their wrappers off
+        return False
     plain = type(x) in (Tensor, torch.nn.Parameter) and x.dtype == torch.float32
     return plain and x.requires_grad and x.is_leaf and torch.is_autocast_cache_enabled()

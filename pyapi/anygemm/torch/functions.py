@@ -29,6 +29,13 @@ _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 }
 
 
+def _is_inside_func_grad(tensor: Tensor) -> bool:
+    """Whether `torch.func` is to differentiate for this tensor, which it cannot do through a custom operator."""
+    if torch.compiler.is_compiling() or not (tensor.requires_grad and torch.is_grad_enabled()):
+        return False
+    return bool(torch._C._functorch.is_gradtrackingtensor(tensor))
+
+
 def _check(tensors: dict[str, Tensor | None], numbers: dict[str, object], epilogue: object) -> None:
     for name, given in tensors.items():
         if not isinstance(given, Tensor):
@@ -38,6 +45,8 @@ def _check(tensors: dict[str, Tensor | None], numbers: dict[str, object], epilog
             raise ArgumentTypeError(f"{name} is a nested tensor; pass its values(), or pad it")
         elif forward_ad.unpack_dual(given).tangent is not None:
             raise ArgumentError(f"{name} has a tangent, but anygemm.torch has only reverse-mode gradients")
+        elif _is_inside_func_grad(given):
+            raise ArgumentError(f"{name} is inside torch.func.grad or vjp; use backward() or torch.autograd.grad")
         elif given.is_complex() and epilogue is not None:
             raise ArgumentError(f"{name} is complex, and activations are not; apply one to the result")
     for name, number in numbers.items():

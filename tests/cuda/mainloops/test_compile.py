@@ -95,7 +95,7 @@ def test_each_generation_gets_its_mainloop_within_its_limits(target):
 
 
 def test_sm70_says_which_nvrtc_it_needs():
-    with pytest.raises(ag.BackendError, match="==12"):
+    with pytest.raises(ag.BackendError, match=r"\[cuda12\]"):
         planned("sm70", "f16").compile()
 
 

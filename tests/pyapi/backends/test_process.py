@@ -7,6 +7,10 @@ CALLS = """
 import os, signal, threading, time, numpy as np, anygemm as ag
 
 def call(name, n, fill):
+    if name == "arrays":
+        square = ag.to_device(fill((n, n), np.float32), DEVICE)
+        plan = ag.plan(ag.gemm, square, square)
+        return lambda: plan(square, square).numpy(), n
     square, image = fill((n, n), np.float32), fill((1, n // 8, n // 8, 64), np.float32)
     stack = np.broadcast_to(square, (2, n, n))
     operation, operands, keywords, value = {
@@ -47,7 +51,7 @@ thread.join()
 
 def test_ctrl_c_ends_a_long_call(each_cpu, python):
     """Each call is worth over 20 seconds of CPU time. That time, unlike the clock's, does not depend on the load."""
-    names = operations_for(each_cpu)
+    names = [*operations_for(each_cpu), "arrays"]
     script = f"""
 DEVICE = "{each_cpu}"
 signal.signal(signal.SIGINT, signal.default_int_handler)

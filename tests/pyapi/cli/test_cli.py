@@ -1,5 +1,6 @@
 import itertools
 import json
+from functools import partial
 from importlib import metadata
 
 import numpy as np
@@ -130,7 +131,7 @@ def test_bench_accepts_sums_that_wrap(run, dtype):
 
 
 def test_bench_refuses_to_time_a_wrong_result(device, monkeypatch):
-    monkeypatch.setattr(products, "gemm", lambda a, b, **keywords: 1.001 * ag.gemm(a, b, **keywords))
+    monkeypatch.setattr(products.Product, "ours", lambda self, arena: partial(self.operation(arena), alpha=1.001))
     with pytest.raises(conformance.Failure):
         bench.measure(bench.Product(96, 96, 96, F32), device)
 

@@ -76,7 +76,7 @@ def test_an_atom_that_cannot_run_is_skipped_with_the_reason():
         )
 
     mainloop = Acme()
-    subject = conformance.Subject(absent_device(ag.Target(), None), mainloop, None, ("gated", "narrow"))
+    subject = conformance.Subject(absent_device(ag.Target(), CudaBackend()), mainloop, None, ("gated", "narrow"))
     (outcome,) = conformance.run([subject], ["atom"], quick=True)
     assert (outcome.passed, outcome.failure) == ([], None)
     assert "needs the feature 'acme_dot'" in outcome.skipped["gated in f16"]

@@ -210,5 +210,5 @@ def test_tensors_with_no_memory(device):
     (zeros,) = torch.autograd.grad(weight.sgn().sum(), weight)
     assert (ag.gemm(weight.detach(), weight.detach(), device=device) == 9).all()
     assert (ag.gemm(zeros, zeros, device=device) == 0).all()
-    with pytest.raises(ag.ArgumentTypeError, match="memory"):
+    with pytest.raises(ag.ArgumentTypeError, match="vmap"):
         torch.vmap(lambda row: ag.gemm(row, row, device=device))(weight.detach())

@@ -122,6 +122,16 @@ def test_autocast(tensor):
         assert_same_values_and_gradients(agt.linear, torch.nn.functional.linear, x, w, rtol=2e-2, atol=2e-2)
 
 
+@pytest.mark.parametrize("autocast", [False, True])
+def test_func_grad_is_refused_and_never_zero(tensor, autocast):
+    x, w = (tensor(4, 4, dtype=torch.float32).detach() for _ in range(2))
+    with torch.autocast(x.device.type, torch.bfloat16, enabled=autocast):
+        with pytest.raises(ag.ArgumentError, match=r"weight is inside torch\.func\.grad"):
+            torch.func.grad(lambda w: agt.linear(x, w).sum())(w)
+        found = torch.func.grad(lambda scale: (scale * agt.linear(x, w)).sum())(x)  # the product is a constant here
+        torch.testing.assert_close(found, agt.linear(x, w).float())
+
+
 def test_cuda_graphs(gpu):
     x, w = (
         torch.randn(shape, device="cuda", dtype=torch.float64, requires_grad=True) for shape in ((32, 64), (48, 64))

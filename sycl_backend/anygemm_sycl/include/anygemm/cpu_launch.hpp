@@ -3,7 +3,8 @@
 
 namespace anygemm {
 
-struct CpuLaunch {
+// It is aligned as the widest parameter is, so that no padding follows it.
+struct alignas(16) CpuLaunch {
   // The runtime runs groups on whichever thread waits for them, and that thread's stack may be small. So
   // large stages lie in rooms on the heap, one for each group that is running.
   struct Room {
