@@ -265,13 +265,37 @@ struct alignas(kAccess * sizeof(T)) Packet {
   Bits<T> elements[kAccess];
 };
 
+// In memory a complex number's parts are neighbours, and in registers they are apart.
+template <class Real, int N, int... kLane>
+AG_DEVICE void load_parts(ComplexVec<Real, N>& result, const Complex<Real>* address, Indices<kLane...>) {
+#if AG_SIMD
+  decltype(result.re.lanes) low, high;
+  __builtin_memcpy(&low, address, sizeof low);
+  __builtin_memcpy(&high, address + N / 2, sizeof high);
+  result.re.lanes = __builtin_shufflevector(low, high, 2 * kLane...);
+  result.im.lanes = __builtin_shufflevector(low, high, 2 * kLane + 1 ...);
+#endif
+}
+
+template <class Real, int N, int... kLane>
+AG_DEVICE void store_parts(Complex<Real>* address, const ComplexVec<Real, N>& x, Indices<kLane...>) {
+#if AG_SIMD
+  const auto low = __builtin_shufflevector(x.re.lanes, x.im.lanes, kLane / 2 + kLane % 2 * N...);
+  const auto high = __builtin_shufflevector(x.re.lanes, x.im.lanes, (N + kLane) / 2 + kLane % 2 * N...);
+  __builtin_memcpy(address, &low, sizeof low);
+  __builtin_memcpy(address + N / 2, &high, sizeof high);
+#endif
+}
+
 template <int N, int kAccess = 1, class T>
 AG_DEVICE Vec<T, N> load(const T* address) {
   Vec<T, N> result;
-  if constexpr (kSimd<N> && !kIsComplex<T>) {
+  if constexpr (kSimd<N> && kIsComplex<T>) {
+    load_parts(result, address, count_to<N>());
+  } else if constexpr (kSimd<N>) {
     __builtin_memcpy(&result.lanes, address, sizeof result.lanes);
   } else {
-    constexpr int kWidth = AG_SIMD ? 1 : least(N, kAccess);
+    constexpr int kWidth = least(N, kAccess);
     AG_UNROLL
     for (int first = 0; first < N; first += kWidth) {
       const auto packet = *reinterpret_cast<const Packet<T, kWidth>*>(address + first);
@@ -284,10 +308,12 @@ AG_DEVICE Vec<T, N> load(const T* address) {
 
 template <int kAccess = 1, class T, int N>
 AG_DEVICE void store(T* address, const Vec<T, N>& values) {
-  if constexpr (kSimd<N> && !kIsComplex<T>) {
+  if constexpr (kSimd<N> && kIsComplex<T>) {
+    store_parts(address, values, count_to<N>());
+  } else if constexpr (kSimd<N>) {
     __builtin_memcpy(address, &values.lanes, sizeof values.lanes);
   } else {
-    constexpr int kWidth = AG_SIMD ? 1 : least(N, kAccess);
+    constexpr int kWidth = least(N, kAccess);
     AG_UNROLL
     for (int first = 0; first < N; first += kWidth) {
       Packet<T, kWidth> packet;

@@ -7,7 +7,6 @@
 #include <anygemm/vec.hpp>
 #include <sycl/ext/oneapi/free_function_kernel_properties.hpp>
 #include <sycl/ext/oneapi/free_function_queries.hpp>
-#include <sycl/group_barrier.hpp>
 #include <sycl/nd_item.hpp>
 #if AG_ATOMICS
 #include <sycl/atomic_ref.hpp>
@@ -17,6 +16,9 @@ namespace anygemm {
 
 AG_DEVICE f32 native_sqrt(f32 x) { return __builtin_sqrtf(x); }
 AG_DEVICE f64 native_sqrt(f64 x) { return __builtin_sqrt(x); }
+
+// The header of sycl::group_barrier would add half a second to every compile.
+AG_DEVICE void native_barrier(const sycl::nd_item<1>& item) { item.barrier(); }
 
 // A device without the fp16 aspect drops any kernel that mentions the type, so there software converts.
 #if AG_NATIVE_F16

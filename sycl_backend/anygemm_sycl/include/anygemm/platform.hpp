@@ -3,7 +3,7 @@
 
 #include <anygemm/vec.hpp>
 
-// An entry point may include just what is used, and bring the square roots, which take the longest to
+// An entry point may include just what is used, and bring these functions, whose headers take the longest to
 // compile.
 #ifndef AG_LEAN_SYCL
 #include <sycl/sycl.hpp>
@@ -11,6 +11,7 @@
 namespace anygemm {
 AG_DEVICE f32 native_sqrt(f32 x) { return sycl::sqrt(x); }
 AG_DEVICE f64 native_sqrt(f64 x) { return sycl::sqrt(x); }
+AG_DEVICE void native_barrier(const sycl::nd_item<1>& item) { sycl::group_barrier(item.get_group()); }
 }  // namespace anygemm
 #endif
 
@@ -30,7 +31,7 @@ class Group {
   // A lone work-item must not ask, or a CPU's compiler vectorises the whole kernel across work-items.
   AG_DEVICE u32 item() const { return items_ == 1 ? 0 : item_.get_local_id(0); }
   AG_DEVICE void* memory() const { return memory_; }
-  AG_DEVICE void barrier() const { sycl::group_barrier(item_.get_group()); }
+  AG_DEVICE void barrier() const { native_barrier(item_); }
   AG_DEVICE void await_inputs() const {}  // a kernel starts only when the one before it has ended
   AG_DEVICE bool stopped() const { return stop_ && *stop_; }
 

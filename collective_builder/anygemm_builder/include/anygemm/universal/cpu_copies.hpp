@@ -3,7 +3,8 @@
 //
 // An atom reads a stage in panels of kWidth rows, through a view with these members:
 //   element(row, k);  across<N>(row, k): N rows at one k;  along<N>(row, k): N values of k in one row
-// They give the stage's words, and k counts words. Only a panel that is read in place has `along`.
+// They give the stage's words, and k counts words. Only a panel that is read in place has `along`. One whose
+// `across` takes an instruction for each lane says so with kLaneByLane.
 #pragma once
 
 #include "staging.hpp"
@@ -100,6 +101,12 @@ struct PackPanels : NotedSlab<Operand> {
   }
 
  private:
+  // A read that goes lane by lane, or that converts in software, is long. Unrolling a loop of them would add
+  // seconds to the compile, and gain nothing.
+  using Stored = typename Operand::Element;
+  static constexpr bool kQuickToRead =
+      Operand::kAccess && !kIsComplex<Stored> && !kSame<Stored, e4m3> && !kSame<Stored, e5m2>;
+
   // A few lines at a time: that many streams keep the prefetcher busy, and fill whole cache lines of a panel.
   AG_DEVICE static void copy_into(Stage& stage, const Window window) {
     constexpr int kStreams = 8;
@@ -132,8 +139,13 @@ struct PackPanels : NotedSlab<Operand> {
       Word* panel = stage.panels[row / kWidth] + row % kWidth;
       const auto copy = [&](auto inside, int k) AG_INLINE {
         Vec<Word, kLanes> square[kLanes];
-        AG_UNROLL
-        for (int i = 0; i < kLanes; ++i) square[i] = read(inside, window, row + i, k);
+        if constexpr (inside.value && kQuickToRead) {
+          AG_UNROLL
+          for (int i = 0; i < kLanes; ++i) square[i] = read(inside, window, row + i, k);
+        } else {
+          AG_NO_UNROLL
+          for (int i = 0; i < kLanes; ++i) square[i] = read(inside, window, row + i, k);
+        }
         transpose(square);
         AG_UNROLL
         for (int i = 0; i < kLanes; ++i) store(panel + (k + i) * kWidth, square[i]);
@@ -163,6 +175,8 @@ struct InPlace : NotedSlab<Operand> {
   // Rows past the edge repeat the last one; what they add up to is never stored.
   template <bool kInside>
   struct Panel {
+    static constexpr bool kLaneByLane = !kInside || !Operand::kAccess;
+
     Window window;  // from the panel's first row on
 
     AG_DEVICE Bits<Acc> element(int row, int k) const {

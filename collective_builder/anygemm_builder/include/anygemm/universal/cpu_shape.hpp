@@ -97,8 +97,10 @@ class VectorAtom : public TileInMemory<Config> {
                AG_INLINE { sum[i][j] = Instruction::apply(a.element(i, k), across[j], sum[i][j]); });
     };
     int k = 0;
-    AG_NO_UNROLL
-    for (; k + 4 <= depth; k += 4) step(k), step(k + 1), step(k + 2), step(k + 3);
+    if constexpr (!requires { requires PanelB::kLaneByLane; }) {  // such a step is too long to gain from this
+      AG_NO_UNROLL
+      for (; k + 4 <= depth; k += 4) step(k), step(k + 1), step(k + 2), step(k + 3);
+    }
     AG_NO_UNROLL
     for (; k < depth; ++k) step(k);
     each([&](int i, int j) AG_INLINE { this->add(row + i, col + j * kLanes, sum[i][j]); });
