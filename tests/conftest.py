@@ -53,6 +53,11 @@ def each_cpu(request):
 
 
 @pytest.fixture
+def sycl():
+    return _first_device("sycl")
+
+
+@pytest.fixture
 def gpu():
     return _first_device("cuda")
 

@@ -59,7 +59,7 @@ def test_plug_ins_that_fail_to_load_harm_no_other(command, plug_in, python, cpu)
     )
     status, facts = command("devices", **environment)
     assert status == 0
-    assert {"host", "sycl"} <= {each["backend"] for each in facts["devices"]}
+    assert {"host", cpu.backend} <= {each["backend"] for each in facts["devices"]}
     reasons = {"absent": "No module named", "outdated": "interface 0", "no_library": "ELF", "odd": "Backend subclass"}
     assert [name for name, text in reasons.items() if text not in facts["unavailable"][name]] == []
     script = (

@@ -11,10 +11,10 @@ VALUES = np.arange(16, dtype=np.float32).reshape(4, 4)
 
 
 @pytest.fixture
-def memory(cpu):
+def memory(sycl):
     import dpctl.memory
 
-    memory = dpctl.memory.MemoryUSMShared(128, queue=dpctl.SyclQueue(cpu.details))
+    memory = dpctl.memory.MemoryUSMShared(128, queue=dpctl.SyclQueue(sycl.details))
     memory.copy_from_host(VALUES.view(np.uint8).ravel())
     return memory
 

@@ -48,7 +48,7 @@ def test_explain(run):
     assert "sm80::Mainloop" in run(*arguments, "--config", '{"mainloop": "sm80"}', "--emit", "source")
 
 
-def test_explain_emits_spirv(run, cpu):
+def test_explain_emits_spirv(run, sycl):
     assert run("explain", "64", "--backend", "sycl", "--emit", "spirv", "--json")["spirv"].startswith("03022307")
 
 

@@ -103,10 +103,11 @@ def test_ctrl_c_leaves_the_compile_to_the_threads_that_wait_for_it():
     signal.signal(signal.SIGINT, usual)
 
 
-def test_no_temporary_folder(cpu, monkeypatch, tmp_path):
+def test_no_temporary_folder(sycl, monkeypatch, tmp_path):
+    """The host back end's compiler would turn to another folder by itself."""
     monkeypatch.setenv("TMPDIR", str(tmp_path / "missing"))
     with pytest.raises(ag.BackendError, match=r"needs a temporary folder, but .*missing.*set TMPDIR"):
-        kernels.image(cpu.plugin, "// never compiled", cpu.target, cpu)
+        kernels.image(sycl.plugin, "// never compiled", sycl.target, sycl)
 
 
 @pytest.mark.parametrize("log", ["cc1plus: out of memory allocating 65536 bytes", "Killed signal terminated program"])

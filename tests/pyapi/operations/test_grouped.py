@@ -175,7 +175,9 @@ def test_a_bias_with_a_row_for_each_group(device):
 
 @pytest.mark.parametrize("form", ["stacked", "lists"])
 def test_ordered_sums_take_bounded_workspace(device, form):
-    generator, target = np.random.default_rng(7), replace(device.target, cache_bytes=2**14, memory_bytes=2**22)
+    generator = np.random.default_rng(7)
+    cache_bytes = 2**15 // device.target.compute_units  # a CPU has one such cache in each core
+    target = replace(device.target, cache_bytes=cache_bytes, memory_bytes=2**22)
     a, b, rows = small(generator, 6000, 8), small(generator, 3, 8, 100), generator.integers(0, 50, 6000)
     pieces, out, expected = np.split(a, [100, 5000]), ones(50, 100), ones(50, 100)
     np.add.at(expected, rows, np.concatenate([x @ y for x, y in zip(pieces, b, strict=True)]))
