@@ -11,19 +11,6 @@ import anygemm as ag
 LONG = 200_000_000  # cycles of a kernel that holds a stream up
 
 
-@pytest.fixture
-def torch(gpu):
-    module = pytest.importorskip("torch")
-    if not module.cuda.is_available():
-        pytest.skip("this PyTorch was built without CUDA")
-    return module
-
-
-@pytest.fixture
-def cupy(gpu):
-    return pytest.importorskip("cupy")
-
-
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
 def test_torch_result_is_a_tensor_on_the_same_device(torch, dtype):
     a, b = (torch.randint(-3, 4, shape, device="cuda").to(getattr(torch, dtype)) for shape in ((300, 64), (200, 64)))

@@ -13,19 +13,6 @@ LONG = 600_000_000  # cycles of a kernel that holds a stream up
 SPLIT = ag.Config(split_k=8)  # it needs workspace
 
 
-@pytest.fixture
-def torch(gpu):
-    module = pytest.importorskip("torch")
-    if not module.cuda.is_available():
-        pytest.skip("this PyTorch was built without CUDA")
-    return module
-
-
-@pytest.fixture
-def cupy(gpu):
-    return pytest.importorskip("cupy")
-
-
 def interface_of(tensor, **fields):
     return SimpleNamespace(__cuda_array_interface__=tensor.__cuda_array_interface__ | fields, tensor=tensor)
 
