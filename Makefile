@@ -38,5 +38,5 @@ $(BIN)/python:
 
 .PRECIOUS: .venv/with-%
 .venv/with-%: $(BUILD_INPUTS) | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --editable ".[$*]"
+	$(BIN)/python -m pip install --quiet --no-compile --editable ".[$*]"
 	touch $@

@@ -90,7 +90,11 @@ class ScalarAtom {
   // A short last slab is padded with zeros.
   template <class StageA, class StageB>
   AG_DEVICE void accumulate(const StageA& stage_a, const StageB& stage_b, int) {
+#if AG_ON_CPU  // a CPU runs this shape mostly to test it, and unrolling would double its compile time
+    AG_NO_UNROLL
+#else
     AG_UNROLL
+#endif
     for (int k = 0; k < Config::kTileK / Instruction::kPacking; ++k) {
       decltype(load<kRunN>(stage_b.lines[k])) b[kRunsN];
       AG_UNROLL
