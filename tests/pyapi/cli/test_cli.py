@@ -98,7 +98,9 @@ def test_the_version(capsys):
     assert capsys.readouterr().out == f"anygemm {metadata.version('anygemm')}\n"
 
 
-def test_any_value_of_any_option_is_used_or_refused_in_one_line(capsys):
+def test_any_value_of_any_option_is_used_or_refused_in_one_line(capsys, monkeypatch):
+    for name in ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE"):  # bench would warn of each, on a line of its own
+        monkeypatch.delenv(name, raising=False)
     values = ["", ",", "-1", "0", "1,024x8", "9" * 30, "9" * 5000, "\u00b2", "a\nb", "[" * 5000, '{"stages": 99}']
     options = ["--dtype", "--layout", "--precision", "--config", "--epilogue", "--backend", "--device"]
     lines = [f"{command} 8 {option}" for command in ("explain", "bench", "tune") for option in options]
