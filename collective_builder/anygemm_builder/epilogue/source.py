@@ -35,6 +35,12 @@ _HEADERS = {
     "math/powers.hpp": ("exp2", "log2", "log10", "power", "cbrt", "hypot"),
 }
 
+_LONG = TRANSCENDENTAL | {"floor_divide", "remainder", "fmod", "hypot", "sqrt", "divide", "floor", "trunc", "rint"}
+"""The operations that take many instructions."""
+_MOST_INLINED = 56
+"""An epilogue whose functions have a greater `_length` in all calls one copy of each, instead of inlining every use.
+The time that compilers take grows with the square of the length of straight code."""
+
 _THEN, _ELSE = 1, 2  # the places of the two sides among the arguments of a `where`
 
 Scope = tuple[tuple[int, int], ...]
@@ -77,6 +83,17 @@ class _Writer:
             self.varies.append(along or any(self.varies[arg] for arg in node.args))
             self.predictable.append(node.op != "acc" and all(self.predictable[arg] for arg in node.args))
         self.scopes = self._assign_scopes()
+        self.inlines = sum(map(self._length, self.nodes)) <= _MOST_INLINED
+        self.functions: dict[str, str] = {}
+        """The definitions of the operations that are called, by name."""
+
+    def _length(self, node: Node) -> int:
+        """A rough measure of an operation's code. It is 0 for those that are never worth a call."""
+        if node.op == "convert":  # the others saturate, or round in software
+            return 0 if {node.dtype, self.nodes[node.args[0]].dtype} <= {F32, F64, MASK} else 1
+        if node.op in ("minimum", "maximum") or (node.op == "multiply" and node.dtype.kind == "complex"):
+            return 1
+        return 8 if node.op in _LONG else 0
 
     def _assign_scopes(self) -> list[Scope]:
         """Puts each node in the innermost branch that holds all its uses. Only a predictable `where` has branches."""
@@ -151,12 +168,32 @@ class _Writer:
                 return f"inputs.in{node.detail}{'.values()' if source.varies_along_rows else ''}"
             case "row" | "col" | "batch":
                 return f"span.{node.op}_index()"
-            case "convert" | "wrap":
-                return f"{'convert' if node.op == 'convert' else 'c_cast'}<{node.dtype.cpp}>({args[0]})"
+            case "add" if self._scales_accumulator(product := self.nodes[node.args[0]]):
+                factors = (self.value(arg, wide=True) for arg in product.args)
+                return f"multiply_add({', '.join(factors)}, {args[1]})"
         if boundary := self._boundary(node):
             bound, below = boundary
             return f"{'' if below else '~'}span.col_below(v{bound})"
-        return _OPERATORS[node.op].format(*args) if node.op in _OPERATORS else f"anygemm::{node.op}({', '.join(args)})"
+        return _operation(node, args) if self.inlines or not self._length(node) else self._call(node, args)
+
+    def _scales_accumulator(self, node: Node) -> bool:
+        """Recognises `alpha * acc` in floats."""
+        return node.op == "multiply" and node.dtype in (F32, F64) and self.nodes[node.args[1]].op == "acc"
+
+    def _call(self, node: Node, args: list[str]) -> str:
+        name, parameters = f"{node.op}_{node.dtype.cpp}", ["x", "y"][: len(args)]
+        self.functions[name] = (
+            f"template <class V>\n"
+            f"AG_OUT_OF_LINE auto {name}({', '.join(f'V {each}' for each in parameters)}) "
+            f"{{ return {_operation(node, parameters)}; }}\n"
+        )
+        return f"{name}({', '.join(args)})"
+
+
+def _operation(node: Node, args: list[str]) -> str:
+    if node.op in ("convert", "wrap"):
+        return f"{'convert' if node.op == 'convert' else 'c_cast'}<{node.dtype.cpp}>({args[0]})"
+    return _OPERATORS[node.op].format(*args) if node.op in _OPERATORS else f"anygemm::{node.op}({', '.join(args)})"
 
 
 _TEMPLATE = """\
@@ -210,6 +247,6 @@ def epilogue_source(graph: Graph, inputs: Sequence[InputKind]) -> str:
     def indented(lines: list[str]) -> str:
         return "".join(f"\n    {line}" for line in lines)
 
-    return _TEMPLATE.format(
+    return "".join(writer.functions.values()) + _TEMPLATE.format(
         members=indented(members), fetches=", ".join(fetches), visits=indented(visits), body=indented(body)
     )

@@ -8,6 +8,8 @@ from anygemm_cuda.targets import capability_of, features_of
 
 TMA, CP_ASYNC, REALIGN, REGISTERS = "tma", "cp_async", "realign", "registers"
 THREAD_LOADERS = (CP_ASYNC, REALIGN, REGISTERS)
+_LONG_EPILOGUE = 80
+"""Each column of a patch has its own copy of the epilogue's code. Past this much work, 64 take too long to compile."""
 
 
 class TensorCoreMainloop(Mainloop):
@@ -89,6 +91,8 @@ def chunks_in_flight(spare_registers: int) -> int:
 
 def patch_columns(block_n: int, problem: Problem) -> int:
     """How much of a warp's strip goes through the epilogue at once: up to a 128-byte line of the output."""
+    if problem.epilogue_work > _LONG_EPILOGUE:
+        return min(16, block_n & -block_n)
     return min(64, 128 // (1 if problem.sink.reduces_rows else problem.outputs[0].dtype.size), block_n & -block_n)
 
 

@@ -160,12 +160,12 @@ AG_DEVICE Vec<T, N> gated(const Vec<T, N>& x, const Vec<T, N>& weight) {
 
 template <class T, int N>
 AG_DEVICE Vec<T, N> minimum(const Vec<T, N>& a, const Vec<T, N>& b) {
-  return select((a < b) | is_nan(a), a, b);
+  return select((a >= b) | is_nan(b), b, a);
 }
 
 template <class T, int N>
 AG_DEVICE Vec<T, N> maximum(const Vec<T, N>& a, const Vec<T, N>& b) {
-  return select((a > b) | is_nan(a), a, b);
+  return select((a <= b) | is_nan(b), b, a);
 }
 
 template <class T, int N>

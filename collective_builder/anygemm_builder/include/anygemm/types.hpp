@@ -3,6 +3,7 @@
 
 #define AG_DEVICE inline __attribute__((always_inline))
 #define AG_INLINE __attribute__((always_inline))  // for lambdas
+#define AG_OUT_OF_LINE __attribute__((noinline))
 #if defined(__clang__) || defined(__CUDACC__)
 #define AG_UNROLL _Pragma("unroll")
 #define AG_UNROLL_BY_8 _Pragma("unroll 8")

@@ -24,6 +24,13 @@ struct Register<T, N, true> {
 };
 #endif
 
+// Calls visit(lane) for each lane. A loop would do the same, but an epilogue has hundreds of these, and the time
+// that NVRTC takes to unroll loops grows with the square of their number.
+template <int... kLane, class Visit>
+AG_DEVICE void each_lane(Indices<kLane...>, Visit visit) {
+  (visit(kLane), ...);
+}
+
 template <class T, int N>
 struct Vec {
   using Element = T;
@@ -36,8 +43,7 @@ struct Vec {
     if constexpr (kSimd<N>) {
       lanes = value - decltype(lanes){};  // unlike adding zero, this keeps the sign of -0
     } else {
-      AG_UNROLL
-      for (int i = 0; i < N; ++i) lanes[i] = value;
+      each_lane(count_to<N>(), [&](int i) AG_INLINE { lanes[i] = value; });
     }
   }
   AG_DEVICE Bits<T> operator[](int lane) const { return lanes[lane]; }
@@ -82,8 +88,7 @@ AG_DEVICE Vec<Result, N> lanewise(Function function, const Vec<T, N>&... x) {
   if constexpr (kSimd<N>) {
     result.lanes = function(x.lanes...);
   } else {
-    AG_UNROLL
-    for (int i = 0; i < N; ++i) result.lanes[i] = function(x.lanes[i]...);
+    each_lane(count_to<N>(), [&](int i) AG_INLINE { result.lanes[i] = function(x.lanes[i]...); });
   }
   return result;
 }
@@ -132,7 +137,6 @@ using Like = If<true, Vec<T, N>, void>;
   }
 AG_OPERATOR(+, Wrapping<T>)
 AG_OPERATOR(-, Wrapping<T>)
-AG_OPERATOR(*, Wrapping<T>)
 AG_OPERATOR(<<, Wrapping<T>)
 AG_OPERATOR(>>, T)
 AG_OPERATOR(/, T)
@@ -140,6 +144,29 @@ AG_OPERATOR(&, T)
 AG_OPERATOR(|, T)
 AG_OPERATOR(^, T)
 #undef AG_OPERATOR
+
+// A product of floats is rounded before it is added to anything; only `multiply_add` fuses the two. If that
+// were left to the compiler, two kernels could give different bits for one epilogue.
+template <class T, int N>
+  requires(!kIsComplex<T>)
+AG_DEVICE Vec<T, N> operator*(const Vec<T, N>& a, const Like<T, N>& b) {
+  const auto product = [](auto x, auto y) AG_INLINE { return x * y; };
+  if constexpr (!kIsFloat<T>) {
+    using As = Wrapping<T>;
+    return c_cast<T>(lanewise<As>(product, c_cast<As>(a), c_cast<As>(b)));
+  } else {
+#if defined(__CUDACC__)
+    return lanewise<T>([](T x, T y) { return kSame<T, f32> ? T(__fmul_rn(x, y)) : T(__dmul_rn(x, y)); }, a, b);
+#elif defined(__SYCL_DEVICE_ONLY__)  // which fuses only within one expression
+    return lanewise<T>(product, a, b);
+#else
+    // Adding -0 changes nothing. The compiler cannot see what it adds, so this is the addition that it fuses.
+    Unsigned<T> bits = __builtin_bit_cast(Unsigned<T>, T(-0.0));
+    asm("" : "+r"(bits));
+    return lanewise<T>(product, a, b) + __builtin_bit_cast(T, bits);
+#endif
+  }
+}
 
 #define AG_COMPARISON(op)                                                                                    \
   template <class T, int N>                                                                                  \
@@ -200,14 +227,18 @@ AG_DEVICE ComplexVec<Real, N> operator*(const ComplexVec<Real, N>& a, const Comp
   return {a.re * b.re - a.im * b.im, a.re * b.im + a.im * b.re};
 }
 
-// a * b + c, written as one expression so that every compiler fuses it.
+// a * b + c, with one rounding on any device that has the instruction.
 template <class T, int N>
 AG_DEVICE Vec<T, N> multiply_add(const Vec<T, N>& a, const Like<T, N>& b, const Like<T, N>& c) {
   if constexpr (kIsComplex<T>) {
     return {multiply_add(-a.im, b.im, multiply_add(a.re, b.re, c.re)),
             multiply_add(a.im, b.re, multiply_add(a.re, b.im, c.im))};
   } else if constexpr (kIsFloat<T>) {
+#if defined(__CUDACC__)
+    return lanewise<T>([](T x, T y, T z) { return ::fma(x, y, z); }, a, b, c);
+#else
     return lanewise<T>([](auto x, auto y, auto z) AG_INLINE { return x * y + z; }, a, b, c);
+#endif
   } else {
     return a * b + c;
   }
