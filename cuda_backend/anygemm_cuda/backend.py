@@ -17,6 +17,7 @@ class CudaBackend(Backend):
     name = "cuda"
     package = "anygemm_cuda"
     kinds = ("gpu",)
+    compiles_in_parallel = True
     memory_type = CUDA
     libraries = (Cupy(), CudaArrayInterface())
     target_aliases = ALIASES

@@ -24,6 +24,7 @@ class HostBackend(Backend):
     package = "anygemm_cpu"
     priority = -1
     stoppable = True
+    compiles_in_parallel = True
     survives_fork = True
 
     def find_devices(self) -> list[Device]:

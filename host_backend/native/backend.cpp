@@ -9,6 +9,7 @@
 #include <anygemm/group.hpp>
 #include <atomic>
 #include <cstring>
+#include <memory>
 #include <string>
 #include <system_error>
 #include <vector>
@@ -22,6 +23,7 @@ struct Kernel {
   void* library;
   void (*run)(const void* params, const Group& group);
   uint32_t shared_bytes;
+  size_t private_bytes;
 };
 
 void open(uintptr_t, void** device) { *device = nullptr; }
@@ -45,7 +47,7 @@ void load_image(void*, const void* image, size_t size, uint32_t shared_bytes, vo
   if (!written) throw std::system_error(error, "a kernel could not be put in a file in memory");
   if (!library) throw std::runtime_error(dlerror());
   *kernel = new Kernel{library, reinterpret_cast<decltype(Kernel::run)>(dlsym(library, "anygemm_kernel")),
-                       shared_bytes};
+                       shared_bytes, *static_cast<const size_t*>(dlsym(library, "anygemm_private_bytes"))};
 }
 
 void unload(void*, void* kernel) {
@@ -53,14 +55,32 @@ void unload(void*, void* kernel) {
   delete static_cast<Kernel*>(kernel);
 }
 
+// Memory for the stages of the group that this thread is running. They would not fit on every stack.
+void* room_of_thread(size_t size) {
+  struct alignas(128) Line {
+    char bytes[128];
+  };
+  thread_local std::unique_ptr<Line[]> room;
+  thread_local size_t capacity = 0;
+  if (size > capacity) {
+    room.reset(new Line[size / sizeof(Line) + 1]);
+    capacity = size;
+  }
+  return room.get();
+}
+
 // For groups of one work-item: the threads take groups as they become free.
 void share_out_groups(const Kernel& kernel, const AnygemmGrid& grid, const void* params) {
   const unsigned groups = grid.groups;
+  const auto run = [&](unsigned first, unsigned end) {
+    void* const memory = room_of_thread(std::max<size_t>(kernel.shared_bytes, kernel.private_bytes));
+    for (unsigned id = first; id < end; ++id)
+      kernel.run(params, {id, groups, 0, memory, [](void*) {}, nullptr, grid.stop});
+  };
+  if (suits_callers_threads(grid)) return on_callers_threads(grid, run);
   std::atomic<unsigned> next = 0;
   Threads::of_process().run(std::min(groups, grid.threads), [&](unsigned) {
-    std::vector<char> shared(kernel.shared_bytes);
-    for (unsigned id = next++; id < groups; id = next++)
-      kernel.run(params, {id, groups, 0, shared.data(), [](void*) {}, nullptr, grid.stop});
+    for (unsigned id = next++; id < groups; id = next++) run(id, id + 1);
   });
 }
 

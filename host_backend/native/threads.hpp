@@ -1,12 +1,14 @@
-// The threads that run kernels. A caller never runs one itself, because its stack may be too small.
+// The threads that run kernels, unless the program has a pool of its own.
 #pragma once
 
 #include <pthread.h>
 
 #include <condition_variable>
+#include <exception>
 #include <functional>
 #include <mutex>
 #include <system_error>
+#include <utility>
 
 namespace anygemm {
 
@@ -30,13 +32,14 @@ class Threads {
     untaken_ = unfinished_ = count;
     for (unsigned woken = 0; woken < count; ++woken) work_.notify_one();
     done_.wait(lock, [&] { return unfinished_ == 0; });
+    if (failure_) std::rethrow_exception(std::exchange(failure_, nullptr));
   }
 
  private:
   void start() {
     pthread_attr_t attributes;
     pthread_attr_init(&attributes);
-    pthread_attr_setstacksize(&attributes, 32 << 20);  // a tile and its packed operands are private arrays
+    pthread_attr_setstacksize(&attributes, 8 << 20);  // whatever `ulimit -s` says
     pthread_t thread;
     const int error = pthread_create(
         &thread, &attributes, [](void* self) { return static_cast<Threads*>(self)->serve(); }, this);
@@ -50,8 +53,14 @@ class Threads {
       work_.wait(lock, [&] { return untaken_ > 0; });
       const unsigned number = --untaken_;
       lock.unlock();
-      (*job_)(number);
+      std::exception_ptr failure;
+      try {
+        (*job_)(number);
+      } catch (...) {
+        failure = std::current_exception();
+      }
       lock.lock();
+      if (failure) failure_ = failure;
       if (--unfinished_ == 0) done_.notify_one();
     }
   }
@@ -59,6 +68,7 @@ class Threads {
   std::mutex running_, mutex_;
   std::condition_variable work_, done_;
   const Job* job_ = nullptr;
+  std::exception_ptr failure_;
   unsigned started_ = 0, untaken_ = 0, unfinished_ = 0;
 };
 

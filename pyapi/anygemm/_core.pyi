@@ -46,6 +46,9 @@ class Arguments:
     def __getitem__(self, position: int, /) -> Any: ...
     def __setitem__(self, position: int, value: object, /) -> None: ...
     def view(self, position: int, /) -> View | None: ...
+    def key_without_rows(self) -> tuple[int, bytes]:
+        """M, and a key that is equal for calls that differ only in M. M is 0 unless `b` is a single matrix, and
+        every other array has either one row or the leading axes of `a`, evenly spaced."""
 
 class Device:
     has_clock: bool
@@ -108,6 +111,8 @@ class Dispatcher:
 
     A call's objects go through `read` first, unless that is None. `build` makes a missing variant: a callable with a
     `direct` attribute. Neither may refer to the dispatcher, because the garbage collector cannot see into it.
+
+    After a variant's `calls_to_review` more calls, unless that is 0, it is replaced by what its `review` returns.
     """
 
     def __init__(

@@ -24,7 +24,7 @@ from anygemm_builder.model import dtypes
 from anygemm_builder.model.dtypes import DType, as_dtype
 from anygemm_builder.model.shapes import ceil_div, round_up
 from anygemm_builder.model.tensors import dense_strides
-from anygemm_builder.problem.fields import Field, Slot, words
+from anygemm_builder.problem.fields import Field, Slot, rows_among, words
 from anygemm_builder.problem.matrix import WORKSPACE, Matrix
 from anygemm_builder.problem.operands import Operand
 from anygemm_builder.problem.problem import Problem
@@ -50,7 +50,7 @@ __all__ = [  # noqa: RUF022
     "GPU_LAUNCH_SECONDS", "Choice", "Field", "KernelParts", "Mainloop", "Refusal", "Slot", "UniversalCpu",
     "UniversalGpu", "blocks_divide_tile", "ceil_div", "composed", "fixed_rules", "one_of", "options", "overlapped",
     "owner_constants", "pass_seconds", "round_up", "slice_count", "slice_depth", "split_options", "tile_constants",
-    "tiling_of", "with_defaults", "within_limits", "words",
+    "rows_among", "tiling_of", "with_defaults", "within_limits", "words",
 ]  # fmt: skip
 
 NATIVE_INCLUDE = Path(__file__).parent / "include"

@@ -4,6 +4,7 @@
 #include <pybind11/numpy.h>
 #include <pybind11/pybind11.h>
 
+#include <algorithm>
 #include <optional>
 #include <string>
 #include <vector>
@@ -118,6 +119,13 @@ class Arguments {
     items_.at(position) = Argument(reading, position, object, fresh);
   }
 
+  bool has_host_tensor() const {
+    return std::any_of(items_.begin(), items_.end(), [](const Argument& item) {
+      return item.kind == Argument::kArray && item.view.memory.first == dlpack::kCpu &&
+             Importers::get().tensors.includes(item.object);
+    });
+  }
+
   // Might writing an output change an input before it is read? Reading and then writing one element is safe.
   bool aliased() const {
     return any_output([&](const View& output, size_t, size_t other) {
@@ -137,27 +145,60 @@ class Arguments {
   std::string key() const {
     std::string key;
     key.reserve(256);
-    const auto add = [&](auto value) { key.append(reinterpret_cast<const char*>(&value), sizeof value); };
-    for (const Argument& item : items_) {
-      add(item.kind);
-      if (item.kind != Argument::kArray) continue;
-      const View& view = item.view;
-      add(Py_TYPE(item.object.ptr()));
-      add(view.dtype);
-      add(view.memory.first);
-      add(view.memory.second);
-      add(static_cast<uint16_t>(view.shape.size() << 8 | view.alignment() << 2 | view.writable << 1 |
-                                view.native));
-      for (int64_t extent : view.shape) add(extent);
-      for (int64_t stride : view.strides) add(stride);
-      key += view.digest;
-    }
-    add(aliased());
-    add(interleaved());
+    for (const Argument& item : items_) append(key, item, 0);
+    append(key, aliased());
+    append(key, interleaved());
     return key;
   }
 
+  // For a product whose second operand is one matrix: M, and a key that is equal for calls that differ only in
+  // M. All the leading axes of the first operand count as M. It gives an M of 0 for any other kind of call.
+  std::pair<int64_t, std::string> key_without_rows() const {
+    const View& first = items_[0].view;
+    if (first.shape.size() < 2 || items_[1].view.shape.size() != 2 || aliased() || interleaved()) return {};
+    const size_t leading = first.shape.size() - 1;
+    std::string key;
+    for (size_t position = 0; position < size(); ++position) {
+      const Argument& item = items_[position];
+      const View& view = item.view;
+      if (position == 1 || item.kind != Argument::kArray || view.rows() == 1) {
+        append(key, item, 0);
+        continue;
+      }
+      const bool same_rows = view.shape.size() == first.shape.size() &&
+                             std::equal(view.shape.begin(), view.shape.begin() + leading, first.shape.begin());
+      const std::optional<int64_t> pitch = view.pitch();
+      if (!same_rows || !pitch) return {};
+      append(key, item, leading);
+      append(key, *pitch);
+    }
+    return {first.rows(), key};
+  }
+
  private:
+  template <class Value>
+  static void append(std::string& key, Value value) {
+    key.append(reinterpret_cast<const char*>(&value), sizeof value);
+  }
+
+  // Leaves out the extents and strides of the axes before `first_axis`.
+  static void append(std::string& key, const Argument& item, size_t first_axis) {
+    append(key, item.kind);
+    if (item.kind != Argument::kArray) return;
+    const View& view = item.view;
+    append(key, Py_TYPE(item.object.ptr()));
+    append(key, view.dtype);
+    append(key, view.memory.first);
+    append(key, view.memory.second);
+    append(key, static_cast<uint16_t>(view.shape.size() << 8 | (first_axis > 0) << 7 | view.alignment() << 2 |
+                                      view.writable << 1 | view.native));
+    for (size_t axis = first_axis; axis < view.shape.size(); ++axis) {
+      append(key, view.shape[axis]);
+      append(key, view.strides[axis]);
+    }
+    key += view.digest;
+  }
+
   template <class Test>
   bool any_output(Test test) const {
     for (size_t position = first_output_; position < size(); ++position) {

@@ -93,18 +93,29 @@ class Dispatcher {
 
  private:
   struct Variant {
+    explicit Variant(const py::object& built)
+        : general(built),
+          direct(built.attr("direct").cast<std::optional<DirectCall>>()),
+          calls_to_review(built.attr("calls_to_review").cast<uint32_t>()) {}
+
     py::object general;
     std::optional<DirectCall> direct;
+    mutable uint32_t calls_to_review;  // 0 if it is final, or is being reviewed
   };
 
   std::shared_ptr<const Variant> find(const Arguments& arguments) {
     std::string key = arguments.key();
-    if (const auto found = variants_.find(key); found != variants_.end()) return found->second;
+    const auto found = variants_.find(key);
+    if (found == variants_.end()) return keep(std::move(key), call_python(build_, Arguments(arguments)));
+    const std::shared_ptr<const Variant> variant = found->second;
+    if (!variant->calls_to_review || --variant->calls_to_review) return variant;
+    return keep(std::move(key), call_python(variant->general.attr("review"), Arguments(arguments)));
+  }
 
-    const py::object general = call_python(build_, Arguments(arguments));
-    const auto variant = std::make_shared<const Variant>(
-        Variant{general, general.attr("direct").cast<std::optional<DirectCall>>()});
-    if (variants_.emplace(key, variant).second) order_.push_back(std::move(key));
+  std::shared_ptr<const Variant> keep(std::string key, const py::object& built) {
+    const auto variant = std::make_shared<const Variant>(built);
+    const auto replaced = std::exchange(variants_[key], variant);  // its destructor may run Python code
+    if (!replaced) order_.push_back(std::move(key));
     if (order_.size() > capacity_) {
       const auto dropped = variants_.extract(order_.front());
       order_.pop_front();

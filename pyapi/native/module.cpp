@@ -77,6 +77,11 @@ void bind_arrays(py::module_& module) {
            [](const Arguments& all, size_t position) {
              return all[position].kind == Argument::kArray ? std::optional(all[position].view) : std::nullopt;
            })
+      .def("key_without_rows",
+           [](const Arguments& all) {
+             const auto [rows, key] = all.key_without_rows();
+             return py::make_tuple(rows, py::bytes(key));
+           })
       .def_property_readonly("aliased", &Arguments::aliased)
       .def_property_readonly("interleaved", &Arguments::interleaved);
 
@@ -128,10 +133,7 @@ void bind_devices(py::module_& module) {
 
   py::class_<Slot>(module, "Slot").def(py::init<size_t, int, int64_t, uint16_t, std::string>());
   py::class_<Launch>(module, "Launch")
-      .def(py::init([](std::shared_ptr<Kernel> kernel, uint64_t groups, uint32_t items, uint32_t cluster,
-                       std::string params, std::vector<Slot> slots) {
-        return Launch{kernel, {groups, items, cluster, 0, nullptr}, params, slots};
-      }));
+      .def(py::init<std::shared_ptr<Kernel>, uint64_t, uint32_t, uint32_t, std::string, std::vector<Slot>>());
   py::class_<Program, std::shared_ptr<Program>>(module, "Program")
       .def(py::init<DevicePtr, std::vector<Launch>, size_t, std::string, double>())
       .def("run", &Program::run, "arguments"_a, "stream"_a, "wait"_a, "lent"_a = 0);

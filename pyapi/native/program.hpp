@@ -9,6 +9,7 @@
 
 #include "arguments.hpp"
 #include "device.hpp"
+#include "openmp.hpp"
 #include "process.hpp"
 
 namespace anygemm {
@@ -30,7 +31,8 @@ struct Slot {
 
 struct Launch {
   std::shared_ptr<Kernel> kernel;
-  AnygemmGrid grid;
+  uint64_t groups;
+  uint32_t items, cluster;
   std::string params;
   std::vector<Slot> slots;
 };
@@ -78,12 +80,17 @@ class Program {
     // Nothing may be left in flight once the exit has begun.
     const bool blocks = wait || exiting || !device_->queues_work();
     const uint32_t threads = thread_limit;
+    const bool is_long = stoppable_seconds_ > kLongSeconds * threads && blocks && on_main_thread();
+    // OpenMP keeps a pool for each thread that calls it, and a long call is made from a new thread.
+    const bool on_openmp = !is_long && OpenMp::usable() && arguments.has_host_tensor();
     const auto work = [&](const StopFlag& stop) {
+      const AnygemmGrid where{0, 0, 0, on_openmp ? std::min(threads, OpenMp::most_threads()) : threads,
+                              &stop.value, on_openmp ? OpenMp::on_each_thread : nullptr};
       const Buffer allocated(device_, lent ? 0 : workspace_bytes_, stream, stream);
-      launch_all(copies, lent ? lent : allocated.address, stream, threads, stop);
+      launch_all(copies, lent ? lent : allocated.address, stream, where);
       if (blocks) device_->call(&AnygemmBackend::wait, as_stream(stream));
     };
-    if (stoppable_seconds_ > kLongSeconds * threads && blocks && on_main_thread()) {
+    if (is_long) {
       run_interruptibly([&](const StopFlag& stop) {
         try {
           work(stop);
@@ -106,16 +113,16 @@ class Program {
     char bytes[4096];
   };
 
-  void launch_all(Params* copies, uint64_t workspace, uintptr_t stream, uint32_t threads,
-                  const StopFlag& stop) const {
+  // `grid` says where groups may run, and each launch fills in the rest.
+  void launch_all(Params* copies, uint64_t workspace, uintptr_t stream, AnygemmGrid grid) const {
     for (size_t i = 0; i < launches_.size(); ++i) {
       const Launch& launch = launches_[i];
       for (const Slot& slot : launch.slots) {
         if (slot.argument == Slot::kWorkspace) write_address(slot, workspace, copies[i].bytes + slot.offset);
       }
-      AnygemmGrid grid = launch.grid;
-      grid.threads = threads;
-      grid.stop = &stop.value;
+      grid.groups = launch.groups;
+      grid.items = launch.items;
+      grid.cluster = launch.cluster;
       device_->call(&AnygemmBackend::launch, as_stream(stream), launch.kernel->handle, &grid, copies[i].bytes,
                     launch.params.size());
     }

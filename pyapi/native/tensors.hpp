@@ -11,6 +11,7 @@
 #include <utility>
 #include <vector>
 
+#include "openmp.hpp"
 #include "view.hpp"
 
 namespace anygemm {
@@ -23,10 +24,12 @@ class Tensors {
   // _core.pyi explains the parameters. With a PyTorch that lacks a part, Python reads every tensor.
   void learn(const py::list& examples, const std::string& library, std::vector<Gauge> gauges,
              std::vector<py::object> alarms, py::object grad_enabled) {
+    void* opened = dlopen(library.c_str(), RTLD_LAZY | RTLD_NOLOAD);
+    if (opened) OpenMp::learn(opened);
+    base_type_ = py::type::of(examples[0]);
     const py::object capsule = py::getattr(examples[0], "__dlpack_c_exchange_api__", py::none());
     if (!PyCapsule_IsValid(capsule.ptr(), dlpack::ExchangeApi::kName)) return;
     exchange_ = py::capsule(capsule).get_pointer<dlpack::ExchangeApi>();
-    void* opened = dlopen(library.c_str(), RTLD_LAZY | RTLD_NOLOAD);
     const bool complete = opened && exchange_->major == 1 && exchange_->borrow &&
                           find(opened, "aoti_torch_get_data_ptr", get_address_) &&
                           find(opened, "aoti_torch_get_dtype", get_dtype_) &&
@@ -46,6 +49,11 @@ class Tensors {
   bool owns(py::handle object) const {
     const auto is_its_type = [&](const py::object& type) { return py::type::handle_of(object).is(type); };
     return std::any_of(types_.begin(), types_.end(), is_its_type);
+  }
+
+  // Whether it is a tensor of any type.
+  bool includes(py::handle object) const {
+    return base_type_ && PyObject_TypeCheck(object.ptr(), reinterpret_cast<PyTypeObject*>(base_type_.ptr()));
   }
 
   // Might a tracer, a tensor mode or forward-mode differentiation be at work?
@@ -139,7 +147,7 @@ class Tensors {
   std::vector<py::object> types_;
   std::vector<Gauge> gauges_;
   std::vector<py::object> alarms_;
-  py::object grad_enabled_;
+  py::object base_type_, grad_enabled_;
   const dlpack::ExchangeApi* exchange_ = nullptr;
   Getter<void*> get_address_ = nullptr;
   Getter<int32_t> get_dtype_ = nullptr;

@@ -4,6 +4,7 @@
 #include <pybind11/pybind11.h>
 
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <utility>
 #include <vector>
@@ -34,6 +35,26 @@ struct View {
     for (size_t axis = 0; axis < shape.size(); ++axis) {
       if (shape[axis] <= 1) strides[axis] = 0;
     }
+  }
+
+  // The product of all extents but the last.
+  int64_t rows() const {
+    int64_t rows = 1;
+    for (size_t axis = 0; axis + 1 < shape.size(); ++axis) rows *= shape[axis];
+    return rows;
+  }
+
+  // The distance from one row to the next, if it is always the same, and each row ends before the next begins.
+  std::optional<int64_t> pitch() const {
+    std::optional<int64_t> pitch;
+    int64_t rows_inside = 1;
+    for (size_t axis = shape.size() - 1; axis-- > 0; rows_inside *= shape[axis]) {
+      if (shape[axis] == 1) continue;
+      if (!pitch) pitch = strides[axis];
+      if (strides[axis] != *pitch * rows_inside) return std::nullopt;
+    }
+    const int64_t row_bytes = std::abs(strides.back()) * (shape.back() - 1) + item_size();
+    return pitch >= row_bytes ? pitch : std::nullopt;
   }
 
   // The largest power of two, up to 16, that divides the address.

@@ -3,7 +3,6 @@
 import ctypes
 import os
 import platform
-import threading
 from collections.abc import Mapping, Sequence
 from functools import cache, cached_property
 from importlib import metadata
@@ -43,12 +42,10 @@ class SyclBackend(Backend):
     name = "sycl"
     priority = 1
     stoppable = True
+    compiles_in_parallel = True
     package = "anygemm_sycl"
     memory_type = ONEAPI
     libraries = (UsmArrays(),)
-
-    def __init__(self) -> None:
-        self._compiling = threading.Lock()
 
     def find_devices(self) -> Sequence[Device]:
         dpctl = _dpctl()
@@ -144,8 +141,7 @@ class SyclBackend(Backend):
         encoded = (ctypes.c_char_p * len(options))(*map(os.fsencode, options))
         images: list[bytes] = []
         receive = _RECEIVER(lambda image, size: images.append(ctypes.string_at(image, size)))
-        with self._compiling:
-            failure = self._compile(device.token, source.encode(), encoded, len(options), receive)
+        failure = self._compile(device.token, source.encode(), encoded, len(options), receive)
         if failure:
             log = failure.decode(errors="replace")
             hint = "It reads the system's C++ headers: install g++. " if "file not found" in log else ""

@@ -2,6 +2,7 @@
 #include <signal.h>
 
 #include <array>
+#include <atomic>
 #include <mutex>
 #include <optional>
 #include <sycl/sycl.hpp>
@@ -11,6 +12,7 @@
 #include "cpu.hpp"
 #include "images.hpp"
 #include "pool.hpp"
+#include "runners.hpp"
 
 namespace anygemm {
 namespace {
@@ -44,6 +46,7 @@ class Kernel {
   }
 
   const uint32_t shared_bytes;
+  KernelCopies copies;
 
  private:
   std::string image_;
@@ -54,7 +57,19 @@ class Kernel {
 struct Device {
   sycl::queue queue;  // the default stream
   Pool pool{queue};
-  std::optional<Cpu> cpu{};
+  // On a CPU, the runtime's threads and a room for each.
+  unsigned threads = 0;
+  CpuLaunch::Room* rooms = nullptr;
+  std::optional<Runners> runners{};
+  // Launches on the default stream: how many have been queued, and how many of those are known to have ended.
+  std::atomic<uint64_t> queued = 0, ended = 0;
+
+  void await_launches() {
+    const uint64_t before = queued;
+    if (ended >= before) return;
+    queue.wait_and_throw();
+    ended = before;
+  }
 };
 
 sycl::queue& queue_of(void* device, void* stream = nullptr) {
@@ -78,7 +93,12 @@ sycl::queue make_queue(uintptr_t token) {
 
 void open(uintptr_t token, void** device) {
   std::unique_ptr<Device> opened(new Device{make_queue(token)});
-  if (const sycl::device its = opened->queue.get_device(); its.is_cpu()) opened->cpu.emplace(its);
+  const sycl::device its = opened->queue.get_device();
+  if (its.is_cpu()) {
+    opened->threads = its.get_info<sycl::info::device::max_compute_units>();
+    opened->rooms = map_rooms(opened->threads);
+  }
+  if (Runners::available(its)) opened->runners.emplace(opened->queue);
   *device = opened.release();
 }
 
@@ -90,18 +110,36 @@ void load(void* device, const void* image, size_t size, uint32_t shared_bytes, v
 
 void unload(void*, void* kernel) { delete static_cast<Kernel*>(kernel); }
 
-void launch(void* device, void* stream, void* handle, const AnygemmGrid* grid, const void* params,
+void run_on_callers_threads(Device& device, Kernel& kernel, const AnygemmGrid& grid, const void* params,
+                            size_t size) {
+  const sycl::kernel loaded = kernel.on(device.queue);
+  device.await_launches();
+  on_callers_threads(grid, [&](unsigned first, unsigned end) {
+    device.runners->with_one([&](const Runner& runner) {
+      CpuArguments arguments;
+      arguments.fill(params, size, {runner.room, grid.stop, 1, unsigned(grid.groups), first, end});
+      kernel.copies.run(loaded, runner, arguments);
+    });
+  });
+}
+
+void launch(void* opened, void* stream, void* handle, const AnygemmGrid* grid, const void* params,
             size_t size) {
-  sycl::queue& queue = queue_of(device, stream);
+  auto& device = *static_cast<Device*>(opened);
   auto& kernel = *static_cast<Kernel*>(handle);
+  if (device.runners && !stream && !kernel.shared_bytes && suits_callers_threads(*grid))
+    return run_on_callers_threads(device, kernel, *grid, params, size);
+
+  sycl::queue& queue = queue_of(opened, stream);
   const sycl::kernel loaded = kernel.on(queue);
   size_t groups = grid->groups;
   CpuArguments on_cpu;
-  if (const auto& cpu = static_cast<Device*>(device)->cpu) {
-    cpu->fill(on_cpu, *grid, params, size);
+  if (device.rooms) {
+    on_cpu.fill(params, size, {device.rooms, grid->stop, device.threads, unsigned(groups), 0, unsigned(groups)});
     params = on_cpu.bytes;
     size = on_cpu.size;
-    groups = on_cpu.groups;
+    // The runtime's threads cannot be limited once it has started, but they can be given fewer groups.
+    if (grid->threads < device.threads) groups = std::min<size_t>(groups, grid->threads);
   }
   syclexp::submit(queue, [&](sycl::handler& handler) {
     handler.set_arg(0, syclexp::raw_kernel_arg(params, size));
@@ -115,6 +153,7 @@ void launch(void* device, void* stream, void* handle, const AnygemmGrid* grid, c
     handler.parallel_for(sycl::nd_range<1>(groups * grid->items, grid->items), loaded);
   });
   keep_order(queue);
+  if (!stream) ++device.queued;
 }
 
 void allocate(void* device, void* stream, size_t size, uint64_t* address) {
@@ -123,7 +162,9 @@ void allocate(void* device, void* stream, size_t size, uint64_t* address) {
   if (!*address) throw std::bad_alloc();
 }
 
-void wait(void* device, void* stream) { queue_of(device, stream).wait_and_throw(); }
+void wait(void* device, void* stream) {
+  stream ? queue_of(device, stream).wait_and_throw() : static_cast<Device*>(device)->await_launches();
+}
 
 void release(void* device, void* stream, uint64_t address) {
   void* const block = reinterpret_cast<void*>(address);

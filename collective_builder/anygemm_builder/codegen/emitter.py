@@ -101,7 +101,7 @@ def emit(purpose: str, problem: Problem | None, parts: KernelParts) -> Launch:
         "using namespace anygemm;",
         "\n".join(["struct Config {", *(_member(name, value) for name, value in constants.items()), "};"]),
         params.declaration(),
-        epilogue_source(problem.epilogue, [_kind(each) for each in problem.inputs]) if problem else "",
+        epilogue_source(problem.epilogue, tuple(map(_kind, problem.inputs))) if problem else "",
         parts.definitions,
         f"using Mainloop = {parts.mainloop};\n"
         f"using Kernel = GemmKernel<Config, {parts.tiling.scheduler}<Config>, Mainloop, {sink}>;",
@@ -110,4 +110,5 @@ def emit(purpose: str, problem: Problem | None, parts: KernelParts) -> Launch:
     cluster = math.prod(parts.tiling.cut.cluster)
     groups = min(parts.tiling.groups, parts.max_groups // cluster * cluster)
     source = "\n\n".join(filter(None, sections))
-    return Launch(purpose, source, groups, parts.items, cluster, parts.shared_bytes, params.data, params.slots)
+    grid = groups, parts.items, cluster, parts.shared_bytes
+    return Launch(purpose, source, *grid, params.data, params.slots, params.rows_at)

@@ -11,7 +11,7 @@ class Params:
 
     def __init__(self, fields: Sequence[Field]) -> None:
         self.fields = sorted(fields, key=lambda field: -field.alignment)
-        data, self.slots = laid_out(self.fields)
+        data, self.slots, self.rows_at = laid_out(self.fields)
         self.data = data.ljust(round_up(len(data), self.fields[0].alignment), b"\0")
 
     def declaration(self) -> str:

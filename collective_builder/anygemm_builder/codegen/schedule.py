@@ -1,8 +1,8 @@
 """What the builder hands over to be run: launches in order."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from anygemm_builder.problem.fields import Slot
+from anygemm_builder.problem.fields import Slot, words
 
 
 @dataclass(frozen=True)
@@ -17,6 +17,19 @@ class Launch:
     shared_bytes: int
     params: bytes
     slots: tuple[Slot, ...]
+    rows_at: tuple[int, ...] = ()
+    """Where the parameters hold an open M."""
+
+    def with_rows(self, rows: int) -> "Launch":
+        slots = [replace(x, recipe=_filled(x.recipe, x.rows_at, rows)) if x.rows_at else x for x in self.slots]
+        return replace(self, params=_filled(self.params, self.rows_at, rows), slots=tuple(slots))
+
+
+def _filled(data: bytes, offsets: tuple[int, ...], value: int) -> bytes:
+    word = words(value)
+    for offset in offsets:
+        data = data[:offset] + word + data[offset + len(word) :]
+    return data
 
 
 @dataclass(frozen=True)
@@ -31,3 +44,7 @@ class Schedule:
     """Constant data that the launches read from device memory."""
     seconds: float = 0
     """The builder's estimate of the time that the launches take."""
+
+    def with_rows(self, rows: int) -> "Schedule":
+        """The schedule with this value wherever M was left open."""
+        return replace(self, launches=tuple([launch.with_rows(rows) for launch in self.launches]))

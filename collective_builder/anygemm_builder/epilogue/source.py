@@ -3,6 +3,7 @@
 import math
 import struct
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -219,13 +220,15 @@ struct Epilogue {{
 }};"""
 
 
+@lru_cache(maxsize=64)
 def epilogue_headers(graph: Graph) -> tuple[str, ...]:
     """The headers that an epilogue needs besides `math.hpp`."""
     used = {f"complex {node.op}" if node.dtype.kind == "complex" else node.op for node in graph.nodes}
     return tuple(header for header, ops in _HEADERS.items() if used.intersection(ops))
 
 
-def epilogue_source(graph: Graph, inputs: Sequence[InputKind]) -> str:
+@lru_cache(maxsize=64)
+def epilogue_source(graph: Graph, inputs: tuple[InputKind, ...]) -> str:
     writer = _Writer(graph, inputs)
     body = writer.body() + [
         f"put(Constant<{index}>{{}}, params.out{index}, {writer.value(output, wide=True)});"

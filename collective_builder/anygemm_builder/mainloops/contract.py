@@ -1,7 +1,7 @@
 """What the builder asks of a mainloop."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from types import MappingProxyType
 from typing import Protocol
@@ -54,6 +54,13 @@ class Mainloop(ABC):
     """Config fields of its own, with the values that each can take. The builder tries them all, in `Config.extra`."""
     rules: Sequence[Rule] = ()
     """Applied in order, so a rule may rely on those before it."""
+    suits_neighbours: bool = False
+    """Whether a config that it offers for one size also suits slightly smaller ones, once it is `resized`.
+
+    A field of its own that holds M must then say where; see `rows_among`.
+    """
+    batch_invariant: bool = False
+    """Whether, for a `batch_invariant` problem, all its configs with one atom have the same `sum_order` at every M."""
 
     @property
     def records(self) -> Sequence[Atom]:
@@ -113,6 +120,28 @@ class Mainloop(ABC):
     def view(self, config: Choice, problem: Problem) -> Problem:
         """The problem as this mainloop's kernel sees it, if it arranges the result in some other way."""
         return problem
+
+    def general_configs(self, problem: Problem, target: Target) -> Sequence[Config]:
+        """A few partial configs whose kernels, between them, serve every size well. By default all configs do.
+
+        They must leave open any field that the problem fixes, such as `swap`, `repack` or `split_k`.
+        """
+        return [Config()]
+
+    def supersedes(self, problem: Problem) -> Collection[str]:
+        """The mainloops, later in the list, whose general configs are not worth scoring if this one has some."""
+        return ()
+
+    def sum_order(self, config: Choice, problem: Problem) -> Hashable:
+        """What the bits of a sum depend on, beside the atom and the split of K. By default the whole config does.
+
+        Two configs that agree in this can stand in for each other. `problem` is the caller's, before any swap.
+        """
+        return config
+
+    def resized(self, config: Config, chosen_for: Problem, problem: Problem) -> Config:
+        """A config, adjusted to a slightly smaller problem than it was chosen for. Its kernel must stay the same."""
+        return config
 
     @abstractmethod
     def configs(self, problem: Problem, target: Target, request: Config) -> Iterable[Config]:

@@ -1,7 +1,7 @@
 """What the two shapes of the `universal` mainloop share: the parts that a back end may replace one at a time."""
 
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 
 from anygemm_builder.model.config import Config
 from anygemm_builder.model.dtypes import DType
@@ -24,6 +24,7 @@ class Universal(Mainloop):
     """Paths under `anygemm/` in any of the back end's include directories. They define the copy policies."""
     plain_atoms: Sequence[Atom]
     """The shape's atoms that are written in plain arithmetic, and so take every type on every device."""
+    batch_invariant = suits_neighbours = True
 
     @property
     def records(self) -> Sequence[Atom]:
@@ -31,6 +32,22 @@ class Universal(Mainloop):
 
     def atoms_to_try(self, problem: Problem, target: Target, request: Config) -> list[Atom]:
         return [self.atom_named(request.atom, problem)] if request.atom else self.usable_atoms(problem, target)
+
+    def sum_order(self, config: Choice, problem: Problem) -> Hashable:
+        return config.tile[2], config.swap and not self.commutes(problem, self.atom_named(config.atom, problem))
+
+    def commutes(self, problem: Problem, atom: Atom) -> bool:
+        """Whether the atom is sure to give the same bits with its operands swapped."""
+        return atom in self.plain_atoms and problem.accumulator.kind != "complex"
+
+    def swaps(self, problem: Problem) -> Sequence[bool]:
+        if problem.batch_invariant and not all(self.commutes(problem, each) for each in self.records):
+            return [False]
+        return self.free_swaps(problem)
+
+    def free_swaps(self, problem: Problem) -> Sequence[bool]:
+        """The values of `Config.swap` worth trying where the bits may depend on it."""
+        return super().swaps(problem)
 
     def staged_type(self, config: Choice, problem: Problem, side: int) -> DType:
         """The type of the elements in the stage of A (side 0) or B (side 1)."""

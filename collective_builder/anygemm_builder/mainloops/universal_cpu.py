@@ -98,7 +98,7 @@ class UniversalCpu(Universal):
             return Refusal(f"the vector and dot atoms need SIMD registers; {target.name} has none")
         return None
 
-    def swaps(self, problem: Problem) -> Sequence[bool]:
+    def free_swaps(self, problem: Problem) -> Sequence[bool]:
         natural = not problem.outputs[0].row_major
         return [natural, not natural] if min(problem.m, problem.n) <= 32 else [natural]
 
@@ -116,6 +116,16 @@ class UniversalCpu(Universal):
                 tiles = [tile for limit in limits for tile in _even_tiles(problem, block, limit, slab, cores)]
                 configs = (kernel.completed(tile=tile, split_k=split_k) for tile in options(request.tile, tiles))
                 yield min(configs, key=lambda config: self.seconds(cast(Choice, config), problem, target))
+
+    def resized(self, config: Config, chosen_for: Problem, problem: Problem) -> Config:
+        """Keeps the number of tiles, and cuts them evenly again."""
+        choice = cast(Choice, config)
+        extents = [(chosen_for.m, problem.m), (chosen_for.n, problem.n)][:: -1 if config.swap else 1]
+        rows, cols = (
+            round_up(ceil_div(new, ceil_div(old, side)), multiple)
+            for (old, new), side, multiple in zip(extents, choice.tile, choice.block, strict=False)
+        )
+        return config.completed(tile=(min(rows, choice.tile[0]), min(cols, choice.tile[1]), choice.tile[2]))
 
     def blocks(self, problem: Problem, target: Target) -> list[tuple[int, int]]:
         """The register blocks to try, for every atom but the dot atom."""
@@ -140,7 +150,7 @@ class UniversalCpu(Universal):
                 blocks, slab = self.blocks(problem, target), _SLAB
                 if loaders[1] == IN_PLACE:
                     blocks = blocks + flat_blocks
-                    if b_is_large:
+                    if b_is_large and not problem.batch_invariant:
                         slab = STREAMED_SLAB * (2 if PACK in loaders else 1)
                 m, n, k = atom.shape
                 whole_blocks = [(round_up(rows, m), round_up(cols, n)) for rows, cols in blocks]

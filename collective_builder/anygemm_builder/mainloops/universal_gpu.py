@@ -113,6 +113,9 @@ class UniversalGpu(Universal):
             return not operand.access_along(True)
         return operand.row_major and problem.m * problem.n >= 2**15 * operand.rows
 
+    def general_configs(self, problem: Problem, target: Target) -> Sequence[Config]:
+        return [] if target.vector_bytes else [Config()]  # with SIMD registers, the CPU shape is far faster
+
     def configs(self, problem: Problem, target: Target, request: Config) -> Iterator[Config]:
         base = with_defaults(request, _FIXED)
         for atom in self.atoms_to_try(problem, target, request):

@@ -85,6 +85,7 @@ def gemm_problem(
     outs: Sequence[Out],
     precision: str = "ieee",
     aliased: bool = False,
+    batch_invariant: bool = False,
 ) -> tuple[Problem, tuple[TensorSpec, ...]]:
     """Poses the problem of a `gemm` call. Also returns the layout of each result."""
     product = Product.of(a.spec.shape, b.spec.shape)
@@ -104,6 +105,7 @@ def gemm_problem(
         outputs=tuple(map(product.elementwise, results)),
         precision=precision,
         aliased=aliased,
+        batch_invariant=batch_invariant,
     )
     return _with_simplest_batch(problem), tuple(result.spec for result in results)
 

@@ -2,10 +2,22 @@
 
 import struct
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from anygemm_builder.model.dtypes import DType
 from anygemm_builder.model.shapes import round_up
+
+
+class Rows(int):
+    """An M that is left open, and is at most this. Wherever a field holds it, the field says so in `rows_at`.
+
+    What is computed from it is a plain number, such as a count of tiles, and must also do for a slightly smaller M.
+    """
+
+
+def rows_among(*values: int) -> tuple[int, ...]:
+    """The offsets of those of these consecutive 64-bit words that are an open M."""
+    return tuple([8 * index for index, value in enumerate(values) if type(value) is Rows])
 
 
 @dataclass(frozen=True)
@@ -18,6 +30,11 @@ class Slot:
     recipe: bytes = b""
     """If given, the back end's `prepare` builds the slot's contents from this and the address."""
     offset: int = 0
+    rows_at: tuple[int, ...] = ()
+    """Where the recipe holds an open M."""
+
+    def moved(self, distance: int) -> "Slot":
+        return Slot(self.argument, self.shift, self.scalar, self.recipe, self.offset + distance, self.rows_at)
 
 
 @dataclass(frozen=True)
@@ -30,6 +47,8 @@ class Field:
     alignment: int = 8
     slots: tuple[Slot, ...] = ()
     """Their offsets count from the field's first byte."""
+    rows_at: tuple[int, ...] = ()
+    """Where its bytes hold an open M; see `Rows`."""
 
 
 def words(*values: int) -> bytes:
@@ -37,20 +56,23 @@ def words(*values: int) -> bytes:
     return struct.pack(f"={len(values)}q", *values)
 
 
-def laid_out(fields: Sequence[Field]) -> tuple[bytes, tuple[Slot, ...]]:
-    """The fields' bytes end to end, and their slots with offsets counted from the start."""
-    data = bytearray()
+def laid_out(fields: Sequence[Field]) -> tuple[bytes, tuple[Slot, ...], tuple[int, ...]]:
+    """The fields' bytes end to end, with their slots and their `rows_at` counted from the start."""
+    data = b""
     slots: list[Slot] = []
+    rows_at: list[int] = []
     for field in fields:
-        slots += (replace(slot, offset=len(data) + slot.offset) for slot in field.slots)
+        slots += [slot.moved(len(data)) for slot in field.slots]
+        rows_at += [len(data) + offset for offset in field.rows_at]
         data += field.data.ljust(round_up(len(field.data), field.alignment), b"\0")
-    return bytes(data), tuple(slots)
+    return data, tuple(slots), tuple(rows_at)
 
 
 def composite(name: str, template: str, members: Sequence[Field], *options: object, tail: bytes = b"") -> Field:
     """A field that holds the members in order, and then `tail`. Its type is `template<member types, options>`."""
-    data, slots = laid_out(members)
-    return Field(name, instance(template, *(member.cpp_type for member in members), *options), data + tail, slots=slots)
+    data, slots, rows_at = laid_out(members)
+    cpp_type = instance(template, *(member.cpp_type for member in members), *options)
+    return Field(name, cpp_type, data + tail, slots=slots, rows_at=rows_at)
 
 
 def instance(template: str, *arguments: object) -> str:

@@ -8,7 +8,7 @@ from typing import ClassVar
 from anygemm_builder.model.dtypes import DType
 from anygemm_builder.model.tensors import MAX_ALIGNMENT
 
-from .fields import Field, Slot, instance, words
+from .fields import Field, Slot, instance, rows_among, words
 
 WORKSPACE = -1
 """Stands in place of an argument's position, for the call's scratch memory."""
@@ -78,6 +78,6 @@ class Matrix:
 
     def field(self, name: str, widest: int = 1) -> Field:
         """A C++ tensor whose lines are the rows, accessed `widest` elements at a time if it is aligned for that."""
-        data = words(0, self.row_stride, self.col_stride, self.rows, self.cols, self.slice_stride, *self.batch_strides)
+        values = 0, self.row_stride, self.col_stride, self.rows, self.cols, self.slice_stride, *self.batch_strides
         cpp_type = instance("Tensor", self.dtype.cpp, self.compiled_access(widest), len(self.batch_strides))
-        return Field(name, cpp_type, data, slots=(Slot(self.argument, self.offset),))
+        return Field(name, cpp_type, words(*values), slots=(Slot(self.argument, self.offset),), rows_at=rows_among(*values))

@@ -71,6 +71,10 @@ class Problem:
     preparation: tuple[Copy, ...] = ()
     """The copies that fill those bytes."""
     sink: Sink = Sink()  # noqa: RUF009
+    batch_invariant: bool = False
+    """Whether a row of the result must have the same bits whatever M is."""
+    constant_b: bool = False
+    """Whether `b` never changes, so that what is derived from it alone can be kept from one call to the next."""
 
     ragged: ClassVar[tuple[bool, bool]] = (False, False)
     """Whether `m`, and whether `n`, is only typical of the products in the batch."""
@@ -154,6 +158,8 @@ class Problem:
         """The request, with the fields filled in that the operation or its sink leaves no choice about."""
         if self.sink.reduces_rows:
             request = request.fixed("where rows are reduced", swap=False, store=DIRECT)
+        if self.batch_invariant:
+            request = request.fixed("with batch_invariant=True", split_k=1)
         if not self.sink.takes_partial_sums:
             request = request.fixed(f"in {self.kind}", split_k=1)
         return request if self.sink.atomic else request.fixed("without accumulate=True", accumulation=None)

@@ -8,7 +8,7 @@ from typing import ClassVar, NamedTuple
 from anygemm_builder.model.dtypes import DType
 from anygemm_builder.model.shapes import ceil_div
 
-from .fields import Field, words
+from .fields import Field, rows_among, words
 
 MAX_GROUPS = 2**20
 """Past this, each work-group takes several tiles. Every device can launch so many."""
@@ -101,7 +101,7 @@ class Tiling:
             self.shape[2]
         )
         data += b"".join(map(divisor, (down * across, band * across, band, last_band, *self.batch)))
-        return Field("tiling", f"Tiling<{len(self.batch)}>", data)
+        return Field("tiling", f"Tiling<{len(self.batch)}>", data, rows_at=rows_among(*self.shape))
 
     def constants(self) -> dict[str, int | DType]:
         """The scheduler's members of the C++ `Config`."""

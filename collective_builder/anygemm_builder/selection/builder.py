@@ -22,16 +22,49 @@ class CollectiveBuilder:
     def __init__(self, target: Target, mainloops: Sequence[Mainloop] = PORTABLE) -> None:
         self.target = target
         self.mainloops = tuple(mainloops)
+        self.rounds_extents = all(each.suits_neighbours for each in self.mainloops)
+        """Whether one decision may serve problems of about the same size."""
 
     def candidates(self, problem: Problem, config: Config | None = None) -> list[Candidate]:
         """Every completion of `config`: the best first, and those that were refused last."""
-        request = problem.constrain(config or Config(), self.target)
-        if problem.needs_f64 and not self.target.f64:
-            raise ArgumentTypeError(f"{self.target.name} has no f64 (double precision); convert the arrays to float32")
+        mainloops, request = self._offer(problem, config or Config())
         found: list[Candidate] = []
-        for mainloop in self._mainloops_for(problem, request):
+        for mainloop in mainloops:
             found += candidates_of(mainloop, _non_empty(problem), request, self.target)
         return sorted(found, key=lambda candidate: (candidate.score is None, candidate.score or 0))
+
+    def general_candidates(self, problem: Problem) -> list[Candidate]:
+        """The valid completions of each mainloop's general configs, the best first."""
+        mainloops, request = self._offer(problem, Config())
+        found: list[Candidate] = []
+        for mainloop in mainloops:
+            if found and mainloop.name in found[0].mainloop.supersedes(problem):
+                continue
+            for general in mainloop.general_configs(problem, self.target):
+                completions = candidates_of(mainloop, problem, request.completed(**general.given()), self.target)
+                found += (each for each in completions if each.score is not None)
+        return sorted(found, key=lambda candidate: candidate.score or 0)
+
+    def _offer(self, problem: Problem, config: Config) -> tuple[list[Mainloop], Config]:
+        """The mainloops that compete for a problem, and the request with all that the problem leaves no choice in."""
+        request = problem.constrain(config, self.target)
+        if problem.needs_f64 and not self.target.f64:
+            raise ArgumentTypeError(f"{self.target.name} has no f64 (double precision); convert the arrays to float32")
+        mainloops = self._mainloops_for(problem, request)
+        return self._one_for_every_m(mainloops, problem, request) if problem.batch_invariant else (mainloops, request)
+
+    def _one_for_every_m(
+        self, mainloops: list[Mainloop], problem: Problem, request: Config
+    ) -> tuple[list[Mainloop], Config]:
+        """The first mainloop that takes the problem's types, with its fastest atom. No extent has a say in that."""
+        able = [each for each in mainloops if each.batch_invariant]
+        if not able:
+            raise ConfigError(f"the {mainloops[0].name} mainloop does not offer batch_invariant=True; choose another")
+        for mainloop in able:
+            atoms = [each for each in mainloop.usable_atoms(problem, self.target) if request.atom in (None, each.name)]
+            if atoms and not mainloop.refuses(problem, self.target):
+                return [mainloop], request.completed(atom=max(atoms, key=lambda atom: atom.rate or 0).name)
+        return able, request  # each of which will say why it refuses
 
     def _mainloops_for(self, problem: Problem, request: Config) -> list[Mainloop]:
         """The mainloops that have the requested name and atom."""

@@ -47,6 +47,15 @@ def candidates_of(mainloop: Mainloop, problem: Problem, request: Config, target:
                 yield from map(arrangement.judge, mainloop.configs(arrangement.problem, target, arranged))
 
 
+def rules_accept(mainloop: Mainloop, config: Config, problem: Problem, target: Target) -> bool:
+    """Whether the rules accept a complete config, which was chosen for another problem of the same types."""
+    choice = cast(Choice, config)
+    if mainloop.refuses(problem, target):
+        return False
+    turned = problem.transposed() if config.swap else problem
+    return _Arrangement(mainloop, turned, choice.repack, target).cost(choice)[0] is None
+
+
 def _extra_refusal(mainloop: Mainloop, request: Config) -> Refusal | None:
     for name, value in request.extra.items():
         if name not in mainloop.extra_fields:
@@ -98,17 +107,22 @@ class _Arrangement:
         return self.problem.partial_sums(self.problem.room_for_partial_sums(1, workspace)), workspace.size
 
     def judge(self, config: Config) -> Candidate:
-        choice, problem = cast(Choice, config), self.problem
-        workspace_bytes, helper_seconds = self.repack_bytes, self.repack_seconds
-        if (slices := slice_count(problem.k, choice.tile[2], choice.split_k)) > 1:
+        choice = cast(Choice, config)
+        refusal, problem, helper_seconds = self.cost(choice)
+        if refusal:
+            return Candidate(config, self.mainloop, refusal=refusal.reason)
+        return Candidate(config, self.mainloop, helper_seconds + self.mainloop.seconds(choice, problem, self.target))
+
+    def cost(self, config: Choice) -> tuple[Refusal | None, Problem, float]:
+        """Why the config is refused, if it is; what its mainloop computes; and the time of its helper passes."""
+        problem, workspace_bytes, helper_seconds = self.problem, self.repack_bytes, self.repack_seconds
+        if (slices := slice_count(problem.k, config.tile[2], config.split_k)) > 1:
             if not problem.sink.takes_partial_sums:
-                return Candidate(config, self.mainloop, refusal="the sink needs whole sums, so K cannot be split")
+                return Refusal("the sink needs whole sums, so K cannot be split"), problem, 0
             problem, slice_bytes = self._split
             workspace_bytes += slices * slice_bytes
             helper_seconds += pass_seconds(slices * slice_bytes, self.target)
-        if refusal := self._refusal(choice, problem, workspace_bytes):
-            return Candidate(config, self.mainloop, refusal=refusal.reason)
-        return Candidate(config, self.mainloop, helper_seconds + self.mainloop.seconds(choice, problem, self.target))
+        return self._refusal(config, problem, workspace_bytes), problem, helper_seconds
 
     def _refusal(self, config: Choice, problem: Problem, workspace_bytes: int) -> Refusal | None:
         mainloop, target = self.mainloop, self.target

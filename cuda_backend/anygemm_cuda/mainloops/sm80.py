@@ -1,6 +1,6 @@
 """Candidates for the `sm80` mainloop: cp.async, ldmatrix and mma.sync."""
 
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator, Sequence
 from typing import cast
 
 from anygemm import Config, Target
@@ -40,6 +40,7 @@ from .tensor_cores import (
 )
 
 _TILES = ((128, 256), (256, 128), (128, 128), (128, 64), (64, 128), (64, 64), (32, 64), (16, 64), (64, 32), (32, 32))
+_GENERAL_TILES = ((128, 128), (64, 64), (16, 64))
 _FIXED = {"cluster": (1, 1), "schedule": "tiled", "store": "direct", "producers": None}
 _BLOCKS = ((64, 64), (32, 64), (32, 32), (16, 32), (16, 16))
 
@@ -98,12 +99,26 @@ class Sm80(TensorCoreMainloop):
         needed, limit = _registers(config.block, config.atom, problem), min(255, 65536 // _threads(config))
         return Refusal(f"needs about {needed} registers in a thread; {limit} are available") if needed > limit else None
 
+    def swaps(self, problem: Problem) -> Sequence[bool]:
+        return [False] if problem.batch_invariant and problem.precision == "tf32x3" else super().swaps(problem)
+
+    def sum_order(self, config: Choice, problem: Problem) -> Hashable:
+        """One chain of instructions runs through all of K. Only tf32x3 treats its two operands differently."""
+        return config.swap and config.atom == "tf32x3"
+
+    def general_configs(self, problem: Problem, target: Target) -> Sequence[Config]:
+        if not self.usable_atoms(problem, target):
+            return []
+        return [Config(tile=(*sides, self._slab(problem))) for sides in _GENERAL_TILES]
+
+    def _slab(self, problem: Problem) -> int:
+        return max(32, 128 // self.stage_type(problem, problem.a).size)
+
     def configs(self, problem: Problem, target: Target, request: Config) -> Iterator[Config]:
-        dtype = self.stage_type(problem, problem.a)
         atom = request.atom or self.usable_atoms(problem, target)[0].name
         loaders = self.thread_loader(problem, problem.a), self.thread_loader(problem, problem.b)
         base = with_defaults(request, _FIXED | {"atom": atom, "loaders": loaders})
-        for tile in options(request.tile, [(*sides, max(32, 128 // dtype.size)) for sides in _TILES]):
+        for tile in options(request.tile, [(*sides, self._slab(problem)) for sides in _TILES]):
             block = request.block or self._block_for(tile, atom, problem)
             # A group of four warps needs company on its multiprocessor, so it gets half the shared memory.
             room = target.shared_bytes // (2 if tile[0] * tile[1] <= 4 * block[0] * block[1] else 1)

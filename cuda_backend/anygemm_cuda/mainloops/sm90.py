@@ -2,7 +2,7 @@
 
 import heapq
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Hashable, Iterator, Sequence
 from itertools import product
 from typing import cast
 
@@ -18,6 +18,7 @@ from anygemm.plugin import (
     blocks_divide_tile,
     ceil_div,
     composed,
+    dtypes,
     one_of,
     options,
     owner_constants,
@@ -31,7 +32,7 @@ from anygemm.plugin import (
 )
 
 from . import sm90_cost
-from .atoms import SUMS, WGMMA_ATOMS
+from .atoms import SUMS, WGMMA_ATOMS, promotes
 from .sm90_registers import (
     COOPERATIVE,
     LOADER_REGISTERS,
@@ -60,6 +61,7 @@ _SINKS = {TMA: "sm90::TmaStore", STAGED: "sm90::StagedStore"}
 _HEIGHTS = (64, 128, 192, 256)
 _WIDTHS = (16, 32, 64, 80, 96, 112, 128, 144, 160, 176, 192, 208, 224, 256)
 _CLUSTERS = ((1, 1), (2, 1), (1, 2))
+_GENERAL_TILES = ((128, 256), (128, 128), (256, 64), (64, 128), (64, 64), (64, 32), (64, 16))
 _CUTS_KEPT = 12
 _BARRIER_BYTES = 1024
 _MAX_STAGES = 16
@@ -97,6 +99,7 @@ class Sm90(TensorCoreMainloop):
             self._fits_target,
             self.loaders_suit_operands,
             self._tma_reaches,
+            self._rounds_alike_at_every_m,
         )
 
     def refuses(self, problem: Problem, target: Target) -> Refusal | None:
@@ -162,6 +165,39 @@ class Sm90(TensorCoreMainloop):
             return Refusal("a staged store needs the result's rows contiguous")
         return None
 
+    def _rounds_alike_at_every_m(self, config: Choice, problem: Problem, target: Target) -> Refusal | None:
+        if problem.batch_invariant and problem.a.dtype is dtypes.F32:
+            for operand, loader in zip((problem.a, problem.b), config.loaders, strict=True):
+                if loader != TMA and not operand.irregularity:
+                    return Refusal("TMA rounds to tf32 and threads do not, so batch_invariant=True needs it throughout")
+        return None
+
+    def sum_order(self, config: Choice, problem: Problem) -> Hashable:
+        """One chain of instructions runs through all of K, except for fp8, whose sums are promoted after each slab."""
+        if promotes(self.atom_for(problem)):
+            return config.tile[2]
+        if self.stage_type(problem, problem.a) is dtypes.F32:  # TMA rounds to tf32, and threads do not
+            return tuple(each == TMA for each in config.loaders[:: -1 if config.swap else 1])
+        return None
+
+    def general_configs(self, problem: Problem, target: Target) -> Sequence[Config]:
+        if not self.usable_atoms(problem, target):
+            return []
+        widest = 128 if promotes(self.atom_for(problem)) else 256
+        found = []
+        for rows, cols in _GENERAL_TILES:
+            is_tall, fits = rows > 2 * cols > 64, rows < problem.m + 64 and cols < 2 * problem.n
+            if cols <= 32 or (fits and cols <= widest and (problem.n <= cols or not is_tall)):
+                found.append(Config(tile=self._tile(rows, cols, problem), schedule=COOPERATIVE, cluster=(1, 1)))
+        if problem.m > 128 and not all(problem.ragged):  # lists have no clusters
+            found.append(found[0].completed(cluster=(2, 1)))
+        return found
+
+    def supersedes(self, problem: Problem) -> Collection[str]:
+        converts = any(x.dtype is not self.stage_type(problem, x) for x in (problem.a, problem.b))
+        turns = any(x.row_major != self.along_k(problem, x) for x in (problem.a, problem.b))
+        return ("universal",) if converts or turns else ("sm80", "universal")
+
     def _shared_bytes(self, config: Choice, problem: Problem, store_buffers: int) -> int:
         stages = config.stages * self.stage_bytes(config.tile, problem)
         sink = round_up(problem.sink_bytes(consumer_count(config) * config.block[0], SUMS.lanes_in_a_row), 1024)
@@ -202,7 +238,7 @@ class Sm90(TensorCoreMainloop):
         # Loads that pass through L1 need the room that more stages would take from it.
         most_stages = _MAX_STAGES if set(loaders) <= {TMA, CP_ASYNC} else 4
         teams = options(request.producers, [1] if loaders == (TMA, TMA) else [1, 2])
-        for tile in options(request.tile, self._tiles(problem, 128 // self.stage_type(problem, problem.a).size)):
+        for tile in options(request.tile, self._tiles(problem)):
             tiles = problem.count * ceil_div(problem.m, tile[0]) * ceil_div(problem.n, tile[1])
             room = target.shared_bytes - _BARRIER_BYTES - 4 * (3 if tile[0] == 192 else 2) * 2048
             fitting = max(2, min(most_stages, room // self.stage_bytes(tile, problem)))
@@ -228,13 +264,18 @@ class Sm90(TensorCoreMainloop):
     def _is_made_of(tile: tuple[int, int, int], block: tuple[int, int], schedule: str) -> bool:
         return block[1] == tile[1] and (block[0] == tile[0] if schedule == PINGPONG else tile[0] % block[0] == 0)
 
-    @staticmethod
-    def _tiles(problem: Problem, slab: int) -> Iterator[tuple[int, int, int]]:
+    def _tiles(self, problem: Problem) -> Iterator[tuple[int, int, int]]:
         for rows in _HEIGHTS:
             for cols in _WIDTHS:
                 if rows < problem.m + 64 and (cols < 2 * problem.n or cols == 16) and rows * cols <= 256 * 192:
-                    # Each slab has a fixed cost in barriers, which a small tile must spread over more of K.
-                    yield rows, cols, slab * (2 if rows + cols <= 128 and problem.k > 4 * slab else 1)
+                    yield self._tile(rows, cols, problem)
+
+    def _tile(self, rows: int, cols: int, problem: Problem) -> tuple[int, int, int]:
+        """Each slab has a fixed cost in barriers, which a small tile must spread over more of K."""
+        slab = 128 // self.stage_type(problem, problem.a).size
+        if problem.batch_invariant and promotes(self.atom_for(problem)):
+            return rows, cols, slab
+        return rows, cols, slab * (2 if rows + cols <= 128 and problem.k > 4 * slab else 1)
 
     def _traffic(self, problem: Problem) -> tuple[sm90_cost.Traffic, ...]:
         size = self.stage_type(problem, problem.a).size

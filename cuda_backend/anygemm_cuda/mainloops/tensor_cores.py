@@ -13,6 +13,8 @@ _LONG_EPILOGUE = 80
 
 
 class TensorCoreMainloop(Mainloop):
+    batch_invariant = suits_neighbours = True
+
     def features(self, target: Target) -> Collection[str]:
         """Those of the architecture, which is what NVRTC compiles for. A target that lists features can narrow them."""
         return [each for each in features_of(capability_of(target)) if each in target.features or not target.features]

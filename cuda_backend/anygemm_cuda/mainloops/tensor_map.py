@@ -3,7 +3,7 @@
 import math
 import struct
 
-from anygemm.plugin import WORKSPACE, Field, Matrix, Slot, dtypes, words
+from anygemm.plugin import WORKSPACE, Field, Matrix, Slot, dtypes, rows_among, words
 
 _UNSIGNED = {1: 0, 2: 1, 4: 2, 8: 4}
 """The CUtensorMapDataType for each size of element. A plain copy needs to know only the size."""
@@ -69,5 +69,5 @@ def tma_field(
         _SWIZZLE[swizzle],
         _PROMOTE_TO_128_BYTES,
     )
-    slot = Slot(lines.argument, lines.offset, recipe=recipe)
+    slot = Slot(lines.argument, lines.offset, recipe=recipe, rows_at=rows_among(lines.cols, lines.rows))
     return Field(name, f"sm90::TmaTensor<{len(batch)}>", bytes(128) + words(box[0], streamed, *steps), 128, (slot,))

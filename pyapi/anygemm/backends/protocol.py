@@ -165,6 +165,8 @@ class Backend(ABC):
     """
     stoppable: bool = False
     """Whether kernels on its CPU devices obey `AnygemmGrid.stop`, which lets Ctrl-C end a long call."""
+    compiles_in_parallel: bool = False
+    """Whether the kernels of one call may be compiled side by side, on several threads."""
     survives_fork: bool = False
     """Whether a device that was opened before a fork works in the child."""
     libraries: Sequence[Library] = ()

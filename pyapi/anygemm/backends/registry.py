@@ -24,12 +24,17 @@ class Status:
     problem: str | None = None
 
 
+@cache
+def _spellings(*backends: str) -> Names:
+    return Names("back end", ["auto", "cpu", "gpu", *backends])
+
+
 def spelled(given: Any) -> Any:
     """A back end's or a device's name as anygemm spells it: "sycl" for "SYCL", and "cuda:0" for "CUDA:0"."""
     if not isinstance(given, str):
         return given
     name, colon, index = given.partition(":")
-    known = Names("back end", ["auto", "cpu", "gpu", *installed()]).find(name)
+    known = _spellings(*installed()).find(name)
     return known + colon + index.strip() if known else given
 
 

@@ -42,6 +42,19 @@ def directory() -> Path:
     return (shared if shared.is_absolute() else configured("~/.cache")) / "anygemm"
 
 
+def _is_trusted(status: os.stat_result) -> bool:
+    """An entry is code that this process will run, so only its own user or root may have written it."""
+    return status.st_uid in (os.geteuid(), 0) and not status.st_mode & 0o022
+
+
+def has(key: str) -> bool:
+    path = directory() / (key + _SUFFIX)
+    try:
+        return _is_trusted(path.stat()) and os.access(path, os.R_OK)
+    except OSError:
+        return False
+
+
 def read(key: str) -> bytes | None:
     path = directory() / (key + _SUFFIX)
     try:
@@ -49,9 +62,7 @@ def read(key: str) -> bytes | None:
             status, stored = os.fstat(file.fileno()), file.read()
     except OSError:
         return None
-    # An entry is code that this process will run, so nobody else may have written it.
-    trusted = status.st_uid == os.geteuid() and not status.st_mode & 0o022
-    if not trusted or hashlib.sha256(stored[32:]).digest() != stored[:32]:
+    if not _is_trusted(status) or hashlib.sha256(stored[32:]).digest() != stored[:32]:
         return None
     with contextlib.suppress(OSError):
         os.utime(path)

@@ -9,20 +9,49 @@ import signal
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future, wait
+from typing import Any, TypeVar
+
+T = TypeVar("T")
 
 _STACK_BYTES = 16 * 2**20
 """Compilers recurse deeply, and the program may have asked for threads with small stacks."""
+_BACKGROUND = "background"
+_NICENESS = 10
+"""What a background compile adds to its own. A greater one could hold up an exit for long on a busy machine."""
 
-_running: dict[object, Future[bytes]] = {}
+_running: dict[object, Future[Any]] = {}
 _starting = threading.Lock()
 _exiting = threading.Event()
+_background = threading.Lock()
+"""Held while a background compile runs, and by a fork, whose child must not inherit a compiler's locks."""
 
 
-def run(key: object, work: Callable[[], bytes]) -> bytes:
+def run(key: object, work: Callable[[], T]) -> T:
     """The result of `work`, or of the work with this key that is already under way."""
-    outcome: Future[bytes] = Future()
-    for_daemon = threading.current_thread().daemon
-    thread = threading.Thread(target=_work, args=(key, work, outcome, for_daemon), name="anygemm-compile", daemon=True)
+    return start(key, work).result()
+
+
+def start(key: object, work: Callable[[], T]) -> Future[T]:
+    """As `run`, but without waiting."""
+    outcome: Future[T] = Future()
+    if not _started(_work, key, work, outcome, threading.current_thread().daemon):
+        outcome.set_result(work())
+    return outcome
+
+
+def start_in_background(work: Callable[[], T]) -> Future[T] | None:
+    """Starts work that nobody waits for, at a low priority. While anything else is compiling, it declines with None."""
+    if _running or _exiting.is_set() or not _background.acquire(blocking=False):
+        return None
+    outcome: Future[T] = Future()
+    if _started(_work_in_background, work, outcome):
+        return outcome
+    _background.release()
+    return None
+
+
+def _started(target: Callable[..., None], *arguments: object) -> bool:
+    thread = threading.Thread(target=target, args=arguments, name="anygemm-compile", daemon=True)
     try:
         with _starting:
             usual = threading.stack_size(_STACK_BYTES)
@@ -31,11 +60,11 @@ def run(key: object, work: Callable[[], bytes]) -> bytes:
             finally:
                 threading.stack_size(usual)
     except RuntimeError:  # Python starts no thread while it shuts down, or past the system's limit
-        return work()
-    return outcome.result()
+        return False
+    return True
 
 
-def _work(key: object, work: Callable[[], bytes], outcome: Future[bytes], for_daemon: bool) -> None:
+def _work(key: object, work: Callable[[], T], outcome: Future[T], for_daemon: bool) -> None:
     # A terminal sends Ctrl-C to child processes too. A compiler that is one inherits this mask.
     signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})
     first = _running.setdefault(key, outcome)
@@ -50,6 +79,17 @@ def _work(key: object, work: Callable[[], bytes], outcome: Future[bytes], for_da
             del _running[key]
 
 
+def _work_in_background(work: Callable[[], T], outcome: Future[T]) -> None:
+    def politely() -> T:
+        os.nice(_NICENESS)  # on Linux this is the thread's alone, and what it starts inherits it
+        return work()
+
+    try:
+        _work(_BACKGROUND, politely, outcome, for_daemon=True)
+    finally:
+        _background.release()
+
+
 @atexit.register
 def _finish() -> None:
     # A compiler whose library is torn down under it crashes.
@@ -61,6 +101,9 @@ def _forget_other_threads() -> None:
     global _starting
     _starting = threading.Lock()
     _running.clear()
+    _background.release()
 
 
-os.register_at_fork(after_in_child=_forget_other_threads)
+os.register_at_fork(
+    before=_background.acquire, after_in_parent=_background.release, after_in_child=_forget_other_threads
+)

@@ -1,17 +1,25 @@
 """From source to a loaded kernel, through the memory and disk caches."""
 
 import hashlib
-from collections.abc import Callable
-from functools import cache, lru_cache, partial
+import threading
+from collections.abc import Callable, Iterable, Mapping
+from concurrent.futures import Future
+from functools import cache, partial
 
 from anygemm import _core
 from anygemm.backends.protocol import Backend, Device
 from anygemm.backends.working_folder import existing_working_folder
-from anygemm_builder.codegen.schedule import Schedule
+from anygemm_builder.codegen.schedule import Launch, Schedule
 from anygemm_builder.codegen.static_asserts import naming_broken_contracts
 from anygemm_builder.model.target import Target
 
 from . import disk_cache, in_flight, needs
+
+Images = Mapping[str, bytes]
+"""Compiled kernels by their source."""
+
+_MOST_LOADED = 512
+_loaded: dict[tuple[Device, str], _core.Kernel] = {}
 
 
 @cache
@@ -23,18 +31,33 @@ def _headers_digest(backend: Backend) -> bytes:
     return digest.digest()
 
 
-@naming_broken_contracts()
-def image(backend: Backend, source: str, target: Target, device: Device | None) -> bytes:
+def _key(backend: Backend, source: str, target: Target, device: Device | None) -> str:
     with needs.provided():
         text = "\0".join((backend.name, backend.compiler_identity(target, device), source))
-    key = hashlib.sha256(_headers_digest(backend) + text.encode(errors="surrogateescape")).hexdigest()
+    return hashlib.sha256(_headers_digest(backend) + text.encode(errors="surrogateescape")).hexdigest()
 
-    def compile_and_keep() -> bytes:
-        compiled = _compile(backend.compile, source, target, device)
-        disk_cache.write(key, compiled)
+
+def image(backend: Backend, source: str, target: Target, device: Device | None) -> bytes:
+    return images(backend, [source], target, device)[source]
+
+
+@naming_broken_contracts()
+def images(backend: Backend, sources: Iterable[str], target: Target, device: Device | None) -> Images:
+    """Reads them from the disk cache, and compiles those that it lacks side by side."""
+    keys = {source: _key(backend, source, target, device) for source in sources}
+    found = {source: stored for source, key in keys.items() if (stored := disk_cache.read(key))}
+    missing = sorted(keys.keys() - found.keys(), key=len, reverse=True)  # the longest tend to take the longest
+    at_once = needs.most_at_once() if len(missing) > 1 and backend.compiles_in_parallel else 1
+    turns = threading.Semaphore(at_once)
+
+    def compile_and_keep(source: str) -> bytes:
+        with turns:
+            compiled = _compile(backend.compile, source, target, device)
+        disk_cache.write(keys[source], compiled)
         return compiled
 
-    return disk_cache.read(key) or in_flight.run(key, compile_and_keep)
+    started = {source: in_flight.start(keys[source], partial(compile_and_keep, source)) for source in missing}
+    return found | {source: outcome.result() for source, outcome in started.items()}
 
 
 def intermediate(backend: Backend, form: str, source: str, target: Target) -> bytes:
@@ -48,17 +71,48 @@ def _compile(compiler: Callable[..., bytes], *arguments: object) -> bytes:
         return compiler(*arguments)
 
 
-@lru_cache(maxsize=512)
-def _kernel(device: Device, source: str, shared_bytes: int) -> _core.Kernel:
+def _not_loaded(device: Device, launches: Iterable[Launch]) -> list[Launch]:
+    return [launch for launch in launches if (device, launch.source) not in _loaded]
+
+
+def at_hand(device: Device, schedule: Schedule) -> bool:
+    """Whether the schedule can run without a compiler."""
+    missing = _not_loaded(device, schedule.launches)
+    return all(disk_cache.has(_key(device.plugin, launch.source, device.target, device)) for launch in missing)
+
+
+def compile_in_background(device: Device, schedule: Schedule) -> Future[Images] | None:
+    """Starts on the schedule's kernels, one at a time, unless the compiler is busy. It loads nothing."""
+    sources = [launch.source for launch in _not_loaded(device, schedule.launches)]
+    return in_flight.start_in_background(
+        lambda: {source: image(device.plugin, source, device.target, device) for source in sources}
+    )
+
+
+def prepare(device: Device, schedules: Iterable[Schedule], ready: Images | None = None) -> dict[str, _core.Kernel]:
+    """Loads the kernels of the schedules, and returns them by their source."""
+    launches = {launch.source: launch for schedule in schedules for launch in schedule.launches}
+    found = {source: kernel for source in launches if (kernel := _loaded.get((device, source)))}
+    if len(found) == len(launches):
+        return found
+    device.native.require_usable()
+    missing, compiled = launches.keys() - found.keys(), dict(ready or {})
+    compiled |= images(device.plugin, missing - compiled.keys(), device.target, device)
     with existing_working_folder():  # loading an image may compile it further
-        device.native.require_usable()
-        return _core.Kernel(device.native, image(device.plugin, source, device.target, device), shared_bytes)
+        for source in missing:
+            kernel = _core.Kernel(device.native, compiled[source], launches[source].shared_bytes)
+            found[source] = _loaded.setdefault((device, source), kernel)
+    for oldest in list(_loaded)[:-_MOST_LOADED]:
+        _loaded.pop(oldest, None)  # another thread may have dropped it
+    return found
 
 
-def program(device: Device, schedule: Schedule) -> _core.Program:
+def program(device: Device, schedule: Schedule, ready: Images | None = None) -> _core.Program:
+    """`ready` holds images that have been compiled for it already."""
+    loaded = prepare(device, [schedule], ready)
     launches = [
         _core.Launch(
-            _kernel(device, launch.source, launch.shared_bytes),
+            loaded[launch.source],
             launch.groups,
             launch.items,
             launch.cluster,

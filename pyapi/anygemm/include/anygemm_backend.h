@@ -27,6 +27,9 @@ typedef struct {
   /* The rest is for devices that run on the host's processor, and others ignore it. */
   uint32_t threads; /* the most threads that may run groups at once; at least 1 */
   const int* stop; /* never null, and valid until the kernel ends. Once it is not 0, the kernel may give up */
+  /* If not null, it calls `job` once on each thread of a pool that the program keeps awake, and returns when
+   * all have returned. Groups run sooner there than on other threads. Their stacks may be small. */
+  void (*on_program_threads)(void (*job)(void* data), void* data);
 } AnygemmGrid;
 
 typedef struct {
@@ -73,6 +76,9 @@ ANYGEMM_EXPORT const AnygemmBackend* anygemm_backend(void);
 #ifdef __cplusplus
 }
 
+#include <algorithm>
+#include <atomic>
+#include <exception>
 #include <new>
 #include <stdexcept>
 #include <string>
@@ -101,6 +107,31 @@ struct Entry<kFunction> {
     }
   }
 };
+
+/* Whether `on_callers_threads` can run this grid. */
+inline bool suits_callers_threads(const AnygemmGrid& grid) {
+  return grid.items == 1 && (grid.groups == 1 || grid.on_program_threads);
+}
+
+/* Calls run(first, end) on stretches of the grid's groups, on the program's pool or on this thread alone. */
+template <class Run>
+void on_callers_threads(const AnygemmGrid& grid, Run run) {
+  if (grid.groups == 1 || grid.threads == 1) return run(0, grid.groups);
+  const uint64_t stretch = std::max<uint64_t>(1, grid.groups / (16 * grid.threads));
+  std::atomic<uint64_t> next{0}, joined{0}, failures{0};
+  std::exception_ptr failure;
+  auto job = [&] {
+    if (joined++ >= grid.threads) return;
+    try {
+      for (uint64_t first; (first = next.fetch_add(stretch)) < grid.groups;)
+        run(first, std::min(first + stretch, grid.groups));
+    } catch (...) {
+      if (failures++ == 0) failure = std::current_exception();
+    }
+  };
+  grid.on_program_threads([](void* data) { (*static_cast<decltype(job)*>(data))(); }, &job);
+  if (failure) std::rethrow_exception(failure);
+}
 
 }  // namespace anygemm
 #endif

@@ -52,6 +52,12 @@ def traced(epilogue: Epilogue, inputs: Mapping[str, object] | None, shape: Calla
         raise EpilogueError(f"{mismatch}. The result has shape {shape()}, and epilogue_inputs holds {given}") from None
 
 
+def flag(name: str, value: object) -> bool:
+    if not isinstance(value, bool | np.bool_):
+        raise ArgumentTypeError(f"{name} must be True or False, not {value!r}")
+    return bool(value)
+
+
 def shape_of(array: Any) -> tuple[int, ...]:
     if isinstance(array, per_group):
         return shape_of(array.values)

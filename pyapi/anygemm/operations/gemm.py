@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -15,7 +15,7 @@ from anygemm_builder.model.errors import ArgumentError, ArgumentTypeError, Shape
 from anygemm_builder.model.tensors import ArrayArgument, ScalarArgument
 from anygemm_builder.operations.gemm import Product, gemm_problem
 
-from .fused import Epilogue, FusedOperation, fusion_of, parsed, shape_of
+from .fused import Epilogue, FusedOperation, flag, fusion_of, parsed, shape_of
 
 
 @public_operation
@@ -36,6 +36,7 @@ def gemm(
     stream: Any = None,
     config: Config | None = None,
     precision: str = "ieee",
+    batch_invariant: bool = False,
 ) -> Parsed:
     """Computes `epilogue(alpha * a @ b + beta * c + bias)`, with the shape rules of `numpy.matmul`.
 
@@ -50,17 +51,19 @@ def gemm(
         stream: A stream or queue, in place of the array library's current one.
         config: The fields of the kernel's `Config` that the builder may not choose.
         precision: "tf32" or "tf32x3" allows matrix units for f32.
+        batch_invariant: Whether a row of the result must have the same bits whatever M is, and wherever it stands.
 
     Returns:
         `out`, or a new array of the same kind as the inputs, on their device.
     """
     if c is not None or beta is not None:
         beta = _nonzero_beta(c, beta)
+    operation = GEMM if batch_invariant is False else gemm_operation(flag("batch_invariant", batch_invariant))
     if epilogue is None and epilogue_inputs is None and type(out) is not tuple:  # the commonest call, kept quick
-        fields = (GEMM, None, (), (out_dtype,), backend, device, config, precision)
+        fields = (operation, None, (), (out_dtype,), backend, device, config, precision)
         return fields, (a, b, alpha, beta, c, bias, out), stream
     fusion, settings = (epilogue, epilogue_inputs, out, out_dtype), (backend, device, config, precision)
-    return parsed(GEMM, (a, b, alpha, beta, c, bias), partial(_result_shape, a, b), fusion, settings, stream)
+    return parsed(operation, (a, b, alpha, beta, c, bias), partial(_result_shape, a, b), fusion, settings, stream)
 
 
 def _result_shape(a: object, b: object) -> tuple[int, ...]:
@@ -80,6 +83,10 @@ def _nonzero_beta(c: object, beta: Any) -> Any:
 
 class Gemm(FusedOperation):
     names = ("a", "b", "alpha", "beta", "c", "bias")
+    rows_may_vary = True
+
+    def __init__(self, batch_invariant: bool) -> None:
+        self.batch_invariant = batch_invariant
 
     def pose(self, request: Request, described: Sequence[Described], aliased: bool) -> Posed:
         a, b, alpha, beta, c, bias, *_ = described
@@ -93,7 +100,11 @@ class Gemm(FusedOperation):
             raise ArgumentTypeError(f"{name} must be a number; to scale by an array, pass that in epilogue_inputs")
         fusion, outs = fusion_of(request, described, bias)
         fusion = replace(fusion, alpha=alpha, beta=beta, c=c)
-        return Posed(*gemm_problem(operand("a", a), operand("b", b), fusion, outs, request.precision, aliased))
+        operands = operand("a", a), self.second_operand(operand("b", b))
+        return Posed(*gemm_problem(*operands, fusion, outs, request.precision, aliased, self.batch_invariant))
+
+    def second_operand(self, given: ArrayArgument) -> ArrayArgument:
+        return given
 
     def rebind(self, request: Request, planned: Objects, *args: Any, **keywords: Any) -> Objects:
         if len(args) == OPERANDS and len(keywords) == 1 and request.trace is None:
@@ -107,7 +118,15 @@ class Gemm(FusedOperation):
 
     def keywords(self, request: Request, objects: Objects) -> dict[str, Any]:
         keywords = super().keywords(request, objects)
+        if self.batch_invariant:
+            keywords["batch_invariant"] = True
         return keywords | {"beta": 0} if keywords["beta"] is None else keywords
 
 
-GEMM = Gemm()
+@cache
+def gemm_operation(batch_invariant: bool) -> Gemm:
+    """Operations are compared by identity, which is quick, so there is one of each kind."""
+    return Gemm(batch_invariant)
+
+
+GEMM = gemm_operation(False)

@@ -21,7 +21,8 @@ from anygemm_builder.problem.problem import Problem
 from anygemm_builder.selection.candidates import Candidate
 
 from . import tuning_store
-from .collective import CollectiveBuilder
+from .choice import Decision, decide
+from .collective import CollectiveBuilder, builder_for
 from .request import Described, Request
 
 
@@ -29,8 +30,14 @@ class Blueprint:
     """All that is decided about a call, for one combination of layouts. It keeps none of the caller's arrays."""
 
     @untraced
-    def __init__(self, request: Request, arguments: _core.Arguments, target: Target | None, runnable: bool) -> None:
-        """A blueprint for a `target` gets no device, unless it has to be `runnable`."""
+    def __init__(
+        self, request: Request, arguments: _core.Arguments, target: Target | None, runnable: bool, planned: bool = True, rows: int = 0
+    ) -> None:
+        """A blueprint for a `target` gets no device, unless it has to be `runnable`.
+
+        One that is `planned` gets the best kernel of all. Any other is a plain call's; see `choice`.
+        `rows` is its M, if the caller would like the schedule to serve other values too.
+        """
         self.request, names, objects, views = request, request.names, arguments.objects, views_of(arguments)
         self.output_positions = range(len(names) - len(request.out_dtypes), len(names))
         self._check(arguments, views)
@@ -58,14 +65,27 @@ class Blueprint:
         if self.device is not None:
             target = replace(target, backend=self.device.backend) if target else self.device.target
         assert target is not None
-        self.builder = CollectiveBuilder(target)
-        stored = tuning_store.look_up(target, self.problem, request.config)
-        tuned = self.builder.accepts(self.problem, stored) if stored else None
-        self.choose(tuned or _best(target, self.problem, request.config), tuned=tuned is not None)
+        self.builder = builder_for(target)
+        self._decide(planned, open_rows=self.problem.m == rows and self.problem.count == 1)
+
+    def _decide(self, planned: bool, open_rows: bool) -> None:
+        builder, problem, config = self.builder, self.problem, self.request.config
+        stored = tuning_store.look_up(builder.target, problem, config)
+        is_free = not (planned or (config and config.given())) and problem.flops and not problem.empty
+        if stored and (tuned := builder.accepts(problem, stored)):
+            self.choose(tuned, tuned=True)
+        elif is_free and self.device and (decision := decide(builder, problem, self.device, open_rows)):
+            self.adopt(decision)
+        else:
+            self.choose(_best(builder, problem, config), tuned=False)
 
     def choose(self, candidate: Candidate, tuned: bool) -> None:
-        self.candidate, self.tuned = candidate, tuned
-        self.schedule = self.builder.schedule(self.problem, candidate)
+        self.adopt(Decision(candidate, self.builder.schedule(self.problem, candidate), provisional=False), tuned)
+
+    def adopt(self, decision: Decision, tuned: bool = False) -> None:
+        self.candidate, schedule, self.provisional, self.rows = decision
+        self.schedule = schedule.with_rows(self.problem.m) if self.rows else schedule
+        self.tuned = tuned
 
     def new_results(self) -> dict[str, float]:
         """The bytes of the results that the caller has left for the call to allocate, under a description of them."""
@@ -101,9 +121,9 @@ class Blueprint:
 
 
 @lru_cache(maxsize=32)
-def _best(target: Target, problem: Problem, config: Config | None) -> Candidate:
+def _best(builder: CollectiveBuilder, problem: Problem, config: Config | None) -> Candidate:
     """The builder's choice. It is cached because lists whose sizes keep changing pose the same few problems."""
-    return CollectiveBuilder(target).choose(problem, config)
+    return builder.choose(problem, config)
 
 
 def _device_for(request: Request, memories: dict[str, Memory], target: Target | None) -> Device:

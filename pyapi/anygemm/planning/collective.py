@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import lru_cache
 from typing import cast
 
 from anygemm.backends import registry
@@ -27,3 +28,9 @@ class CollectiveBuilder(builder.CollectiveBuilder):
         """The launches that compute the problem with this candidate."""
         schedule = schedule_of(problem, candidate.mainloop, cast(Choice, candidate.config), self.target)
         return replace(schedule, seconds=candidate.score or 0)
+
+
+@lru_cache(maxsize=32)
+def builder_for(target: Target) -> CollectiveBuilder:
+    """One builder for each target, so that what is cached for it can be found again."""
+    return CollectiveBuilder(target)

@@ -2,14 +2,14 @@
 
 import inspect
 from collections.abc import Callable
-from functools import partial, wraps
+from functools import wraps
 from typing import Any, ParamSpec
 
 from anygemm import _core
 from anygemm.arrays.untraced import announce, untraced
 from anygemm_builder.model.errors import ArgumentTypeError
 
-from .blueprint import Blueprint
+from .plain_calls import PlainCalls
 from .request import Parsed, Request
 from .variant import Variant
 
@@ -61,15 +61,11 @@ def check_hashable(request: Request) -> None:
             raise ArgumentTypeError(f"{name} cannot be a {type(value).__name__}{hint}") from None
 
 
-def _build(request: Request, arguments: _core.Arguments) -> Variant:
-    return Variant(Blueprint(request, arguments, None, runnable=True), arguments)
-
-
 def _add(request: Request) -> _core.Dispatcher:
     """Keeps a dispatcher for a new request, and drops the oldest of those that have the same limits."""
     announce()
     check_hashable(request)
-    dispatcher = _dispatchers.setdefault(request, dispatcher_for(request, partial(_build, request.respelled())))
+    dispatcher = _dispatchers.setdefault(request, dispatcher_for(request, PlainCalls(request.respelled())))
     limits = request.operation.cached
     alike = [each for each in list(_dispatchers) if each.operation.cached == limits]
     for oldest in alike[: -limits[0]]:

@@ -17,7 +17,7 @@ from anygemm_builder.model.spelling import Names
 from anygemm_builder.model.target import Target
 from anygemm_builder.problem.problem import Problem
 
-from . import bound, dispatch, stored
+from . import bound, choice, dispatch, stored
 from .expected import Expected
 from .explanation import Explanation, explain
 from .request import OPERANDS, Request
@@ -139,12 +139,16 @@ class Plan:
             return self.source.encode()
         return kernels.intermediate(self._backend(), form, self.source, self.target)
 
-    def compile(self) -> None:
+    def compile(self, *, every_m: bool = False) -> None:
+        """Compiles the plan's kernels. `every_m` adds the general ones, with which no plain call like it waits."""
+        schedules = [self._blueprint.schedule]
+        if every_m and self.source:
+            schedules += choice.schedules_for_every_m(self._blueprint.builder, self.problem)
         if self.device:
-            kernels.program(self.device, self._blueprint.schedule)
+            kernels.prepare(self.device, schedules)
         else:
-            for launch in self._blueprint.schedule.launches:
-                kernels.image(self._backend(), launch.source, self.target, None)
+            sources = (launch.source for schedule in schedules for launch in schedule.launches)
+            kernels.images(self._backend(), sources, self.target, None)
 
     def _backend(self) -> Backend:
         return registry.backend_named(self.target.backend) if self.target.backend else default_device().plugin

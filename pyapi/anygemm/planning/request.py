@@ -90,6 +90,8 @@ class Operation(ABC):
     """The named tuple that the operation returns, if it returns one."""
     inspected: ClassVar[tuple[int, ...]] = ()
     """The positions of the objects whose contents `inspect` checks."""
+    rows_may_vary: ClassVar[bool] = False
+    """Whether M is all the leading axes of the first operand, and of each result; see `Arguments.key_without_rows`."""
     cached: ClassVar[tuple[int, int]] = (256, 1024)
     """How many requests are kept, and how many variants of each."""
 

@@ -30,7 +30,12 @@ class TuningStoreWarning(UserWarning):
 
 
 def path() -> Path:
-    chosen = os.environ.get("ANYGEMM_TUNING_FILE")
+    return _path(*map(os.environ.get, ("ANYGEMM_TUNING_FILE", "ANYGEMM_CACHE_DIR", "XDG_CACHE_HOME", "HOME")))
+
+
+@lru_cache(maxsize=1)
+def _path(chosen: str | None, *others: str | None) -> Path:
+    """Every new size asks for the path, so it is worked out again only when one of these variables changes."""
     return disk_cache.configured(chosen) if chosen else disk_cache.directory() / "tuning.json"
 
 
@@ -52,6 +57,8 @@ def _problem_key(problem: Problem, request: Config | None) -> str:
         *(f"in {layout(each)}" for each in problem.inputs if isinstance(each, Matrix)),
         *sorted({node.op for node in problem.epilogue.nodes} & TRANSCENDENTAL),
         problem.precision,
+        *["batch-invariant"] * problem.batch_invariant,
+        *["packed"] * problem.constant_b,
         *(f"{name}={value}" for name, value in (request or Config()).given().items()),
     ]
     return ", ".join(parts)
@@ -82,14 +89,25 @@ def _devices(file: Path, revision: tuple[int, int, int]) -> Any:
         return {}
 
 
+def _entries(target: Target) -> Any:
+    try:
+        status = os.stat(file := path())
+    except OSError:
+        return {}
+    return _devices(file, (status.st_ino, status.st_mtime_ns, status.st_size)).get(_device_key(target), {})
+
+
+def mentions(target: Target, m: int) -> bool:
+    """Whether the store has any single product with this M."""
+    start = f"gemm 1x{m}x"
+    return any(key.startswith(start) for key in _entries(target))
+
+
 def look_up(target: Target, problem: Problem, request: Config | None) -> Config | None:
     """The stored config for a problem. An entry that is malformed, or has an unknown field, counts as missing."""
-    try:
-        status = (file := path()).stat()
-    except OSError:
+    if not (entries := _entries(target)):
         return None
-    devices = _devices(file, (status.st_ino, status.st_mtime_ns, status.st_size))
-    entry = devices.get(_device_key(target), {}).get(_problem_key(problem, request))
+    entry = entries.get(_problem_key(problem, request))
     try:
         return Config.from_json(json.dumps(entry["config"]))
     except (KeyError, TypeError, ConfigError):

@@ -13,17 +13,20 @@ from anygemm.arrays.untraced import untraced
 from anygemm.backends.protocol import Device, Lender, Library, Stream
 from anygemm.compilation import kernels
 from anygemm_builder.model.errors import ArgumentError, Error, OutOfMemoryError
+from anygemm_builder.model.tensors import TensorSpec
 
 from . import limits
 from .blueprint import Blueprint
 from .request import OPERANDS
+from .upgrade import Upgrade
 
 
 class Variant:
     """A blueprint with its kernels loaded. It keeps none of the caller's arrays, so threads may share it."""
 
     @untraced
-    def __init__(self, blueprint: Blueprint, arguments: _core.Arguments) -> None:
+    def __init__(self, blueprint: Blueprint, arguments: _core.Arguments, ready: kernels.Images | None = None) -> None:
+        """`ready` holds the images that have been compiled for it in the background."""
         assert blueprint.device is not None
         self.device, self.request, self.posed = blueprint.device, blueprint.request, blueprint.posed
         self.output_positions, self.on_device = blueprint.output_positions, blueprint.on_device
@@ -49,8 +52,37 @@ class Variant:
         self.workspace_bytes = blueprint.schedule.workspace_bytes
 
         limits.check_call(blueprint)
-        self.program = transfer.with_room(self.device, partial(kernels.program, self.device, blueprint.schedule))
+        self.program = transfer.with_room(self.device, partial(kernels.program, self.device, blueprint.schedule, ready))
         self.direct = self._direct_call(arguments[self.lead])
+        self._upgrade = Upgrade(self.request) if blueprint.provisional else None
+        self.rows, self._schedule = blueprint.rows, blueprint.schedule if blueprint.rows else None
+
+    def for_rows(self, rows: int, arguments: _core.Arguments) -> "Variant":
+        """This variant for a call that differs only in M, which is one of `self.rows`."""
+        first = arguments.view(0)
+        assert first is not None and self._schedule is not None
+        variant = object.__new__(Variant)
+        vars(variant).update(vars(self), _upgrade=Upgrade(self.request))
+        variant.fresh = {at: TensorSpec((*first.shape[:-1], x.shape[-1]), x.dtype) for at, x in self.fresh.items()}
+        variant.program = kernels.program(self.device, self._schedule.with_rows(rows))
+        variant.direct = variant._direct_call(arguments[self.lead])
+        return variant
+
+    @property
+    def calls_to_review(self) -> int:
+        """After how many more calls the dispatcher should call `review`, or 0 if never."""
+        return self._upgrade.calls_to_review if self._upgrade else 0
+
+    @untraced
+    def review(self, arguments: _core.Arguments) -> "Variant":
+        """The variant to use from now on: one with a better kernel if that is ready, or else this one."""
+        if self._upgrade is None or (better := self._upgrade.advance(arguments)) is None:
+            return self
+        try:
+            return Variant(better.blueprint, arguments, better.images)
+        except OutOfMemoryError:
+            self._upgrade = None
+            return self
 
     def _direct_call(self, like: object) -> _core.DirectCall | None:
         """What lets the dispatcher run this variant without Python, if it needs only to allocate and launch."""

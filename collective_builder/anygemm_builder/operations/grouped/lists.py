@@ -245,6 +245,7 @@ def listed_problem(
         sink=Scatter(picks=picks, rows=rows, cols=cols, writing=writing),
         precision=options.precision,
         aliased=options.aliased,
+        batch_invariant=options.batch_invariant,
         deterministic=options.deterministic,
         tangled=tangled,
         sizes=sizes,

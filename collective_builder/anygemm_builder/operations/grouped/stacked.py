@@ -24,6 +24,7 @@ class Options:
     deterministic: bool = False
     precision: str = "ieee"
     aliased: bool = False
+    batch_invariant: bool = False
 
     def writing(self, scatters: bool, has_every_out: bool) -> Writing:
         if (scatters or self.accumulate) and not has_every_out:
@@ -161,6 +162,7 @@ def stacked_problem(
         sink=Scatter(picks=picks, rows=rows, cols=cols, writing=writing),
         precision=options.precision,
         aliased=options.aliased,
+        batch_invariant=options.batch_invariant,
         deterministic=options.deterministic,
         ends=ends,
         end_row=product.m,

@@ -4,10 +4,8 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
-
 from anygemm.arrays.placement import DeviceLike
-from anygemm.operations.fused import Epilogue, parsed
+from anygemm.operations.fused import Epilogue, flag, parsed
 from anygemm.planning.dispatch import public_operation
 from anygemm.planning.request import Parsed
 from anygemm_builder.model.config import Config
@@ -37,6 +35,7 @@ def grouped_gemm(
     stream: Any = None,
     config: Config | None = None,
     precision: str = "ieee",
+    batch_invariant: bool = False,
 ) -> Parsed:
     """Computes `out[scatter] = epilogue(a[gather] @ b + bias)` for many products in one kernel.
 
@@ -51,7 +50,7 @@ def grouped_gemm(
         bias: (N,), or (G, N) for one a group.
         epilogue, epilogue_inputs: As for `gemm`, on the product before it is scattered. `epilogue.group` is an
             element's group, and `epilogue.per_group(x)` marks an input with an entry for each.
-        out, out_dtype, backend, device, stream, config, precision: As for `gemm`.
+        out, out_dtype, backend, device, stream, config, precision, batch_invariant: As for `gemm`.
 
     With lists, `gather`, `scatter`, `bias`, `out` and epilogue inputs are lists too, with an entry for each group.
     For the last three, one array may stand for all.
@@ -59,16 +58,14 @@ def grouped_gemm(
     Returns:
         `out`; or else a new (T, N) array, or a list of new arrays.
     """
-    for name, flag in (("accumulate", accumulate), ("deterministic", deterministic)):
-        if not isinstance(flag, bool | np.bool_):
-            raise ArgumentTypeError(f"{name} must be True or False, not {flag!r}")
     form = GroupedLists if offsets is None else Grouped
     if form.lists and not (isinstance(a, list | tuple) and isinstance(b, list | tuple)):
         raise ArgumentTypeError(
             "without offsets, a and b must be lists of matrices; for one (T, K) and one (G, K, N) array, pass offsets, "
             "and for a batch of one size, use gemm"
         )
-    operation = form(bool(accumulate), bool(deterministic))
+    options = {"accumulate": accumulate, "deterministic": deterministic, "batch_invariant": batch_invariant}
+    operation = form(*(flag(name, value) for name, value in options.items()))
     own = (a, b, offsets, gather, *rows_and_cols(scatter, form.lists), bias)
     fusion, settings = (epilogue, epilogue_inputs, out, out_dtype), (backend, device, config, precision)
     fields, objects, stream = parsed(operation, own, lambda: "(rows, N)", fusion, settings, stream)

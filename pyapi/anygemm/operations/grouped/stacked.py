@@ -26,6 +26,7 @@ A, B, OFFSETS, GATHER, ROWS, COLS, BIAS = range(7)
 class Grouped(FusedOperation):
     accumulate: bool
     deterministic: bool
+    batch_invariant: bool
     per_group: tuple[int, ...] = ()
     """The positions of the arguments that were wrapped in `per_group`."""
 
@@ -35,7 +36,7 @@ class Grouped(FusedOperation):
     inspected = (OFFSETS, GATHER, ROWS, COLS)
 
     def options(self, request: Request, aliased: bool) -> Options:
-        return Options(self.accumulate, self.deterministic, request.precision, aliased)
+        return Options(self.accumulate, self.deterministic, request.precision, aliased, self.batch_invariant)
 
     def pose(self, request: Request, described: Sequence[Described], aliased: bool) -> Posed:
         a, b, offsets = (operand(self.names[at], described[at]) for at in (A, B, OFFSETS))
@@ -58,6 +59,8 @@ class Grouped(FusedOperation):
         keywords = super().keywords(request, marked)
         if (cols := keywords.pop("scatter[1]")) is not None:
             keywords["scatter"] = (keywords["scatter"], cols)
+        if self.batch_invariant:
+            keywords["batch_invariant"] = True
         return keywords | {"accumulate": self.accumulate, "deterministic": self.deterministic}
 
     def inspect(self, posed: Posed, arguments: _core.Arguments) -> None:

@@ -17,7 +17,8 @@ struct alignas(16) CpuLaunch {
   Room* rooms;
   const int* stop;
   unsigned room_count;
-  unsigned groups;  // with a limit on threads, fewer are launched, and each stands in for several
+  unsigned groups;
+  unsigned first, end;  // this launch's share of them. A work-group may stand in for several.
 };
 
 }  // namespace anygemm

@@ -81,12 +81,12 @@ AG_DEVICE void enter(const Arguments& arguments, void* memory) {
                               sizeof(Shared) <= CpuLaunch::Room::kBytes;
   const auto item = sycl::ext::oneapi::this_work_item::get_nd_item<1>();
   const CpuLaunch& launch = arguments.launch;
-  u32 first = item.get_group(0);
+  u32 first = launch.first + item.get_group(0);
   // This adds zero. PoCL puts barriers of its own into loops that all work-items run alike, and in a group of
   // one it then runs some code twice. It leaves alone whatever depends on the work-item's number.
   if constexpr (Config::kItems == 1 && !AG_INTEL_RUNTIME) first += item.get_local_id(0);
   AG_NO_UNROLL
-  for (u32 id = first; id < launch.groups; id += item.get_group_range(0)) {
+  for (u32 id = first; id < launch.end; id += item.get_group_range(0)) {
     const Group group(item, Config::kItems, memory, id, launch.groups, launch.stop);
     if constexpr (kNeedsRoom) {
       CpuLaunch::Room& room = take_room(launch, item.get_group(0));
