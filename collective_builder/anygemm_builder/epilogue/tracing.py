@@ -1,12 +1,13 @@
 """Runs an epilogue function once on traced values, and keeps what it did."""
 
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from anygemm_builder.model.errors import EpilogueError
 
 from .expression import MAX_SIZE, TRANSCENDENTAL, VOCABULARY, Expr, as_expr, steps_left, too_large
+from .fingerprints import fingerprint
 from .recorded import in_order
 
 PARAMETER_BYTES = 4096
@@ -42,6 +43,23 @@ class Trace(NamedTuple):
 
 
 IDENTITY = Trace((Step("acc", (), None),), (0,), False)
+
+
+_MOST_KEPT = 512
+_kept: dict[Hashable, Trace] = {}
+
+
+def current_trace(function: Callable[..., Any], names: tuple[str, ...]) -> Trace:
+    """The function's trace. It is traced only if its code, or some value that it reads, is new."""
+    before = fingerprint(function)
+    if before is not None and (kept := _kept.get((before, names))):
+        return kept
+    traced = trace(function, names)
+    if before is not None and fingerprint(function) == before:  # or else it changes what it reads
+        if len(_kept) >= _MOST_KEPT:
+            _kept.clear()
+        _kept[before, names] = traced
+    return traced
 
 
 def trace(function: Callable[..., Any], names: Sequence[str]) -> Trace:

@@ -9,7 +9,7 @@ import numpy as np
 from anygemm.arrays.placement import DeviceLike
 from anygemm.epilogue import ACTIVATIONS, activation_name, per_group
 from anygemm.planning.request import Described, Objects, Operation, Parsed, Request, named_arguments
-from anygemm_builder.epilogue.tracing import IDENTITY, SignatureMismatch, Trace, trace
+from anygemm_builder.epilogue.tracing import IDENTITY, SignatureMismatch, Trace, current_trace, trace
 from anygemm_builder.model.config import Config
 from anygemm_builder.model.dtypes import as_dtype
 from anygemm_builder.model.errors import ArgumentTypeError, EpilogueError
@@ -25,10 +25,10 @@ def _named(name: str) -> Trace:
 
 
 def traced(epilogue: Epilogue, inputs: Mapping[str, object] | None, shape: Callable[[], object]) -> Trace | None:
-    """Traces an epilogue. A function is traced on every call, as the variables that it captured may have changed."""
+    """The trace of an epilogue as it stands now, with the present values of the variables that it captured."""
     if inputs is None:
         inputs = {}
-    elif not isinstance(inputs, Mapping) or not all(isinstance(name, str) for name in inputs):
+    elif not isinstance(inputs, (dict, Mapping)) or not all(isinstance(name, str) for name in inputs):
         raise ArgumentTypeError(
             "epilogue_inputs must be a dict from the function's parameter names to arrays or numbers"
         )
@@ -46,7 +46,7 @@ def traced(epilogue: Epilogue, inputs: Mapping[str, object] | None, shape: Calla
     try:
         if epilogue is None:
             raise SignatureMismatch("there is no epilogue to take epilogue_inputs")
-        return trace(epilogue, tuple(inputs))
+        return current_trace(epilogue, tuple(inputs))
     except SignatureMismatch as mismatch:
         given = ", ".join(f"{name!r} of shape {shape_of(value)}" for name, value in inputs.items()) or "nothing"
         raise EpilogueError(f"{mismatch}. The result has shape {shape()}, and epilogue_inputs holds {given}") from None
