@@ -28,6 +28,8 @@ if TYPE_CHECKING:
     from . import epilogue
     from .arrays.array import Array
     from .arrays.memory import from_pointer, to_device
+    from .arrays.packed import Packed
+    from .arrays.packing import pack
     from .backends.protocol import Device
     from .backends.registry import devices
     from .operations.convolution import conv, convolve2d
@@ -44,6 +46,8 @@ _MODULES = {
     "anygemm_builder.model.target": ["Target"],
     "anygemm_builder.model.tensors": ["TensorSpec"],
     ".arrays.array": ["Array"],
+    ".arrays.packed": ["Packed"],
+    ".arrays.packing": ["pack", "unpickle_packed"],  # a pickled Packed names the second
     ".backends.protocol": ["Device"],
     ".planning.collective": ["CollectiveBuilder"],
     ".operations.convolution": ["conv", "convolve2d"],
@@ -70,6 +74,7 @@ __all__ = [
     "Neighbours",
     "OutOfMemoryError",
     "OutOfRangeError",
+    "Packed",
     "PlacementError",
     "Plan",
     "ShapeError",
@@ -85,6 +90,7 @@ __all__ = [
     "get_num_threads",
     "grouped_gemm",
     "nearest",
+    "pack",
     "plan",
     "set_num_threads",
     "to_device",

@@ -87,8 +87,11 @@ class Program:
         self, device: Device, launches: list[Launch], workspace_bytes: int, tables: bytes, stoppable_seconds: float, /
     ) -> None:
         """`stoppable_seconds` is the estimated time on one thread, or 0 if Ctrl-C cannot stop the kernels."""
-    def run(self, arguments: Arguments, stream: int, wait: bool, lent: int = 0) -> None:
-        """`lent` is the address of a workspace, if the back end is not to allocate one."""
+    def run(self, arguments: Arguments, stream: int, wait: bool, lent: int = 0, kept: int = 0) -> None:
+        """`lent` is the address of a workspace, if the back end is not to allocate one.
+
+        `kept` is the address of what has been derived from a constant operand.
+        """
 
 class DirectCall:
     """A variant that needs nothing but its program run, which `Dispatcher` then does without Python."""
@@ -100,6 +103,7 @@ class DirectCall:
         given: list[int],
         stream_handle: Callable[[], int] | None,
         lender: Callable[[], tuple[int, object] | None] | None,
+        keeper: Callable[[Any], int] | None,
         written: Callable[[Any], object] | None,
         allocation_failed: Callable[[int, Exception], None],
         package: Callable[[tuple[Any, ...]], Any] | None,

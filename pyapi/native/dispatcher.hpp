@@ -21,6 +21,7 @@ struct DirectCall {
   std::vector<size_t> given;                              // the other outputs
   py::object stream_handle;                               // None for the default stream
   py::object lender;                                      // None, or a Lender of the workspace
+  py::object keeper;  // None, or gives the address of what is derived from the second operand
   py::object written;                                     // None, or to be called on each given output
   py::object allocation_failed;                           // (position, exception); may raise a better one
   py::object package;  // None for a single result, or to be called on a tuple of them
@@ -38,7 +39,8 @@ struct DirectCall {
     const py::object loan = lender.is_none() ? lender : call_python(lender);
     const uint64_t workspace = loan.is_none() ? 0 : py::tuple(loan)[0].cast<uint64_t>();
     const uintptr_t stream = stream_handle.is_none() ? 0 : call_python(stream_handle).cast<uintptr_t>();
-    program->run(arguments, stream, synchronous, workspace);
+    const uint64_t kept = keeper.is_none() ? 0 : call_python(keeper, arguments[1].object).cast<uint64_t>();
+    program->run(arguments, stream, synchronous, workspace, kept);
     if (!written.is_none()) {
       for (size_t position : given) call_python(written, arguments[position].object);
     }

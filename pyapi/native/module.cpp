@@ -136,12 +136,12 @@ void bind_devices(py::module_& module) {
       .def(py::init<std::shared_ptr<Kernel>, uint64_t, uint32_t, uint32_t, std::string, std::vector<Slot>>());
   py::class_<Program, std::shared_ptr<Program>>(module, "Program")
       .def(py::init<DevicePtr, std::vector<Launch>, size_t, std::string, double>())
-      .def("run", &Program::run, "arguments"_a, "stream"_a, "wait"_a, "lent"_a = 0);
+      .def("run", &Program::run, "arguments"_a, "stream"_a, "wait"_a, "lent"_a = 0, "kept"_a = 0);
 
   py::class_<DirectCall>(module, "DirectCall")
       .def(py::init<std::shared_ptr<Program>, std::vector<std::pair<size_t, py::object>>, std::vector<size_t>,
-                    py::object, py::object, py::object, py::object, py::object, bool>(),
-           "program"_a, "allocators"_a, "given"_a, "stream_handle"_a, "lender"_a, "written"_a,
+                    py::object, py::object, py::object, py::object, py::object, py::object, bool>(),
+           "program"_a, "allocators"_a, "given"_a, "stream_handle"_a, "lender"_a, "keeper"_a, "written"_a,
            "allocation_failed"_a, "package"_a, "synchronous"_a);
   py::class_<Dispatcher>(module, "Dispatcher")
       .def(py::init<py::object, size_t, size_t, py::object, py::object, size_t>())

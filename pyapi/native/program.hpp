@@ -19,10 +19,10 @@ struct BadArgument : std::runtime_error {
 };
 
 struct Slot {
-  static constexpr int kWorkspace = -1, kTables = -2;
+  static constexpr int kWorkspace = -1, kTables = -2, kKept = -3;
 
   size_t offset;          // in the parameters
-  int argument;           // a position in Arguments, kWorkspace or kTables
+  int argument;           // a position in Arguments, or one of the above
   int64_t shift;          // added to an address
   uint16_t scalar;        // the type to write a scalar as, coded as View::dtype; 0 for an address
   std::string recipe;     // if not empty, the back end's `prepare` fills the slot from this and the address
@@ -63,7 +63,8 @@ class Program {
   }
 
   // `lent` is the address of a workspace that the caller has allocated, or 0 to have the back end do so.
-  void run(const Arguments& arguments, uintptr_t stream, bool wait, uint64_t lent) {
+  // `kept` is the address of what has been derived from a constant operand.
+  void run(const Arguments& arguments, uintptr_t stream, bool wait, uint64_t lent, uint64_t kept) {
     // Everything that needs Python, or can be the caller's fault, comes before the first launch. The global
     // lock is still held, so each launch's own parameters can remember what has been prepared.
     Params few[kFewLaunches];
@@ -73,6 +74,7 @@ class Program {
       Launch& launch = launches_[i];
       for (Slot& slot : launch.slots) {
         if (slot.argument >= 0) patch(slot, arguments[slot.argument], launch.params);
+        if (slot.argument == Slot::kKept) patch_address(slot, kept, launch.params);
       }
       std::memcpy(copies[i].bytes, launch.params.data(), launch.params.size());
     }
@@ -129,16 +131,19 @@ class Program {
   }
 
   void patch(Slot& slot, const Argument& argument, std::string& params) const {
+    if (slot.scalar) return write_scalar(slot.scalar, argument.object.ptr(), params.data() + slot.offset);
+    patch_address(slot, argument.view.address, params);
+  }
+
+  void patch_address(Slot& slot, uint64_t address, std::string& params) const {
     char* field = params.data() + slot.offset;
-    if (slot.scalar) {
-      write_scalar(slot.scalar, argument.object.ptr(), field);
-    } else if (slot.recipe.empty()) {
-      write_address(slot, argument.view.address, field);
-    } else if (slot.prepared != argument.view.address) {
+    if (slot.recipe.empty()) {
+      write_address(slot, address, field);
+    } else if (slot.prepared != address) {
       alignas(128) char aligned[ANYGEMM_PREPARED_BYTES];
-      write_address(slot, argument.view.address, aligned);
+      write_address(slot, address, aligned);
       std::memcpy(field, aligned, sizeof aligned);
-      slot.prepared = argument.view.address;
+      slot.prepared = address;
     }
   }
 

@@ -44,6 +44,14 @@ class Schedule:
     """Constant data that the launches read from device memory."""
     seconds: float = 0
     """The builder's estimate of the time that the launches take."""
+    setup: tuple[Launch, ...] = ()
+    """Launches that run once for each constant B, and fill the `kept_bytes` that the others then read."""
+    kept_bytes: int = 0
+
+    @property
+    def kernels(self) -> tuple[Launch, ...]:
+        """All that must be compiled for it."""
+        return self.setup + self.launches
 
     def with_rows(self, rows: int) -> "Schedule":
         """The schedule with this value wherever M was left open."""

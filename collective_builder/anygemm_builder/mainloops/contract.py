@@ -117,6 +117,12 @@ class Mainloop(ABC):
             [self.preferred_layout(problem, x) if wanted else None for wanted, x in pairs], workspace
         )
 
+    def prepared(
+        self, problem: Problem, repack: tuple[bool, bool], workspace: Workspace, target: Target
+    ) -> tuple[Problem, list[Copy]]:
+        """What the builder calls for `repacked`. A mainloop whose layouts depend on the target overrides this one."""
+        return self.repacked(problem, repack, workspace)
+
     def view(self, config: Choice, problem: Problem) -> Problem:
         """The problem as this mainloop's kernel sees it, if it arranges the result in some other way."""
         return problem

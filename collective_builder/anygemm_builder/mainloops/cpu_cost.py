@@ -13,6 +13,8 @@ from .atoms import Atom
 from .contract import Choice
 
 PACK, IN_PLACE = "pack", "in_place"
+PANELS = "panels"
+"""The loader of a constant B, which was packed before the call."""
 DOT = "dot"
 """The one atom whose vectors run along K. Those of every other atom run across B's columns."""
 STREAMED_SLAB = 8
@@ -44,7 +46,8 @@ class TileCost:
         block = self._dot_block() if self.atom.name == DOT else self._vector_block()
         cycles = self.down * self.across * block + self._packing() + self._epilogue()
         # Packing waits for memory with the multiply units idle. An operand read in place partly arrives behind them.
-        cycles = math.pow(cycles**1.6 + self._memory_wait(IN_PLACE) ** 1.6, 1 / 1.6) + self._memory_wait(PACK)
+        behind = self._memory_wait(IN_PLACE) + self._memory_wait(PANELS)
+        cycles = math.pow(cycles**1.6 + behind**1.6, 1 / 1.6) + self._memory_wait(PACK)
 
         tiles = problem.count * ceil_div(problem.m, self.rows) * ceil_div(problem.n, self.cols)
         tiles *= ceil_div(problem.k, self.depth)
@@ -70,7 +73,8 @@ class TileCost:
         (block_m, block_n), (loader_a, loader_b) = self.config.block, self.config.loaders
         vectors = max(1, block_n // self.lanes)
         load_a = 0.5 if loader_a == PACK or self.problem.a.dtype is self.problem.accumulator else 2
-        load_b = 0.5 if loader_b == PACK else self.read_b * (1 if self.cols >= block_n else self.lanes)
+        lane_by_lane = loader_b == IN_PLACE and self.cols < block_n
+        load_b = 0.5 if loader_b == PACK else self.read_b * (self.lanes if lane_by_lane else 1)
         loads = (block_m * load_a + vectors * load_b) / self.atom.packing
         latency = 4.4 / self.atom.packing if self.slab > 4 * STREAMED_SLAB else 0  # short blocks overlap each other
         step = max(self.multiply * block_m * vectors, loads, latency) + 0.02 * loads + 0.02 * vectors
@@ -114,6 +118,6 @@ class TileCost:
             if its == loader:
                 # The prefetcher takes a few lines to find each new run.
                 run = operand.dtype.size * (along_k if operand.row_major else side)
-                restarts = 0 if cached else 512 / max(run, 1024)
+                restarts = 0 if cached or loader == PANELS else 512 / max(run, 1024)
                 wait += self.depth * side * operand.dtype.size / bytes_per_cycle * (1 + restarts)
         return wait

@@ -2,17 +2,21 @@
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from typing import NamedTuple, cast
 
 from anygemm_builder.codegen.emitter import KernelParts
 from anygemm_builder.model.config import Config
 from anygemm_builder.model.shapes import ceil_div, round_up
 from anygemm_builder.model.target import Target
-from anygemm_builder.problem.problem import Problem
+from anygemm_builder.problem.operands import Operand
+from anygemm_builder.problem.panels import Panels, in_panels
+from anygemm_builder.problem.problem import Copy, Problem
+from anygemm_builder.problem.workspace import Workspace
 
 from .atoms import Atom
 from .contract import Choice, Refusal
-from .cpu_cost import DOT, IN_PLACE, PACK, STREAMED_SLAB, TileCost, lanes_of
+from .cpu_cost import DOT, IN_PLACE, PACK, PANELS, STREAMED_SLAB, TileCost, lanes_of
 from .helpers import options, owner_constants, split_options, tile_constants, tiling_of, with_defaults
 from .rules import fixed_rules, one_of
 from .universal import FIXED, Universal
@@ -40,7 +44,7 @@ def _registers(target: Target) -> int:
 def _capacity(block: tuple[int, int], loaders: tuple[str, str], problem: Problem) -> tuple[int, int]:
     """The largest tile that the builder picks. The kernel has room for it, and so serves every smaller one."""
     side = int(math.sqrt(2.25 * 2**20 / problem.accumulator.size))
-    rows, cols = (side, side) if loaders[1] == PACK else (side // 12, side * 12)
+    rows, cols = (side, side) if loaders[1] != IN_PLACE else (side // 12, side * 12)
     return round_up(rows, block[0]), round_up(cols, block[1])
 
 
@@ -62,6 +66,14 @@ def loaders_suit_layout(config: Choice, problem: Problem, target: Target) -> Ref
     return None
 
 
+def panels_suit_block(config: Choice, problem: Problem, target: Target) -> Refusal | None:
+    if config.loaders[0] == PANELS or (config.loaders[1] == PANELS) != isinstance(problem.b, Panels):
+        return Refusal(f"{PANELS!r} is the one loader of a B from anygemm.pack that is repacked, and of nothing else")
+    if isinstance(problem.b, Panels) and (config.block[1] != problem.b.width or config.tile[1] % problem.b.width):
+        return Refusal(f"a block must be one panel of {problem.b.width} columns, and a tile must be whole panels")
+    return None
+
+
 def fits_private_memory(config: Choice, problem: Problem, target: Target) -> Refusal | None:
     """Stages are counted in the accumulator's type, which is the widest that an atom takes."""
     rows, cols = _compiled_tile(config, problem)
@@ -76,11 +88,11 @@ class UniversalCpu(Universal):
     plain_atoms = (Atom("vector", "universal::VectorAtom<Config>"), Atom(DOT, "universal::DotAtom<Config>"))
     atoms: Sequence[Atom | str] = plain_atoms
     headers: Sequence[str] = ("universal/cpu_shape.hpp",)
-    rules = (*fixed_rules(FIXED), one_of("loaders", PACK, IN_PLACE), loaders_suit_layout, fits_private_memory)
+    rules = (*fixed_rules(FIXED), one_of("loaders", PACK, IN_PLACE, PANELS), panels_suit_block, loaders_suit_layout, fits_private_memory)
 
     def refuses_atom(self, atom: Atom, config: Choice, problem: Problem, target: Target) -> Refusal | None:
         lanes = lanes_of(problem, target)
-        if atom.types is not None and IN_PLACE in config.loaders:
+        if atom.types is not None and config.loaders != (PACK, PACK):
             return Refusal(f"the {atom.name} atom reads stages of its own types, so both operands must be packed")
         if atom.name != DOT and config.block[1] % lanes:
             return Refusal(f"a block's {config.block[1]} columns must be whole vectors of {lanes}")
@@ -101,6 +113,20 @@ class UniversalCpu(Universal):
     def free_swaps(self, problem: Problem) -> Sequence[bool]:
         natural = not problem.outputs[0].row_major
         return [natural, not natural] if min(problem.m, problem.n) <= 32 else [natural]
+
+    def gains_from_repack(self, problem: Problem, operand: Operand) -> bool:
+        return (operand is problem.b and self._keeps_panels(problem)) or super().gains_from_repack(problem, operand)
+
+    def prepared(self, problem: Problem, repack: tuple[bool, bool], workspace: Workspace, target: Target) -> tuple[Problem, list[Copy]]:
+        if not (repack[1] and self._keeps_panels(problem)):
+            return super().prepared(problem, repack, workspace, target)
+        problem, copies = super().prepared(problem, (repack[0], False), workspace, target)
+        b, more = in_panels(problem.b.matrix, self.blocks(problem, target)[0][1], problem.batch, workspace.kept)
+        return replace(problem, b=b), copies + more
+
+    def _keeps_panels(self, problem: Problem) -> bool:
+        """A back end that has its own copy policies gets the plain operand that they expect."""
+        return problem.constant_side == 1 and problem.k > 0 and type(self).copy_type is UniversalCpu.copy_type
 
     def configs(self, problem: Problem, target: Target, request: Config) -> Iterator[Config]:
         """For each kernel and split of K, the config with the best tile."""
@@ -145,6 +171,9 @@ class UniversalCpu(Universal):
                 for block in options(request.block, [(1, 4), (3, 3)]):
                     yield _Kernel(atom, block, request.loaders or (IN_PLACE, IN_PLACE), _DOT_SLAB)
                 continue
+            if isinstance(problem.b, Panels):
+                yield from self._panel_kernels(atom, problem, target, request)
+                continue
             ways = [(PACK, PACK), (IN_PLACE, PACK), (IN_PLACE, IN_PLACE)] if atom.types is None else [(PACK, PACK)]
             for loaders in options(request.loaders, ways):
                 blocks, slab = self.blocks(problem, target), _SLAB
@@ -157,13 +186,19 @@ class UniversalCpu(Universal):
                 for block in options(request.block, whole_blocks):
                     yield _Kernel(atom, block, loaders, round_up(slab, k))
 
+    def _panel_kernels(self, atom: Atom, problem: Problem, target: Target, request: Config) -> Iterator[_Kernel]:
+        tallest, width = self.blocks(problem, target)[0]
+        blocks = [(height, width) for height in sorted({1, 2, 4, tallest})]
+        for loaders in options(request.loaders, [(PACK, PANELS), (IN_PLACE, PANELS)]):
+            for block in options(request.block, blocks):
+                yield _Kernel(atom, block, loaders, _SLAB)
+
     def seconds(self, config: Choice, problem: Problem, target: Target) -> float:
         return TileCost(config, self.atom_named(config.atom, problem), problem, target).seconds()
 
     def copy_type(self, config: Choice, problem: Problem, side: int) -> str:
         template = "PackRows" if side == 0 and problem.a.row_major else "PackPanels"
-        if config.loaders[side] == IN_PLACE:
-            template = "InPlace"
+        template = {IN_PLACE: "InPlace", PANELS: "ReadPanels"}.get(config.loaders[side], template)
         axis = "MN"[side]
         return self.copy_policy(template, config, problem, side, f"Config::kTile{axis}", f"Config::kBlock{axis}")
 

@@ -8,7 +8,7 @@ from anygemm_builder.codegen.schedule import Launch, Schedule
 from anygemm_builder.mainloops.contract import Choice, Mainloop
 from anygemm_builder.mainloops.helpers import tiling_of
 from anygemm_builder.model.target import Target
-from anygemm_builder.problem.matrix import Matrix
+from anygemm_builder.problem.matrix import KEPT, Matrix
 from anygemm_builder.problem.problem import Copy, Problem
 from anygemm_builder.problem.workspace import Workspace
 
@@ -16,20 +16,24 @@ from anygemm_builder.problem.workspace import Workspace
 class Lowering:
     """A schedule in the making. An operation adds its launches in the order in which they run."""
 
-    def __init__(self, mainloop: Mainloop, config: Choice, target: Target, reserved: int) -> None:
+    def __init__(self, mainloop: Mainloop, config: Choice, target: Target, problem: Problem) -> None:
         self.mainloop, self.config, self.target = mainloop, config, target
-        self.workspace = Workspace(reserved)
+        self.workspace = Workspace()
+        problem.room_for(1, self.workspace).reserve(problem.reserved)
         self.launches: list[Launch] = []
+        self.setup: list[Launch] = []
+        """The launches that read only a constant B, and so run only once for it."""
         self._main = 0
         self._partial_sums: Matrix | None = None
 
     def copy(self, copy: Copy) -> None:
         if copy.source.rows and copy.source.cols and all(copy.batch):
-            self.launches.append(copy_pass(copy, self.target))
+            launches = self.setup if copy.destination.argument == KEPT else self.launches
+            launches.append(copy_pass(copy, self.target))
 
     def repack(self, problem: Problem) -> Problem:
         """Adds the copies that come before the product, and returns the problem that reads them."""
-        problem, copies = self.mainloop.repacked(problem, self.config.repack, self.workspace)
+        problem, copies = self.mainloop.prepared(problem, self.config.repack, self.workspace, self.target)
         for copy in (*problem.preparation, *copies):
             self.copy(copy)
         return problem
@@ -51,7 +55,9 @@ class Lowering:
         self.launches.append(emit("multiply", problem, self.mainloop.parts(self.config, problem, self.target)))
 
     def schedule(self) -> Schedule:
-        return Schedule(tuple(self.launches), self.workspace.size, self._main, bytes(self.workspace.tables))
+        workspace = self.workspace
+        launches, tables, setup = tuple(self.launches), bytes(workspace.tables), tuple(self.setup)
+        return Schedule(launches, workspace.size, self._main, tables, setup=setup, kept_bytes=workspace.kept.size)
 
 
 def lower_product(problem: Problem, lowering: Lowering) -> None:

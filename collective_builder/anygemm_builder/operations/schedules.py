@@ -24,7 +24,7 @@ _LOWERINGS: dict[type[Problem], Callable[[Any, Lowering], None]] = {
 
 def schedule_of(problem: Problem, mainloop: Mainloop, config: Choice, target: Target) -> Schedule:
     problem = mainloop.view(config, problem)
-    lowering = Lowering(mainloop, config, target, problem.reserved)
+    lowering = Lowering(mainloop, config, target, problem)
     if not problem.empty:
         lower = _LOWERINGS.get(type(problem), lower_product)
         lower(problem.transposed() if config.swap else problem, lowering)

@@ -94,7 +94,7 @@ class Geometry:
         pitch = round_up(self.taps * channels, 16)
         room = workspace.reserve(self.groups * self.filters * pitch * dtype.size)
         tap_strides = dense_strides((*taps, channels), 1)[:-1]
-        dense = Source(WORKSPACE, dtype, pitch, tap_strides, self.filters * pitch, 1, offset=room)
+        dense = Source(workspace.argument, dtype, pitch, tap_strides, self.filters * pitch, 1, offset=room)
         copy = _copy("repack w", self.w, dense, (self.filters, *taps, self.groups), (self.channels, channels))
         return replace(self, w=dense), copy
 

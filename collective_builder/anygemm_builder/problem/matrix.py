@@ -16,6 +16,9 @@ WORKSPACE = -1
 TABLES = -2
 """Likewise, for the constant tables that a schedule brings with it."""
 
+KEPT = -3
+"""Likewise, for the memory in which a constant B keeps what has been derived from it."""
+
 
 @dataclass(frozen=True)
 class Matrix:

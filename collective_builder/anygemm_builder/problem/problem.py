@@ -14,7 +14,7 @@ from anygemm_builder.model.spelling import Names
 from anygemm_builder.model.target import Target
 
 from .fields import Field, Slot
-from .matrix import Matrix
+from .matrix import KEPT, WORKSPACE, Matrix
 from .operands import Operand
 from .sinks import DIRECT, Sink
 from .tiling import Cut, Tiling
@@ -73,8 +73,8 @@ class Problem:
     sink: Sink = Sink()  # noqa: RUF009
     batch_invariant: bool = False
     """Whether a row of the result must have the same bits whatever M is."""
-    constant_b: bool = False
-    """Whether `b` never changes, so that what is derived from it alone can be kept from one call to the next."""
+    constant_side: int | None = None
+    """1 if B never changes, so that what is derived from it alone is kept between calls. It is 0 after a swap."""
 
     ragged: ClassVar[tuple[bool, bool]] = (False, False)
     """Whether `m`, and whether `n`, is only typical of the products in the batch."""
@@ -177,6 +177,19 @@ class Problem:
         plain = Graph.converting(self.accumulator, self.accumulator)
         return replace(self, epilogue=plain, inputs=(), outputs=(room,), sink=self.sink.for_partial_sums())
 
+    def with_constant_b(self) -> Self:
+        """The same problem for a packed B. All the `reserved` bytes are derived from B, so they are now kept."""
+
+        def kept(matrix: Matrix) -> Matrix:
+            return replace(matrix, argument=KEPT) if matrix.argument == WORKSPACE else matrix
+
+        preparation = tuple(each._replace(destination=kept(each.destination)) for each in self.preparation)
+        return replace(self, b=replace(self.b, matrix=kept(self.b.matrix)), preparation=preparation, constant_side=1)
+
+    def room_for(self, side: int, workspace: Workspace) -> Workspace:
+        """Where a copy of A (side 0) or B (side 1) goes."""
+        return workspace.kept if side == self.constant_side else workspace
+
     def may_repack(self, side: int) -> bool:
         """Whether the builder should think of copying A (side 0) or B (side 1)."""
         return True
@@ -187,7 +200,7 @@ class Problem:
         for side, layout in enumerate(layouts):
             if layout:
                 source = operands[side].matrix
-                copy = workspace.matrix(source, layout[0], self.batch, layout[1])
+                copy = self.room_for(side, workspace).matrix(source, layout[0], self.batch, layout[1])
                 copies.append(Copy(f"repack {'AB'[side]}", source, copy, self.batch))
                 operands[side] = replace(operands[side], matrix=copy)
         return replace(self, a=operands[0], b=operands[1]), copies
@@ -198,6 +211,7 @@ class Problem:
             self,
             a=self.b,
             b=self.a,
+            constant_side=None if self.constant_side is None else 1 - self.constant_side,
             epilogue=self.epilogue.transposed(),
             inputs=tuple(each.transposed() if isinstance(each, Matrix) else each for each in self.inputs),
             outputs=tuple(output.transposed() for output in self.outputs),

@@ -1,17 +1,24 @@
 """The device memory that a call needs beside its arrays."""
 
+from functools import cached_property
+
 from anygemm_builder.model.dtypes import DType
 from anygemm_builder.model.shapes import round_up
 
-from .matrix import WORKSPACE, Matrix
+from .matrix import KEPT, WORKSPACE, Matrix
 
 
 class Workspace:
     """Hands out room in a call's scratch memory, and collects the constant tables that its launches read."""
 
-    def __init__(self, reserved: int = 0) -> None:
-        self.size = reserved
+    def __init__(self, reserved: int = 0, argument: int = WORKSPACE) -> None:
+        self.size, self.argument = reserved, argument
         self.tables = bytearray()
+
+    @cached_property
+    def kept(self) -> "Workspace":
+        """The room for what is derived from a constant B alone. It outlives the call."""
+        return Workspace(argument=KEPT)
 
     def reserve(self, size: int) -> int:
         """Sets so many bytes of scratch memory aside, and returns their offset."""
@@ -25,17 +32,17 @@ class Workspace:
         self.tables += contents.ljust(round_up(len(contents), 16), b"\0")
         return offset
 
-    def matrix(self, like: Matrix, dtype: DType, batch: tuple[int, ...], row_major: bool, slices: int = 1) -> Matrix:
+    def matrix(self, like: Matrix, dtype: DType, batch: tuple[int, ...], row_major: bool, slices: int = 1, pitch: int = 0) -> Matrix:
         """Room for `like`, with every line aligned to 128 bytes if it is long. Broadcast batch axes stay so."""
         lines = like.lines(row_major)
-        pitch = round_up(lines.cols, max(16, 128 // dtype.size) if lines.cols > 64 else 16)
+        pitch = pitch or round_up(lines.cols, max(16, 128 // dtype.size) if lines.cols > 64 else 16)
         elements = lines.rows * pitch
         strides = []
         for extent, stride in zip(reversed(batch), reversed(like.batch_strides), strict=True):
             strides.append(elements if stride else 0)
             elements *= extent if stride else 1
         result = Matrix(
-            WORKSPACE, dtype, lines.rows, lines.cols, pitch, 1, tuple(reversed(strides)),
+            self.argument, dtype, lines.rows, lines.cols, pitch, 1, tuple(reversed(strides)),
             offset=self.reserve(elements * slices * dtype.size), slice_stride=elements if slices > 1 else 0,
         )  # fmt: skip
         return result.lines(row_major)

@@ -11,6 +11,7 @@ from anygemm_builder.mainloops.contract import Choice, Mainloop, Refusal
 from anygemm_builder.mainloops.helpers import options
 from anygemm_builder.model.config import Config, Extra
 from anygemm_builder.model.target import Target
+from anygemm_builder.problem.matrix import KEPT
 from anygemm_builder.problem.operands import Operand
 from anygemm_builder.problem.problem import Problem
 from anygemm_builder.problem.tiling import slice_count
@@ -95,8 +96,9 @@ class _Arrangement:
     def __init__(self, mainloop: Mainloop, problem: Problem, repack: tuple[bool, bool], target: Target) -> None:
         self.mainloop, self.target = mainloop, target
         workspace = Workspace()
-        self.problem, copies = mainloop.repacked(problem, repack, workspace)
+        self.problem, copies = mainloop.prepared(problem, repack, workspace, target)
         self.repack_bytes = workspace.size
+        copies = [each for each in copies if each.destination.argument != KEPT]  # those are made only once
         moved = [each.source.footprint(each.batch) + each.destination.footprint(each.batch) for each in copies]
         self.repack_seconds = sum(pass_seconds(size, target) for size in moved)
 

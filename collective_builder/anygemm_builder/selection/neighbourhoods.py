@@ -80,7 +80,7 @@ class Neighbourhood(NamedTuple):
     precision: str
     aliased: bool
     batch_invariant: bool
-    constant_b: bool
+    constant_side: int | None
 
     @staticmethod
     def of(problem: Problem) -> "Neighbourhood":
@@ -100,7 +100,7 @@ class Neighbourhood(NamedTuple):
             problem.precision,
             problem.aliased,
             problem.batch_invariant,
-            problem.constant_b,
+            problem.constant_side,
         )
 
     def typical(self) -> Problem:
@@ -117,7 +117,7 @@ class Neighbourhood(NamedTuple):
             precision=self.precision,
             aliased=self.aliased,
             batch_invariant=self.batch_invariant,
-            constant_b=self.constant_b,
+            constant_side=self.constant_side,
         )
 
     def at_every_m(self) -> list["Neighbourhood"]:

@@ -13,6 +13,7 @@ from anygemm_builder.model.tensors import TensorSpec
 
 from .libraries import library_of
 from .lists import LISTS, ArrayList
+from .packed import Packed
 
 NOWHERE = (0, 0)
 """The memory of a `TensorSpec` that stands in for an array."""
@@ -39,6 +40,8 @@ def stand_in(given: object, position: int, entry: int = 0) -> object:
 
 def _describe(name_of: Callable[[int], str], position: int, given: Any) -> _core.View | complex:
     """Reads an argument that the native module cannot read by itself."""
+    if type(given) is Packed:
+        return given._view
     if isinstance(given, ArrayList):
         return given.view
     if isinstance(given, _core.View):

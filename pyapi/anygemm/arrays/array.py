@@ -29,7 +29,7 @@ class _Shared:
 
 
 @dataclass(frozen=True)
-class _Readers:
+class Readers:
     """The work of other libraries on exported memory. It may be on any stream, whichever the export named."""
 
     device: Device
@@ -37,9 +37,9 @@ class _Readers:
     def poll(self, block: bool) -> bool:
         return self.device.plugin.drain(self.device)
 
-    def free_after(self, view: _core.View) -> None:
+    def free_after(self, memory: object) -> None:
         if not self.poll(True):
-            inflight.hold(self, view)
+            inflight.hold(self, memory)
 
 
 class Exporter:
@@ -136,7 +136,7 @@ class Array:
         shared.wait()
         if not shared.exported:
             shared.exported = True
-            weakref.finalize(shared, _Readers(self.device).free_after, self._view).atexit = False
+            weakref.finalize(shared, Readers(self.device).free_after, self._view).atexit = False
         view = self._view
         return _core.View(view.address, view.dtype, view.shape, view.strides, self.__dlpack_device__(), owner=shared)
 

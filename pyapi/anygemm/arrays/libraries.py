@@ -17,6 +17,7 @@ from anygemm_builder.model.tensors import TensorSpec, dense_strides, result_stri
 
 from .array import Array, Exporter, OwnArrays
 from .foreign import is_instance
+from .packed import PackedOperands
 from .torch_tensors import TORCH
 
 _TRACED_BY_JAX = "it is being traced by JAX; call anygemm outside jit, or through jax.pure_callback"
@@ -151,17 +152,18 @@ class Jax(AnyDLPack):
 
 
 NUMPY, OWN = Numpy(), OwnArrays()
+PACKED = PackedOperands(on_host=NUMPY)
 
 
 @cache
 def _libraries() -> tuple[Library, ...]:
     added = (library for backend in registry.backends() for library in backend.libraries)
-    return (NUMPY, OWN, TORCH, Jax(), *added, AnyDLPack())
+    return (NUMPY, OWN, PACKED, TORCH, Jax(), *added, AnyDLPack())
 
 
 def rank(library: Library) -> int:
     """A result takes the library of lowest rank. NumPy's and ours rank last, as callers mix them with any other."""
-    return 1 if library in (NUMPY, OWN) else 0
+    return 2 if library is PACKED else 1 if library in (NUMPY, OWN) else 0
 
 
 def is_committed(library: Library, array: Any) -> bool:

@@ -103,6 +103,16 @@ def _in_memory_order(view: _core.View) -> NumpyArray:
     return host_bytes(view)[(*distinct, ...)].transpose(_slowest_first(view))
 
 
+def dense_copy(view: _core.View) -> NumpyArray:
+    """A copy of host memory, laid out as `dense_spec` says, and aligned to a cache line."""
+    spec = dense_spec(view)
+    raw = np.empty(span_bytes(spec) + 64, np.uint8)
+    copy: NumpyArray = np.ndarray(spec.shape, spec.dtype.numpy, raw, -raw.ctypes.data % 64, spec.byte_strides)
+    distinct = tuple(slice(None) if stride else slice(1) for stride in spec.byte_strides)
+    copy[distinct] = host_array(view)[distinct]
+    return copy
+
+
 def upload(view: _core.View, device: Device, stream: Stream) -> _core.View:
     """A copy on the device, laid out as `dense_spec` says."""
     copy = allocate(dense_spec(view), device, stream)

@@ -77,13 +77,13 @@ def _not_loaded(device: Device, launches: Iterable[Launch]) -> list[Launch]:
 
 def at_hand(device: Device, schedule: Schedule) -> bool:
     """Whether the schedule can run without a compiler."""
-    missing = _not_loaded(device, schedule.launches)
+    missing = _not_loaded(device, schedule.kernels)
     return all(disk_cache.has(_key(device.plugin, launch.source, device.target, device)) for launch in missing)
 
 
 def compile_in_background(device: Device, schedule: Schedule) -> Future[Images] | None:
     """Starts on the schedule's kernels, one at a time, unless the compiler is busy. It loads nothing."""
-    sources = [launch.source for launch in _not_loaded(device, schedule.launches)]
+    sources = [launch.source for launch in _not_loaded(device, schedule.kernels)]
     return in_flight.start_in_background(
         lambda: {source: image(device.plugin, source, device.target, device) for source in sources}
     )
@@ -91,7 +91,7 @@ def compile_in_background(device: Device, schedule: Schedule) -> Future[Images] 
 
 def prepare(device: Device, schedules: Iterable[Schedule], ready: Images | None = None) -> dict[str, _core.Kernel]:
     """Loads the kernels of the schedules, and returns them by their source."""
-    launches = {launch.source: launch for schedule in schedules for launch in schedule.launches}
+    launches = {launch.source: launch for schedule in schedules for launch in schedule.kernels}
     found = {source: kernel for source in launches if (kernel := _loaded.get((device, source)))}
     if len(found) == len(launches):
         return found

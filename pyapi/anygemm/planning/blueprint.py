@@ -7,6 +7,7 @@ from anygemm import _core
 from anygemm.arrays import outputs, transfer
 from anygemm.arrays.arguments import NOWHERE, library_for, views_of
 from anygemm.arrays.lists import ArrayList
+from anygemm.arrays.packed import Packed
 from anygemm.arrays.placement import place
 from anygemm.arrays.untraced import untraced
 from anygemm.backends import room
@@ -48,7 +49,8 @@ class Blueprint:
         self.on_host = [position for position, found in memories.items() if HOST in found.values()]
         self.on_device = [position for position, found in memories.items() if set(found.values()) - {HOST}]
         real = {name: memory for found in memories.values() for name, memory in found.items() if memory != NOWHERE}
-        self.device = _device_for(request, real, target) if runnable or target is None else None
+        packed = objects[1] if isinstance(objects[1], Packed) else None
+        self.device = _device_for(request, real, target, packed) if runnable or target is None else None
         reads_host = self.device is None or self.device.reads_host_memory
         self.staged = [position for position in self.on_host if not (reads_host and views[position].native)]
 
@@ -58,7 +60,7 @@ class Blueprint:
         all_able = all(library_for(each).allocates_channels_last for each in arrays)
         operation = request.operation if all_able else request.operation.with_row_major_results()
         self.posed = operation.pose(request, self.described, aliased)
-        self.problem = self.posed.problem
+        self.problem = self.posed.problem.with_constant_b() if packed and 1 not in self.staged else self.posed.problem
         if runnable:  # before the schedule, whose tables grow with the results
             room.require(self.new_results(), self.device if self.on_device else None, "compute it in blocks")
 
@@ -126,9 +128,10 @@ def _best(builder: CollectiveBuilder, problem: Problem, config: Config | None) -
     return builder.choose(problem, config)
 
 
-def _device_for(request: Request, memories: dict[str, Memory], target: Target | None) -> Device:
+def _device_for(request: Request, memories: dict[str, Memory], target: Target | None, packed: Packed | None) -> Device:
     backend = target.backend if target and target.backend and request.backend == "auto" else request.backend
-    device = place(memories, backend, request.device)
+    is_open = request.device is None and backend == "auto" and set(memories.values()) <= {HOST}
+    device = packed.device if packed and is_open else place(memories, backend, request.device)
     if target and not _can_run(device.target, target):
         raise PlacementError(
             f"this plan is for the target {target.name}, which {device!r} cannot run; plan without target="

@@ -107,11 +107,11 @@ def _family(problem: Problem, device: Device) -> Hashable:
     """What calls have in common if they share kernels: their operation, types, layouts and epilogue."""
     layouts = problem.a.row_major, problem.b.row_major, problem.outputs[0].row_major
     types = problem.a.dtype, problem.b.dtype, problem.precision
-    return device, type(problem), types, layouts, problem.epilogue, problem.batch_invariant, problem.constant_b
+    return device, type(problem), types, layouts, problem.epilogue, problem.batch_invariant, problem.constant_side
 
 
 def _sources(schedule: Schedule) -> set[str]:
-    return {launch.source for launch in schedule.launches}
+    return {launch.source for launch in schedule.kernels}
 
 
 class _Search(NamedTuple):

@@ -147,7 +147,7 @@ class Plan:
         if self.device:
             kernels.prepare(self.device, schedules)
         else:
-            sources = (launch.source for schedule in schedules for launch in schedule.launches)
+            sources = (launch.source for schedule in schedules for launch in schedule.kernels)
             kernels.images(self._backend(), sources, self.target, None)
 
     def _backend(self) -> Backend:

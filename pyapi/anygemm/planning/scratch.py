@@ -39,6 +39,10 @@ def arguments_like(blueprint: Blueprint, numbers: Objects, device: Device) -> _c
     return _core.Arguments(blueprint.request.name_of, (first, *objects[1:]), 0, 0)
 
 
+def random_memory(size: int, dtype: DType, device: Device) -> _core.View:
+    return _array_like(ArrayArgument(1, TensorSpec(size // dtype.size, dtype)), device, None)
+
+
 def _list_like(position: int, layouts: Layouts, device: Device, contents: list[Any] | None) -> ArrayList:
     entries = []
     for group in range(1 if layouts.shared else len(layouts.rows)):

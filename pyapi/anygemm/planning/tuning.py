@@ -49,7 +49,8 @@ def tune(blueprint: Blueprint, numbers: Objects, count: int, progress: bool) -> 
     finally:
         pool.shutdown(wait=False, cancel_futures=True)  # Ctrl-C waits for no compile
 
-    stopwatch = Stopwatch(device, scratch.arguments_like(blueprint, numbers, device))
+    kept = scratch.random_memory(max(each.kept_bytes for each in schedules), problem.b.dtype, device)
+    stopwatch = Stopwatch(device, scratch.arguments_like(blueprint, numbers, device), kept.address)
     # The first run of each also warms it up.
     calls = max(1, min(_MOST_CALLS, round(_BURST_SECONDS / min(stopwatch.seconds(each, 1) for each in programs))))
     rounds = track(range(_ROUNDS), "Timing", console=console, auto_refresh=False, transient=True, disable=not progress)
@@ -70,18 +71,18 @@ def _promising(candidates: list[Candidate], count: int) -> list[Candidate]:
 class Stopwatch:
     """Times single calls: on the device's own clock and from a cold cache if it has one, or else on the host's."""
 
-    def __init__(self, device: Device, arguments: _core.Arguments) -> None:
-        self._device, self._arguments = device.native, arguments
+    def __init__(self, device: Device, arguments: _core.Arguments, kept: int = 0) -> None:
+        self._device, self._arguments, self._kept = device.native, arguments, kept
         self._flush = kernels.program(device, cache_flush(device.target)) if device.native.has_clock else None
 
     def seconds(self, program: _core.Program, calls: int) -> float:
         if self._flush is None:
-            run = partial(program.run, self._arguments, 0, True)
+            run = partial(program.run, self._arguments, 0, True, 0, self._kept)
             return statistics.median(timeit.repeat(run, number=1, repeat=calls))
         spans = []
         for _ in range(calls):
             self._flush.run(self._arguments, 0, False)  # which also keeps the device busy while the rest is queued
             start = _core.Event(self._device, 0, timed=True)
-            program.run(self._arguments, 0, False)
+            program.run(self._arguments, 0, False, 0, self._kept)
             spans.append((start, _core.Event(self._device, 0, timed=True)))
         return statistics.median(end.seconds_since(start) for start, end in spans)

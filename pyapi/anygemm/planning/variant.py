@@ -6,7 +6,7 @@ from typing import Any
 from anygemm import _core
 from anygemm.arrays import inflight, outputs, transfer
 from anygemm.arrays.arguments import library_for, views_of
-from anygemm.arrays.libraries import NUMPY, OWN, is_committed, library_of, rank
+from anygemm.arrays.libraries import NUMPY, OWN, PACKED, is_committed, library_of, rank
 from anygemm.arrays.lists import ArrayList, table_of
 from anygemm.arrays.mirror import Mirror
 from anygemm.arrays.untraced import untraced
@@ -17,6 +17,7 @@ from anygemm_builder.model.tensors import TensorSpec
 
 from . import limits
 from .blueprint import Blueprint
+from .derived import Keeper
 from .request import OPERANDS
 from .upgrade import Upgrade
 
@@ -53,6 +54,7 @@ class Variant:
 
         limits.check_call(blueprint)
         self.program = transfer.with_room(self.device, partial(kernels.program, self.device, blueprint.schedule, ready))
+        self.keeper = Keeper(self.device, blueprint.schedule) if blueprint.schedule.setup else None
         self.direct = self._direct_call(arguments[self.lead])
         self._upgrade = Upgrade(self.request) if blueprint.provisional else None
         self.rows, self._schedule = blueprint.rows, blueprint.schedule if blueprint.rows else None
@@ -87,7 +89,7 @@ class Variant:
     def _direct_call(self, like: object) -> _core.DirectCall | None:
         """What lets the dispatcher run this variant without Python, if it needs only to allocate and launch."""
         plain = not (self.staged or self.inspects or self.interleaved or (self.on_device and self.synchronous))
-        alike = all(self.libraries[position] is self.library for position in self.on_device + self.given)
+        alike = all(self.libraries[position] in (self.library, PACKED) for position in self.on_device + self.given)
         shortcut = self.library.shortcut(like, list(self.fresh.values())) if plain and alike else None
         if shortcut is None:
             return None
@@ -97,6 +99,7 @@ class Variant:
             given=self.given,
             stream_handle=shortcut.stream_handle,
             lender=self._lender(like, None),
+            keeper=self.keeper,
             written=shortcut.written,
             allocation_failed=partial(_allocation_failed, self.fresh),
             package=self.package,
@@ -163,7 +166,8 @@ class Variant:
             arguments[0] = table
         lender = self._lender(objects[self.lead], stream)
         loan = lender() if lender else None
-        run = partial(self.program.run, arguments, stream.handle, self.synchronous, loan[0] if loan else 0)
+        kept = self.keeper(objects[1]) if self.keeper else 0
+        run = partial(self.program.run, arguments, stream.handle, self.synchronous, loan[0] if loan else 0, kept)
         try:
             if self.workspace_bytes and not loan:  # the program allocates it, before it launches anything
                 transfer.with_room(self.device, run)

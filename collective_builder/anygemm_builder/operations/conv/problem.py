@@ -50,7 +50,7 @@ class ConvProblem(Problem):
             rest, copies = super().repacked([None, layouts[1]], workspace)
             return replace(rest, a=Windows.of(geometry, self.m, len(self.batch))), [copy, *copies]
         geometry, weights = geometry.with_dense_weights(
-            layouts[1][0] if layouts[1] else self.b.dtype, padded, workspace
+            layouts[1][0] if layouts[1] else self.b.dtype, padded, self.room_for(1, workspace)
         )
         geometry = replace(geometry, channels=padded)
         b = geometry.weights(len(self.batch))

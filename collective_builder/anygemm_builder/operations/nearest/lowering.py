@@ -9,14 +9,15 @@ from anygemm_builder.model.dtypes import I32, DType
 from anygemm_builder.model.shapes import ceil_div, round_up
 from anygemm_builder.operations.lowering import Lowering
 from anygemm_builder.problem.fields import Field, words
-from anygemm_builder.problem.matrix import WORKSPACE, Matrix
+from anygemm_builder.problem.matrix import Matrix
 from anygemm_builder.problem.problem import Copy
+from anygemm_builder.problem.workspace import Workspace
 
 from .problem import METRICS, NearestProblem
 
 _SAMPLES = 32
 """The centre of y is the median of so many rows. That lies close enough to the median of them all."""
-_WIDEST_SPAN = 16
+_WIDEST_SPAN, _WIDEST_TILE = 16, 2**14
 
 
 def _slices(problem: NearestProblem, lowering: Lowering) -> int:
@@ -34,14 +35,18 @@ def lower_nearest(problem: NearestProblem, lowering: Lowering) -> None:
     job = partial(team_pass, header="passes/nearest.hpp", accumulator=problem.accumulator, target=lowering.target)
     metric = f"nearest::Metric::{METRICS[problem.metric]}"
 
-    def line(length: int, dtype: DType) -> Matrix:
-        return Matrix(WORKSPACE, dtype, 1, length, 0, 1, (0,), offset=workspace.reserve(length * dtype.size))
+    # What depends on y alone is derived once, if y is constant.
+    is_constant, for_y = problem.constant_side is not None, problem.room_for(1, workspace)
+    y_launches = lowering.setup if is_constant else lowering.launches
+
+    def line(length: int, dtype: DType, room: Workspace = workspace) -> Matrix:
+        return Matrix(room.argument, dtype, 1, length, 0, 1, (0,), offset=room.reserve(length * dtype.size))
 
     centring = {}
     if problem.centred:
-        samples, centre = line(min(_SAMPLES, y.rows), I32), line(y.cols, problem.accumulator)
+        samples, centre = line(min(_SAMPLES, y.rows), I32, for_y), line(y.cols, problem.accumulator, for_y)
         tensors, centring = {"y": y, "samples": samples}, {"centre": centre, "centred": problem.b.matrix}
-        lowering.launches += [
+        y_launches += [
             job(
                 "pick valid rows of y",
                 job="nearest::PickSample",
@@ -57,11 +62,15 @@ def lower_nearest(problem: NearestProblem, lowering: Lowering) -> None:
             ),
         ]
     slices, tile_cols = _slices(problem, lowering), lowering.config.tile[1]
-    terms = line(round_up(y.rows, slices * tile_cols) + _WIDEST_SPAN, problem.accumulator)
+    reach = round_up(y.rows, slices * tile_cols)
+    if is_constant:  # far enough for the tiles and slices of any other call too
+        reach = max(reach, 2 * (y.rows + _WIDEST_TILE))
+    terms = line(reach + _WIDEST_SPAN, problem.accumulator, for_y)
     weigh, tensors = f"nearest::Weigh<{metric}, {str(problem.centred).lower()}>", {"y": y, "terms": terms} | centring
-    lowering.launches.append(job("take the norms of y", job=weigh, shape=(terms.cols, y.cols), tensors=tensors))
+    y_launches.append(job("take the norms of y", job=weigh, shape=(terms.cols, y.cols), tensors=tensors))
 
-    problem = replace(problem, inputs=(replace(cast(Matrix, problem.inputs[0]), offset=terms.offset),))
+    padded = replace(cast(Matrix, problem.inputs[0]), argument=terms.argument, offset=terms.offset)
+    problem = replace(problem, inputs=(padded,))
     scores, cols = (
         replace(each, offset=line(slices * x.rows, each.dtype).offset, slice_stride=x.rows) for each in problem.outputs
     )

@@ -13,7 +13,7 @@ from anygemm_builder.model.target import Target
 from anygemm_builder.model.tensors import ArrayArgument, TensorSpec
 from anygemm_builder.operations.fusion import Out, check_outputs
 from anygemm_builder.problem.fields import Field, Slot, words
-from anygemm_builder.problem.matrix import WORKSPACE, Matrix
+from anygemm_builder.problem.matrix import KEPT, WORKSPACE, Matrix
 from anygemm_builder.problem.operands import Operand
 from anygemm_builder.problem.problem import Problem
 from anygemm_builder.problem.sinks import Sink
@@ -67,7 +67,7 @@ class NearestProblem(Problem):
 
     @property
     def centred(self) -> bool:
-        return self.b.matrix.argument == WORKSPACE
+        return self.b.matrix.argument in (WORKSPACE, KEPT)
 
     @cached_property
     def epilogue_work(self) -> int:

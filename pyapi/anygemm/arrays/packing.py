@@ -1,0 +1,74 @@
+"""`pack`."""
+
+from typing import Any
+
+import numpy as np
+
+from anygemm import _core
+from anygemm.backends import room
+from anygemm.backends.protocol import HOST, Device, Stream
+from anygemm_builder.model.errors import ArgumentError, ArgumentTypeError, Error, ShapeError
+from anygemm_builder.model.tensors import TensorSpec
+
+from . import transfer
+from .libraries import NUMPY, library_of
+from .memory import to_host
+from .packed import Packed, values_in
+from .placement import DeviceLike, default_device, device_holding, device_named
+from .untraced import untraced
+
+
+@untraced
+def pack(w: object, device: DeviceLike = None) -> Packed:
+    """A snapshot of a constant operand, to pass as `b`, `w` or `y`. Later writes to the source are not seen.
+
+    The first call of each kind rearranges it as the kernel would like it, and later calls reuse that. `device`
+    defaults to the one that holds `w`, or for a host array to the CPU.
+    """
+    if isinstance(w, Packed) and (device is None or device_named(device) is w.device):
+        return w
+    if np.isscalar(w) or isinstance(w, TensorSpec):
+        raise ArgumentTypeError(f"w must be an array, not {w!r}")
+    if getattr(w, "requires_grad", False):  # a snapshot is never part of a graph
+        w = w.detach()  # type: ignore[attr-defined]
+    view = _view_of(w)
+    if not view.shape:
+        raise ShapeError("w has no axes, but an operand needs at least one")
+    destination = _holder(view) if device is None else device_named(device)
+    spec = transfer.dense_spec(view)
+    room.require({"the snapshot": transfer.span_bytes(spec)}, destination, "pack it in blocks")
+    source = NUMPY.view(to_host(w))
+    if destination.reads_host_memory:
+        return Packed(NUMPY.view(transfer.dense_copy(source)), destination)
+    return Packed(transfer.upload(source, destination, Stream()), destination)
+
+
+@untraced
+def borrow(w: object) -> Packed:
+    """As `pack`, but with no snapshot. The caller promises that `w` will not change while the result is in use."""
+    view = _view_of(w)
+    if not view.native:
+        raise ArgumentError("w is not aligned to its element size; pass a copy")
+    device = _holder(view)
+    if view.memory != HOST:
+        device.native.wait(library_of(w).current_stream(w, device).handle)
+    return Packed(view, device)
+
+
+def unpickle_packed(state: dict[str, Any]) -> Packed:
+    """A pickle names no device, so the operand comes back on the default one."""
+    return pack(values_in(state))
+
+
+unpickle_packed.__module__ = "anygemm"  # the name that pickles use
+
+
+def _view_of(w: object) -> _core.View:
+    try:
+        return library_of(w).view(w)
+    except Error as error:
+        raise type(error)(f"w cannot be used: {error}") from None
+
+
+def _holder(view: _core.View) -> Device:
+    return default_device() if view.memory == HOST else device_holding(view.memory, "w")
