@@ -150,6 +150,9 @@ def learn_tensors(
     another value than the gauge's, or one of the alarms returns something true.
     """
 
+def kind_of_tensors(objects: tuple[object, ...], /) -> int:
+    """0 unless each is None, or a real floating-point tensor that nothing traces. Then 2 if autograd records, else 1."""
+
 def stamp_tensors(objects: tuple[object, ...], /) -> int | None:
     """A number that changes when the storage of a tensor among these is resized; None if PyTorch may be tracing."""
 

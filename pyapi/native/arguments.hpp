@@ -151,8 +151,9 @@ class Arguments {
     return key;
   }
 
-  // For a product whose second operand is one matrix: M, and a key that is equal for calls that differ only in
-  // M. All the leading axes of the first operand count as M. It gives an M of 0 for any other kind of call.
+  // For a product whose second operand is one matrix: M, and a key that is equal for calls that differ only
+  // in M. All the leading axes of the first operand count as M. It gives an M of 0 for any other kind of
+  // call.
   std::pair<int64_t, std::string> key_without_rows() const {
     const View& first = items_[0].view;
     if (first.shape.size() < 2 || items_[1].view.shape.size() != 2 || aliased() || interleaved()) return {};
@@ -165,8 +166,9 @@ class Arguments {
         append(key, item, 0);
         continue;
       }
-      const bool same_rows = view.shape.size() == first.shape.size() &&
-                             std::equal(view.shape.begin(), view.shape.begin() + leading, first.shape.begin());
+      const bool same_rows =
+          view.shape.size() == first.shape.size() &&
+          std::equal(view.shape.begin(), view.shape.begin() + leading, first.shape.begin());
       const std::optional<int64_t> pitch = view.pitch();
       if (!same_rows || !pitch) return {};
       append(key, item, leading);

@@ -21,10 +21,10 @@ struct DirectCall {
   std::vector<size_t> given;                              // the other outputs
   py::object stream_handle;                               // None for the default stream
   py::object lender;                                      // None, or a Lender of the workspace
-  py::object keeper;  // None, or gives the address of what is derived from the second operand
-  py::object written;                                     // None, or to be called on each given output
-  py::object allocation_failed;                           // (position, exception); may raise a better one
-  py::object package;  // None for a single result, or to be called on a tuple of them
+  py::object keeper;             // None, or gives the address of what is derived from the second operand
+  py::object written;            // None, or to be called on each given output
+  py::object allocation_failed;  // (position, exception); may raise a better one
+  py::object package;            // None for a single result, or to be called on a tuple of them
   bool synchronous;
 
   py::object operator()(Arguments& arguments) const {

@@ -93,6 +93,8 @@ void bind_arrays(py::module_& module) {
                                  std::vector<py::object> alarms, py::object grad_enabled) {
     Importers::get().tensors.learn(examples, library, gauges, alarms, grad_enabled);
   });
+  module.def("kind_of_tensors",
+             [](const py::tuple& objects) -> int { return Importers::get().tensors.kind_of(objects); });
   module.def("stamp_tensors", [](const py::tuple& objects) {
     const Tensors& tensors = Importers::get().tensors;
     const bool watched = !objects.empty() && tensors.owns(objects[0]) && tensors.watched();

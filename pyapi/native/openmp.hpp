@@ -1,5 +1,5 @@
-// PyTorch's pool of OpenMP threads. They spin for a while after each of its operators, and would take the cores
-// from any other threads, so a call on its tensors runs on them instead.
+// PyTorch's pool of OpenMP threads. They spin for a while after each of its operators, and would take the
+// cores from any other threads, so a call on its tensors runs on them instead.
 #pragma once
 
 #include <dlfcn.h>

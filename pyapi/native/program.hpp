@@ -86,7 +86,8 @@ class Program {
     // OpenMP keeps a pool for each thread that calls it, and a long call is made from a new thread.
     const bool on_openmp = !is_long && OpenMp::usable() && arguments.has_host_tensor();
     const auto work = [&](const StopFlag& stop) {
-      const AnygemmGrid where{0, 0, 0, on_openmp ? std::min(threads, OpenMp::most_threads()) : threads,
+      const AnygemmGrid where{0,           0,
+                              0,           on_openmp ? std::min(threads, OpenMp::most_threads()) : threads,
                               &stop.value, on_openmp ? OpenMp::on_each_thread : nullptr};
       const Buffer allocated(device_, lent ? 0 : workspace_bytes_, stream, stream);
       launch_all(copies, lent ? lent : allocated.address, stream, where);

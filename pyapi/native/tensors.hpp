@@ -79,10 +79,28 @@ class Tensors {
       const int32_t dtype = ask(get_dtype_, object);
       if (dtype != kUInt8 && dtype != kInt8) return false;
     }
-    const bool tracked = checked(PyObject_GetAttr(object.ptr(), requires_grad_.ptr())).ptr() != Py_False;
-    if (tracked && gives_true(grad_enabled_)) return false;
+    if (requires_grad(object) && gives_true(grad_enabled_)) return false;
     return !answers_yes(object, is_neg_) &&
            !(tensor.type_code == dlpack::kComplex && answers_yes(object, is_conj_));
+  }
+
+  enum Kind { kNotPlain, kPlain, kRecorded };
+
+  // Whether these are all None, or real floating-point tensors that nothing is tracing; and if so, whether
+  // autograd should record what is done with them.
+  Kind kind_of(const py::tuple& objects) const {
+    bool tracked = false;
+    for (py::handle object : objects) {
+      if (object.is_none()) continue;
+      View view;
+      if (!owns(object) || !read(object, /*fresh=*/true, view) || !view.address) return kNotPlain;
+      const int code = view.dtype >> 8, device = view.memory.first;
+      if (code != dlpack::kFloat && code != dlpack::kBfloat) return kNotPlain;
+      if (device != dlpack::kCpu && device != dlpack::kCuda) return kNotPlain;
+      tracked = tracked || requires_grad(object);
+    }
+    if (watched()) return kNotPlain;
+    return tracked && gives_true(grad_enabled_) ? kRecorded : kPlain;
   }
 
   // A number that changes when the storage of one of these tensors is resized.
@@ -127,6 +145,10 @@ class Tensors {
     if (!end) return true;
     const uint64_t start = view.address - ask(get_storage_offset_, object) * view.item_size();
     return start && end <= start + ask(get_storage_size_, object);
+  }
+
+  bool requires_grad(py::handle object) const {
+    return checked(PyObject_GetAttr(object.ptr(), requires_grad_.ptr())).ptr() != Py_False;
   }
 
   static py::object checked(PyObject* result) {

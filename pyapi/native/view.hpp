@@ -44,7 +44,8 @@ struct View {
     return rows;
   }
 
-  // The distance from one row to the next, if it is always the same, and each row ends before the next begins.
+  // The distance from one row to the next, if it is always the same, and each row ends before the next
+  // begins.
   std::optional<int64_t> pitch() const {
     std::optional<int64_t> pitch;
     int64_t rows_inside = 1;

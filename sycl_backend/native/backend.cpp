@@ -135,7 +135,8 @@ void launch(void* opened, void* stream, void* handle, const AnygemmGrid* grid, c
   size_t groups = grid->groups;
   CpuArguments on_cpu;
   if (device.rooms) {
-    on_cpu.fill(params, size, {device.rooms, grid->stop, device.threads, unsigned(groups), 0, unsigned(groups)});
+    on_cpu.fill(params, size,
+                {device.rooms, grid->stop, device.threads, unsigned(groups), 0, unsigned(groups)});
     params = on_cpu.bytes;
     size = on_cpu.size;
     // The runtime's threads cannot be limited once it has started, but they can be given fewer groups.

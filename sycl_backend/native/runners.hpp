@@ -64,7 +64,8 @@ class Runners {
   }
 
   cl_command_queue new_queue() const {
-    const cl_queue_properties properties[] = {CL_QUEUE_PROPERTIES, CL_QUEUE_THREAD_LOCAL_EXEC_ENABLE_INTEL, 0};
+    const cl_queue_properties properties[] = {CL_QUEUE_PROPERTIES, CL_QUEUE_THREAD_LOCAL_EXEC_ENABLE_INTEL,
+                                              0};
     cl_int status;
     const auto queue = OPENCL(clCreateCommandQueueWithProperties)(context_, device_, properties, &status);
     check_opencl(status);

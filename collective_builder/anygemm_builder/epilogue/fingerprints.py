@@ -24,10 +24,34 @@ _LONGEST = 256
 
 _PURE_BUILTINS = {
     getattr(builtins, name)
-    for name in (
-        "abs all any bool complex dict divmod enumerate float int isinstance len list map max min pow print range "
-        "reversed round sorted str sum tuple zip"
-    ).split()
+    for name in [
+        "abs",
+        "all",
+        "any",
+        "bool",
+        "complex",
+        "dict",
+        "divmod",
+        "enumerate",
+        "float",
+        "int",
+        "isinstance",
+        "len",
+        "list",
+        "map",
+        "max",
+        "min",
+        "pow",
+        "print",
+        "range",
+        "reversed",
+        "round",
+        "sorted",
+        "str",
+        "sum",
+        "tuple",
+        "zip",
+    ]
 }
 _PURE_MODULES = ("math", "cmath", "_operator", "_functools")
 _OUR_MODULES = ("anygemm.epilogue", "anygemm_builder.epilogue.expression")

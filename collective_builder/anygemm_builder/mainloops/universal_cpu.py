@@ -88,7 +88,13 @@ class UniversalCpu(Universal):
     plain_atoms = (Atom("vector", "universal::VectorAtom<Config>"), Atom(DOT, "universal::DotAtom<Config>"))
     atoms: Sequence[Atom | str] = plain_atoms
     headers: Sequence[str] = ("universal/cpu_shape.hpp",)
-    rules = (*fixed_rules(FIXED), one_of("loaders", PACK, IN_PLACE, PANELS), panels_suit_block, loaders_suit_layout, fits_private_memory)
+    rules = (
+        *fixed_rules(FIXED),
+        one_of("loaders", PACK, IN_PLACE, PANELS),
+        panels_suit_block,
+        loaders_suit_layout,
+        fits_private_memory,
+    )
 
     def refuses_atom(self, atom: Atom, config: Choice, problem: Problem, target: Target) -> Refusal | None:
         lanes = lanes_of(problem, target)
@@ -117,7 +123,9 @@ class UniversalCpu(Universal):
     def gains_from_repack(self, problem: Problem, operand: Operand) -> bool:
         return (operand is problem.b and self._keeps_panels(problem)) or super().gains_from_repack(problem, operand)
 
-    def prepared(self, problem: Problem, repack: tuple[bool, bool], workspace: Workspace, target: Target) -> tuple[Problem, list[Copy]]:
+    def prepared(
+        self, problem: Problem, repack: tuple[bool, bool], workspace: Workspace, target: Target
+    ) -> tuple[Problem, list[Copy]]:
         if not (repack[1] and self._keeps_panels(problem)):
             return super().prepared(problem, repack, workspace, target)
         problem, copies = super().prepared(problem, (repack[0], False), workspace, target)

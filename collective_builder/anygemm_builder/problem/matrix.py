@@ -83,4 +83,6 @@ class Matrix:
         """A C++ tensor whose lines are the rows, accessed `widest` elements at a time if it is aligned for that."""
         values = 0, self.row_stride, self.col_stride, self.rows, self.cols, self.slice_stride, *self.batch_strides
         cpp_type = instance("Tensor", self.dtype.cpp, self.compiled_access(widest), len(self.batch_strides))
-        return Field(name, cpp_type, words(*values), slots=(Slot(self.argument, self.offset),), rows_at=rows_among(*values))
+        return Field(
+            name, cpp_type, words(*values), slots=(Slot(self.argument, self.offset),), rows_at=rows_among(*values)
+        )

@@ -32,7 +32,9 @@ class Workspace:
         self.tables += contents.ljust(round_up(len(contents), 16), b"\0")
         return offset
 
-    def matrix(self, like: Matrix, dtype: DType, batch: tuple[int, ...], row_major: bool, slices: int = 1, pitch: int = 0) -> Matrix:
+    def matrix(
+        self, like: Matrix, dtype: DType, batch: tuple[int, ...], row_major: bool, slices: int = 1, pitch: int = 0
+    ) -> Matrix:
         """Room for `like`, with every line aligned to 128 bytes if it is long. Broadcast batch axes stay so."""
         lines = like.lines(row_major)
         pitch = pitch or round_up(lines.cols, max(16, 128 // dtype.size) if lines.cols > 64 else 16)

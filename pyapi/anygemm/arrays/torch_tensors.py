@@ -37,6 +37,10 @@ def _torch() -> Any:
     return torch
 
 
+def teach_native_module() -> None:
+    _torch()
+
+
 def _check_unwatched(tensor: Any) -> None:
     """Raises if PyTorch expects to see what is done with the tensor, as it sees nothing of what our kernels do."""
     import torch

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from anygemm import Config, Device
+from anygemm.planning.choice import waiting_for_the_best
 
 from .contest import Workload
 from .device import DeviceArena, torch_device
@@ -43,7 +44,8 @@ def measure(workload: Workload, device: Device, rounds: int = 5) -> Result:
     """Checks and times a workload. Without PyTorch, a GPU is timed on host arrays, with the copies included."""
     arena = DeviceArena(device) if device.kind == "gpu" and torch_device(device) else HostArena(device)
     ours, peers, check, host_time = workload.contest(arena)
-    check(ours())
+    with waiting_for_the_best():
+        check(ours())
     for run in peers.values():
         run()
     seconds, *others = arena.time([ours, *peers.values()], rounds, host_time)

@@ -11,7 +11,7 @@ from rich.progress import track
 
 from anygemm import ArgumentError, Config, Device, bench
 from anygemm.backends import registry, room
-from anygemm.bench import report
+from anygemm.bench import programs, report
 from anygemm.compilation import disk_cache
 from anygemm.planning import tuning_store
 from anygemm_builder.model.dtypes import as_dtype, product_type
@@ -43,6 +43,8 @@ def _workload(shape: tuple[int, ...], options: argparse.Namespace, default_dtype
 def _workloads(options: argparse.Namespace, device: Device) -> list[bench.Workload]:
     if options.suite and (options.shapes or options.dtype or options.config or options.epilogue):
         raise ArgumentError("a suite has its own shapes and types; give either --suite or those")
+    if "programs" in (options.suite or ()):
+        raise ArgumentError("the programs suite is only for `anygemm bench`, with no other suite and no --plot")
     if options.suite:
         return [each for name in options.suite for each in bench.suite(name, device.kind)]
     quick = cast(list[bench.Product], bench.suite("quick", device.kind))
@@ -74,8 +76,20 @@ def _check_fits(workload: bench.Workload, device: Device) -> None:
         room.require({what: batch * size for what, size in sizes.items()}, device, "time a smaller product")
 
 
+def _run_programs(options: argparse.Namespace, device: Device, errors: Console) -> None:
+    timings = list(programs.run(device, options.rounds, skipped=lambda why: errors.print(f"warning: {why}")))
+    facts = {"device": device.name, "results": [each._asdict() | {"ratio": each.ratio} for each in timings]}
+    if options.json:
+        show(options, facts, None)
+    else:
+        Console(width=None if sys.stdout.isatty() else 160).print(programs.table(timings, device.name))
+
+
 def run_bench(options: argparse.Namespace) -> None:
     device, errors = chosen_device(options), Console(stderr=True)
+    if options.suite == ["programs"] and not (options.shapes or options.dtype or options.config or options.plot):
+        _run_programs(options, device, errors)
+        return
     workloads = _workloads(options, device)
     for workload in workloads:
         _check_fits(workload, device)

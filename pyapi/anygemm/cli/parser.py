@@ -50,7 +50,7 @@ def build_parser() -> argparse.ArgumentParser:
     several = _Parser(add_help=False, parents=[problem])
     several.add_argument("shapes", action=Shapes, nargs="*", help="MxNxK")
     several.add_argument(
-        "--suite", **_one_of("suite", bench.SUITES), action="append", help="may be given several times"
+        "--suite", **_one_of("suite", [*bench.SUITES, "programs"]), action="append", help="may be given several times"
     )
 
     parser = _Parser(prog="anygemm", description="One matrix-multiply library for every device.")

@@ -20,7 +20,7 @@ Epilogue = str | Callable[..., Any] | None
 
 
 @cache
-def _named(name: str) -> Trace:
+def named_trace(name: str) -> Trace:
     return trace(ACTIVATIONS[name], ())
 
 
@@ -35,7 +35,7 @@ def traced(epilogue: Epilogue, inputs: Mapping[str, object] | None, shape: Calla
     if isinstance(epilogue, str):
         name = epilogue if epilogue in ACTIVATIONS else activation_name(epilogue)
         if not inputs:
-            return _named(name)
+            return named_trace(name)
         epilogue = ACTIVATIONS[name]
     elif epilogue is None and not inputs:
         return None

@@ -32,7 +32,13 @@ class Blueprint:
 
     @untraced
     def __init__(
-        self, request: Request, arguments: _core.Arguments, target: Target | None, runnable: bool, planned: bool = True, rows: int = 0
+        self,
+        request: Request,
+        arguments: _core.Arguments,
+        target: Target | None,
+        runnable: bool,
+        planned: bool = True,
+        rows: int = 0,
     ) -> None:
         """A blueprint for a `target` gets no device, unless it has to be `runnable`.
 

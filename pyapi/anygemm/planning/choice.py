@@ -7,7 +7,9 @@ the few general kernels that serve every M.
 
 import os
 from collections import Counter
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -28,6 +30,7 @@ _TOLERABLE = 2.0
 """Once a family has waited twice, a kernel at hand is used if it takes at most this many times as long as the best."""
 _MOST_REMEMBERED = 4096
 
+_is_patient = ContextVar("is_patient", default=False)
 _waits: Counter[Hashable] = Counter()
 """How often each family has waited for a compiler. A family that has not been seen has no entry."""
 _in_use: dict[tuple[Device, Neighbourhood], tuple[StandIns, Candidate]] = {}
@@ -48,7 +51,7 @@ def decide(builder: CollectiveBuilder, problem: Problem, device: Device, open_ro
 
     With `open_rows`, it plans for a range of M if it can.
     """
-    mode = _MODES.read(os.environ.get("ANYGEMM_COMPILE") or "background")
+    mode = "wait" if _is_patient.get() else _MODES.read(os.environ.get("ANYGEMM_COMPILE") or "background")
     near = _neighbourhood(builder, problem)
     open_rows = open_rows and near is not None and problem.m >= spare_rows.FEWEST_ROWS
     if mode == "background" and near and (remembered := _in_use.get((device, near))):
@@ -65,6 +68,16 @@ def decide(builder: CollectiveBuilder, problem: Problem, device: Device, open_ro
     if mode == "all":
         kernels.prepare(device, schedules_for_every_m(builder, problem))
     return search.without_stalling() if mode == "background" else search.best()
+
+
+@contextmanager
+def waiting_for_the_best() -> Iterator[None]:
+    """In this block, a new call behaves as under ANYGEMM_COMPILE=wait."""
+    token = _is_patient.set(True)
+    try:
+        yield
+    finally:
+        _is_patient.reset(token)
 
 
 def forget() -> None:

@@ -10,7 +10,7 @@ from anygemm.arrays.untraced import announce, untraced
 from anygemm_builder.model.errors import ArgumentTypeError
 
 from .plain_calls import PlainCalls
-from .request import Parsed, Request
+from .request import Objects, Parsed, Request
 from .variant import Variant
 
 P = ParamSpec("P")
@@ -21,18 +21,23 @@ PARSERS: dict[Callable[..., Any], Callable[..., Parsed]] = {}
 _dispatchers: dict[Any, _core.Dispatcher] = {}
 
 
+@untraced
+def call(fields: tuple[Any, ...], objects: Objects, stream: object) -> Any:
+    """Runs a call that has been parsed."""
+    try:
+        dispatcher = _dispatchers[fields]
+    except (KeyError, TypeError):
+        dispatcher = None
+    return (dispatcher or _add(Request(*fields))).call(objects, stream)
+
+
 def public_operation(parse: Callable[P, Parsed]) -> Callable[P, Any]:
     """Turns a function that parses a call into the public function, which also runs the call."""
 
     @untraced
     @wraps(parse)
     def run(*args: P.args, **keywords: P.kwargs) -> Any:
-        fields, objects, stream = parse(*args, **keywords)
-        try:
-            dispatcher = _dispatchers[fields]
-        except (KeyError, TypeError):
-            dispatcher = None
-        return (dispatcher or _add(Request(*fields))).call(objects, stream)
+        return call(*parse(*args, **keywords))
 
     run.__module__ = "anygemm"  # the name that pickles use
     run.__signature__ = inspect.signature(parse).replace(return_annotation=Any)  # type: ignore[attr-defined]

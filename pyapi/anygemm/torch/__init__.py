@@ -1,10 +1,12 @@
-"""`gemm` and `linear` as PyTorch custom operators, with autograd. They work under `torch.compile` and CUDA graphs."""
+"""anygemm for PyTorch: `accelerate` for a whole model, and `gemm` and `linear` with autograd."""
 
 from functools import partial
 
 from anygemm.guesses import refuse
 
+from .acceleration import accelerate, left_on_pytorch
 from .functions import gemm, linear
+from .layers import blank_layer as blank_layer  # a pickled layer names it
 
-__all__ = ["gemm", "linear"]
+__all__ = ["accelerate", "gemm", "left_on_pytorch", "linear"]
 __getattr__ = partial(refuse, __name__)

@@ -33,6 +33,8 @@ def _cast(x: Tensor, dtype: torch.dtype) -> Tensor:
     if torch.compiler.is_compiling() or torch.jit.is_tracing() or not _is_cached(x):
         return x.to(dtype)
     # Python has no function for autocast's cache, but every operator that autocast narrows goes through it.
+    if x.is_cuda:
+        return torch._VF.einsum("...->...", (x,))  # which gives a view of its argument, and is quick
     # This one saves nothing of its first argument for a backward pass.
     unused = torch.empty(0, 0, 0, dtype=dtype, device=x.device)
     with _Intercept() as intercept:

@@ -1,7 +1,5 @@
 """The operators `anygemm::gemm` and `anygemm::scaled_gemm`, with their rules for tracing, autograd and `vmap`."""
 
-import math
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -9,6 +7,8 @@ from torch import Tensor
 
 import anygemm as ag
 from anygemm_builder.model.dtypes import as_dtype, product_type
+
+from . import gradients
 
 
 def _result_type(a: Tensor, b: Tensor) -> Any:
@@ -27,11 +27,14 @@ def _multiply(
     beta: float,
     epilogue: str | None,
     precision: str,
+    batch_invariant: bool = False,
 ) -> Tensor:
     """Runs the fused product. Both operands have at least two axes."""
     fusion: dict[str, Any] = {"c": c, "alpha": alpha, "beta": beta, "bias": bias, "epilogue": epilogue}
     with torch.no_grad():
-        return ag.gemm(a, b, **fusion, out_dtype=_result_type(a, b), precision=precision)
+        return ag.gemm(
+            a, b, **fusion, out_dtype=_result_type(a, b), precision=precision, batch_invariant=batch_invariant
+        )
 
 
 def _multiply_scaled(
@@ -43,9 +46,10 @@ def _multiply_scaled(
     beta: Tensor,
     epilogue: str | None,
     precision: str,
+    batch_invariant: bool = False,
 ) -> Tensor:
     """`_multiply` with its factors in host tensors, which `torch.compile` does not build into its graph."""
-    return _multiply(a, b, c, bias, alpha.item(), beta.item(), epilogue, precision)
+    return _multiply(a, b, c, bias, alpha.item(), beta.item(), epilogue, precision, batch_invariant)
 
 
 def _operator_for(alpha: float | Tensor) -> Any:
@@ -58,56 +62,8 @@ def _empty_result(a: Tensor, b: Tensor, *_: object) -> Tensor:
     return a.new_empty((*batch, a.shape[-2], b.shape[-1]), dtype=_result_type(a, b))
 
 
-def _save_for_backward(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    a, b, c, bias, ctx.alpha, ctx.beta, ctx.epilogue, ctx.precision = inputs
-    ctx.save_for_backward(a if b.requires_grad else None, b if a.requires_grad else None)
-    ctx.layouts = [None if each is None else (each.shape, each.dtype) for each in (a, b, c, bias)]
-
-
-def _folded(left: Tensor, right: Tensor, shape: torch.Size) -> tuple[Tensor, Tensor]:
-    """Operands whose product is `left @ right` summed to `shape`. The batch axes to sum over become part of K."""
-    rank = max(left.ndim, right.ndim)
-    wanted = _padded(shape, rank)
-    summed = [axis for axis in range(rank - 2) if wanted[axis] == 1 and _padded(left.shape, rank)[axis] != 1]
-    if not summed:
-        return left, right
-    kept = [axis for axis in range(rank - 2) if axis not in summed]
-
-    def with_longer_rows(x: Tensor) -> Tensor:
-        extents = _padded(x.shape, rank)
-        batch = [1 if axis in summed else extents[axis] for axis in range(rank - 2)]
-        rows = math.prod([extents[axis] for axis in summed]) * extents[-2]
-        return x.reshape(extents).permute(*kept, *summed, rank - 2, rank - 1).reshape(*batch, rows, extents[-1])
-
-    return with_longer_rows(left.mT).mT, with_longer_rows(right)
-
-
-def _padded(shape: Sequence[int], rank: int) -> tuple[int, ...]:
-    return (1,) * (rank - len(shape)) + tuple(shape)
-
-
 def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    if ctx.epilogue is not None:
-        raise ag.ArgumentError("the operator has no gradient through a fused epilogue; call anygemm.torch.gemm")
-    a, b = ctx.saved_tensors
-
-    def product(left: Tensor, right: Tensor, position: int) -> Tensor:
-        left, right = _folded(left, right, ctx.layouts[position][0])
-        no_beta = torch.zeros_like(ctx.beta) if isinstance(ctx.beta, Tensor) else 0.0
-        result = _operator_for(ctx.alpha)(left, right, None, None, ctx.alpha, no_beta, None, ctx.precision)
-        return fitted(result, position)
-
-    def fitted(gradient: Tensor, position: int) -> Tensor:
-        """Gives a gradient the type and shape of its input, summing over the axes that were broadcast."""
-        shape, dtype = ctx.layouts[position]
-        return (gradient if dtype.is_complex else gradient.real).sum_to_size(shape).to(dtype)
-
-    needs_a, needs_b, needs_c, needs_bias = ctx.needs_input_grad[:4]
-    grad_a = product(grad, b.mH, 0) if needs_a else None
-    grad_b = product(a.mH, grad, 1) if needs_b else None
-    grad_c = fitted(grad * ctx.beta, 2) if needs_c else None
-    grad_bias = fitted(grad, 3) if needs_bias else None
-    return grad_a, grad_b, grad_c, grad_bias, None, None, None, None
+    return gradients.backward(_operator_for(ctx.alpha), ctx, grad)
 
 
 def _batched(info: Any, axes: tuple[int | None, ...], a: Any, b: Any, c: Any, bias: Any, *rest: Any) -> tuple[Any, int]:
@@ -137,4 +93,4 @@ scaled_gemm_operator: Any = torch.library.custom_op(
 for _operator in (gemm_operator, scaled_gemm_operator):
     _operator.register_fake(_empty_result)
     _operator.register_vmap(_batched)
-    _operator.register_autograd(_backward, setup_context=_save_for_backward)
+    _operator.register_autograd(_backward, setup_context=gradients.save)

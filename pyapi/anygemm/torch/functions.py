@@ -1,7 +1,8 @@
-"""`gemm` and `linear`, which check their arguments and call the custom operator."""
+"""`gemm` and `linear`, which check their arguments and choose the way to run them."""
 
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
@@ -12,12 +13,14 @@ from torch.nn import functional
 
 from anygemm import ArgumentError, ArgumentTypeError, ShapeError
 from anygemm.epilogue import ACTIVATION_NAMES
+from anygemm.operations.fused import flag
 from anygemm_builder.operations.gemm import Product
 from anygemm_builder.problem.problem import PRECISION_NAMES
 
-from . import autocast
-from .custom_op import gemm_operator, scaled_gemm_operator
+from . import autocast, eager
+from .custom_op import scaled_gemm_operator
 
+_is_autocasting = torch._C._is_any_autocast_enabled
 _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "relu": functional.relu,
     "leaky_relu": functional.leaky_relu,
@@ -29,7 +32,7 @@ _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 }
 
 
-def _is_inside_func_grad(tensor: Tensor) -> bool:
+def is_inside_func_grad(tensor: Tensor) -> bool:
     """Whether `torch.func` is to differentiate for this tensor, which it cannot do through a custom operator."""
     if torch.compiler.is_compiling() or not (tensor.requires_grad and torch.is_grad_enabled()):
         return False
@@ -37,7 +40,10 @@ def _is_inside_func_grad(tensor: Tensor) -> bool:
 
 
 def _check(tensors: dict[str, Tensor | None], numbers: dict[str, object], epilogue: object) -> None:
+    is_plain = eager.kind_of(*tensors.values()) != eager.NOT_PLAIN
     for name, given in tensors.items():
+        if is_plain and given is not None:
+            continue
         if not isinstance(given, Tensor):
             if given is not None or name not in ("c", "bias"):
                 raise ArgumentTypeError(f"{name} is a {type(given).__name__}, but anygemm.torch takes only tensors")
@@ -45,7 +51,7 @@ def _check(tensors: dict[str, Tensor | None], numbers: dict[str, object], epilog
             raise ArgumentTypeError(f"{name} is a nested tensor; pass its values(), or pad it")
         elif forward_ad.unpack_dual(given).tangent is not None:
             raise ArgumentError(f"{name} has a tangent, but anygemm.torch has only reverse-mode gradients")
-        elif _is_inside_func_grad(given):
+        elif is_inside_func_grad(given):
             raise ArgumentError(f"{name} is inside torch.func.grad or vjp; use backward() or torch.autograd.grad")
         elif given.is_complex() and epilogue is not None:
             raise ArgumentError(f"{name} is complex, and activations are not; apply one to the result")
@@ -71,6 +77,7 @@ def gemm(
     bias: Tensor | None = None,
     epilogue: str | None = None,
     precision: str = "ieee",
+    batch_invariant: bool = False,
 ) -> Tensor:
     """Computes `epilogue(alpha * a @ b + beta * c + bias)` as `anygemm.gemm` does, with gradients for each tensor.
 
@@ -95,25 +102,58 @@ def gemm(
         added_axes.append(-2)
 
     recording = torch.is_grad_enabled()  # inside vmap, a tensor does not say whether it requires gradients
-    operator, factors = gemm_operator, [alpha, beta]
+    operator, factors = eager.multiply, [alpha, beta]
     if _varies(alpha) or _varies(beta):
         # Arithmetic is the only way into a tensor that keeps a float out of the graph's guards.
         one = torch.ones((), dtype=torch.float64, device="cpu")
         operator, factors = scaled_gemm_operator, [one * alpha, one * beta]
-    result = operator(a, b, c, bias, *factors, None if recording else epilogue, precision)
+    result = operator(
+        a, b, c, bias, *factors, None if recording else epilogue, precision, flag("batch_invariant", batch_invariant)
+    )
     result = _ACTIVATIONS[epilogue](result) if recording and epilogue else result
     return result.squeeze(added_axes) if added_axes else result
 
 
 def linear(
-    input: Tensor, weight: Tensor, bias: Tensor | None = None, *, epilogue: str | None = None, precision: str = "ieee"
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    *,
+    epilogue: str | None = None,
+    precision: str = "ieee",
+    batch_invariant: bool = False,
 ) -> Tensor:
     """Computes `torch.nn.functional.linear`, with the bias and an activation fused."""
-    _check({"input": input, "weight": weight, "bias": bias}, {}, epilogue)
-    if weight.ndim not in (1, 2) or weight.shape[-1:] != input.shape[-1:]:
+    if epilogue is not None or precision != "ieee" or batch_invariant is not False:
+        _check({}, {}, epilogue)
+        epilogue, precision = ACTIVATION_NAMES.find(epilogue), PRECISION_NAMES.read(precision)
+        batch_invariant = flag("batch_invariant", batch_invariant)
+    return layer(input, weight, bias, epilogue, True, precision, batch_invariant)
+
+
+def layer(x: Any, weight: Any, bias: Any, epilogue: str | None, by_rows: bool, precision: str, invariant: bool) -> Any:
+    """A linear layer, whose settings have been checked. With `by_rows` the weight is (N, K), and otherwise (K, N)."""
+    kind = eager.kind_of(x, weight, bias)
+    if kind != eager.NOT_PLAIN and x is not None and weight is not None:
+        if _is_autocasting():
+            x, weight = autocast.narrowed(x, weight)
+        fused = None if epilogue is None or torch.is_grad_enabled() else epilogue
+        try:
+            if kind == eager.PLAIN:
+                result = eager.layer_product(x, weight, bias, fused, by_rows, precision, invariant)
+            else:
+                result = eager.record_linear(x, weight, bias, (by_rows, precision, invariant))
+        except ShapeError:
+            pass  # the general way below takes a weight of one axis too, and explains a mistake in a layer's terms
+        else:
+            return _ACTIVATIONS[epilogue](result) if epilogue and not fused else result
+
+    _check({"input": x, "weight": weight, "bias": bias}, {}, epilogue)
+    if by_rows and (weight.ndim not in (1, 2) or weight.shape[-1:] != x.shape[-1:]):
         raise ShapeError(
-            f"input has shape {tuple(input.shape)}, so weight must be (output features, its last extent), "
+            f"input has shape {tuple(x.shape)}, so weight must be (output features, its last extent), "
             f"but it has shape {tuple(weight.shape)}"
         )
-    input, weight = autocast.narrowed(input, weight)  # autocast keeps the cast of a parameter, but not of its transpose
-    return gemm(input, weight.t(), alpha=1.0, bias=bias, epilogue=epilogue, precision=precision)
+    x, weight = autocast.narrowed(x, weight)  # autocast keeps the cast of a parameter, but not of its transpose
+    b = weight.t() if by_rows else weight
+    return gemm(x, b, alpha=1.0, bias=bias, epilogue=epilogue, precision=precision, batch_invariant=invariant)

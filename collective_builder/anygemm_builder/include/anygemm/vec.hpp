@@ -24,8 +24,8 @@ struct Register<T, N, true> {
 };
 #endif
 
-// Calls visit(lane) for each lane. A loop would do the same, but an epilogue has hundreds of these, and the time
-// that NVRTC takes to unroll loops grows with the square of their number.
+// Calls visit(lane) for each lane. A loop would do the same, but an epilogue has hundreds of these, and the
+// time that NVRTC takes to unroll loops grows with the square of their number.
 template <int... kLane, class Visit>
 AG_DEVICE void each_lane(Indices<kLane...>, Visit visit) {
   (visit(kLane), ...);
@@ -156,7 +156,8 @@ AG_DEVICE Vec<T, N> operator*(const Vec<T, N>& a, const Like<T, N>& b) {
     return c_cast<T>(lanewise<As>(product, c_cast<As>(a), c_cast<As>(b)));
   } else {
 #if defined(__CUDACC__)
-    return lanewise<T>([](T x, T y) { return kSame<T, f32> ? T(__fmul_rn(x, y)) : T(__dmul_rn(x, y)); }, a, b);
+    return lanewise<T>([](T x, T y) { return kSame<T, f32> ? T(__fmul_rn(x, y)) : T(__dmul_rn(x, y)); }, a,
+                       b);
 #elif defined(__SYCL_DEVICE_ONLY__)  // which fuses only within one expression
     return lanewise<T>(product, a, b);
 #else

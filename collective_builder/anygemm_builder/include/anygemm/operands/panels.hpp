@@ -1,5 +1,5 @@
-// A constant B that has been packed once, in panels of kWidth rows that each run through all of K; and the copy
-// policy of the CPU shape that reads it in place.
+// A constant B that has been packed once, in panels of kWidth rows that each run through all of K; and the
+// copy policy of the CPU shape that reads it in place.
 #pragma once
 
 #include "../universal/cpu_copies.hpp"

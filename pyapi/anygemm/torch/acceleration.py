@@ -1,0 +1,105 @@
+"""`accelerate`, which moves a model's layers to anygemm, and `left_on_pytorch`, which lists those that did not move."""
+
+from typing import TypeVar
+
+from torch import nn
+from torch.nn.utils import parametrize
+
+from anygemm import ArgumentTypeError
+from anygemm.operations.fused import flag
+from anygemm_builder.problem.problem import PRECISION_NAMES
+
+from . import layers
+
+Model = TypeVar("Model", bound=nn.Module)
+
+_MOST_STEM_CHANNELS = 4
+_METHODS = ("forward", "_conv_forward")
+_OTHERS = (nn.Bilinear, nn.MultiheadAttention, nn.RNNBase, nn.RNNCellBase)
+"""Layers that multiply matrices inside one of PyTorch's own functions."""
+
+
+def accelerate(model: Model, *, frozen: bool = False, precision: str = "ieee", batch_invariant: bool = False) -> Model:
+    """Makes a model's linear layers run on anygemm, and its convolutions where that is faster. Returns the model.
+
+    It is changed in place. Its parameters stay as they are, so it can be trained, moved, copied and saved as before.
+
+    Args:
+        frozen: A promise that the weights will not change, so that they may be packed. It is for inference.
+        precision, batch_invariant: As for `anygemm.gemm`.
+    """
+    _check_model(model)
+    options = flag("frozen", frozen), PRECISION_NAMES.read(precision), flag("batch_invariant", batch_invariant)
+    unused = _never_called(model)
+    for layer in model.modules():
+        if isinstance(layer, nn.TransformerEncoderLayer):
+            layer.activation_relu_or_gelu = 0  # or in inference it takes a shortcut past its linear layers
+        mixin = _mixin_for(layer)
+        if mixin and not isinstance(layer, layers.Accelerated) and not _obstacle(layer, unused):
+            layer.__class__ = layers.accelerated_class(type(layer), mixin)
+        if isinstance(layer, layers.Accelerated):
+            vars(layer).update(anygemm_options=options, anygemm_frozen=None, anygemm_obstacle=None)
+    return model
+
+
+def left_on_pytorch(model: nn.Module) -> dict[str, str]:
+    """For each layer that multiplies matrices but runs on PyTorch: its name, and why.
+
+    A layer that `accelerate` took is listed too if one of its calls since then had to go to PyTorch.
+    """
+    _check_model(model)
+    reasons, unused = {}, _never_called(model)
+    for name, layer in model.named_modules():
+        if isinstance(layer, layers.Accelerated):
+            reason = layer.anygemm_obstacle
+        elif _mixin_for(layer):
+            reason = _obstacle(layer, unused) or "it has not been through accelerate"
+        elif isinstance(layer, nn.modules.conv._ConvNd):
+            reason = "anygemm is the faster only for a 2-D convolution of up to 4 channels, in one group, zero-padded"
+        else:
+            reason = "it multiplies inside one of PyTorch's own functions" if isinstance(layer, _OTHERS) else None
+        if reason:
+            reasons[name] = reason
+    return reasons
+
+
+def _check_model(model: object) -> None:
+    if not isinstance(model, nn.Module):
+        raise ArgumentTypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
+
+
+def _library_class(layer: nn.Module) -> type | None:
+    """The class of PyTorch or Hugging Face whose `forward` we can replace, if the layer is one."""
+    for each in type(layer).__mro__:
+        if each in (nn.Linear, nn.Conv2d) or (
+            each.__name__ == "Conv1D" and each.__module__.startswith("transformers.")
+        ):
+            return each
+    return None
+
+
+def _mixin_for(layer: nn.Module) -> type | None:
+    if isinstance(layer, nn.Linear):
+        return layers.Linear
+    if isinstance(layer, nn.Conv2d):
+        is_stem = layer.in_channels <= _MOST_STEM_CHANNELS and layer.groups == 1 and layer.padding_mode == "zeros"
+        return layers.Stem if is_stem else None
+    return layers.Conv1D if _library_class(layer) else None
+
+
+def _never_called(model: nn.Module) -> set[nn.Module]:
+    return {each.out_proj for each in model.modules() if isinstance(each, nn.MultiheadAttention)}
+
+
+def _obstacle(layer: nn.Module, never_called: set[nn.Module]) -> str | None:
+    """Why a layer of a kind that we take cannot be taken."""
+    own, library = type(layer), _library_class(layer)
+    if "forward" in vars(layer) or any(getattr(own, x, None) is not getattr(library, x, None) for x in _METHODS):
+        return "it has a forward method of its own"
+    if layer in never_called:
+        return "MultiheadAttention reads its weight, and never calls it"
+    if isinstance(layer, nn.modules.lazy.LazyModuleMixin):
+        return "it is a lazy layer; run the model once, then accelerate it"
+    if parametrize.is_parametrized(layer):
+        return "it is parametrised, so PyTorch manages its class; accelerate the model first, then parametrise it"
+    return None

@@ -1,0 +1,162 @@
+"""The `forward` methods that `accelerate` gives to layers. Each reads its parameters afresh on every call."""
+
+from functools import cache
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+import anygemm as ag
+from anygemm.arrays.packing import borrow
+from anygemm.arrays.placement import device_holding
+
+from . import eager, functions
+
+_is_autocasting = torch._C._is_any_autocast_enabled
+
+
+class _Frozen(NamedTuple):
+    """A packed weight, and what shows that it is still the layer's."""
+
+    packed: Any
+    address: int
+    version: int
+
+
+class Accelerated:
+    """The first base class of an accelerated layer. The second is the layer's own class."""
+
+    anygemm_options: tuple[bool, str, bool]
+    """`frozen`, `precision` and `batch_invariant`. Pickles hold it, so its form must not change."""
+    anygemm_obstacle: str | None = None
+    """Why a call ran on PyTorch, if any has."""
+    anygemm_frozen: _Frozen | None = None
+    weight: Any
+    bias: Any
+
+    def on_pytorch(self, obstacle: str, x: Any) -> Any:
+        if not torch.compiler.is_compiling():
+            vars(self)["anygemm_obstacle"] = obstacle
+        return super().forward(x)  # type: ignore[misc]
+
+    def _apply(self, *args: Any, **keywords: Any) -> Any:
+        """`to`, `half` and the like come through here. A packed weight would keep the old memory alive."""
+        vars(self).pop("anygemm_frozen", None)
+        return super()._apply(*args, **keywords)  # type: ignore[misc]
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        state = self.__getstate__()
+        assert isinstance(state, dict)
+        kept = {name: value for name, value in state.items() if name not in ("anygemm_frozen", "anygemm_obstacle")}
+        mixin, own = type(self).__bases__
+        return blank_layer, (own, _KINDS[mixin]), kept
+
+
+class Linear(Accelerated):
+    by_rows = True
+    """Whether the weight is (N, K)."""
+
+    def forward(self, input: Any) -> Any:
+        weight, bias, (frozen, precision, invariant) = self.weight, self.bias, self.anygemm_options
+        kind = eager.kind_of(input, weight, bias)
+        if kind == eager.NOT_PLAIN and (obstacle := _obstacle(input, weight, bias)):
+            return self.on_pytorch(obstacle, input)
+        try:
+            if kind == eager.PLAIN and not _is_autocasting():
+                operand = self._packed(weight) if frozen else weight
+                return eager.layer_product(input, operand, bias, None, self.by_rows, precision, invariant)
+            return functions.layer(input, weight, bias, None, self.by_rows, precision, invariant)
+        except ag.ShapeError:  # this raises it again, in a layer's terms
+            return functions.layer(input, weight, bias, None, self.by_rows, precision, invariant)
+        except (ag.BackendError, ag.PlacementError):
+            if obstacle := _device_obstacle(weight):
+                return self.on_pytorch(obstacle, input)
+            raise
+
+    def _packed(self, weight: Tensor) -> Any:
+        """The weight is promised not to change. Loading another, or an optimiser's step, is noticed all the same."""
+        frozen, version = self.anygemm_frozen, 0 if weight.is_inference() else weight._version
+        if frozen is None or frozen.address != weight.data_ptr() or frozen.version != version:
+            # A GPU reads aligned 16-bit weights as they are, and a parametrised weight is new on every call.
+            as_it_is = weight.is_cuda and weight.element_size() == 2 and weight.shape[-1] % 8 == 0
+            if as_it_is or not isinstance(weight, torch.nn.Parameter):
+                return weight
+            frozen = vars(self)["anygemm_frozen"] = _Frozen(borrow(weight.detach()), weight.data_ptr(), version)
+        return frozen.packed
+
+
+class Conv1D(Linear):
+    """For Hugging Face's `Conv1D`, which is a linear layer with a weight of (K, N)."""
+
+    by_rows = False
+
+    def forward(self, x: Any) -> Any:
+        return Linear.forward(self, x)
+
+
+class Stem(Accelerated):
+    """For a 2-D convolution of very few input channels, as at the start of an image model."""
+
+    stride: Any
+    padding: Any
+    dilation: Any
+
+    def forward(self, input: Any) -> Any:
+        weight, bias = self.weight, self.bias
+        kind = eager.kind_of(input, weight, bias)
+        if kind == eager.RECORDED:
+            return self.on_pytorch("anygemm has no gradient for a convolution", input)
+        if kind == eager.NOT_PLAIN or _is_autocasting() or input.ndim != 4 or input.dtype != weight.dtype:
+            return self.on_pytorch("a convolution is taken only for a plain batch of images, in eager mode", input)
+        if not input.is_cuda or input.element_size() != 2:
+            return self.on_pytorch("PyTorch is as fast, except with 16-bit floats on an NVIDIA GPU", input)
+        if obstacle := _device_obstacle(weight):
+            return self.on_pytorch(obstacle, input)
+        steps = {"stride": self.stride, "padding": self.padding, "dilation": self.dilation}
+        return ag.conv(input, weight, bias=bias, channel_axis=1, **steps)
+
+
+_KINDS: dict[type, str] = {Linear: "linear", Conv1D: "conv1d", Stem: "stem"}
+"""What pickles call each kind of layer."""
+
+
+@cache
+def accelerated_class(own: type, mixin: type) -> type:
+    """It has the name of the layer's own class, as libraries tell layers apart by that."""
+    return type(own.__name__, (mixin, own), {"__module__": __name__})
+
+
+def blank_layer(own: type, kind: str) -> Any:
+    """An accelerated layer for a pickle to fill in."""
+    mixin = next(mixin for mixin, name in _KINDS.items() if name == kind)
+    return object.__new__(accelerated_class(own, mixin))
+
+
+blank_layer.__module__ = "anygemm.torch"  # the name that pickles use
+
+
+def _obstacle(x: Any, weight: Tensor, bias: Tensor | None) -> str | None:
+    """Why not even the operator can take a call."""
+    for name, tensor in (("input", x), ("weight", weight), ("bias", weight if bias is None else bias)):
+        if type(tensor) not in (Tensor, torch.nn.Parameter):
+            return f"its {name} is a {type(tensor).__name__}, not a plain tensor"
+        if tensor.is_nested or tensor.layout != torch.strided:
+            return f"its {name} is a nested or sparse tensor"
+        if tensor.device.type not in ("cpu", "cuda", "xpu"):
+            return f"its {name} is on the device {tensor.device}, which anygemm does not reach"
+        if not (tensor.is_floating_point() or tensor.is_complex()):
+            return f"its {name} is {tensor.dtype}, which is not a floating-point type"
+        if forward_ad.unpack_dual(tensor).tangent is not None or functions.is_inside_func_grad(tensor):
+            return "it is inside torch.func.grad or a forward-mode derivative"
+    return None
+
+
+def _device_obstacle(weight: Tensor) -> str | None:
+    if weight.is_cpu:
+        return None
+    try:
+        device_holding(weight.__dlpack_device__(), "its weight")
+    except (ag.BackendError, ag.PlacementError) as error:
+        return str(error)
+    return None
