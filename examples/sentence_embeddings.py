@@ -3,8 +3,6 @@
 It downloads sentence-transformers/all-MiniLM-L6-v2 (Apache 2.0, 90 MB), and needs `pip install transformers`.
 """
 
-from functools import partial
-
 import torch
 from transformers import AutoModel, AutoTokenizer
 
@@ -25,11 +23,10 @@ def embed():
 
 
 expected = embed()
-layers = [module for module in model.modules() if isinstance(module, torch.nn.Linear)]
-for layer in layers:
-    layer.forward = partial(anygemm.torch.linear, weight=layer.weight, bias=layer.bias)
+anygemm.torch.accelerate(model, frozen=True)  # frozen promises that the weights will not change
 found = embed()
 
 torch.testing.assert_close(found, expected)
-print(f"{len(layers)} linear layers; the embeddings differ by at most {(found - expected).abs().max():.1e}")
+assert not anygemm.torch.left_on_pytorch(model)
+print(f"the embeddings differ by at most {(found - expected).abs().max():.1e}")
 print("similarity to the first sentence:", anygemm.gemm(found, found[0]).tolist())
