@@ -71,6 +71,16 @@ def stencils(device: ag.Device) -> None:
     np.testing.assert_array_equal(found, windows.sum((-2, -1)))
 
 
+def new_lengths(device: ag.Device) -> None:
+    """Plain calls, whose kernels are planned for more rows than there are. The second weight is packed."""
+    generator = np.random.default_rng(3)
+    w = generator.integers(-2, 3, (136, 72)).astype(np.float16)
+    for m, b in product((300, 257, 258, 40, 33, 1), (w.T, ag.pack(w, device).T)):
+        a, c = (generator.integers(-2, 3, (m, width)).astype(np.float16) for width in (72, 136))
+        found = ag.gemm(a, b, c=c, device=device)
+        np.testing.assert_array_equal(found, a.astype(float) @ w.T + c, err_msg=f"{m} rows")
+
+
 def sweep(name: str, threads: int | None = 1) -> None:
     device = ag.to_device(np.zeros(1), name).device
     kernels, shapes = [("f32", {"mainloop": "universal"})], [(67, 45, 71)]
@@ -79,7 +89,7 @@ def sweep(name: str, threads: int | None = 1) -> None:
             each for each in CUDA_KERNELS if device.target.architecture == "sm90" or each[1]["mainloop"] != "sm90"
         ]
         shapes = CUDA_SHAPES
-    jobs = [partial(stencils, device)]
+    jobs = [partial(stencils, device), partial(new_lengths, device)]
     for (dtype, config), shape in product(kernels, shapes):
         arguments = (device, as_dtype(dtype).numpy, config, *shape)
         jobs.append(partial(plain, *arguments))

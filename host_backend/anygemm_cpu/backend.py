@@ -65,6 +65,7 @@ class HostBackend(Backend):
         flags = (
             f"-x c++ -std=c++20 -O2 {native} -ffp-contract=fast -fno-strict-aliasing -fno-math-errno -fPIC -pthread -w"
         )
+        flags += " --param=avoid-fma-max-bits=0"  # or g++ leaves some sums unfused on AMD's cores, with other bits
         return shlex.split(f"{os.environ.get('CXX', 'c++')} {flags} {os.environ.get('ANYGEMM_HOST_FLAGS', '')}")
 
     @cached_property

@@ -151,7 +151,7 @@ def learn_tensors(
     """
 
 def kind_of_tensors(objects: tuple[object, ...], /) -> int:
-    """0 unless each is None, or a real floating-point tensor that nothing traces. Then 2 if autograd records, else 1."""
+    """0 unless each is None or a real floating tensor that nothing traces. Then 1, or 2 if autograd records."""
 
 def stamp_tensors(objects: tuple[object, ...], /) -> int | None:
     """A number that changes when the storage of a tensor among these is resized; None if PyTorch may be tracing."""

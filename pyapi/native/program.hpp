@@ -81,14 +81,14 @@ class Program {
 
     // Nothing may be left in flight once the exit has begun.
     const bool blocks = wait || exiting || !device_->queues_work();
-    const uint32_t threads = thread_limit;
+    const bool for_pytorch = OpenMp::usable() && arguments.has_host_tensor();
+    const uint32_t threads =
+        std::min<uint32_t>(thread_limit, for_pytorch ? OpenMp::most_threads() : UINT32_MAX);
     const bool is_long = stoppable_seconds_ > kLongSeconds * threads && blocks && on_main_thread();
     // OpenMP keeps a pool for each thread that calls it, and a long call is made from a new thread.
-    const bool on_openmp = !is_long && OpenMp::usable() && arguments.has_host_tensor();
+    const bool on_openmp = for_pytorch && !is_long;
     const auto work = [&](const StopFlag& stop) {
-      const AnygemmGrid where{0,           0,
-                              0,           on_openmp ? std::min(threads, OpenMp::most_threads()) : threads,
-                              &stop.value, on_openmp ? OpenMp::on_each_thread : nullptr};
+      const AnygemmGrid where{0, 0, 0, threads, &stop.value, on_openmp ? OpenMp::on_each_thread : nullptr};
       const Buffer allocated(device_, lent ? 0 : workspace_bytes_, stream, stream);
       launch_all(copies, lent ? lent : allocated.address, stream, where);
       if (blocks) device_->call(&AnygemmBackend::wait, as_stream(stream));

@@ -80,7 +80,7 @@ def fingerprint(function: object) -> Hashable | None:
 
 def _frozen(value: Any, depth: int) -> Hashable:
     """A value's present state. Numbers keep their type and sign, as 1 and 1.0, or 0.0 and -0.0, trace differently."""
-    kind = type(value)
+    kind: Any = type(value)
     if kind is FunctionType:
         return value if value.__module__ in _OUR_MODULES else _of_function(value, None, depth)
     if kind is float:

@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from types import MappingProxyType
-from typing import Protocol
+from typing import Protocol, cast
 
 from anygemm_builder.codegen.emitter import KernelParts
 from anygemm_builder.model.config import Config
@@ -143,7 +143,7 @@ class Mainloop(ABC):
 
         Two configs that agree in this can stand in for each other. `problem` is the caller's, before any swap.
         """
-        return config
+        return cast(Config, config)
 
     def resized(self, config: Config, chosen_for: Problem, problem: Problem) -> Config:
         """A config, adjusted to a slightly smaller problem than it was chosen for. Its kernel must stay the same."""

@@ -6,7 +6,7 @@ from functools import partial
 
 from anygemm import Device, Error
 
-from . import atoms, convolution, epilogues, grouped, known_cases, nearest, platform, products
+from . import atoms, convolution, epilogues, grouped, known_cases, nearest, platform, products, repeatability
 from .accuracy import Failure
 from .outcome import Outcome
 from .subject import Skipped, Subject
@@ -27,6 +27,7 @@ STAGES: dict[str, Sequence[Callable[..., None]]] = {
         known_cases.layout,
     ],
     "types": [atoms.partial_tiles, known_cases.long_fp8_sum, known_cases.precision],
+    "repeatable": [repeatability.packed, repeatability.equal_orders, repeatability.batch_invariance],
     "epilogue": [epilogues.known_cases, epilogues.activations, epilogues.random_expressions],
     "grouped": [grouped.scatter, grouped.stacked, grouped.listed, grouped.split_k, grouped.accumulation],
     "nearest": [nearest.known_cases, nearest.shapes, nearest.metrics],

@@ -6,7 +6,7 @@ from typing import Any
 import dask.array as da
 import numpy as np
 
-from anygemm import ArgumentTypeError, ShapeError, Target, TensorSpec
+from anygemm import ArgumentTypeError, Packed, ShapeError, Target, TensorSpec
 from anygemm_builder.model.dtypes import as_dtype
 
 ANY_DEVICE = Target()
@@ -14,6 +14,8 @@ ANY_DEVICE = Target()
 
 
 def chunked(name: str, given: Any) -> Any:
+    if isinstance(given, Packed):  # what it has derived cannot go to another process
+        given = given.numpy()
     try:
         # `asarray` would turn the chunks of most array libraries into NumPy's.
         own_library = hasattr(given, "__array_namespace__") and not isinstance(given, da.Array | np.ndarray)

@@ -124,10 +124,11 @@ def gemm(
     device: DeviceLike = None,
     config: ag.Config | None = None,
     precision: str = "ieee",
+    batch_invariant: bool = False,
 ) -> Any:
     """Computes `anygemm.gemm` lazily. The result is chunked as `a` is, and as `b` is on the axes that `a` lacks.
 
-    Its chunks are of the operands' kind of array. An epilogue's coordinates count over the whole result. The last four
+    Its chunks are of the operands' kind of array. An epilogue's coordinates count over the whole result. The last five
     arguments apply on each worker.
     """
     a, b = chunked("a", a), chunked("b", b)
@@ -138,7 +139,7 @@ def gemm(
     specs = [spec_of(name, x) if isinstance(x, da.Array) else x for (name, _), x in zip(given, extras, strict=True)]
     c_spec, bias_spec, *input_specs = specs
     keywords = {"c": c_spec, "alpha": alpha, "beta": beta, "bias": bias_spec, "out_dtype": out_dtype}
-    keywords |= {"epilogue": epilogue, "precision": precision}
+    keywords |= {"epilogue": epilogue, "precision": precision, "batch_invariant": batch_invariant}
     keywords["epilogue_inputs"] = dict(zip(epilogue_inputs or {}, input_specs, strict=True)) or None
     problem = ag.Plan(ag.gemm, (spec_of("a", a), spec_of("b", b)), keywords, ANY_DEVICE).problem
 
@@ -153,6 +154,7 @@ def gemm(
 
     beta = int(c is not None) if beta is None else beta
     placement = {"backend": backend, "device": device, "config": config, "precision": precision}
+    placement["batch_invariant"] = batch_invariant
     out_dtypes = tuple(each.dtype for each in problem.outputs)
     blocks = _Blocks(product, alpha, beta, trace, problem.accumulator, out_dtypes, placement)
 

@@ -100,11 +100,11 @@ class Gemm(FusedOperation):
             raise ArgumentTypeError(f"{name} must be a number; to scale by an array, pass that in epilogue_inputs")
         fusion, outs = fusion_of(request, described, bias)
         fusion = replace(fusion, alpha=alpha, beta=beta, c=c)
-        operands = operand("a", a), self.second_operand(operand("b", b))
+        operands = self.as_multiplied(operand("a", a), operand("b", b))
         return Posed(*gemm_problem(*operands, fusion, outs, request.precision, aliased, self.batch_invariant))
 
-    def second_operand(self, given: ArrayArgument) -> ArrayArgument:
-        return given
+    def as_multiplied(self, a: ArrayArgument, b: ArrayArgument) -> tuple[ArrayArgument, ArrayArgument]:
+        return a, b
 
     def rebind(self, request: Request, planned: Objects, *args: Any, **keywords: Any) -> Objects:
         if len(args) == OPERANDS and len(keywords) == 1 and request.trace is None:

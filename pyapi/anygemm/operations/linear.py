@@ -1,4 +1,4 @@
-"""The product of a linear layer. It is `gemm` with a weight of (N, K), which saves a framework the transposed view."""
+"""The products of a linear layer. Each is `gemm` with an operand turned, which saves a framework a transposed view."""
 
 from functools import cache
 from typing import Any
@@ -8,26 +8,52 @@ from anygemm_builder.model.errors import ShapeError
 from anygemm_builder.model.tensors import ArrayArgument, TensorSpec
 
 from .fused import named_trace
-from .gemm import Gemm
+from .gemm import Gemm, gemm_operation
+
+
+def _turned(name: str, given: ArrayArgument) -> ArrayArgument:
+    spec = given.spec
+    if len(spec.shape) != 2:
+        raise ShapeError(f"{name} has shape {spec.shape}, but must be a matrix")
+    turned = TensorSpec(spec.shape[::-1], spec.dtype, byte_strides=spec.byte_strides[::-1])
+    return ArrayArgument(given.position, turned, given.alignment)
 
 
 class Linear(Gemm):
     names = ("input", "weight", "alpha", "beta", "c", "bias")
 
-    def second_operand(self, given: ArrayArgument) -> ArrayArgument:
-        spec = given.spec
-        if len(spec.shape) != 2:
-            raise ShapeError(f"weight has shape {spec.shape}, but must be a matrix")
-        turned = TensorSpec(spec.shape[::-1], spec.dtype, byte_strides=spec.byte_strides[::-1])
-        return ArrayArgument(given.position, turned, given.alignment)
+    def as_multiplied(self, a: ArrayArgument, b: ArrayArgument) -> tuple[ArrayArgument, ArrayArgument]:
+        return a, _turned("weight", b)
+
+
+class SumOverRows(Gemm):
+    rows_may_vary = False
+
+    def as_multiplied(self, a: ArrayArgument, b: ArrayArgument) -> tuple[ArrayArgument, ArrayArgument]:
+        return _turned("a", a), b
 
 
 @cache
-def _fields(activation: str | None, precision: str, batch_invariant: bool) -> tuple[Any, ...]:
-    trace = named_trace(activation) if activation else None
-    return Linear(batch_invariant), trace, (), (None,), "auto", None, None, precision
+def _fields(activation: str | None, by_rows: bool, precision: str, batch_invariant: bool) -> tuple[Any, ...]:
+    operation = Linear(batch_invariant) if by_rows else gemm_operation(batch_invariant)
+    return operation, named_trace(activation) if activation else None, (), (None,), "auto", None, None, precision
 
 
-def linear(input: Any, weight: Any, bias: Any, activation: str | None, precision: str, batch_invariant: bool) -> Any:
-    """Computes `activation(input @ weight.T + bias)`. The names must be spelled as anygemm spells them."""
-    return call(_fields(activation, precision, batch_invariant), (input, weight, 1, None, None, bias, None), None)
+def linear(
+    input: Any, weight: Any, bias: Any, activation: str | None, by_rows: bool, precision: str, batch_invariant: bool
+) -> Any:
+    """Computes `activation(input @ weight.T + bias)`, or with `weight` as it stands if it is not `by_rows`.
+
+    The names must be spelled as anygemm spells them.
+    """
+    fields = _fields(activation, by_rows, precision, batch_invariant)
+    return call(fields, (input, weight, 1, None, None, bias, None), None)
+
+
+_SUM_OVER_ROWS = SumOverRows(batch_invariant=False)
+
+
+def sum_over_rows(a: Any, b: Any, precision: str) -> Any:
+    """Computes `a.T @ b`, as the gradient of a weight needs."""
+    fields = _SUM_OVER_ROWS, None, (), (None,), "auto", None, None, precision
+    return call(fields, (a, b, 1, None, None, None, None), None)

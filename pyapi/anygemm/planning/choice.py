@@ -120,7 +120,8 @@ def _family(problem: Problem, device: Device) -> Hashable:
     """What calls have in common if they share kernels: their operation, types, layouts and epilogue."""
     layouts = problem.a.row_major, problem.b.row_major, problem.outputs[0].row_major
     types = problem.a.dtype, problem.b.dtype, problem.precision
-    return device, type(problem), types, layouts, problem.epilogue, problem.batch_invariant, problem.constant_side
+    operation = type(problem).__name__
+    return device, operation, types, layouts, problem.epilogue, problem.batch_invariant, problem.constant_side
 
 
 def _sources(schedule: Schedule) -> set[str]:

@@ -1,4 +1,4 @@
-"""What a schedule derives from a packed operand. It is made by the first call that needs it, and the operand keeps it."""
+"""What a schedule derives from a packed operand. The first call that needs it makes it, and the operand keeps it."""
 
 from anygemm import _core
 from anygemm.arrays import transfer

@@ -36,7 +36,8 @@ def accelerate(model: Model, *, frozen: bool = False, precision: str = "ieee", b
             layer.activation_relu_or_gelu = 0  # or in inference it takes a shortcut past its linear layers
         mixin = _mixin_for(layer)
         if mixin and not isinstance(layer, layers.Accelerated) and not _obstacle(layer, unused):
-            layer.__class__ = layers.accelerated_class(type(layer), mixin)
+            own: type = type(layer)
+            layer.__class__ = layers.accelerated_class(own, mixin)
         if isinstance(layer, layers.Accelerated):
             vars(layer).update(anygemm_options=options, anygemm_frozen=None, anygemm_obstacle=None)
     return model

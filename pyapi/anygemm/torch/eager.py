@@ -11,7 +11,7 @@ from torch import Tensor
 import anygemm as ag
 from anygemm import _core
 from anygemm.arrays import torch_tensors
-from anygemm.operations.linear import linear as linear_product
+from anygemm.operations.linear import linear, sum_over_rows
 
 from . import gradients
 from .custom_op import gemm_operator
@@ -73,7 +73,7 @@ class AnygemmLinear(torch.autograd.Function):  # type: ignore[misc]
         needs_x, needs_weight = ctx.needs_input_grad[:2]
         ctx.save_for_backward(x if needs_weight else None, weight if needs_x else None)
         ctx.settings = settings
-        return layer_product(x, weight, bias, None, *settings)
+        return linear(x, weight, bias, None, *settings)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
@@ -83,7 +83,7 @@ class AnygemmLinear(torch.autograd.Function):  # type: ignore[misc]
             grad_x = _for_input(grad, weight, not by_rows, precision, invariant)
         if x is not None:
             left, right = (grad, x) if by_rows else (x, grad)
-            grad_weight = multiply(_as_rows(left).t(), _as_rows(right), None, None, 1.0, 0.0, None, precision)
+            grad_weight = _for_weight(_as_rows(left), _as_rows(right), precision)
         if ctx.needs_input_grad[2]:
             grad_bias = grad  # autograd itself sums it down to the bias's shape, and gives it that one's type
         return grad_x, grad_weight, grad_bias, None
@@ -94,20 +94,17 @@ _record_product = super(torch.autograd.Function, AnygemmProduct).apply
 record_linear = super(torch.autograd.Function, AnygemmLinear).apply
 
 
-def layer_product(
-    x: Any, weight: Any, bias: Any, epilogue: str | None, by_rows: bool, precision: str, invariant: bool
-) -> Tensor:
-    """A layer's product on plain tensors. With `by_rows` the weight is (N, K), and otherwise (K, N)."""
-    if by_rows:
-        return linear_product(x, weight, bias, epilogue, precision, invariant)
-    return ag.gemm(x, weight, bias=bias, epilogue=epilogue, precision=precision, batch_invariant=invariant)
-
-
 def _for_input(grad: Tensor, weight: Tensor, by_rows: bool, precision: str, invariant: bool) -> Tensor:
     if kind_of(grad, weight) == PLAIN:
-        return layer_product(grad, weight, None, None, by_rows, precision, invariant)
+        return linear(grad, weight, None, None, by_rows, precision, invariant)
     rows = multiply(_as_rows(grad), weight.t() if by_rows else weight, None, None, 1.0, 0.0, None, precision, invariant)
     return rows.reshape(*grad.shape[:-1], rows.shape[-1])
+
+
+def _for_weight(left: Tensor, right: Tensor, precision: str) -> Tensor:
+    if kind_of(left, right) == PLAIN:
+        return sum_over_rows(left, right, precision)
+    return multiply(left.t(), right, None, None, 1.0, 0.0, None, precision)
 
 
 def _as_rows(x: Tensor) -> Tensor:

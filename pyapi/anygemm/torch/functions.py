@@ -14,6 +14,7 @@ from torch.nn import functional
 from anygemm import ArgumentError, ArgumentTypeError, ShapeError
 from anygemm.epilogue import ACTIVATION_NAMES
 from anygemm.operations.fused import flag
+from anygemm.operations.linear import linear as linear_product
 from anygemm_builder.operations.gemm import Product
 from anygemm_builder.problem.problem import PRECISION_NAMES
 
@@ -102,7 +103,8 @@ def gemm(
         added_axes.append(-2)
 
     recording = torch.is_grad_enabled()  # inside vmap, a tensor does not say whether it requires gradients
-    operator, factors = eager.multiply, [alpha, beta]
+    operator: Callable[..., Tensor] = eager.multiply
+    factors = [alpha, beta]
     if _varies(alpha) or _varies(beta):
         # Arithmetic is the only way into a tensor that keeps a float out of the graph's guards.
         one = torch.ones((), dtype=torch.float64, device="cpu")
@@ -140,7 +142,7 @@ def layer(x: Any, weight: Any, bias: Any, epilogue: str | None, by_rows: bool, p
         fused = None if epilogue is None or torch.is_grad_enabled() else epilogue
         try:
             if kind == eager.PLAIN:
-                result = eager.layer_product(x, weight, bias, fused, by_rows, precision, invariant)
+                result = linear_product(x, weight, bias, fused, by_rows, precision, invariant)
             else:
                 result = eager.record_linear(x, weight, bias, (by_rows, precision, invariant))
         except ShapeError:

@@ -10,6 +10,7 @@ from torch.autograd import forward_ad
 import anygemm as ag
 from anygemm.arrays.packing import borrow
 from anygemm.arrays.placement import device_holding
+from anygemm.operations.linear import linear
 
 from . import eager, functions
 
@@ -63,10 +64,12 @@ class Linear(Accelerated):
         if kind == eager.NOT_PLAIN and (obstacle := _obstacle(input, weight, bias)):
             return self.on_pytorch(obstacle, input)
         try:
-            if kind == eager.PLAIN and not _is_autocasting():
-                operand = self._packed(weight) if frozen else weight
-                return eager.layer_product(input, operand, bias, None, self.by_rows, precision, invariant)
-            return functions.layer(input, weight, bias, None, self.by_rows, precision, invariant)
+            if kind == eager.NOT_PLAIN or _is_autocasting():
+                return functions.layer(input, weight, bias, None, self.by_rows, precision, invariant)
+            if kind == eager.RECORDED:
+                return eager.record_linear(input, weight, bias, (self.by_rows, precision, invariant))
+            operand = self._packed(weight) if frozen else weight
+            return linear(input, operand, bias, None, self.by_rows, precision, invariant)
         except ag.ShapeError:  # this raises it again, in a layer's terms
             return functions.layer(input, weight, bias, None, self.by_rows, precision, invariant)
         except (ag.BackendError, ag.PlacementError):
@@ -75,7 +78,7 @@ class Linear(Accelerated):
             raise
 
     def _packed(self, weight: Tensor) -> Any:
-        """The weight is promised not to change. Loading another, or an optimiser's step, is noticed all the same."""
+        """The weight is promised not to change. A write that autograd can see is noticed all the same."""
         frozen, version = self.anygemm_frozen, 0 if weight.is_inference() else weight._version
         if frozen is None or frozen.address != weight.data_ptr() or frozen.version != version:
             # A GPU reads aligned 16-bit weights as they are, and a parametrised weight is new on every call.

@@ -1,6 +1,7 @@
 """PyTorch, CuPy and raw CUDA memory, on the caller's streams."""
 
 import gc
+import time
 from types import SimpleNamespace
 
 import numpy as np
@@ -69,6 +70,35 @@ def test_a_first_call_may_be_captured(torch):
         result = ag.gemm(a, a, epilogue=lambda acc: acc + 4321)
     graph.replay()
     assert (result == 4354).all()
+
+
+def test_a_capture_goes_on_while_a_better_kernel_is_compiled_and_loaded(torch):
+    x, w = (torch.ones(rows, 520, device="cuda", dtype=torch.float16) for rows in (3000, 1000))
+    graph, out = torch.cuda.CUDAGraph(), torch.zeros(700, 1000, device="cuda")
+
+    def add_product(m):
+        ag.gemm(x[:m], w.T, c=out[:m], out=out[:m], epilogue=lambda acc: acc + 5)
+
+    for m in (1, 300):
+        add_product(m)
+    with torch.cuda.graph(graph):
+        for _ in range(400):
+            add_product(700)
+            time.sleep(0.01)
+    out.zero_()
+    graph.replay()
+    assert (out == 400 * 525).all()
+
+
+def test_a_packed_operand_may_first_be_used_in_a_capture(torch):
+    x, w = (torch.ones(shape, device="cuda", dtype=torch.float16) for shape in ((2048, 1001), (1001, 1001)))
+    packed, graph = ag.pack(w), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        result = ag.gemm(x, packed, config=ag.Config(repack=(True, True)))
+        found = ag.nearest(x, packed)
+    x.fill_(2)
+    graph.replay()
+    assert (result == 2002).all() and torch.allclose(found.distances.float(), torch.tensor(1001**0.5).cuda(), 1e-3)
 
 
 def test_each_product_of_a_chain_sees_the_one_before(torch):

@@ -135,3 +135,29 @@ def test_threadpoolctl_is_not_needed(python):
     assert (
         python(f"import sys; sys.modules['threadpoolctl'] = None; {COUNT}", **UNSET | {"OMP_NUM_THREADS": "1"}) == "1\n"
     )
+
+
+@several_cores
+def test_a_call_on_tensors_runs_on_the_threads_that_pytorch_has(each_cpu, python):
+    pytest.importorskip("torch")
+    script = f"""
+import os, time, torch, anygemm as ag
+
+def seconds_by_thread():
+    return {{task: time.clock_gettime(~int(task) << 3 | 6) for task in os.listdir("/proc/self/task")}}
+
+def busy_threads(work):
+    time.sleep(0.5)  # idle threads stop spinning
+    before, _, after = seconds_by_thread(), [work() for _ in range(20)], seconds_by_thread()
+    spent = {{task: after[task] - before.get(task, 0) for task in after}}
+    return {{task for task in spent if spent[task] > max(spent.values()) / 10}}
+
+a = torch.ones(700, 700)
+plan = ag.plan(ag.gemm, a, a, device="{each_cpu}")
+for count in (2, 1):
+    torch.set_num_threads(count)
+    theirs, ours = busy_threads(lambda: a @ a), busy_threads(lambda: plan(a, a))
+    assert ours == theirs and len(ours) == count, (ours, theirs)
+    assert (plan(a, a) == 700).all()
+"""
+    python(script, **UNSET)

@@ -148,3 +148,9 @@ def test_a_cluster_finishes_although_a_worker_is_killed(tmp_path):
     assert int(victim.read_text()) in workers
     np.testing.assert_array_equal(product, ag.gemm(a, b, **fusion)[0])
     np.testing.assert_array_equal(indices, np.arange(160))
+
+
+def test_a_packed_operand_and_batch_invariance():
+    a, b = np.random.default_rng(0).standard_normal((2, 50, 50), np.float32)
+    found = agd.gemm(da.from_array(a, (49, 50)), ag.pack(b), batch_invariant=True).compute()
+    np.testing.assert_array_equal(found, ag.gemm(a, b, batch_invariant=True))

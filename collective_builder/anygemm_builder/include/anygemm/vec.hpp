@@ -237,6 +237,10 @@ AG_DEVICE Vec<T, N> multiply_add(const Vec<T, N>& a, const Like<T, N>& b, const 
   } else if constexpr (kIsFloat<T>) {
 #if defined(__CUDACC__)
     return lanewise<T>([](T x, T y, T z) { return ::fma(x, y, z); }, a, b, c);
+#elif __has_builtin(__builtin_elementwise_fma) && (__SYCL_DEVICE_ONLY__ || __FMA__ || __aarch64__)
+    // Given the choice, LLVM leaves a product unfused if two sums share it, as rows past a tile's edge do.
+    return lanewise<T>([](auto x, auto y, auto z) AG_INLINE { return __builtin_elementwise_fma(x, y, z); }, a,
+                       b, c);
 #else
     return lanewise<T>([](auto x, auto y, auto z) AG_INLINE { return x * y + z; }, a, b, c);
 #endif

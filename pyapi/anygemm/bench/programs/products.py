@@ -31,11 +31,16 @@ def _operands(stage: Stage, rows: int) -> tuple[Any, Any]:
 
 
 def lengths(stage: Stage) -> Iterator[Timing]:
-    """Each call has an M that the process has not seen. The peer's first call, which starts it up, is left out."""
+    """Each call has an M that the process has not seen. Each library's first call, which starts it up, is left out."""
     longest = 4000 if stage.on_gpu else 500
     x, w = _operands(stage, longest)
     inputs = [x[:m] for m in np.random.default_rng(2026).choice(longest, _LENGTHS, replace=False) + 1]
-    ours, theirs = partial(ag.gemm, b=w, device=stage.device), lambda a: a @ w
+
+    def ours(a: Any) -> Any:
+        return ag.gemm(a, w, device=stage.device)
+
+    def theirs(a: Any) -> Any:
+        return a @ w
 
     def one_pass(multiply: Any) -> list[float]:
         time.sleep(_IDLE_SECONDS)
@@ -45,9 +50,9 @@ def lengths(stage: Stage) -> Iterator[Timing]:
     new, peers, again = one_pass(ours), one_pass(theirs), one_pass(ours)
     extra = [first - second for first, second in zip(new, again, strict=True)]
     stalls = [each for each in extra if each > _STALL_SECONDS]
-    others = [(one, other) for one, other, more in zip(new, peers, extra, strict=True) if more <= _STALL_SECONDS]
+    others = [(new[at], peers[at]) for at in range(1, _LENGTHS) if extra[at] <= _STALL_SECONDS]
     note = (
-        f"{len(stalls)} more waited {sum(stalls):.1f} s; the median new M cost {statistics.median(extra) * 1e3:.2f} ms"
+        f"{len(stalls)} calls waited {sum(stalls):.1f} s; the median new M cost {statistics.median(extra) * 1e3:.2f} ms"
     )
     seconds, peer_seconds = map(sum, zip(*others, strict=True))
     peer = "PyTorch" if stage.on_gpu else "NumPy"

@@ -64,8 +64,9 @@ def grouped_gemm(
             "without offsets, a and b must be lists of matrices; for one (T, K) and one (G, K, N) array, pass offsets, "
             "and for a batch of one size, use gemm"
         )
-    options = {"accumulate": accumulate, "deterministic": deterministic, "batch_invariant": batch_invariant}
-    operation = form(*(flag(name, value) for name, value in options.items()))
+    operation = form(
+        flag("accumulate", accumulate), flag("deterministic", deterministic), flag("batch_invariant", batch_invariant)
+    )
     own = (a, b, offsets, gather, *rows_and_cols(scatter, form.lists), bias)
     fusion, settings = (epilogue, epilogue_inputs, out, out_dtype), (backend, device, config, precision)
     fields, objects, stream = parsed(operation, own, lambda: "(rows, N)", fusion, settings, stream)
