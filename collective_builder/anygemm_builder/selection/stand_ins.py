@@ -18,6 +18,7 @@ from .candidates import Candidate, rules_accept
 CLOSE = 1.12
 """A kernel that takes at most this many times as long as another is not worth waiting for a compiler to replace."""
 _SLACK_SECONDS = 2e-6
+_WIDEST_TILE = 256
 
 
 def order_of(candidate: Candidate, problem: Problem) -> Hashable:
@@ -40,7 +41,7 @@ class StandIns(NamedTuple):
     @staticmethod
     def of(builder: CollectiveBuilder, problem: Problem) -> "StandIns":
         general = builder.general_candidates(problem)
-        order = general and order_of(general[0], problem)
+        order = general and order_of(_leader(general, problem), problem)
         return StandIns(problem, [each for each in general if order_of(each, problem) == order])
 
     def within(self, factor: float) -> list[Candidate]:
@@ -56,6 +57,16 @@ class StandIns(NamedTuple):
         if not rules_accept(candidate.mainloop, config, problem, builder.target):
             return None
         return Candidate(config, candidate.mainloop, (candidate.score or 0) * problem.flops / self.problem.flops)
+
+
+def _leader(general: list[Candidate], problem: Problem) -> Candidate:
+    """The candidate whose order a problem gets.
+
+    A general config may split K only because its few tiles cut a large result badly. Then some other tile does better
+    with no split at all, so an unsplit config leads if it is close.
+    """
+    limit = (general[0].score or 0) * (CLOSE if min(problem.m, problem.n) > _WIDEST_TILE else 1)
+    return next((each for each in general if each.config.split_k == 1 and (each.score or 0) <= limit), general[0])
 
 
 def best_like(builder: CollectiveBuilder, problem: Problem, given: Candidate) -> Candidate:

@@ -13,7 +13,6 @@ from . import layers
 
 Model = TypeVar("Model", bound=nn.Module)
 
-_MOST_STEM_CHANNELS = 4
 _METHODS = ("forward", "_conv_forward")
 _OTHERS = (nn.Bilinear, nn.MultiheadAttention, nn.RNNBase, nn.RNNCellBase)
 """Layers that multiply matrices inside one of PyTorch's own functions."""
@@ -56,7 +55,7 @@ def left_on_pytorch(model: nn.Module) -> dict[str, str]:
         elif _mixin_for(layer):
             reason = _obstacle(layer, unused) or "it has not been through accelerate"
         elif isinstance(layer, nn.modules.conv._ConvNd):
-            reason = "anygemm is the faster only for a 2-D convolution of up to 4 channels, in one group, zero-padded"
+            reason = "anygemm is not the faster for a convolution of this kind"
         else:
             reason = "it multiplies inside one of PyTorch's own functions" if isinstance(layer, _OTHERS) else None
         if reason:
@@ -83,8 +82,7 @@ def _mixin_for(layer: nn.Module) -> type | None:
     if isinstance(layer, nn.Linear):
         return layers.Linear
     if isinstance(layer, nn.Conv2d):
-        is_stem = layer.in_channels <= _MOST_STEM_CHANNELS and layer.groups == 1 and layer.padding_mode == "zeros"
-        return layers.Stem if is_stem else None
+        return layers.Conv2d if layers.Conv2d.is_faster(layer) else None
     return layers.Conv1D if _library_class(layer) else None
 
 

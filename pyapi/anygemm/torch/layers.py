@@ -1,5 +1,6 @@
 """The `forward` methods that `accelerate` gives to layers. Each reads its parameters afresh on every call."""
 
+import math
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -98,12 +99,22 @@ class Conv1D(Linear):
         return Linear.forward(self, x)
 
 
-class Stem(Accelerated):
-    """For a 2-D convolution of very few input channels, as at the start of an image model."""
+class Conv2d(Accelerated):
+    """For the convolutions that `is_faster` accepts."""
+
+    MOST_STEM_CHANNELS, MOST_TERMS = 4, 512 * 9
 
     stride: Any
     padding: Any
     dilation: Any
+
+    @staticmethod
+    def is_faster(layer: Any) -> bool:
+        """cuDNN is slow on a stem's few channels. PyTorch also adds a bias in a second pass, which short sums notice."""
+        if layer.groups != 1 or layer.padding_mode != "zeros":
+            return False
+        is_short = layer.in_channels * math.prod(layer.kernel_size) <= Conv2d.MOST_TERMS
+        return bool(layer.in_channels <= Conv2d.MOST_STEM_CHANNELS or (layer.bias is not None and is_short))
 
     def forward(self, input: Any) -> Any:
         weight, bias = self.weight, self.bias
@@ -114,13 +125,15 @@ class Stem(Accelerated):
             return self.on_pytorch("a convolution is taken only for a plain batch of images, in eager mode", input)
         if not input.is_cuda or input.element_size() != 2:
             return self.on_pytorch("PyTorch is as fast, except with 16-bit floats on an NVIDIA GPU", input)
+        if input.shape[1] > self.MOST_STEM_CHANNELS and not (input.stride(1) == weight.stride(1) == 1):
+            return self.on_pytorch("PyTorch is as fast, unless the input and the weight are channels-last", input)
         if obstacle := _device_obstacle(weight):
             return self.on_pytorch(obstacle, input)
         steps = {"stride": self.stride, "padding": self.padding, "dilation": self.dilation}
         return ag.conv(input, weight, bias=bias, channel_axis=1, **steps)
 
 
-_KINDS: dict[type, str] = {Linear: "linear", Conv1D: "conv1d", Stem: "stem"}
+_KINDS: dict[type, str] = {Linear: "linear", Conv1D: "conv1d", Conv2d: "conv2d"}
 """What pickles call each kind of layer."""
 
 

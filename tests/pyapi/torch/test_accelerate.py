@@ -134,7 +134,7 @@ def test_layers_that_stay_on_pytorch_are_listed_with_the_reason(cpu):
             "own": Doubled(4, 4),
             "attention": nn.MultiheadAttention(4, 2),
             "lazy": nn.LazyLinear(4),
-            "wide": nn.Conv2d(64, 4, 3),
+            "wide": nn.Conv2d(64, 4, 3, bias=False),
             "sparse": nn.Linear(4, 4),
             "taken": nn.Linear(4, 4),
         }
@@ -148,13 +148,16 @@ def test_layers_that_stay_on_pytorch_are_listed_with_the_reason(cpu):
 
 
 @pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
-def test_a_stem_gives_what_pytorch_does(where, layout):
+@pytest.mark.parametrize("channels", [3, 24])
+def test_a_convolution_gives_what_pytorch_does(where, layout, channels):
     dtype = torch.float32 if where == "cpu" else torch.float16
-    plain = nn.Conv2d(3, 16, 7, stride=2, padding=3).to(where, dtype, memory_format=layout)
-    images = torch.randn(2, 3, 33, 33).to(where, dtype, memory_format=layout)
+    plain = nn.Conv2d(channels, 16, 7, stride=2, padding=3).to(where, dtype, memory_format=layout)
+    images = torch.randn(2, channels, 33, 33).to(where, dtype, memory_format=layout)
+    fast = accelerate(deepcopy(plain))
     with torch.no_grad():
-        found, expected = accelerate(deepcopy(plain))(images), plain(images)
-    torch.testing.assert_close(found, expected, atol=4e-3, rtol=4e-3, check_stride=True)
+        torch.testing.assert_close(fast(images), plain(images), atol=4e-3, rtol=4e-3, check_stride=True)
+    is_taken = where == "cuda" and (channels == 3 or layout == torch.channels_last)
+    assert list(left_on_pytorch(fast)) == ([] if is_taken else [""])
 
 
 def test_bad_arguments_leave_the_model_as_it_was():
