@@ -75,11 +75,21 @@ class Event:
     def poll(self, block: bool, /) -> bool: ...
 
 class Slot:
-    def __init__(self, offset: int, argument: int, shift: int, scalar: int, recipe: bytes, /) -> None: ...
+    def __init__(
+        self, offset: int, argument: int, shift: int, scalar: int, recipe: bytes, rows_at: tuple[int, ...], /
+    ) -> None: ...
 
 class Launch:
     def __init__(
-        self, kernel: Kernel, groups: int, items: int, cluster: int, params: bytes, slots: list[Slot], /
+        self,
+        kernel: Kernel,
+        groups: int,
+        items: int,
+        cluster: int,
+        params: bytes,
+        slots: list[Slot],
+        rows_at: tuple[int, ...],
+        /,
     ) -> None: ...
 
 class Program:
@@ -87,6 +97,8 @@ class Program:
         self, device: Device, launches: list[Launch], workspace_bytes: int, tables: bytes, stoppable_seconds: float, /
     ) -> None:
         """`stoppable_seconds` is the estimated time on one thread, or 0 if Ctrl-C cannot stop the kernels."""
+    def with_rows(self, rows: int, /) -> Program:
+        """A copy with this value at each of the `rows_at`."""
     def run(self, arguments: Arguments, stream: int, wait: bool, lent: int = 0, kept: int = 0) -> None:
         """`lent` is the address of a workspace, if the back end is not to allocate one.
 

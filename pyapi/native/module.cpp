@@ -133,11 +133,14 @@ void bind_devices(py::module_& module) {
       .def("seconds_since", &Event::seconds_since, WithoutLock())
       .def("poll", &Event::poll, WithoutLock());
 
-  py::class_<Slot>(module, "Slot").def(py::init<size_t, int, int64_t, uint16_t, std::string>());
+  py::class_<Slot>(module, "Slot")
+      .def(py::init<size_t, int, int64_t, uint16_t, std::string, std::vector<size_t>>());
   py::class_<Launch>(module, "Launch")
-      .def(py::init<std::shared_ptr<Kernel>, uint64_t, uint32_t, uint32_t, std::string, std::vector<Slot>>());
+      .def(py::init<std::shared_ptr<Kernel>, uint64_t, uint32_t, uint32_t, std::string, std::vector<Slot>,
+                    std::vector<size_t>>());
   py::class_<Program, std::shared_ptr<Program>>(module, "Program")
       .def(py::init<DevicePtr, std::vector<Launch>, size_t, std::string, double>())
+      .def("with_rows", &Program::with_rows)
       .def("run", &Program::run, "arguments"_a, "stream"_a, "wait"_a, "lent"_a = 0, "kept"_a = 0);
 
   py::class_<DirectCall>(module, "DirectCall")

@@ -21,12 +21,13 @@ struct BadArgument : std::runtime_error {
 struct Slot {
   static constexpr int kWorkspace = -1, kTables = -2, kKept = -3;
 
-  size_t offset;          // in the parameters
-  int argument;           // a position in Arguments, or one of the above
-  int64_t shift;          // added to an address
-  uint16_t scalar;        // the type to write a scalar as, coded as View::dtype; 0 for an address
-  std::string recipe;     // if not empty, the back end's `prepare` fills the slot from this and the address
-  uint64_t prepared = 0;  // the address that it last did that for
+  size_t offset;       // in the parameters
+  int argument;        // a position in Arguments, or one of the above
+  int64_t shift;       // added to an address
+  uint16_t scalar;     // the type to write a scalar as, coded as View::dtype; 0 for an address
+  std::string recipe;  // if not empty, the back end's `prepare` fills the slot from this and the address
+  std::vector<size_t> rows_at;  // where the recipe holds an open M
+  uint64_t prepared = 0;        // the address that it last did that for
 };
 
 struct Launch {
@@ -35,6 +36,7 @@ struct Launch {
   uint32_t items, cluster;
   std::string params;
   std::vector<Slot> slots;
+  std::vector<size_t> rows_at;  // where the parameters hold an open M
 };
 
 class Program {
@@ -60,6 +62,22 @@ class Program {
           write_address(slot, tables_.address, launch.params.data() + slot.offset);
       }
     }
+  }
+
+  // A copy with this value wherever M was left open. Such a program has no tables.
+  std::shared_ptr<Program> with_rows(int64_t rows) const {
+    std::vector<Launch> launches = launches_;
+    const auto fill = [&](std::string& bytes, const std::vector<size_t>& offsets) {
+      for (size_t offset : offsets) std::memcpy(bytes.data() + offset, &rows, sizeof rows);
+    };
+    for (Launch& launch : launches) {
+      fill(launch.params, launch.rows_at);
+      for (Slot& slot : launch.slots) {
+        fill(slot.recipe, slot.rows_at);
+        slot.prepared = 0;
+      }
+    }
+    return std::make_shared<Program>(device_, std::move(launches), workspace_bytes_, "", stoppable_seconds_);
   }
 
   // `lent` is the address of a workspace that the caller has allocated, or 0 to have the back end do so.

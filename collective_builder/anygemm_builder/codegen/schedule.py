@@ -1,8 +1,8 @@
 """What the builder hands over to be run: launches in order."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
-from anygemm_builder.problem.fields import Slot, words
+from anygemm_builder.problem.fields import Slot
 
 
 @dataclass(frozen=True)
@@ -19,17 +19,6 @@ class Launch:
     slots: tuple[Slot, ...]
     rows_at: tuple[int, ...] = ()
     """Where the parameters hold an open M."""
-
-    def with_rows(self, rows: int) -> "Launch":
-        slots = [replace(x, recipe=_filled(x.recipe, x.rows_at, rows)) if x.rows_at else x for x in self.slots]
-        return replace(self, params=_filled(self.params, self.rows_at, rows), slots=tuple(slots))
-
-
-def _filled(data: bytes, offsets: tuple[int, ...], value: int) -> bytes:
-    word = words(value)
-    for offset in offsets:
-        data = data[:offset] + word + data[offset + len(word) :]
-    return data
 
 
 @dataclass(frozen=True)
@@ -52,7 +41,3 @@ class Schedule:
     def kernels(self) -> tuple[Launch, ...]:
         """All that must be compiled for it."""
         return self.setup + self.launches
-
-    def with_rows(self, rows: int) -> "Schedule":
-        """The schedule with this value wherever M was left open."""
-        return replace(self, launches=tuple([launch.with_rows(rows) for launch in self.launches]))

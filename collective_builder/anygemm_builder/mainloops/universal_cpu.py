@@ -41,6 +41,10 @@ def _registers(target: Target) -> int:
     return 16 if target.vector_bytes == 32 else 32
 
 
+def _b_is_large(problem: Problem) -> bool:
+    return problem.b.footprint(problem.batch) > problem.count * 2**16
+
+
 def _capacity(block: tuple[int, int], loaders: tuple[str, str], problem: Problem) -> tuple[int, int]:
     """The largest tile that the builder picks. The kernel has room for it, and so serves every smaller one."""
     side = int(math.sqrt(2.25 * 2**20 / problem.accumulator.size))
@@ -151,6 +155,12 @@ class UniversalCpu(Universal):
                 configs = (kernel.completed(tile=tile, split_k=split_k) for tile in options(request.tile, tiles))
                 yield min(configs, key=lambda config: self.seconds(cast(Choice, config), problem, target))
 
+    def general_configs(self, problem: Problem, target: Target) -> Sequence[Config]:
+        """A large B that meets many rows always repays packing."""
+        if min(problem.m, problem.n) > 64 and _b_is_large(problem) and problem.constant_side is None:
+            return [Config(loaders=(loader, PACK)) for loader in (PACK, IN_PLACE)]
+        return super().general_configs(problem, target)
+
     def resized(self, config: Config, chosen_for: Problem, problem: Problem) -> Config:
         """Keeps the number of tiles, and cuts them evenly again."""
         choice = cast(Choice, config)
@@ -168,12 +178,11 @@ class UniversalCpu(Universal):
         if problem.accumulator.kind == "complex":
             return [(4, width)]
         blocks = [(6, 2 * width), (4, 3 * width), (4, 2 * lanes)]
-        return [*blocks, (12, lanes)] if 2 < problem.n <= lanes else blocks
+        return [*blocks, (12, lanes)] if problem.n <= lanes and (problem.n > 2 or problem.batch_invariant) else blocks
 
     def _kernels(self, problem: Problem, target: Target, request: Config) -> Iterator[_Kernel]:
         heights = [1] if problem.accumulator.kind == "complex" else [1, 2]
         flat_blocks = [(height, 4 * lanes_of(problem, target)) for height in heights]
-        b_is_large = problem.b.footprint(problem.batch) > problem.count * 2**16
         for atom in self.atoms_to_try(problem, target, request):
             if atom.name == DOT:
                 for block in options(request.block, [(1, 4), (3, 3)]):
@@ -187,7 +196,7 @@ class UniversalCpu(Universal):
                 blocks, slab = self.blocks(problem, target), _SLAB
                 if loaders[1] == IN_PLACE:
                     blocks = blocks + flat_blocks
-                    if b_is_large and not problem.batch_invariant:
+                    if _b_is_large(problem) and not problem.batch_invariant:
                         slab = STREAMED_SLAB * (2 if PACK in loaders else 1)
                 m, n, k = atom.shape
                 whole_blocks = [(round_up(rows, m), round_up(cols, n)) for rows, cols in blocks]

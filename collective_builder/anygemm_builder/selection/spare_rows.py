@@ -35,7 +35,7 @@ def in_as_many_tiles(rows: range, m: int, config: Config) -> range:
 
 
 def with_rows(problem: Problem, most: int) -> Problem:
-    """The plain product with M marked as open, and at most `most`. See `Schedule.with_rows`."""
+    """The plain product with M marked as open, and at most `most`. Each call fills in its own."""
     rows = Rows(most)
     return replace(
         problem,

@@ -118,9 +118,10 @@ def program(device: Device, schedule: Schedule, ready: Images | None = None) -> 
             launch.cluster,
             launch.params,
             [
-                _core.Slot(s.offset, s.argument, s.shift, s.scalar.code if s.scalar else 0, s.recipe)
+                _core.Slot(s.offset, s.argument, s.shift, s.scalar.code if s.scalar else 0, s.recipe, s.rows_at)
                 for s in launch.slots
             ],
+            launch.rows_at,
         )
         for launch in schedule.launches
     ]

@@ -91,8 +91,7 @@ class Blueprint:
         self.adopt(Decision(candidate, self.builder.schedule(self.problem, candidate), provisional=False), tuned)
 
     def adopt(self, decision: Decision, tuned: bool = False) -> None:
-        self.candidate, schedule, self.provisional, self.rows = decision
-        self.schedule = schedule.with_rows(self.problem.m) if self.rows else schedule
+        self.candidate, self.schedule, self.provisional, self.rows = decision
         self.tuned = tuned
 
     def new_results(self) -> dict[str, float]:

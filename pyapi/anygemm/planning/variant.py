@@ -54,19 +54,21 @@ class Variant:
 
         limits.check_call(blueprint)
         self.program = transfer.with_room(self.device, partial(kernels.program, self.device, blueprint.schedule, ready))
+        self.rows = blueprint.rows
+        if self.rows:
+            self.program = self.program.with_rows(blueprint.problem.m)
         self.keeper = Keeper(self.device, blueprint.schedule) if blueprint.schedule.setup else None
         self.direct = self._direct_call(arguments[self.lead])
         self._upgrade = Upgrade(self.request) if blueprint.provisional else None
-        self.rows, self._schedule = blueprint.rows, blueprint.schedule if blueprint.rows else None
 
     def for_rows(self, rows: int, arguments: _core.Arguments) -> "Variant":
         """This variant for a call that differs only in M, which is one of `self.rows`."""
         first = arguments.view(0)
-        assert first is not None and self._schedule is not None
+        assert first is not None
         variant = object.__new__(Variant)
         vars(variant).update(vars(self), _upgrade=Upgrade(self.request))
         variant.fresh = {at: TensorSpec((*first.shape[:-1], x.shape[-1]), x.dtype) for at, x in self.fresh.items()}
-        variant.program = kernels.program(self.device, self._schedule.with_rows(rows))
+        variant.program = self.program.with_rows(rows)
         variant.direct = variant._direct_call(arguments[self.lead])
         return variant
 
