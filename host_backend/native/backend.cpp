@@ -8,6 +8,7 @@
 #include <algorithm>
 #include <anygemm/group.hpp>
 #include <atomic>
+#include <cfenv>
 #include <cstring>
 #include <memory>
 #include <string>
@@ -69,10 +70,21 @@ void* room_of_thread(size_t size) {
   return room.get();
 }
 
+// A program may have set some of its threads to flush subnormals. A result must not depend on which ran it.
+class UsualRounding {
+ public:
+  UsualRounding() { std::fegetenv(&saved_), std::fesetenv(FE_DFL_ENV); }
+  ~UsualRounding() { std::fesetenv(&saved_); }
+
+ private:
+  std::fenv_t saved_;
+};
+
 // For groups of one work-item: the threads take groups as they become free.
 void share_out_groups(const Kernel& kernel, const AnygemmGrid& grid, const void* params) {
   const unsigned groups = grid.groups;
   const auto run = [&](unsigned first, unsigned end) {
+    const UsualRounding rounding;
     void* const memory = room_of_thread(std::max<size_t>(kernel.shared_bytes, kernel.private_bytes));
     for (unsigned id = first; id < end; ++id)
       kernel.run(params, {id, groups, 0, memory, [](void*) {}, nullptr, grid.stop});

@@ -1,7 +1,8 @@
 """An epilogue function is traced again when it, or a value that it reads, has changed; and only then."""
 
+import enum
 import itertools
-from functools import partial
+from functools import partial, wraps
 from types import SimpleNamespace
 
 import numpy as np
@@ -11,6 +12,13 @@ from anygemm import epilogue as ep
 from anygemm_builder.epilogue import tracing
 
 SCALE = 2.0
+
+
+class Kind(enum.Enum):
+    SCALED = 1
+
+    def apply(self, acc):
+        return acc * SCALE
 
 
 class Layer:
@@ -63,6 +71,8 @@ def test_every_way_to_reach_a_value_is_followed(monkeypatch):
         layer,
         layer.apply,
         lambda acc: helper(acc),
+        wraps(ep.relu)(lambda acc: acc * SCALE),
+        lambda acc, kind=Kind.SCALED: kind.apply(acc),
         lambda acc: (lambda: acc * SCALE)(),
         lambda acc: acc * layer.doubled,
         lambda acc: acc * getattr(layer, "ga" + "in"),

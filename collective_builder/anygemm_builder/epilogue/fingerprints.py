@@ -6,10 +6,9 @@ A function that reaches anything whose behaviour cannot be seen in this way, suc
 
 import builtins
 import dis
-import enum
 from collections.abc import Hashable, Iterator
 from functools import lru_cache, partial
-from types import BuiltinFunctionType, CodeType, FunctionType, MethodType
+from types import BuiltinFunctionType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -55,7 +54,7 @@ _PURE_BUILTINS = {
 }
 _PURE_MODULES = ("math", "cmath", "_operator", "_functools")
 _OUR_MODULES = ("anygemm.epilogue", "anygemm_builder.epilogue.expression")
-_CONSTANT_TYPES = (np.ufunc, type(np.where), np.dtype, DType, enum.Enum, range)
+_CONSTANT_TYPES = (np.ufunc, type(np.where), np.dtype, DType, range)
 
 
 class _Opaque(Exception):
@@ -74,7 +73,7 @@ def fingerprint(function: object) -> Hashable | None:
     """Functions with equal fingerprints have equal traces. None if that cannot be known."""
     try:
         return _frozen(function, _DEEPEST)
-    except Exception:  # also a name that is not defined, or a property that raises; tracing reports those
+    except Exception:  # also a name that is not defined; tracing reports that
         return None
 
 
@@ -82,7 +81,7 @@ def _frozen(value: Any, depth: int) -> Hashable:
     """A value's present state. Numbers keep their type and sign, as 1 and 1.0, or 0.0 and -0.0, trace differently."""
     kind: Any = type(value)
     if kind is FunctionType:
-        return value if value.__module__ in _OUR_MODULES else _of_function(value, None, depth)
+        return value if value.__globals__.get("__name__") in _OUR_MODULES else _of_function(value, None, depth)
     if kind is float:
         return kind, value.hex()
     if kind in (int, bool, str) or value is None:
@@ -143,6 +142,8 @@ def _of_function(function: FunctionType, instance: object, depth: int) -> Hashab
         else:
             value = instance
         for attribute in attributes:
+            if type(value) is not ModuleType and isinstance(getattr(type(value), attribute, None), property):
+                raise _Opaque  # reading it might have an effect
             value = getattr(value, attribute)
         found.append(_frozen(value, depth - 1))
     if function.__defaults__ or function.__kwdefaults__ or function.__dict__:

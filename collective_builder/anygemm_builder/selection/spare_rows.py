@@ -12,8 +12,13 @@ from anygemm_builder.problem.matrix import Matrix
 from anygemm_builder.problem.operands import Operand
 from anygemm_builder.problem.problem import Problem
 
-FEWEST_ROWS = 33
+_FEWEST_ROWS = 33
 """Below this, each M is planned by itself."""
+
+
+def suits(problem: Problem) -> bool:
+    """Whether M may be left open. Where results are written along M, its alignment decides how they can be stored."""
+    return problem.m >= _FEWEST_ROWS and all(each.row_major for each in problem.outputs)
 
 
 def rows_around(m: int, target: Target) -> range:

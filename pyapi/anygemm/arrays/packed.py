@@ -69,6 +69,11 @@ class Packed:
             return transfer.host_array(self._view).copy(order="K")
         return transfer.to_numpy(self._view, self.device, Stream())
 
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray[Any, Any]:
+        if copy is False:
+            raise ArgumentError("a packed operand can only be copied to a NumPy array")
+        return np.asarray(self.numpy(), dtype)
+
     def __copy__(self) -> "Packed":
         return self  # it cannot change
 

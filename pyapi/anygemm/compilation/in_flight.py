@@ -22,8 +22,11 @@ _NICENESS = 10
 _running: dict[object, Future[Any]] = {}
 _starting = threading.Lock()
 _exiting = threading.Event()
+_finishing = threading.Event()
+"""Set while the exit waits for compiles. A later exit handler may still start one."""
 _background = threading.Lock()
 """Held while a background compile runs, and by a fork, whose child must not inherit a compiler's locks."""
+_fork = threading.local()
 
 
 def run(key: object, work: Callable[[], T]) -> T:
@@ -48,6 +51,12 @@ def start_in_background(work: Callable[[], T]) -> Future[T] | None:
         return outcome
     _background.release()
     return None
+
+
+def give_up_if_abandoned() -> None:
+    """Lets work that has waited for its turn end at once, if by now only the exit is waiting for it."""
+    if _finishing.is_set():
+        raise SystemExit
 
 
 def _started(target: Callable[..., None], *arguments: object) -> bool:
@@ -94,16 +103,26 @@ def _work_in_background(work: Callable[[], T], outcome: Future[T]) -> None:
 def _finish() -> None:
     # A compiler whose library is torn down under it crashes.
     _exiting.set()
+    _finishing.set()
     wait(list(_running.values()))
+    _finishing.clear()
+
+
+def _before_fork() -> None:
+    _background.acquire()
+    _fork.holds_lock = True  # not reached if Ctrl-C ends the wait, and then the fork goes on all the same
+
+
+def _after_fork() -> None:
+    if vars(_fork).pop("holds_lock", False):
+        _background.release()
 
 
 def _forget_other_threads() -> None:
-    global _starting
-    _starting = threading.Lock()
+    global _starting, _background
+    _starting, _background = threading.Lock(), threading.Lock()
     _running.clear()
-    _background.release()
+    vars(_fork).clear()
 
 
-os.register_at_fork(
-    before=_background.acquire, after_in_parent=_background.release, after_in_child=_forget_other_threads
-)
+os.register_at_fork(before=_before_fork, after_in_parent=_after_fork, after_in_child=_forget_other_threads)

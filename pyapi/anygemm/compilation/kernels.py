@@ -52,6 +52,7 @@ def images(backend: Backend, sources: Iterable[str], target: Target, device: Dev
 
     def compile_and_keep(source: str) -> bytes:
         with turns:
+            in_flight.give_up_if_abandoned()
             compiled = _compile(backend.compile, source, target, device)
         disk_cache.write(keys[source], compiled)
         return compiled

@@ -53,7 +53,7 @@ def decide(builder: CollectiveBuilder, problem: Problem, device: Device, open_ro
     """
     mode = "wait" if _is_patient.get() else _MODES.read(os.environ.get("ANYGEMM_COMPILE") or "background")
     near = _neighbourhood(builder, problem)
-    open_rows = open_rows and near is not None and problem.m >= spare_rows.FEWEST_ROWS
+    open_rows = open_rows and near is not None and spare_rows.suits(problem)
     if mode == "background" and near and (remembered := _in_use.get((device, near))):
         decision = _fitted(*remembered, builder, problem, open_rows)
         if decision and kernels.at_hand(device, decision.schedule):
@@ -139,6 +139,12 @@ class _Search(NamedTuple):
     open_rows: bool
 
     def without_stalling(self) -> Decision:
+        """Takes the first of these that applies.
+
+        1. A good kernel at hand. A family's first call looks for its best one before any general one.
+        2. If the family has never waited: its best kernel, as the program may have just this one size.
+        3. Otherwise sizes do vary, so it waits for the general kernels of every M.
+        """
         family = _family(self.problem, self.device)
         if len(_waits) > _MOST_REMEMBERED:
             _waits.clear()

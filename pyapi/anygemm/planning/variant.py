@@ -62,7 +62,7 @@ class Variant:
         self._upgrade = Upgrade(self.request) if blueprint.provisional else None
 
     def for_rows(self, rows: int, arguments: _core.Arguments) -> "Variant":
-        """This variant for a call that differs only in M, which is one of `self.rows`."""
+        """This variant for a call that differs only in M, which is one of `self.rows`. No rule is asked again."""
         first = arguments.view(0)
         assert first is not None
         variant = object.__new__(Variant)

@@ -38,7 +38,9 @@ def accelerate(model: Model, *, frozen: bool = False, precision: str = "ieee", b
             own: type = type(layer)
             layer.__class__ = layers.accelerated_class(own, mixin)
         if isinstance(layer, layers.Accelerated):
-            vars(layer).update(anygemm_options=options, anygemm_frozen=None, anygemm_obstacle=None)
+            vars(layer).update(anygemm_options=options, anygemm_obstacle=None)
+            if not frozen:
+                vars(layer).pop("anygemm_frozen", None)
     return model
 
 

@@ -33,7 +33,7 @@ _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 }
 
 
-def is_inside_func_grad(tensor: Tensor) -> bool:
+def _is_inside_func_grad(tensor: Tensor) -> bool:
     """Whether `torch.func` is to differentiate for this tensor, which it cannot do through a custom operator."""
     if torch.compiler.is_compiling() or not (tensor.requires_grad and torch.is_grad_enabled()):
         return False
@@ -52,7 +52,7 @@ def _check(tensors: dict[str, Tensor | None], numbers: dict[str, object], epilog
             raise ArgumentTypeError(f"{name} is a nested tensor; pass its values(), or pad it")
         elif forward_ad.unpack_dual(given).tangent is not None:
             raise ArgumentError(f"{name} has a tangent, but anygemm.torch has only reverse-mode gradients")
-        elif is_inside_func_grad(given):
+        elif _is_inside_func_grad(given):
             raise ArgumentError(f"{name} is inside torch.func.grad or vjp; use backward() or torch.autograd.grad")
         elif given.is_complex() and epilogue is not None:
             raise ArgumentError(f"{name} is complex, and activations are not; apply one to the result")

@@ -1,5 +1,6 @@
 """The `forward` methods that `accelerate` gives to layers. Each reads its parameters afresh on every call."""
 
+import copyreg
 import math
 from functools import cache
 from typing import Any, NamedTuple
@@ -10,7 +11,7 @@ from torch.autograd import forward_ad
 
 import anygemm as ag
 from anygemm.arrays.packing import borrow
-from anygemm.arrays.placement import device_holding
+from anygemm.arrays.placement import default_device, device_holding
 from anygemm.operations.linear import linear
 
 from . import eager, functions
@@ -22,14 +23,14 @@ class _Frozen(NamedTuple):
     """A packed weight, and what shows that it is still the layer's."""
 
     packed: Any
-    address: int
+    source: Tensor
     version: int
 
 
 class Accelerated:
     """The first base class of an accelerated layer. The second is the layer's own class."""
 
-    anygemm_options: tuple[bool, str, bool]
+    anygemm_options: tuple[bool, str, bool] = False, "ieee", False
     """`frozen`, `precision` and `batch_invariant`. Pickles hold it, so its form must not change."""
     anygemm_obstacle: str | None = None
     """Why a call ran on PyTorch, if any has."""
@@ -44,13 +45,17 @@ class Accelerated:
 
     def _apply(self, *args: Any, **keywords: Any) -> Any:
         """`to`, `half` and the like come through here. A packed weight would keep the old memory alive."""
-        vars(self).pop("anygemm_frozen", None)
-        return super()._apply(*args, **keywords)  # type: ignore[misc]
+        applied = super()._apply(*args, **keywords)  # type: ignore[misc]
+        if self.anygemm_frozen and not _is_same_memory(self.weight, self.anygemm_frozen.source):
+            del vars(self)["anygemm_frozen"]
+        return applied
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         state = self.__getstate__()
         assert isinstance(state, dict)
         kept = {name: value for name, value in state.items() if name not in ("anygemm_frozen", "anygemm_obstacle")}
+        if type(self).__module__ != __name__:  # a subclass of the user's own
+            return copyreg.__newobj__, (type(self),), kept  # type: ignore[attr-defined]
         mixin, own = type(self).__bases__
         return blank_layer, (own, _KINDS[mixin]), kept
 
@@ -62,6 +67,10 @@ class Linear(Accelerated):
     def forward(self, input: Any) -> Any:
         weight, bias, (frozen, precision, invariant) = self.weight, self.bias, self.anygemm_options
         kind = eager.kind_of(input, weight, bias)
+        if kind == eager.NOT_PLAIN and _is_padded_batch(input):
+            parts = input.unbind()
+            rows = Linear.forward(self, torch.cat(parts))
+            return torch.nested.as_nested_tensor(list(rows.split([len(each) for each in parts])))
         if kind == eager.NOT_PLAIN and (obstacle := _obstacle(input, weight, bias)):
             return self.on_pytorch(obstacle, input)
         try:
@@ -81,12 +90,15 @@ class Linear(Accelerated):
     def _packed(self, weight: Tensor) -> Any:
         """The weight is promised not to change. A write that autograd can see is noticed all the same."""
         frozen, version = self.anygemm_frozen, 0 if weight.is_inference() else weight._version
-        if frozen is None or frozen.address != weight.data_ptr() or frozen.version != version:
+        if frozen is None or frozen.version != version or not _is_same_memory(weight, frozen.source):
             # A GPU reads aligned 16-bit weights as they are, and a parametrised weight is new on every call.
             as_it_is = weight.is_cuda and weight.element_size() == 2 and weight.shape[-1] % 8 == 0
             if as_it_is or not isinstance(weight, torch.nn.Parameter):
                 return weight
-            frozen = vars(self)["anygemm_frozen"] = _Frozen(borrow(weight.detach()), weight.data_ptr(), version)
+            if weight.is_cuda and torch.cuda.is_current_stream_capturing():  # packing waits for the stream
+                return weight
+            source = weight.detach()
+            frozen = vars(self)["anygemm_frozen"] = _Frozen(borrow(source), source, version)
         return frozen.packed
 
 
@@ -152,8 +164,31 @@ def blank_layer(own: type, kind: str) -> Any:
 blank_layer.__module__ = "anygemm.torch"  # the name that pickles use
 
 
+def _is_padded_batch(x: Any) -> bool:
+    """Whether it is the kind of nested tensor that `nn.TransformerEncoder` makes of a batch with a padding mask."""
+    return type(x) is Tensor and x.is_nested and x.dim() == 3
+
+
+def _is_same_memory(weight: Tensor, source: Tensor) -> bool:
+    return bool(
+        weight.data_ptr() == source.data_ptr() and weight.shape == source.shape and weight.stride() == source.stride()
+    )
+
+
+def _is_differentiated_by_func() -> bool:
+    """Whether a transform of `torch.func` other than `vmap` may be active, at any depth."""
+    if not torch._C._are_functorch_transforms_active():
+        return False
+    functorch = torch._C._functorch
+    return torch.compiler.is_compiling() or any(
+        each.key() != functorch.TransformType.Vmap for each in functorch.get_interpreter_stack()
+    )
+
+
 def _obstacle(x: Any, weight: Tensor, bias: Tensor | None) -> str | None:
     """Why not even the operator can take a call."""
+    if _is_differentiated_by_func():
+        return "it is inside torch.func.grad or a similar transform"
     for name, tensor in (("input", x), ("weight", weight), ("bias", weight if bias is None else bias)):
         if type(tensor) not in (Tensor, torch.nn.Parameter):
             return f"its {name} is a {type(tensor).__name__}, not a plain tensor"
@@ -163,16 +198,15 @@ def _obstacle(x: Any, weight: Tensor, bias: Tensor | None) -> str | None:
             return f"its {name} is on the device {tensor.device}, which anygemm does not reach"
         if not (tensor.is_floating_point() or tensor.is_complex()):
             return f"its {name} is {tensor.dtype}, which is not a floating-point type"
-        if forward_ad.unpack_dual(tensor).tangent is not None or functions.is_inside_func_grad(tensor):
-            return "it is inside torch.func.grad or a forward-mode derivative"
+        if forward_ad.unpack_dual(tensor).tangent is not None:
+            return "it is inside a forward-mode derivative"
     return None
 
 
 def _device_obstacle(weight: Tensor) -> str | None:
-    if weight.is_cpu:
-        return None
     try:
-        device_holding(weight.__dlpack_device__(), "its weight")
+        device = default_device() if weight.is_cpu else device_holding(weight.__dlpack_device__(), "its weight")
+        device.native.require_usable()
     except (ag.BackendError, ag.PlacementError) as error:
         return str(error)
     return None

@@ -9,6 +9,7 @@ import anygemm as ag
 from anygemm.conformance.guarded import ROWS, Guarded
 from anygemm.planning import choice, dispatch
 from anygemm.planning.collective import builder_for
+from anygemm_builder.selection import spare_rows
 from anygemm_builder.selection.stand_ins import CLOSE, StandIns
 
 STREAM = """
@@ -94,6 +95,13 @@ def test_neighbouring_lengths_read_and_write_only_their_own_rows(device, leading
         np.testing.assert_array_equal(ag.gemm(a, w, c=c, bias=bias, device=device), expected)
 
 
+def test_m_is_not_left_open_where_results_are_written_along_it():
+    """TMA writes whole pieces of 16 bytes, so a kernel for 1024 rows of one column would overrun 1017."""
+    for n, is_open in ((1, False), (8, True)):
+        specs = ag.TensorSpec((1024, 768), "bf16"), ag.TensorSpec((768, n), "bf16")
+        assert spare_rows.suits(ag.Plan(ag.gemm, specs, {}, "sm90").problem) == is_open
+
+
 def test_an_addend_with_other_rows_is_refused_after_its_neighbours_ran(cpu):
     w = np.ones((72, 136), np.float32)
     for m in (300, 301, 302):
@@ -105,15 +113,15 @@ def test_an_addend_with_other_rows_is_refused_after_its_neighbours_ran(cpu):
 @pytest.mark.parametrize("ending", ["", "assert os.wait()[1] == 0 if os.fork() else compiling.done()"])
 def test_exit_and_fork_during_a_background_compile(each_cpu, python, tmp_path, ending):
     script = f"""
-import os, time, numpy as np, anygemm as ag
-from anygemm.compilation import in_flight, kernels
+import os, threading, numpy as np, anygemm as ag
+from anygemm.compilation import kernels
 
+compile, begun = kernels._compile, threading.Event()
+kernels._compile = lambda *arguments: begun.set() or compile(*arguments)
 plan = ag.Plan(ag.gemm, (np.eye(9), np.eye(9)), dict(device="{each_cpu}"), None)
 compiling = kernels.compile_in_background(plan.device, plan._blueprint.schedule)
 assert not compiling.done() and kernels.compile_in_background(plan.device, plan._blueprint.schedule) is None
-while len(in_flight._running) < 2:  # the background work, and the compile that it starts
-    time.sleep(0.01)
-time.sleep(0.1)
+begun.wait()
 {ending}
 """
     python(script, ANYGEMM_CACHE_DIR=str(tmp_path / "cache"))

@@ -88,6 +88,7 @@ def test_a_new_weight_is_never_read_stale(plain, x, frozen):
     changes = [
         lambda model: model.load_state_dict({name: -value for name, value in model.state_dict().items()}),
         lambda model: setattr(model[0].weight, "data", model[0].weight.data / 2),
+        lambda model: setattr(model[0], "weight", nn.Parameter(model[0].weight.T)),
         *([] if frozen else [lambda model: model[0].weight.data.mul_(3)]),
     ]
     with torch.no_grad():
@@ -109,6 +110,49 @@ def test_under_compile_and_autocast(plain, x, where):
     with torch.autocast(where, torch.bfloat16):
         found, expected = fast(x), plain(x)
     torch.testing.assert_close(found, expected, atol=0.02, rtol=0.02)
+
+
+def test_under_the_transforms_of_torch_func(plain, x):
+    def results(model):
+        batched = torch.func.vmap(model)
+        return batched(x), torch.func.grad(lambda z: batched(z).sum())(x), torch.func.jvp(batched, (x,), (x,))
+
+    torch.testing.assert_close(results(accelerate(deepcopy(plain))), results(plain))
+
+
+@pytest.mark.filterwarnings("ignore:.*nested tensors")
+def test_an_encoder_with_a_padding_mask(x, where):
+    plain = nn.TransformerEncoder(nn.TransformerEncoderLayer(40, 2, 40, batch_first=True), 1).to(where).eval()
+    fast, mask = accelerate(deepcopy(plain)), torch.arange(9, device=where) >= torch.tensor([[9], [5]], device=where)
+    with torch.no_grad():
+        found, expected = (model(x, src_key_padding_mask=mask) for model in (fast, plain))
+    torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-4)
+    assert [name for name in left_on_pytorch(fast) if "self_attn" not in name] == []
+
+
+def test_in_a_forked_child(cpu, python):
+    """The first child meets threads that died in the fork, and the second a device that was opened before it."""
+    script = """
+import os, signal, torch
+
+def in_child(work):
+    if not os.fork():
+        signal.alarm(60)
+        os._exit(int(not work()))
+    assert os.wait()[1] == 0
+
+def multiply():
+    import anygemm
+    return (anygemm.gemm(x, x, backend="host").numpy() == 600).all()
+
+x, layer = torch.ones(600, 600), torch.nn.Linear(40, 40)
+(x @ x).relu()
+in_child(multiply)
+import anygemm.torch
+expected = anygemm.torch.accelerate(layer)(x[:2, :40])
+in_child(lambda: torch.set_num_threads(1) or torch.allclose(layer(x[:2, :40]), expected, atol=1e-5))
+"""
+    python(script)
 
 
 def test_a_hugging_face_model_with_conv1d(where):
