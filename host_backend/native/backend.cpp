@@ -8,7 +8,6 @@
 #include <algorithm>
 #include <anygemm/group.hpp>
 #include <atomic>
-#include <cfenv>
 #include <cstring>
 #include <memory>
 #include <string>
@@ -56,43 +55,13 @@ void unload(void*, void* kernel) {
   delete static_cast<Kernel*>(kernel);
 }
 
-// Memory for the stages of the group that this thread is running. They would not fit on every stack.
-void* room_of_thread(size_t size) {
-  struct alignas(128) Line {
-    char bytes[128];
-  };
-  thread_local std::unique_ptr<Line[]> room;
-  thread_local size_t capacity = 0;
-  if (size > capacity) {
-    room.reset(new Line[size / sizeof(Line) + 1]);
-    capacity = size;
-  }
-  return room.get();
-}
-
-// A program may have set some of its threads to flush subnormals. A result must not depend on which ran it.
-class UsualRounding {
- public:
-  UsualRounding() { std::fegetenv(&saved_), std::fesetenv(FE_DFL_ENV); }
-  ~UsualRounding() { std::fesetenv(&saved_); }
-
- private:
-  std::fenv_t saved_;
-};
-
 // For groups of one work-item: the threads take groups as they become free.
 void share_out_groups(const Kernel& kernel, const AnygemmGrid& grid, const void* params) {
   const unsigned groups = grid.groups;
-  const auto run = [&](unsigned first, unsigned end) {
-    const UsualRounding rounding;
+  on_callers_threads(grid, [&](unsigned first, unsigned end) {
     void* const memory = room_of_thread(std::max<size_t>(kernel.shared_bytes, kernel.private_bytes));
     for (unsigned id = first; id < end; ++id)
       kernel.run(params, {id, groups, 0, memory, [](void*) {}, nullptr, grid.stop});
-  };
-  if (suits_callers_threads(grid)) return on_callers_threads(grid, run);
-  std::atomic<unsigned> next = 0;
-  Threads::of_process().run(std::min(groups, grid.threads), [&](unsigned) {
-    for (unsigned id = next++; id < groups; id = next++) run(id, id + 1);
   });
 }
 

@@ -1,4 +1,4 @@
-// The threads that run kernels, unless the program has a pool of its own.
+// The threads of a work-group that has several work-items. Unlike helpers, all of them must run at once.
 #pragma once
 
 #include <pthread.h>

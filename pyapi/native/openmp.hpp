@@ -29,7 +29,7 @@ class OpenMp {
   static uint32_t most_threads() { return most_threads_(); }
 
   // The whole team is woken, because GNU's runtime ends the threads that a smaller team leaves out.
-  static void on_each_thread(void (*job)(void*), void* data) { parallel_(job, data, 0, 0); }
+  static void on_threads(void (*job)(void*), void* data, uint32_t) { parallel_(job, data, 0, 0); }
 
  private:
   // Linux marks a process that has not called exec since its fork, which may be older than this module.

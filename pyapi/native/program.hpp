@@ -11,6 +11,7 @@
 #include "device.hpp"
 #include "openmp.hpp"
 #include "process.hpp"
+#include "workers.hpp"
 
 namespace anygemm {
 
@@ -106,7 +107,8 @@ class Program {
     // OpenMP keeps a pool for each thread that calls it, and a long call is made from a new thread.
     const bool on_openmp = for_pytorch && !is_long;
     const auto work = [&](const StopFlag& stop) {
-      const AnygemmGrid where{0, 0, 0, threads, &stop.value, on_openmp ? OpenMp::on_each_thread : nullptr};
+      const AnygemmGrid where{0,       0,           0,
+                              threads, &stop.value, on_openmp ? OpenMp::on_threads : Workers::on_threads};
       const Buffer allocated(device_, lent ? 0 : workspace_bytes_, stream, stream);
       launch_all(copies, lent ? lent : allocated.address, stream, where);
       if (blocks) device_->call(&AnygemmBackend::wait, as_stream(stream));

@@ -12,7 +12,6 @@
 #include "cpu.hpp"
 #include "images.hpp"
 #include "pool.hpp"
-#include "runners.hpp"
 
 namespace anygemm {
 namespace {
@@ -46,7 +45,9 @@ class Kernel {
   }
 
   const uint32_t shared_bytes;
-  KernelCopies copies;
+  // On a CPU, what the kernel says of its own function when it is first launched.
+  std::once_flag asked;
+  CpuLaunch::Function function{};
 
  private:
   std::string image_;
@@ -60,7 +61,6 @@ struct Device {
   // On a CPU, the runtime's threads and a room for each.
   unsigned threads = 0;
   CpuLaunch::Room* rooms = nullptr;
-  std::optional<Runners> runners{};
   // Launches on the default stream: how many have been queued, and how many of those are known to have ended.
   std::atomic<uint64_t> queued = 0, ended = 0;
 
@@ -98,7 +98,6 @@ void open(uintptr_t token, void** device) {
     opened->threads = its.get_info<sycl::info::device::max_compute_units>();
     opened->rooms = map_rooms(opened->threads);
   }
-  if (Runners::available(its)) opened->runners.emplace(opened->queue);
   *device = opened.release();
 }
 
@@ -110,38 +109,9 @@ void load(void* device, const void* image, size_t size, uint32_t shared_bytes, v
 
 void unload(void*, void* kernel) { delete static_cast<Kernel*>(kernel); }
 
-void run_on_callers_threads(Device& device, Kernel& kernel, const AnygemmGrid& grid, const void* params,
-                            size_t size) {
-  const sycl::kernel loaded = kernel.on(device.queue);
-  device.await_launches();
-  on_callers_threads(grid, [&](unsigned first, unsigned end) {
-    device.runners->with_one([&](const Runner& runner) {
-      CpuArguments arguments;
-      arguments.fill(params, size, {runner.room, grid.stop, 1, unsigned(grid.groups), first, end});
-      kernel.copies.run(loaded, runner, arguments);
-    });
-  });
-}
-
-void launch(void* opened, void* stream, void* handle, const AnygemmGrid* grid, const void* params,
+void submit(sycl::queue& queue, Kernel& kernel, size_t groups, size_t items, const void* params,
             size_t size) {
-  auto& device = *static_cast<Device*>(opened);
-  auto& kernel = *static_cast<Kernel*>(handle);
-  if (device.runners && !stream && !kernel.shared_bytes && suits_callers_threads(*grid))
-    return run_on_callers_threads(device, kernel, *grid, params, size);
-
-  sycl::queue& queue = queue_of(opened, stream);
   const sycl::kernel loaded = kernel.on(queue);
-  size_t groups = grid->groups;
-  CpuArguments on_cpu;
-  if (device.rooms) {
-    on_cpu.fill(params, size,
-                {device.rooms, grid->stop, device.threads, unsigned(groups), 0, unsigned(groups)});
-    params = on_cpu.bytes;
-    size = on_cpu.size;
-    // The runtime's threads cannot be limited once it has started, but they can be given fewer groups.
-    if (grid->threads < device.threads) groups = std::min<size_t>(groups, grid->threads);
-  }
   syclexp::submit(queue, [&](sycl::handler& handler) {
     handler.set_arg(0, syclexp::raw_kernel_arg(params, size));
     if (kernel.shared_bytes) {
@@ -151,9 +121,47 @@ void launch(void* opened, void* stream, void* handle, const AnygemmGrid* grid, c
       handler.set_arg(1, sycl::local_accessor<char, 1>(kernel.shared_bytes, handler));
       for (int i = 0; i < 3; ++i) handler.set_arg(2 + i, syclexp::raw_kernel_arg(&tail[i], sizeof(size_t)));
     }
-    handler.parallel_for(sycl::nd_range<1>(groups * grid->items, grid->items), loaded);
+    handler.parallel_for(sycl::nd_range<1>(groups * items, items), loaded);
   });
   keep_order(queue);
+}
+
+// A queue takes several microseconds for each launch, and has threads that fight the program's own. So the
+// groups are run by plain calls, if the kernel has a function for that.
+bool call_directly(Device& device, Kernel& kernel, const AnygemmGrid& grid, const void* params, size_t size) {
+  std::call_once(kernel.asked, [&] {
+    const CpuArguments question(params, size, {nullptr, grid.stop, &kernel.function, 0, 0, 0, 0});
+    submit(device.queue, kernel, 1, 1, question.bytes, question.size);
+    device.queue.wait_and_throw();
+  });
+  if (!kernel.function.address) return false;
+  device.await_launches();
+  on_callers_threads(grid, [&](unsigned first, unsigned end) {
+    auto* const room = static_cast<CpuLaunch::Room*>(room_of_thread(kernel.function.room_bytes));
+    const CpuArguments arguments(params, size,
+                                 {room, grid.stop, nullptr, 1, unsigned(grid.groups), first, end});
+    reinterpret_cast<void (*)(const void*)>(kernel.function.address)(arguments.bytes);
+  });
+  return true;
+}
+
+void launch(void* opened, void* stream, void* handle, const AnygemmGrid* grid, const void* params,
+            size_t size) {
+  auto& device = *static_cast<Device*>(opened);
+  auto& kernel = *static_cast<Kernel*>(handle);
+  sycl::queue& queue = queue_of(opened, stream);
+  if (!device.rooms) {
+    submit(queue, kernel, grid->groups, grid->items, params, size);
+  } else if (stream || grid->items > 1 || !call_directly(device, kernel, *grid, params, size)) {
+    const unsigned groups = grid->groups;
+    const CpuArguments on_cpu(params, size,
+                              {device.rooms, grid->stop, nullptr, device.threads, groups, 0, groups});
+    // The runtime's threads cannot be limited once it has started, but they can be given fewer groups.
+    const unsigned launched = grid->threads < device.threads ? std::min(groups, grid->threads) : groups;
+    submit(queue, kernel, launched, grid->items, on_cpu.bytes, on_cpu.size);
+  } else {
+    return;
+  }
   if (!stream) ++device.queued;
 }
 

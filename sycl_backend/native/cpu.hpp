@@ -22,7 +22,7 @@ struct CpuArguments {
   alignas(CpuLaunch) char bytes[4096 + sizeof(CpuLaunch)];
   size_t size;
 
-  void fill(const void* params, size_t params_size, const CpuLaunch& launch) {
+  CpuArguments(const void* params, size_t params_size, const CpuLaunch& launch) {
     const size_t offset = (params_size + alignof(CpuLaunch) - 1) / alignof(CpuLaunch) * alignof(CpuLaunch);
     std::memcpy(bytes, params, params_size);
     std::memcpy(bytes + offset, &launch, sizeof launch);

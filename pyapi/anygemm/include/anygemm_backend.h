@@ -27,9 +27,9 @@ typedef struct {
   /* The rest is for devices that run on the host's processor, and others ignore it. */
   uint32_t threads; /* the most threads that may run groups at once; at least 1 */
   const int* stop; /* never null, and valid until the kernel ends. Once it is not 0, the kernel may give up */
-  /* If not null, it calls `job` once on each thread of a pool that the program keeps awake, and returns when
-   * all have returned. Groups run sooner there than on other threads. Their stacks may be small. */
-  void (*on_program_threads)(void (*job)(void* data), void* data);
+  /* Calls `job` on this thread, and on the others of a pool that the program keeps awake, of which it wants
+   * `threads` in all. It returns when all of those calls have. Their stacks may be small. */
+  void (*on_program_threads)(void (*job)(void* data), void* data, uint32_t threads);
 } AnygemmGrid;
 
 typedef struct {
@@ -76,9 +76,13 @@ ANYGEMM_EXPORT const AnygemmBackend* anygemm_backend(void);
 #ifdef __cplusplus
 }
 
+#include <fenv.h>
+#include <sys/mman.h>
+
 #include <algorithm>
 #include <atomic>
 #include <exception>
+#include <memory>
 #include <new>
 #include <stdexcept>
 #include <string>
@@ -108,20 +112,55 @@ struct Entry<kFunction> {
   }
 };
 
-/* Whether `on_callers_threads` can run this grid. */
-inline bool suits_callers_threads(const AnygemmGrid& grid) {
-  return grid.items == 1 && (grid.groups == 1 || grid.on_program_threads);
+/* Memory for the stages of the groups that this thread runs. It takes pages only as kernels write to it. */
+inline void* room_of_thread(size_t size) {
+  struct Room {
+    const size_t huge_page = 2 << 20, size;
+    void* const mapped =
+        mmap(nullptr, size + huge_page, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    char* const start = static_cast<char*>(mapped) + -reinterpret_cast<uintptr_t>(mapped) % huge_page;
+
+    explicit Room(size_t wanted) : size(wanted + -wanted % huge_page) {
+      if (mapped == MAP_FAILED) throw std::bad_alloc();
+      madvise(start, size, MADV_HUGEPAGE); /* with small pages, a stage collides with itself in the cache */
+    }
+    ~Room() { munmap(mapped, size + huge_page); }
+  };
+  /* A thread that ends leaves its room to the next, as each long call has a new thread. */
+  static std::atomic<Room*> spare{nullptr};
+  thread_local struct Tenant {
+    std::unique_ptr<Room> room{spare.exchange(nullptr)};
+    ~Tenant() { delete spare.exchange(room.release()); }
+  } tenant;
+  if (!tenant.room || tenant.room->size < size) tenant.room.reset(new Room(size));
+  return tenant.room->start;
 }
 
-/* Calls run(first, end) on stretches of the grid's groups, on the program's pool or on this thread alone. */
+/* A program may have set some of its threads to flush subnormals. A result must not depend on which ran it.
+ */
+class UsualRounding {
+ public:
+  UsualRounding() { fegetmode(&saved_), fesetmode(FE_DFL_MODE); }
+  ~UsualRounding() { fesetmode(&saved_); }
+
+ private:
+  femode_t saved_;
+};
+
+/* Calls run(first, end) on stretches of a grid's groups, which have one work-item each. */
 template <class Run>
 void on_callers_threads(const AnygemmGrid& grid, Run run) {
-  if (grid.groups == 1 || grid.threads == 1) return run(0, grid.groups);
-  const uint64_t stretch = std::max<uint64_t>(1, grid.groups / (16 * grid.threads));
+  const uint32_t threads = std::min<uint64_t>(grid.threads, grid.groups);
+  if (threads == 1) {
+    const UsualRounding rounding;
+    return run(0, grid.groups);
+  }
+  const uint64_t stretch = std::max<uint64_t>(1, grid.groups / (16 * threads));
   std::atomic<uint64_t> next{0}, joined{0}, failures{0};
   std::exception_ptr failure;
   auto job = [&] {
-    if (joined++ >= grid.threads) return;
+    if (joined++ >= threads) return;
+    const UsualRounding rounding;
     try {
       for (uint64_t first; (first = next.fetch_add(stretch)) < grid.groups;)
         run(first, std::min(first + stretch, grid.groups));
@@ -129,7 +168,7 @@ void on_callers_threads(const AnygemmGrid& grid, Run run) {
       if (failures++ == 0) failure = std::current_exception();
     }
   };
-  grid.on_program_threads([](void* data) { (*static_cast<decltype(job)*>(data))(); }, &job);
+  grid.on_program_threads([](void* data) { (*static_cast<decltype(job)*>(data))(); }, &job, threads);
   if (failure) std::rethrow_exception(failure);
 }
 

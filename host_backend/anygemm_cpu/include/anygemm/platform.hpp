@@ -4,6 +4,8 @@
 #include <anygemm/group.hpp>
 #include <anygemm/vec.hpp>
 
+#define AG_PREFETCH(level, address) __builtin_prefetch(address, 0, 3 - level)
+
 namespace anygemm {
 
 AG_DEVICE f32 native_sqrt(f32 x) { return __builtin_sqrtf(x); }
