@@ -38,6 +38,8 @@ class Arguments:
     """The arrays and scalars of one call: operands, then element-wise inputs, then outputs."""
 
     aliased: bool
+    twins: bool
+    """Whether the two operands start at one address, and span the same bytes."""
     interleaved: bool
     objects: list[Any]
     def __init__(self, name_of: NameOf, objects: tuple[object, ...], operands: int, outputs: int, /) -> None: ...

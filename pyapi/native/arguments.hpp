@@ -141,6 +141,14 @@ class Arguments {
     });
   }
 
+  // Might the second operand be the first one, transposed?
+  bool twins() const {
+    if (operands_ < 2 || items_[0].kind != Argument::kArray || items_[1].kind != Argument::kArray)
+      return false;
+    const View &first = items_[0].view, &second = items_[1].view;
+    return first.address == second.address && first.memory == second.memory && first.span() == second.span();
+  }
+
   // Everything that the choice of kernels can depend on. Calls with equal keys run the same program.
   std::string key() const {
     std::string key;
@@ -148,6 +156,7 @@ class Arguments {
     for (const Argument& item : items_) append(key, item, 0);
     append(key, aliased());
     append(key, interleaved());
+    append(key, twins());
     return key;
   }
 
@@ -156,7 +165,8 @@ class Arguments {
   // call.
   std::pair<int64_t, std::string> key_without_rows() const {
     const View& first = items_[0].view;
-    if (first.shape.size() < 2 || items_[1].view.shape.size() != 2 || aliased() || interleaved()) return {};
+    if (first.shape.size() < 2 || items_[1].view.shape.size() != 2 || aliased() || interleaved() || twins())
+      return {};
     const size_t leading = first.shape.size() - 1;
     std::string key;
     for (size_t position = 0; position < size(); ++position) {

@@ -83,6 +83,7 @@ void bind_arrays(py::module_& module) {
              return py::make_tuple(rows, py::bytes(key));
            })
       .def_property_readonly("aliased", &Arguments::aliased)
+      .def_property_readonly("twins", &Arguments::twins)
       .def_property_readonly("interleaved", &Arguments::interleaved);
 
   module.def("tabulate", &tabulate);

@@ -45,9 +45,9 @@ class Kernel {
   }
 
   const uint32_t shared_bytes;
-  // On a CPU, what the kernel says of its own function when it is first launched.
+  // On a CPU, what the kernel says of itself when it is first launched.
   std::once_flag asked;
-  CpuLaunch::Function function{};
+  CpuLaunch::Answer answer{};
 
  private:
   std::string image_;
@@ -127,20 +127,23 @@ void submit(sycl::queue& queue, Kernel& kernel, size_t groups, size_t items, con
 }
 
 // A queue takes several microseconds for each launch, and has threads that fight the program's own. So the
-// groups are run by plain calls, if the kernel has a function for that.
+// groups are run by plain calls, if the kernel allows that.
 bool call_directly(Device& device, Kernel& kernel, const AnygemmGrid& grid, const void* params, size_t size) {
   std::call_once(kernel.asked, [&] {
-    const CpuArguments question(params, size, {nullptr, grid.stop, &kernel.function, 0, 0, 0, 0});
+    CpuLaunch::Answer queued{};
+    const CpuArguments question(params, size, {nullptr, grid.stop, &queued, 0, 0, 0, 0, 1});
     submit(device.queue, kernel, 1, 1, question.bytes, question.size);
     device.queue.wait_and_throw();
+    // The answer counts only if a plain call gives it too.
+    if (queued.address)
+      CpuArguments(params, size, {nullptr, grid.stop, &kernel.answer, 0, 0, 0, 0, 1}).call(queued.address);
   });
-  if (!kernel.function.address) return false;
+  if (!kernel.answer.address) return false;
   device.await_launches();
   on_callers_threads(grid, [&](unsigned first, unsigned end) {
-    auto* const room = static_cast<CpuLaunch::Room*>(room_of_thread(kernel.function.room_bytes));
-    const CpuArguments arguments(params, size,
-                                 {room, grid.stop, nullptr, 1, unsigned(grid.groups), first, end});
-    reinterpret_cast<void (*)(const void*)>(kernel.function.address)(arguments.bytes);
+    auto* const room = static_cast<CpuLaunch::Room*>(room_of_thread(kernel.answer.room_bytes));
+    const CpuLaunch launch{room, grid.stop, nullptr, 1, unsigned(grid.groups), first, end, 1};
+    CpuArguments(params, size, launch).call(kernel.answer.address);
   });
   return true;
 }
@@ -154,10 +157,10 @@ void launch(void* opened, void* stream, void* handle, const AnygemmGrid* grid, c
     submit(queue, kernel, grid->groups, grid->items, params, size);
   } else if (stream || grid->items > 1 || !call_directly(device, kernel, *grid, params, size)) {
     const unsigned groups = grid->groups;
-    const CpuArguments on_cpu(params, size,
-                              {device.rooms, grid->stop, nullptr, device.threads, groups, 0, groups});
     // The runtime's threads cannot be limited once it has started, but they can be given fewer groups.
     const unsigned launched = grid->threads < device.threads ? std::min(groups, grid->threads) : groups;
+    const CpuArguments on_cpu(
+        params, size, {device.rooms, grid->stop, nullptr, device.threads, groups, 0, groups, launched});
     submit(queue, kernel, launched, grid->items, on_cpu.bytes, on_cpu.size);
   } else {
     return;

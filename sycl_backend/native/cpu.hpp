@@ -19,7 +19,10 @@ inline CpuLaunch::Room* map_rooms(unsigned count) {
 
 // The kernel's first argument.
 struct CpuArguments {
-  alignas(CpuLaunch) char bytes[4096 + sizeof(CpuLaunch)];
+  // Intel's runtime puts sizes of its own after it. Our kernels use none, but their code may still load some.
+  static constexpr size_t kRuntimeBytes = 256;
+
+  alignas(128) char bytes[4096 + sizeof(CpuLaunch) + kRuntimeBytes];
   size_t size;
 
   CpuArguments(const void* params, size_t params_size, const CpuLaunch& launch) {
@@ -27,6 +30,14 @@ struct CpuArguments {
     std::memcpy(bytes, params, params_size);
     std::memcpy(bytes + offset, &launch, sizeof launch);
     size = offset + sizeof launch;
+  }
+
+  // Runs a kernel's machine code as Intel's runtime does: with the arguments, the group's number and a
+  // handle.
+  void call(uintptr_t address) {
+    const size_t group[3] = {};
+    std::memset(bytes + size, 0, kRuntimeBytes);
+    reinterpret_cast<void (*)(const void*, const size_t*, void*)>(address)(bytes, group, nullptr);
   }
 };
 

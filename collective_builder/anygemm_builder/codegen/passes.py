@@ -19,7 +19,7 @@ from .schedule import Launch, Schedule
 
 def pass_seconds(bytes_moved: int, target: Target) -> float:
     """The estimated time of a helper pass."""
-    launch = 8e-6 if target.kind == "cpu" else 3e-6
+    launch = 2e-6 if target.kind == "cpu" else 3e-6
     return launch + bytes_moved / (0.85 * target.bandwidth)
 
 

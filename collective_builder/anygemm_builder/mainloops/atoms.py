@@ -6,7 +6,7 @@ from functools import lru_cache
 from itertools import product
 from typing import Any, NamedTuple
 
-from anygemm_builder.model.dtypes import BF16, FP8, DType, as_dtype, promote
+from anygemm_builder.model.dtypes import BF16, FP8, I8, I16, U8, DType, as_dtype, promote
 from anygemm_builder.model.errors import ArgumentError
 from anygemm_builder.problem.problem import PRECISIONS, Problem
 
@@ -76,6 +76,14 @@ class Atom:
     """Multiply-adds a cycle in one compute unit. None means that of the device's plain arithmetic."""
     error: float = 0.0
     """What it adds to the usual error of a sum, relative to the sum of the terms' magnitudes."""
+    blocks: Sequence[tuple[int, int]] = ()
+    """The only values of `Config.block` that it takes, if it is written for particular ones."""
+    dot_type: str = ""
+    """On a CPU, a second C++ type, which reads both operands in place along K. Its sums must be integers."""
+    flips_a: bool = False
+    """On a CPU, whether A is staged with the highest bit of each byte flipped, to give it the other signedness."""
+    proves_itself: bool = False
+    """Whether it must pass a known-answer product on first use. If it fails, the last of its features is ignored."""
 
     def __post_init__(self) -> None:
         if self.types is not None:
@@ -85,6 +93,8 @@ class Atom:
                 raise ArgumentError(f"atom {self.name!r} must stage A and B in words of one size: 2, 4 or 8 bytes")
         if self.types is None and self.packing != 1:
             raise ArgumentError(f"atom {self.name!r} packs its operands, so it must list their types")
+        if self.proves_itself and not (self.features and self.types):
+            raise ArgumentError(f"atom {self.name!r} proves itself, so it must list its types and a feature")
         m, n, k = self.shape
         for name, layout in self.layouts.items():
             rows, cols = {"a": (m, k), "b": (n, k), "sums": (m, n)}[name]
@@ -111,7 +121,10 @@ class Atom:
 def _staged(atom: Atom, a: DType, b: DType, accumulator: DType) -> Types | None:
     if atom.types is None:
         return Types(accumulator, accumulator, accumulator)
-    # The operands as they are stored, then in their common type. bf16 holds both kinds of fp8 exactly.
+    # The operands as they are stored, then in their common type, then 8-bit integers in 16 bits.
+    # bf16 holds both kinds of fp8 exactly.
     common = BF16 if a in FP8 and b in FP8 else promote(a, b)
-    offers = Types(a, b, accumulator), Types(common, common, accumulator)
+    offers = [Types(a, b, accumulator), Types(common, common, accumulator)]
+    if common in (I8, U8):
+        offers.append(Types(I16, I16, accumulator))
     return next((each for each in offers if each in atom.types), None)

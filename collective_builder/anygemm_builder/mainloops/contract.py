@@ -92,6 +92,8 @@ class Mainloop(ABC):
     def refuses_atom(self, atom: Atom, config: Choice, problem: Problem, target: Target) -> Refusal | None:
         """Why this config does not suit its atom's record. The builder asks this before it applies the rules."""
         m, n, k = atom.shape
+        if atom.blocks and config.block not in atom.blocks:
+            return Refusal(f"the {atom.name} atom takes only the block {' or '.join(map(str, atom.blocks))}")
         if m * n * k > 1 and (config.block[0] % m or config.block[1] % n or config.tile[2] % k):
             return Refusal(f"a block and a slab must be a multiple of {m}x{n}x{k}, the shape of the {atom.name} atom")
         return None

@@ -11,14 +11,18 @@ from anygemm_builder.problem.tiling import slice_depth
 
 from .atoms import Atom
 from .contract import Choice
+from .cpu_atoms import DOT, INSTRUCTIONS
 
 PACK, IN_PLACE = "pack", "in_place"
 PANELS = "panels"
 """The loader of a constant B, which was packed before the call."""
-DOT = "dot"
-"""The one atom whose vectors run along K. Those of every other atom run across B's columns."""
+TRIANGLE = "triangle"
+"""The schedule that computes one half of a symmetric product, and mirrors it."""
 STREAMED_SLAB = 8
 """The rows of B that are read side by side when it is not packed. The prefetcher can follow so few streams."""
+_ALONE_SECONDS, _TOGETHER_SECONDS = 1e-6, 4e-6
+"""The time to start on the calling thread, and to start and await helpers."""
+_WITH_DOT_TYPE = {each.name for each in INSTRUCTIONS if each.dot_type}
 
 
 def lanes_of(problem: Problem, target: Target) -> int:
@@ -27,14 +31,20 @@ def lanes_of(problem: Problem, target: Target) -> int:
     return target.vector_bytes // (accumulator.size // 2 if accumulator.kind == "complex" else accumulator.size)
 
 
+def runs_along_k(config: Choice) -> bool:
+    """Whether the config's vectors run along K, as in an inner product. Otherwise they run across B's columns."""
+    return config.atom == DOT or (config.atom in _WITH_DOT_TYPE and config.loaders == (IN_PLACE, IN_PLACE))
+
+
 class TileCost:
-    def __init__(self, config: Choice, atom: Atom, problem: Problem, target: Target) -> None:
+    def __init__(self, config: Choice, atom: Atom, problem: Problem, target: Target, strip: int) -> None:
         self.config, self.atom, self.problem, self.target = config, atom, problem, target
         self.lanes, self.slab = lanes_of(problem, target), config.tile[2]
         self.rows, self.cols = min(config.tile[0], problem.m), min(config.tile[1], problem.n)
         self.depth = min(problem.k, slice_depth(problem.k, self.slab, config.split_k))
         self.down = problem.pieces(0, self.rows, config.block[0])
         self.across = problem.pieces(1, self.cols, config.block[1])
+        self.strips = ceil_div(self.cols, strip)
         self.staged = atom.staged(problem) or ()
         self.read_a, self.read_b = self._read_cycles(problem.a), self._read_cycles(problem.b)
         plain = 2 if problem.accumulator.kind == "complex" else 0.5 if problem.accumulator.is_inexact else 1
@@ -43,17 +53,29 @@ class TileCost:
     def seconds(self) -> float:
         """The estimated time of the whole kernel."""
         problem, target = self.problem, self.target
-        block = self._dot_block() if self.atom.name == DOT else self._vector_block()
-        cycles = self.down * self.across * block + self._packing() + self._epilogue()
-        # Packing waits for memory with the multiply units idle. An operand read in place partly arrives behind them.
-        behind = self._memory_wait(IN_PLACE) + self._memory_wait(PANELS)
-        cycles = math.pow(cycles**1.6 + behind**1.6, 1 / 1.6) + self._memory_wait(PACK)
+        multiplying = self.down * (self.across * self._dot_block() if runs_along_k(self.config) else self._stretch())
+        cycles = multiplying + self._packing() + self._epilogue()
+        # Packing waits for what has not been prefetched. An operand read in place partly arrives behind the multiply.
+        behind, packed = self._memory_wait(IN_PLACE) + self._memory_wait(PANELS), self._memory_wait(PACK)
+        cycles = math.pow(cycles**1.6 + behind**1.6, 1 / 1.6) + packed * (0.3 + 0.7 * packed / (packed + multiplying))
 
-        tiles = problem.count * ceil_div(problem.m, self.rows) * ceil_div(problem.n, self.cols)
-        tiles *= ceil_div(problem.k, self.depth)
+        down, across = ceil_div(problem.m, self.rows), ceil_div(problem.n, self.cols)
+        matrices = problem.count * ceil_div(problem.k, self.depth)
+        if self.config.schedule == TRIANGLE:
+            half = 1 - multiplying / cycles * max(0, 0.5 - self.config.block[1] / 3 / self.cols)
+            rounds = self._triangle_rounds(matrices * down * (down - 1) // 2, matrices * down, half)
+        else:
+            rounds = ceil_div(matrices * down * across, target.compute_units)
         # Cores do not finish together, which costs more the larger the last tile is.
-        rounds = ceil_div(tiles, target.compute_units) + 0.03
-        return (8e-6 if tiles == 1 else 1e-5) + rounds * cycles / target.clock_hz
+        start = _ALONE_SECONDS if matrices * down * across == 1 else _TOGETHER_SECONDS
+        return start + (rounds + 0.03) * cycles / target.clock_hz
+
+    def _triangle_rounds(self, whole: int, diagonal: int, half: float) -> float:
+        """The time of so many tiles of each kind, in whole ones. Those on the diagonal come last, and take `half`."""
+        cores = self.target.compute_units
+        rounds, late = divmod(whole, cores)
+        ends = (max(half * ceil_div(diagonal - late * more, cores - late), bool(late) + more * half) for more in (0, 1))
+        return rounds + max(min(ends), (late + diagonal * half) / cores)
 
     def _read_cycles(self, operand: Operand) -> float:
         """The cycles to load one vector of an operand and convert it."""
@@ -63,23 +85,32 @@ class TileCost:
     # In both kinds of block, a step is bound by its multiply-adds, by two loads a cycle, or by their latency.
 
     def _dot_block(self) -> float:
-        (block_m, block_n), depth, lanes = self.config.block, self.depth, self.lanes
+        (block_m, block_n), depth, span = self.config.block, self.depth, self.lanes * self.atom.packing
         # With more than one block of rows, A's come from the second-level cache every time.
         loads = block_m * (self.read_a + (2.5 if self.down > 1 else 0)) + block_n * self.read_b
-        step = max(self.multiply * block_m * block_n, loads, 4)
-        return depth / lanes * step + ceil_div(depth, self.slab) * block_m * block_n * (lanes + depth % lanes) + 30
+        step = max(self.multiply * self.atom.packing * (block_m + self.atom.flips_a) * block_n, loads, 4)
+        ends = ceil_div(depth, self.slab) * block_m * block_n * (self.lanes + depth % span)
+        return depth / span * step + ends + 30
 
-    def _vector_block(self) -> float:
-        (block_m, block_n), (loader_a, loader_b) = self.config.block, self.config.loaders
-        vectors = max(1, block_n // self.lanes)
+    def _stretch(self) -> float:
+        """One panel of A against all of the tile's columns. The last few may be taken a vector at a time."""
+        width, in_place = self.config.block[1], self.config.loaders[1] == IN_PLACE
+        vectors, (whole, rest) = max(1, width // self.lanes), divmod(self.cols, width)
+        block, singles = self._vector_block(vectors), ceil_div(rest, self.lanes)
+        if self.problem.ragged[1] or self.atom.blocks or not rest or (3 * singles > 2 * vectors and not in_place):
+            return self.across * block
+        lane_by_lane = 2 * self.lanes * self.depth if in_place and rest % self.lanes else 0
+        return whole * block + singles * self._vector_block(1) * 1.1 + lane_by_lane
+
+    def _vector_block(self, vectors: int) -> float:
+        block_m, (loader_a, loader_b), packing = self.config.block[0], self.config.loaders, self.atom.packing
         load_a = 0.5 if loader_a == PACK or self.problem.a.dtype is self.problem.accumulator else 2
-        lane_by_lane = loader_b == IN_PLACE and self.cols < block_n
-        load_b = 0.5 if loader_b == PACK else self.read_b * (self.lanes if lane_by_lane else 1)
-        loads = (block_m * load_a + vectors * load_b) / self.atom.packing
-        latency = 4.4 / self.atom.packing if self.slab > 4 * STREAMED_SLAB else 0  # short blocks overlap each other
-        step = max(self.multiply * block_m * vectors, loads, latency) + 0.02 * loads + 0.02 * vectors
-        step *= self._in_place_penalty()
-        return self.depth * step + ceil_div(self.depth, self.slab) * (block_m * vectors + 12)
+        load_b = 0.5 if loader_b == PACK else self.read_b
+        loads = 0 if self.atom.blocks else (block_m * load_a + vectors * load_b) / packing
+        latency = 4.4 / packing if self.slab > 4 * STREAMED_SLAB else 0  # short blocks overlap each other
+        step = max(self.multiply * block_m * vectors, loads, latency) + 0.05 * loads + 0.02 * vectors / packing
+        step *= self._in_place_penalty() * (1 + self.atom.flips_a / block_m / self.down)
+        return self.depth * step + ceil_div(self.depth, self.slab) * (block_m * vectors + 30)
 
     def _in_place_penalty(self) -> float:
         """An operand in place is spread over more cache lines and pages than a packed one, and its rows may collide."""
@@ -93,20 +124,25 @@ class TileCost:
 
     def _packing(self) -> float:
         a, b, cycles = self.problem.a, self.problem.b, 0.0
-        if self.config.loaders[0] == PACK:
-            cycles += self.rows * self.depth / self.lanes * (self.read_a + (1 if a.row_major else 2))
-            if a.indirect:  # each run is looked up
-                cycles += self.rows * self.depth / a.run * 30
+        words = self.depth / self.lanes / self.atom.packing
+        if self.config.loaders[0] == PACK and a.row_major:
+            runs = self.depth / a.run * 30 if a.indirect else 8 * ceil_div(self.depth, self.slab)  # each is looked up
+            cycles += self.strips * self.rows * (words * (self.read_a + 1) + runs)
+        elif self.config.loaders[0] == PACK:
+            cycles += self.down * ceil_div(self.config.block[0], self.lanes) * self.depth * (self.read_a + 2)
         if self.config.loaders[1] == PACK:
-            vectors = self.across * self.config.block[1] * self.depth / self.lanes
-            cycles += vectors * (self.read_b + (2.5 if b.row_major else 1))
+            vectors = self.across * self.config.block[1] * words
+            cycles += vectors * (self.read_b + (2.5 if b.row_major else self.atom.packing))
         return cycles
 
     def _epilogue(self) -> float:
         problem = self.problem
         scattered = self.lanes * 3 if problem.outputs[0].access == 0 else 0
-        evicted = 2 if self.rows * self.cols * problem.accumulator.size > self.target.cache_bytes // 2 else 0
-        return self.rows * ceil_div(self.cols, self.lanes) * (2 + problem.epilogue_work + scattered + evicted) + 200
+        is_large = self.rows * self.cols * problem.accumulator.size > self.target.cache_bytes // 2
+        evicted = 2 if is_large and (self.depth > self.slab or self.strips > 1) else 0
+        each = 2 + problem.epilogue_work + scattered + evicted
+        mirrored = each + 8 if self.config.schedule == TRIANGLE else 0
+        return self.rows * ceil_div(self.cols, self.lanes) * (each + mirrored) + 200
 
     def _memory_wait(self, loader: str) -> float:
         """The cycles that the operands with this loader take to arrive from memory."""

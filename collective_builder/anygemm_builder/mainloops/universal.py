@@ -38,10 +38,11 @@ class Universal(Mainloop):
 
     def commutes(self, problem: Problem, atom: Atom) -> bool:
         """Whether the atom is sure to give the same bits with its operands swapped."""
-        return atom in self.plain_atoms and problem.accumulator.kind != "complex"
+        return problem.accumulator.is_integer or (atom in self.plain_atoms and problem.accumulator.kind != "complex")
 
     def swaps(self, problem: Problem) -> Sequence[bool]:
-        if problem.batch_invariant and not all(self.commutes(problem, each) for each in self.records):
+        able = (each for each in self.records if each.staged(problem))
+        if problem.batch_invariant and not all(self.commutes(problem, each) for each in able):
             return [False]
         return self.free_swaps(problem)
 
@@ -60,7 +61,9 @@ class Universal(Mainloop):
         atom = self.atom_named(config.atom, problem)
         arguments = ["Config", f"decltype(Params::{'ab'[side]})", *sizes]
         if atom.types is not None:
-            arguments.append(instance("universal::Staged", self.staged_type(config, problem, side).cpp, atom.packing))
+            step, flips = max(1, atom.shape[2] // atom.packing), atom.flips_a and side == 0
+            element = self.staged_type(config, problem, side).cpp
+            arguments.append(instance("universal::Staged", element, atom.packing, step, flips))
         return instance(f"universal::{template}", *arguments)
 
     @abstractmethod

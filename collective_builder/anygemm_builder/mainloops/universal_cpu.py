@@ -1,7 +1,7 @@
 """The `universal` mainloop in its CPU shape: one work-item a group, wide vectors, and tiles sized for the caches."""
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple, cast
 
@@ -12,11 +12,14 @@ from anygemm_builder.model.target import Target
 from anygemm_builder.problem.operands import Operand
 from anygemm_builder.problem.panels import Panels, in_panels
 from anygemm_builder.problem.problem import Copy, Problem
+from anygemm_builder.problem.tiling import TriangleTiling
 from anygemm_builder.problem.workspace import Workspace
 
+from . import cpu_atoms, cpu_tiles
 from .atoms import Atom
 from .contract import Choice, Refusal
-from .cpu_cost import DOT, IN_PLACE, PACK, PANELS, STREAMED_SLAB, TileCost, lanes_of
+from .cpu_atoms import DOT
+from .cpu_cost import IN_PLACE, PACK, PANELS, STREAMED_SLAB, TRIANGLE, TileCost, lanes_of, runs_along_k
 from .helpers import options, owner_constants, split_options, tile_constants, tiling_of, with_defaults
 from .rules import fixed_rules, one_of
 from .universal import FIXED, Universal
@@ -24,8 +27,10 @@ from .universal import FIXED, Universal
 _PRIVATE_BYTES = 8 * 2**20
 """The most that a work-item may keep to itself."""
 _SLAB = 384
-"""Deep enough that updating the accumulators costs little, while a panel of A stays in the first-level cache."""
+"""In 4-byte words for a packed atom. Updating the accumulators costs little, and a panel of A stays in the cache."""
 _DOT_SLAB = 8192
+_OWN_ATOMS = frozenset((*cpu_atoms.PLAIN, *cpu_atoms.INSTRUCTIONS))
+_FIXED = {name: value for name, value in FIXED.items() if name != "schedule"}
 
 
 class _Kernel(NamedTuple):
@@ -45,26 +50,18 @@ def _b_is_large(problem: Problem) -> bool:
     return problem.b.footprint(problem.batch) > problem.count * 2**16
 
 
-def _capacity(block: tuple[int, int], loaders: tuple[str, str], problem: Problem) -> tuple[int, int]:
-    """The largest tile that the builder picks. The kernel has room for it, and so serves every smaller one."""
-    side = int(math.sqrt(2.25 * 2**20 / problem.accumulator.size))
-    rows, cols = (side, side) if loaders[1] != IN_PLACE else (side // 12, side * 12)
-    return round_up(rows, block[0]), round_up(cols, block[1])
-
-
-def _compiled_tile(config: Choice, problem: Problem) -> tuple[int, int]:
-    rows, cols = _capacity(config.block, config.loaders, problem)
-    if config.tile[0] <= rows and config.tile[1] <= cols:
-        return rows, cols
-    return round_up(config.tile[0], config.block[0]), round_up(config.tile[1], config.block[1])
+def _staged_size(atom: Atom, problem: Problem) -> int:
+    staged = atom.staged(problem)
+    assert staged is not None
+    return staged.b.size
 
 
 def loaders_suit_layout(config: Choice, problem: Problem, target: Target) -> Refusal | None:
     if config.loaders[0] == IN_PLACE and problem.a.indirect:
         return Refusal(f"A must be packed: {problem.a.irregularity}")
-    if config.atom == DOT:
+    if runs_along_k(config):
         if config.loaders != (IN_PLACE, IN_PLACE) or not (problem.a.row_major and problem.b.row_major):
-            return Refusal("the dot atom reads both operands in place, and needs each to be stored along K")
+            return Refusal(f"the {config.atom} atom reads both operands in place only if each is stored along K")
     elif config.loaders[1] == IN_PLACE and problem.b.row_major and problem.n > 1:
         return Refusal("vectors run across B's columns, so a B that is stored along K must be packed")
     return None
@@ -78,42 +75,88 @@ def panels_suit_block(config: Choice, problem: Problem, target: Target) -> Refus
     return None
 
 
-def fits_private_memory(config: Choice, problem: Problem, target: Target) -> Refusal | None:
-    """Stages are counted in the accumulator's type, which is the widest that an atom takes."""
-    rows, cols = _compiled_tile(config, problem)
-    packed = sum(side for side, loader in zip((rows, cols), config.loaders, strict=True) if loader == PACK)
-    size = (rows * cols + packed * config.tile[2]) * problem.accumulator.size
-    if size > _PRIVATE_BYTES:
-        return Refusal(f"tile {config.tile} needs {size} bytes of private memory; the limit is {_PRIVATE_BYTES}")
-    return None
-
-
 class UniversalCpu(Universal):
-    plain_atoms = (Atom("vector", "universal::VectorAtom<Config>"), Atom(DOT, "universal::DotAtom<Config>"))
-    atoms: Sequence[Atom | str] = plain_atoms
+    plain_atoms = cpu_atoms.PLAIN
+    atoms: Sequence[Atom | str] = (*plain_atoms, *cpu_atoms.INSTRUCTIONS)
     headers: Sequence[str] = ("universal/cpu_shape.hpp",)
     rules = (
-        *fixed_rules(FIXED),
+        *fixed_rules(_FIXED),
+        one_of("schedule", "tiled", TRIANGLE),
         one_of("loaders", PACK, IN_PLACE, PANELS),
         panels_suit_block,
         loaders_suit_layout,
-        fits_private_memory,
     )
 
+    def features(self, target: Target) -> Collection[str]:
+        return cpu_atoms.features_at_width(target)
+
+    def usable_atoms(self, problem: Problem, target: Target) -> list[Atom]:
+        """Of our vector instructions only the fastest is worth trying, and likewise of those for matrices."""
+        usable = super().usable_atoms(problem, target)
+        ours = sorted((each for each in usable if each in cpu_atoms.INSTRUCTIONS), key=lambda atom: atom.rate or 0)
+        fastest = {bool(each.blocks): each for each in ours}.values()
+        return [each for each in usable if each not in ours or each in fastest]
+
     def refuses_atom(self, atom: Atom, config: Choice, problem: Problem, target: Target) -> Refusal | None:
-        lanes = lanes_of(problem, target)
-        if atom.types is not None and config.loaders != (PACK, PACK):
+        lanes, along_k = lanes_of(problem, target), runs_along_k(config)
+        if atom.types is not None and config.loaders != (PACK, PACK) and not (along_k and atom.dot_type):
             return Refusal(f"the {atom.name} atom reads stages of its own types, so both operands must be packed")
-        if atom.name != DOT and config.block[1] % lanes:
+        if not along_k and config.block[1] % lanes:
             return Refusal(f"a block's {config.block[1]} columns must be whole vectors of {lanes}")
         if config.tile[2] % (lanes * atom.packing) and PACK in config.loaders:
             return Refusal(f"a slab of {config.tile[2]} must be whole vectors of {lanes * atom.packing}")
-        vectors = config.block[0] * config.block[1] // (1 if atom.name == DOT else lanes)
-        if vectors > 2 * _registers(target):
+        vectors = config.block[0] * config.block[1] // (1 if along_k else lanes)
+        if vectors > 2 * _registers(target) and not atom.blocks:
             return Refusal(
                 f"block {config.block} takes {vectors} vector registers; {target.name} has {_registers(target)}"
             )
-        return super().refuses_atom(atom, config, problem, target)
+        if config.schedule == TRIANGLE and not (
+            self._can_mirror(atom, config, problem) and config.tile[0] == config.tile[1]
+        ):
+            return Refusal(
+                "a triangle needs a matrix times its own transpose, square tiles, and B packed for our atoms"
+            )
+        return self._refuses_memory(atom, config, problem, target) or super().refuses_atom(
+            atom, config, problem, target
+        )
+
+    def _refuses_memory(self, atom: Atom, config: Choice, problem: Problem, target: Target) -> Refusal | None:
+        rows, cols = self._compiled_tile(atom, config, problem, target)
+        staged_rows = config.block[0] if self._streams_a(atom, config, problem) else rows
+        packed = sum(side for side, loader in zip((staged_rows, cols), config.loaders, strict=True) if loader == PACK)
+        size = rows * cols * problem.accumulator.size + packed * config.tile[2] * _staged_size(atom, problem)
+        if size > _PRIVATE_BYTES:
+            return Refusal(f"tile {config.tile} needs {size} bytes of private memory; the limit is {_PRIVATE_BYTES}")
+        return None
+
+    def _is_ours(self, atom: Atom) -> bool:
+        """Whether no part of the kernel has been replaced. Only then is the order of its steps known."""
+        parts = ("atom_type", "copy_type", "mainloop_type")
+        return atom in _OWN_ATOMS and all(getattr(type(self), each) is getattr(UniversalCpu, each) for each in parts)
+
+    def _can_mirror(self, atom: Atom, config: Choice, problem: Problem) -> bool:
+        return problem.symmetric and config.loaders[1] == PACK and self._is_ours(atom)
+
+    def _streams_a(self, atom: Atom, config: Choice, problem: Problem) -> bool:
+        """Whether A is read a panel at a time as it is needed, so that it costs little to read it for each strip."""
+        return problem.a.row_major and self._is_ours(atom)
+
+    def _strip(self, atom: Atom, config: Choice, problem: Problem, target: Target) -> int:
+        return cpu_tiles.strip_width(config.block, config.tile[2] * _staged_size(atom, problem), target)
+
+    def _capacity(self, atom: Atom, config: Choice, problem: Problem, target: Target) -> tuple[int, int]:
+        """The largest tile that the builder picks. The kernel has room for it, and so serves every smaller one."""
+        if config.loaders[1] == IN_PLACE:
+            return cpu_tiles.flat_capacity(config.block, problem)
+        if config.schedule != TRIANGLE and self._streams_a(atom, config, problem):
+            return cpu_tiles.strip_capacity(config.block, self._strip(atom, config, problem, target), problem)
+        return cpu_tiles.square_capacity(config.block, problem)
+
+    def _compiled_tile(self, atom: Atom, config: Choice, problem: Problem, target: Target) -> tuple[int, int]:
+        rows, cols = self._capacity(atom, config, problem, target)
+        if config.tile[0] <= rows and config.tile[1] <= cols:
+            return rows, cols
+        return round_up(config.tile[0], config.block[0]), round_up(config.tile[1], config.block[1])
 
     def refuses(self, problem: Problem, target: Target) -> Refusal | None:
         if not target.vector_bytes:
@@ -142,18 +185,31 @@ class UniversalCpu(Universal):
 
     def configs(self, problem: Problem, target: Target, request: Config) -> Iterator[Config]:
         """For each kernel and split of K, the config with the best tile."""
-        base = with_defaults(request, FIXED)
+        base = with_defaults(request, _FIXED)
         for atom, block, loaders, slab in self._kernels(problem, target, request):
-            kernel = base.completed(atom=atom.name, block=block, loaders=loaders)
-            rows, cols = _capacity(block, loaders, problem)
-            # With a single slab, large tiles save little packing, and their accumulators leave the cache.
-            limits = [(rows, cols), (rows // 3, cols // 3)] if problem.k <= _SLAB else [(rows, cols)]
-            fewest = problem.count * ceil_div(problem.m, rows) * ceil_div(problem.n, cols)
-            for split_k in split_options(request, problem.k, slab, fewest, target.compute_units, ceil_div(1024, slab)):
-                cores = target.compute_units // split_k
-                tiles = [tile for limit in limits for tile in _even_tiles(problem, block, limit, slab, cores)]
-                configs = (kernel.completed(tile=tile, split_k=split_k) for tile in options(request.tile, tiles))
-                yield min(configs, key=lambda config: self.seconds(cast(Choice, config), problem, target))
+            slab = request.tile[2] if request.tile else slab
+            kernel = base.completed(atom=atom.name, block=block, loaders=loaders, tile=(*block, slab))
+            mirrors = self._can_mirror(atom, cast(Choice, kernel), problem)
+            for schedule in options(request.schedule, ["tiled", TRIANGLE] if mirrors else ["tiled"]):
+                yield from self._best_tiles(atom, kernel.completed(schedule=schedule), problem, target, request)
+
+    def _best_tiles(
+        self, atom: Atom, kernel: Config, problem: Problem, target: Target, request: Config
+    ) -> Iterator[Config]:
+        choice = cast(Choice, kernel)
+        slab, capacity = choice.tile[2], self._capacity(atom, choice, problem, target)
+        fewest = problem.count * ceil_div(problem.m, capacity[0]) * ceil_div(problem.n, capacity[1])
+        least_slabs = ceil_div(1024 * atom.packing, slab)
+        for split_k in split_options(request, problem.k, slab, fewest, target.compute_units, least_slabs):
+            cores = target.compute_units // split_k
+            if request.tile:
+                tiles: Iterable[tuple[int, int]] = [request.tile[:2]]
+            elif choice.schedule == TRIANGLE:
+                tiles = cpu_tiles.square_tiles(problem, capacity, cores)
+            else:
+                tiles = cpu_tiles.even_tiles(problem, choice.block, capacity, cores)
+            configs = (kernel.completed(tile=(*tile, slab), split_k=split_k) for tile in tiles)
+            yield min(configs, key=lambda config: self._seconds(atom, cast(Choice, config), problem, target))
 
     def general_configs(self, problem: Problem, target: Target) -> Sequence[Config]:
         """A large B that meets many rows always repays packing."""
@@ -178,22 +234,26 @@ class UniversalCpu(Universal):
         if problem.accumulator.kind == "complex":
             return [(4, width)]
         blocks = [(6, 2 * width), (4, 3 * width), (4, 2 * lanes)]
+        if target.vector_bytes == 16:  # compilers keep each of A's words in a register of its own, beside B's vectors
+            blocks = [(5, 4 * lanes), (4, 4 * lanes), (4, 2 * lanes)]
         return [*blocks, (12, lanes)] if problem.n <= lanes and (problem.n > 2 or problem.batch_invariant) else blocks
 
     def _kernels(self, problem: Problem, target: Target, request: Config) -> Iterator[_Kernel]:
         heights = [1] if problem.accumulator.kind == "complex" else [1, 2]
         flat_blocks = [(height, 4 * lanes_of(problem, target)) for height in heights]
         for atom in self.atoms_to_try(problem, target, request):
-            if atom.name == DOT:
+            if atom.name == DOT or (atom.dot_type and request.loaders in (None, (IN_PLACE, IN_PLACE))):
                 for block in options(request.block, [(1, 4), (3, 3)]):
-                    yield _Kernel(atom, block, request.loaders or (IN_PLACE, IN_PLACE), _DOT_SLAB)
-                continue
+                    yield _Kernel(atom, block, request.loaders or (IN_PLACE, IN_PLACE), _DOT_SLAB * atom.packing)
+                if atom.name == DOT or request.loaders:
+                    continue
             if isinstance(problem.b, Panels):
                 yield from self._panel_kernels(atom, problem, target, request)
                 continue
             ways = [(PACK, PACK), (IN_PLACE, PACK), (IN_PLACE, IN_PLACE)] if atom.types is None else [(PACK, PACK)]
             for loaders in options(request.loaders, ways):
-                blocks, slab = self.blocks(problem, target), _SLAB
+                blocks = list(atom.blocks) or self.blocks(problem, target)
+                slab = _SLAB if atom.packing == 1 else 4 * _SLAB // _staged_size(atom, problem)
                 if loaders[1] == IN_PLACE:
                     blocks = blocks + flat_blocks
                     if _b_is_large(problem) and not problem.batch_invariant:
@@ -211,25 +271,36 @@ class UniversalCpu(Universal):
                 yield _Kernel(atom, block, loaders, _SLAB)
 
     def seconds(self, config: Choice, problem: Problem, target: Target) -> float:
-        return TileCost(config, self.atom_named(config.atom, problem), problem, target).seconds()
+        return self._seconds(self.atom_named(config.atom, problem), config, problem, target)
+
+    def _seconds(self, atom: Atom, config: Choice, problem: Problem, target: Target) -> float:
+        return TileCost(config, atom, problem, target, self._strip(atom, config, problem, target)).seconds()
+
+    def atom_type(self, config: Choice, problem: Problem) -> str:
+        atom = self.atom_named(config.atom, problem)
+        return atom.dot_type if atom.dot_type and runs_along_k(config) else atom.cpp_type
 
     def copy_type(self, config: Choice, problem: Problem, side: int) -> str:
         template = "PackRows" if side == 0 and problem.a.row_major else "PackPanels"
         template = {IN_PLACE: "InPlace", PANELS: "ReadPanels"}.get(config.loaders[side], template)
-        axis = "MN"[side]
-        return self.copy_policy(template, config, problem, side, f"Config::kTile{axis}", f"Config::kBlock{axis}")
+        rows, width = (f"Config::k{part}{'MN'[side]}" for part in ("Tile", "Block"))
+        if template == "PackRows" and self._streams_a(self.atom_named(config.atom, problem), config, problem):
+            rows = width
+        return self.copy_policy(template, config, problem, side, rows, width)
 
     def parts(self, config: Choice, problem: Problem, target: Target) -> KernelParts:
-        (rows, cols), lanes = _compiled_tile(config, problem), lanes_of(problem, target)
+        atom, along_k = self.atom_named(config.atom, problem), runs_along_k(config)
+        (rows, cols), lanes = self._compiled_tile(atom, config, problem, target), lanes_of(problem, target)
         span = min(16, lanes * (2 if problem.epilogue_work > 12 else 1))  # SPIR-V has no longer vectors
-        # A strip of B's stage takes half of the second-level cache.
-        strip = target.cache_bytes // 2 // (config.tile[2] * self.staged_type(config, problem, 1).size)
         constants = tile_constants(config, problem) | owner_constants(problem, span, cols)
         constants |= {"kTileM": rows, "kTileN": cols, "kLanes": lanes, "kSpanLanes": span}
-        constants["kStripN"] = max(1, strip // config.block[1]) * config.block[1]
+        constants["kStripN"] = self._strip(atom, config, problem, target)
+        constants["kDrainsEarly"] = self._is_ours(atom) and not along_k and config.schedule != TRIANGLE
 
         tiling = tiling_of(config, problem, band=max(1, math.isqrt(target.compute_units)))
-        b_along_k = problem.b.row_major and (config.loaders[1] == PACK or config.atom == DOT)
+        if config.schedule == TRIANGLE:
+            tiling = TriangleTiling(tiling.shape, tiling.batch, tiling.cut)
+        b_along_k = problem.b.row_major and (config.loaders[1] == PACK or along_k)
         return KernelParts(
             headers=self.kernel_headers(config, problem),
             constants=constants,
@@ -240,24 +311,3 @@ class UniversalCpu(Universal):
             simd=True,
             max_groups=(16 if tiling.persistent else 64) * target.compute_units,
         )
-
-
-def _even_tiles(
-    problem: Problem, block: tuple[int, int], capacity: tuple[int, int], slab: int, cores: int
-) -> Iterable[tuple[int, int, int]]:
-    """Tiles that cut the result into equal parts, in a number that keeps all the cores busy."""
-    if any(problem.ragged):  # no size is even for all groups, so these just halve the capacity in turn
-        return [(round_up(capacity[0] >> i, block[0]), round_up(capacity[1] >> i, block[1]), slab) for i in range(4)]
-    down, across = ceil_div(problem.m, capacity[0]), ceil_div(problem.n, capacity[1])
-    share = max(1, cores // problem.count)
-    rounds = ceil_div(down * across, share)
-    grids = {(down, across)}
-    for count in (rounds * share, (rounds + 1) * share):
-        square = round(math.sqrt(count * problem.m / problem.n))
-        for rows in {down, down + 1, square - 1, square, square + 1, 1 << square.bit_length(), count // across}:
-            if rows >= down:
-                grids.add((rows, max(across, count // rows)))
-    return {
-        (round_up(ceil_div(problem.m, rows), block[0]), round_up(ceil_div(problem.n, cols), block[1]), slab)
-        for rows, cols in grids
-    }

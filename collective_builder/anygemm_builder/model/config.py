@@ -47,7 +47,7 @@ class Config:
     cluster: tuple[int, int] | None = None
     """Neighbouring tiles that run together and share their loads."""
     schedule: str | None = None
-    """"tiled", or in `sm90` "cooperative" or "pingpong"."""
+    """"tiled"; on a CPU also "triangle", for a symmetric product; in `sm90` "cooperative" or "pingpong"."""
     loaders: tuple[str, str] | None = None
     """"pack" or "in_place" on a CPU; "registers", "realign", "cp_async" or "tma" on a GPU."""
     store: str | None = None

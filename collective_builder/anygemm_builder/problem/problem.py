@@ -75,6 +75,8 @@ class Problem:
     """Whether a row of the result must have the same bits whatever M is."""
     constant_side: int | None = None
     """1 if B never changes, so that what is derived from it alone is kept between calls. It is 0 after a swap."""
+    symmetric: bool = False
+    """Whether A and B are one matrix, so that the sums are symmetric."""
 
     ragged: ClassVar[tuple[bool, bool]] = (False, False)
     """Whether `m`, and whether `n`, is only typical of the products in the batch."""
@@ -185,6 +187,11 @@ class Problem:
 
         preparation = tuple(each._replace(destination=kept(each.destination)) for each in self.preparation)
         return replace(self, b=replace(self.b, matrix=kept(self.b.matrix)), preparation=preparation, constant_side=1)
+
+    def of_one_array(self) -> Self:
+        """The same problem, knowing that A and B start at one address."""
+        is_one = replace(self.b.matrix, argument=self.a.matrix.argument) == self.a.matrix
+        return replace(self, symmetric=type(self) is Problem and is_one and self.m > 1)
 
     def room_for(self, side: int, workspace: Workspace) -> Workspace:
         """Where a copy of A (side 0) or B (side 1) goes."""

@@ -112,3 +112,18 @@ class Tiling:
             "kWideTileIndex": self.clusters >= 2**31,
             "kRaggedK": self.ragged_k,
         }
+
+
+class TriangleTiling(Tiling):
+    """The square tiles on and above the diagonal of a symmetric product; see `schedulers/triangle.hpp`."""
+
+    scheduler = "TriangleScheduler"
+    header = "schedulers/triangle.hpp"
+
+    @property
+    def clusters(self) -> int:
+        side = self.grid[0]
+        return side * (side + 1) // 2 * self.slices * math.prod(self.batch)
+
+    def constants(self) -> dict[str, int | DType]:
+        return super().constants() | {"kTriangle": True}

@@ -63,6 +63,8 @@ class CollectiveBuilder:
         for mainloop in able:
             atoms = [each for each in mainloop.usable_atoms(problem, self.target) if request.atom in (None, each.name)]
             if atoms and not mainloop.refuses(problem, self.target):
+                if problem.accumulator.is_integer:  # whose sums are the same in any order
+                    return [mainloop], request
                 return [mainloop], request.completed(atom=max(atoms, key=lambda atom: atom.rate or 0).name)
         return able, request  # each of which will say why it refuses
 

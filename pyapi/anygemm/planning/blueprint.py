@@ -73,6 +73,8 @@ class Blueprint:
         if self.device is not None:
             target = replace(target, backend=self.device.backend) if target else self.device.target
         assert target is not None
+        if arguments.twins and target.vector_bytes and not (packed or self.staged):
+            self.problem = self.problem.of_one_array()
         self.builder = builder_for(target)
         self._decide(planned, open_rows=self.problem.m == rows and self.problem.count == 1)
 

@@ -93,7 +93,8 @@ def schedules_for_every_m(builder: CollectiveBuilder, problem: Problem) -> list[
 
 
 def _neighbourhood(builder: CollectiveBuilder, problem: Problem) -> Neighbourhood | None:
-    return Neighbourhood.of(problem) if type(problem) is Problem and builder.rounds_extents else None
+    is_plain = type(problem) is Problem and not problem.symmetric
+    return Neighbourhood.of(problem) if is_plain and builder.rounds_extents else None
 
 
 @lru_cache(maxsize=1024)

@@ -58,6 +58,7 @@ def _problem_key(problem: Problem, request: Config | None) -> str:
         *sorted({node.op for node in problem.epilogue.nodes} & TRANSCENDENTAL),
         problem.precision,
         *["batch-invariant"] * problem.batch_invariant,
+        *["symmetric"] * problem.symmetric,
         *["packed"] * (problem.constant_side is not None),
         *(f"{name}={value}" for name, value in (request or Config()).given().items()),
     ]

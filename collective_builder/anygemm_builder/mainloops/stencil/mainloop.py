@@ -85,7 +85,7 @@ class Stencil(Mainloop):
         work = outputs * (cost.instructions + storing) + tiles * (200 * lanes if simd else 20000)
         rate = min(tiles, target.compute_units) * target.clock_hz * (lanes if simd else 100)
         memory = (view.geometry.input_bytes + view.count * view.m * view.n * view.element_bytes) * cost.waste
-        launches = (1e-5 if target.kind == "cpu" else GPU_LAUNCH_SECONDS) * (1 + len(view.preparation))
+        launches = (4e-6 if target.kind == "cpu" else GPU_LAUNCH_SECONDS) * (1 + len(view.preparation))
         return overlapped(work / rate, memory / (0.85 * target.bandwidth)) + launches
 
     def parts(self, config: Choice, problem: Problem, target: Target) -> KernelParts:

@@ -77,99 +77,55 @@ AG_DEVICE CpuLaunch::Room& take_room(const CpuLaunch& launch, u32 first_choice) 
   }
 }
 
-template <class T>
-AG_DEVICE T& in_host_memory(u64 address) {
-  // Through a generic pointer, the innermost loops would work out each address afresh.
-  return *reinterpret_cast<__attribute__((opencl_global)) T*>(address);
-}
-
-// Whether the kernel's groups can run as a plain function, which asks the runtime for nothing.
-template <class Config>
-constexpr bool kIsPlain = AG_INTEL_RUNTIME && Config::kItems == 1 && Config::kSharedBytes == 0;
-
-// The body of that function. Its launch has one room, which may be of any size.
-template <class Kernel, class Config, class Arguments>
-AG_DEVICE void run_plainly(u64 address) {
-  if constexpr (kIsPlain<Config>) {
-    const Arguments arguments = in_host_memory<Arguments>(address);  // a copy, which no store can change
-    const CpuLaunch& launch = arguments.launch;
-    auto& shared = in_host_memory<typename Kernel::Shared>(u64(launch.rooms->bytes));
-    AG_NO_UNROLL
-    for (u32 id = launch.first; id < launch.end; ++id)
-      Kernel::run(arguments.params, Group(nullptr, 1, nullptr, id, launch.groups, launch.stop), shared);
-  }
-}
-
-}  // namespace anygemm
-
-// The argument is a number, because the compiler may replace a pointer by what it points to.
-extern "C" SYCL_EXTERNAL AG_OUT_OF_LINE void anygemm_groups(anygemm::u64 arguments);
-
-namespace anygemm {
-
-template <class Kernel, class Arguments>
-AG_DEVICE void enter_plainly(const Arguments& arguments, u32 first, u32 step) {
-  using Shared = typename Kernel::Shared;
-  const CpuLaunch& launch = arguments.launch;
-  if (launch.question) {
-    // A function pointer in C++ would have the compiler add vector versions, at five times the compile time.
-    u64 address;
-    asm("leaq anygemm_groups(%%rip), %0" : "=r"(address));
-    *launch.question = {address, __builtin_offsetof(CpuLaunch::Room, bytes) + sizeof(Shared)};
-    return;
-  }
-  Arguments own = arguments;
-  own.launch.rooms = &take_room(launch, first);
-  for (u32 id = first; id < launch.end; id += step) {
-    own.launch.first = id, own.launch.end = id + 1;
-    anygemm_groups(u64(&own));
-  }
-  exchange(&own.launch.rooms->taken, 0);
-}
-
 template <class Kernel, class Config, class Arguments>
 AG_DEVICE void enter(const Arguments& arguments, void* memory) {
   using Shared = typename Kernel::Shared;
-  static_assert(sizeof(Shared) <= CpuLaunch::Room::kBytes, "the kernel's private memory does not fit a room");
+  // Intel's runtime moves a kernel that needs more than a room to a stack on the heap by itself.
+  constexpr bool kNeedsRoom = Config::kItems == 1 && Config::kSharedBytes == 0 && sizeof(Shared) > 4096 &&
+                              sizeof(Shared) <= CpuLaunch::Room::kBytes;
   const auto item = sycl::ext::oneapi::this_work_item::get_nd_item<1>();
   const CpuLaunch& launch = arguments.launch;
+  if (launch.question) {
+    if constexpr (AG_INTEL_RUNTIME && Config::kItems == 1 && Config::kSharedBytes == 0 &&
+                  sizeof(Shared) <= CpuLaunch::Room::kBytes) {
+      u64 address;
+      asm("leaq __sycl_kernel_anygemm_kernel(%%rip), %0" : "=r"(address));
+      *launch.question = {address, __builtin_offsetof(CpuLaunch::Room, bytes) + sizeof(Shared)};
+    }
+    return;
+  }
   u32 first = launch.first + item.get_group(0);
-  if constexpr (kIsPlain<Config>) {
-    enter_plainly<Kernel>(arguments, first, item.get_group_range(0));
-  } else {
-    // This adds zero. PoCL puts barriers of its own into loops that all work-items run alike, and in a group
-    // of one it then runs some code twice. It leaves alone whatever depends on the work-item's number.
-    if constexpr (Config::kItems == 1) first += item.get_local_id(0);
-    AG_NO_UNROLL
-    for (u32 id = first; id < launch.end; id += item.get_group_range(0)) {
-      const Group group(&item, Config::kItems, memory, id, launch.groups, launch.stop);
-      if constexpr (Config::kItems == 1 && Config::kSharedBytes == 0 && sizeof(Shared) > 4096) {
-        CpuLaunch::Room& room = take_room(launch, item.get_group(0));
-        Kernel::run(arguments.params, group, in_host_memory<Shared>(u64(room.bytes)));
-        exchange(&room.taken, 0);
-      } else {
-        Kernel::run(arguments.params, group);
-        if constexpr (Config::kItems > 1) group.barrier();  // the next group has the same memory
-      }
+  // This adds zero. PoCL puts barriers of its own into loops that all work-items run alike, and in a group of
+  // one it then runs some code twice. It leaves alone whatever depends on the work-item's number.
+  if constexpr (Config::kItems == 1 && !AG_INTEL_RUNTIME) first += item.get_local_id(0);
+  AG_NO_UNROLL
+  for (u32 id = first; id < launch.end; id += launch.step) {
+    const Group group(item, Config::kItems, memory, id, launch.groups, launch.stop);
+    if constexpr (kNeedsRoom) {
+      CpuLaunch::Room& room = take_room(launch, item.get_group(0));
+      // Through a generic pointer, the innermost loops would work out each address afresh.
+      Shared* const shared = reinterpret_cast<__attribute__((opencl_global)) Shared*>(u64(room.bytes));
+      Kernel::run(arguments.params, group, *shared);
+      exchange(&room.taken, 0);
+    } else {
+      Kernel::run(arguments.params, group);
+      if constexpr (Config::kItems > 1) group.barrier();  // the next group has the same memory
     }
   }
 }
 
-#define AG_ARGUMENTS(Kernel, Params, Config)                                            \
-  struct Arguments {                                                                    \
-    Params params;                                                                      \
-    anygemm::CpuLaunch launch;                                                          \
-  };                                                                                    \
-  extern "C" SYCL_EXTERNAL AG_OUT_OF_LINE void anygemm_groups(anygemm::u64 arguments) { \
-    anygemm::run_plainly<Kernel, Config, Arguments>(arguments);                         \
-  }
+#define AG_ARGUMENTS(Params)   \
+  struct Arguments {           \
+    Params params;             \
+    anygemm::CpuLaunch launch; \
+  };
 #else
 template <class Kernel, class Config, class Params>
 AG_DEVICE void enter(const Params& params, void* memory) {
   Kernel::run(params, Group(sycl::ext::oneapi::this_work_item::get_nd_item<1>(), Config::kItems, memory));
 }
 
-#define AG_ARGUMENTS(Kernel, Params, Config) using Arguments = Params;
+#define AG_ARGUMENTS(Params) using Arguments = Params;
 #endif
 
 }  // namespace anygemm
@@ -179,14 +135,14 @@ AG_DEVICE void enter(const Params& params, void* memory) {
 #include <sycl/accessor.hpp>
 
 #define AG_ENTRY_POINT(Kernel, Params, Config)                                                 \
-  AG_ARGUMENTS(Kernel, Params, Config)                                                         \
+  AG_ARGUMENTS(Params)                                                                         \
   extern "C" SYCL_EXTERNAL AG_KERNEL_PROPERTIES(Config::kItems) void anygemm_kernel(           \
       Arguments arguments, sycl::local_accessor<anygemm::Packet<anygemm::u32, 4>, 1> memory) { \
     anygemm::enter<Kernel, Config>(arguments, &memory[0]);                                     \
   }
 #else
 #define AG_ENTRY_POINT(Kernel, Params, Config)                                                             \
-  AG_ARGUMENTS(Kernel, Params, Config)                                                                     \
+  AG_ARGUMENTS(Params)                                                                                     \
   extern "C" SYCL_EXTERNAL AG_KERNEL_PROPERTIES(Config::kItems) void anygemm_kernel(Arguments arguments) { \
     anygemm::enter<Kernel, Config>(arguments, nullptr);                                                    \
   }

@@ -19,28 +19,26 @@ namespace anygemm {
 
 class Group {
  public:
-  // The item must outlive it.
-  AG_DEVICE Group(const sycl::nd_item<1>& item, u32 items, void* memory)
-      : Group(&item, items, memory, item.get_group(0), item.get_group_range(0), nullptr) {}
+  AG_DEVICE Group(sycl::nd_item<1> item, u32 items, void* memory)
+      : Group(item, items, memory, item.get_group(0), item.get_group_range(0), nullptr) {}
 
-  // A work-group that stands in for group `id` of `count`, and that the host can stop. A lone work-item needs
-  // no `item`.
-  AG_DEVICE Group(const sycl::nd_item<1>* item, u32 items, void* memory, u32 id, u32 count, const int* stop)
+  // A work-group that stands in for group `id` of `count`, and that the host can stop.
+  AG_DEVICE Group(sycl::nd_item<1> item, u32 items, void* memory, u32 id, u32 count, const int* stop)
       : item_(item), items_(items), id_(id), count_(count), memory_(memory), stop_(stop) {}
 
   AG_DEVICE u32 id() const { return id_; }
   AG_DEVICE u32 count() const { return count_; }
   // A lone work-item must not ask, or a CPU's compiler vectorises the whole kernel across work-items.
-  AG_DEVICE u32 item() const { return items_ == 1 ? 0 : item_->get_local_id(0); }
+  AG_DEVICE u32 item() const { return items_ == 1 ? 0 : item_.get_local_id(0); }
   AG_DEVICE void* memory() const { return memory_; }
   AG_DEVICE void barrier() const {
-    if (items_ > 1) native_barrier(*item_);
+    if (items_ > 1) native_barrier(item_);
   }
   AG_DEVICE void await_inputs() const {}  // a kernel starts only when the one before it has ended
   AG_DEVICE bool stopped() const { return stop_ && *stop_; }
 
  private:
-  const sycl::nd_item<1>* item_;
+  sycl::nd_item<1> item_;
   u32 items_, id_, count_;
   void* memory_;
   const volatile int* stop_;

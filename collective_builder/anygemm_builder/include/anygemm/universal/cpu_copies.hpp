@@ -2,11 +2,13 @@
 // a GPU, so `fetch` only notes where the slab is.
 //
 // An atom reads a stage in panels of kWidth rows, through a view with these members:
-//   element(row, k);  across<N>(row, k): N rows at one k;  along<N>(row, k): N values of k in one row
-// They give the stage's words, and k counts words. Only a panel that is read in place has `along`. One whose
-// `across` takes an instruction for each lane says so with kLaneByLane.
+//   element(row, k);  across<N>(row, k): N rows at one k;  along<N>(row, k): N words from k on, in one row
+// In a packed panel they give the stage's words, and k counts words. In one that is read in place k counts
+// elements, and only that kind has `along`. kLaneByLane says that `across` takes an instruction for each
+// lane.
 #pragma once
 
+#include "lookahead.hpp"
 #include "staging.hpp"
 
 namespace anygemm::universal {
@@ -39,38 +41,89 @@ struct PackedPanel {
 template <class Config, class Word>
 constexpr int kSlack = greatest<int>(Config::kLanes, 64 / sizeof(Word));
 
+// N words of an operand's window, from word `offset` of a line on. With kInside, the window has them all.
+template <class Operand, class Staging, int N, bool kInside>
+AG_DEVICE auto read_words(const typename Operand::Window& window, int line, int offset) {
+  using Word = typename Staging::Word;
+  using Plain = Window<typename Staging::Element, greatest(Operand::kAccess, 1)>;
+  if constexpr (kInside && Operand::kAlongK && kSame<typename Operand::Window, Plain>) {
+    const auto* const words = reinterpret_cast<const Word*>(window.address(line, offset * Staging::kPacking));
+    return Staging::flipped(load<N>(words));
+  } else {
+    Piece<Operand, Staging, N> piece;
+    piece.template load<kInside>(window, line, offset);
+    return Staging::flipped(piece.words());
+  }
+}
+
 // Copies rows as they are. A's words are broadcast one by one, so rows that run along K need no transposing.
+//
+// A stage that has room for just one panel packs each as it is asked for. That one then stays in the
+// first-level cache, and the next can be prefetched while it is multiplied.
 template <class Config, class Operand, int kRows, int kWidth, class Staging = Widened<Config>>
 struct PackRows : NotedSlab<Operand> {
   using Element = typename Staging::Element;
   using Word = typename Staging::Word;
   using NotedSlab<Operand>::NotedSlab;
-  static constexpr int kLanes = Config::kLanes,
-                       kPitch = Config::kTileK / Staging::kPacking + kSlack<Config, Word>;
+  static constexpr int kLanes = Config::kLanes, kPacking = Staging::kPacking,
+                       kPitch = Config::kTileK / kPacking + kSlack<Config, Word>;
+  static constexpr bool kOnDemand = kRows == kWidth;
 
   struct Stage {
-    alignas(64) Word rows[kRows][kPitch];
+    alignas(64) mutable Word rows[kRows][kPitch];
+    typename Operand::Window window;
 
     template <class Use>
     AG_DEVICE void with_panel(int first, Use use) const {
-      use(PackedPanel<Word, kPitch, 1>{rows[first]});
+      if constexpr (kOnDemand) pack(window, first, kWidth, rows);
+      use(PackedPanel<Word, kPitch, 1>{rows[kOnDemand ? 0 : first]});
     }
+    AG_DEVICE Lookahead lookahead(int first) const { return {window, first, kOnDemand ? kWidth : 0}; }
   };
 
   AG_DEVICE void commit(Stage& stage) const {
-    const auto window = this->window;
-    for (int row = 0; row < ceil_div(window.lines, kWidth) * kWidth; ++row) {
-      Element* const line = reinterpret_cast<Element*>(stage.rows[row]);
-      // What overhangs a run is overwritten by the next.
-      window.each_run(row, [&](int first, const auto run) AG_INLINE {
-        Element* const to = line + first;
-        int k = 0;
-        for (; kLanes <= run.remaining(0, k); k += kLanes)
-          store(to + k, promote<Element>(run.template load_inside<kLanes>(0, k)));
-        for (; k < run.length; k += kLanes) store(to + k, promote<Element>(run.template load<kLanes>(0, k)));
-      });
-      if constexpr (Staging::kPacking > 1) store(line + window.length, zeros<Element, Staging::kPacking>());
+    stage.window = this->window;
+    if constexpr (!kOnDemand)
+      pack(stage.window, 0, ceil_div(stage.window.lines, kWidth) * kWidth, stage.rows);
+  }
+
+ private:
+  AG_DEVICE static void pack(const typename Operand::Window window, int first, int count,
+                             Word (*rows)[kPitch]) {
+    AG_NO_UNROLL
+    for (int row = 0; row < count; ++row) {
+      Element* const line = reinterpret_cast<Element*>(rows[row]);
+      window.each_run(first + row,
+                      [&](int offset, const auto run) AG_INLINE { copy_run(run, line + offset); });
+      if constexpr (kPacking > 1) {
+        AG_UNROLL
+        for (int word = 0; word < Staging::kStep; ++word)
+          store(line + window.length + word * kPacking, zeros<Element, kPacking>());
+      }
     }
+  }
+
+  // What overhangs a run is overwritten by the next.
+  template <class Stored, int kAccess>
+  AG_DEVICE static void copy_run(const Window<Stored, kAccess> run, Element* to) {
+    const auto put = [&](int k, const auto values)
+                         AG_INLINE { store(to + k, Staging::flipped(promote<Element>(values))); };
+    int k = 0;
+    if (run.remaining(0, 0) < kLanes) {
+      AG_NO_UNROLL
+      for (; k < run.length; k += kLanes)
+        put(k, run.lines > 0 ? run.template gather<kLanes>(0, k) : zeros<Stored, kLanes>());
+      return;
+    }
+    if constexpr (kPacking > 1 && kAccess && kSame<Stored, Element>) {
+      for (; k + kLanes * kPacking <= run.length; k += kLanes * kPacking) {
+        const auto words = load<kLanes>(reinterpret_cast<const Word*>(run.data + k));
+        store(reinterpret_cast<Word*>(to + k), Staging::flipped(words));
+      }
+    }
+    // The last vector ends where the run does, and so may overlap the one before.
+    for (; k + kLanes < run.length; k += kLanes) put(k, run.template load_inside<kLanes>(0, k));
+    put(run.length - kLanes, run.template load_inside<kLanes>(0, run.length - kLanes));
   }
 };
 
@@ -85,14 +138,17 @@ struct PackPanels : NotedSlab<Operand> {
 
   struct Stage {
     alignas(64) Word panels[kRows / kWidth][Config::kTileK / kPacking * kWidth + kSlack<Config, Word>];
+    const Window* fetched;  // by the time that this slab is multiplied, it is the next one
 
     template <class Use>
     AG_DEVICE void with_panel(int first, Use use) const {
       use(PackedPanel<Word, 1, kWidth>{panels[first / kWidth]});
     }
+    AG_DEVICE Lookahead lookahead() const { return {*fetched, 0, fetched->lines}; }
   };
 
   AG_DEVICE void commit(Stage& stage) const {
+    stage.fetched = &this->window;
     if constexpr (Operand::kAlongK) {
       transpose_into(stage, this->window);
     } else {
@@ -110,7 +166,7 @@ struct PackPanels : NotedSlab<Operand> {
   // A few lines at a time: that many streams keep the prefetcher busy, and fill whole cache lines of a panel.
   AG_DEVICE static void copy_into(Stage& stage, const Window window) {
     constexpr int kStreams = 8;
-    const int depth = ceil_div(window.lines, kPacking);
+    const int depth = padded_words(window.lines);
     for (int first_k = 0; first_k < depth; first_k += kStreams) {
       const int end_k = least(first_k + kStreams, depth);
       const bool whole_words = kPacking == 1 || end_k * kPacking <= window.lines;
@@ -120,7 +176,9 @@ struct PackPanels : NotedSlab<Operand> {
           for (int k = first_k; k < end_k; ++k) {
             AG_UNROLL
             for (int i = 0; i < kWidth; i += kLanes) {  // what overhangs kWidth is overwritten by the next k
-              store(panel + k * kWidth + i, read(inside, window, k, row + i));
+              const bool is_wanted = inside.value || row + i < window.length;
+              store(panel + k * kWidth + i,
+                    is_wanted ? read(inside, window, k, row + i) : zeros<Word, kLanes>());
             }
           }
         };
@@ -144,7 +202,8 @@ struct PackPanels : NotedSlab<Operand> {
           for (int i = 0; i < kLanes; ++i) square[i] = read(inside, window, row + i, k);
         } else {
           AG_NO_UNROLL
-          for (int i = 0; i < kLanes; ++i) square[i] = read(inside, window, row + i, k);
+          for (int i = 0; i < kLanes; ++i)
+            square[i] = row + i < window.lines ? read(inside, window, row + i, k) : zeros<Word, kLanes>();
         }
         transpose(square);
         AG_UNROLL
@@ -153,20 +212,22 @@ struct PackPanels : NotedSlab<Operand> {
       int k = 0;
       for (; kLanes * kPacking <= window.remaining(row + kLanes - 1, k * kPacking); k += kLanes)
         copy(Constant<1>{}, k);
-      for (; k * kPacking < window.length; k += kLanes) copy(Constant<0>{}, k);
+      for (; k < padded_words(window.length); k += kLanes) copy(Constant<0>{}, k);
     }
   }
 
   template <class Inside>
   AG_DEVICE static Vec<Word, kLanes> read(Inside, const Window& window, int line, int offset) {
-    Piece<Operand, Staging, kLanes> piece;
-    piece.template load<Inside::value>(window, line, offset);
-    return piece.words();
+    return read_words<Operand, Staging, kLanes, Inside::value>(window, line, offset);
+  }
+
+  AG_DEVICE static int padded_words(int depth) {
+    return ceil_div(depth, kPacking * Staging::kStep) * Staging::kStep;
   }
 };
 
 // No copy at all, for an operand that is read too few times to repay one.
-template <class Config, class Operand, int kRows, int kWidth>
+template <class Config, class Operand, int kRows, int kWidth, class Staging = Widened<Config>>
 struct InPlace : NotedSlab<Operand> {
   using Acc = typename Config::Accumulator;
   using Window = typename Operand::Window;
@@ -175,7 +236,7 @@ struct InPlace : NotedSlab<Operand> {
   // Rows past the edge repeat the last one; what they add up to is never stored.
   template <bool kInside>
   struct Panel {
-    static constexpr bool kLaneByLane = !kInside || !Operand::kAccess;
+    static constexpr bool kAtEdge = !kInside, kLaneByLane = !kInside || !Operand::kAccess;
 
     Window window;  // from the panel's first row on
 
@@ -189,9 +250,14 @@ struct InPlace : NotedSlab<Operand> {
       return promote<Acc>(kInside ? window.template load_inside<N>(k, row) : window.template load<N>(k, row));
     }
     template <int N>
-    AG_DEVICE Vec<Acc, N> along(int row, int k) const {
+    AG_DEVICE auto along(int row, int k) const {
       static_assert(Operand::kAlongK);
-      return promote<Acc>(window.template load_inside<N>(kInside ? row : least(row, window.lines - 1), k));
+      if (!kInside) row = least(row, window.lines - 1);
+      if constexpr (N == 1) {
+        return promote<Acc>(window.template load_inside<N>(row, k));
+      } else {
+        return read_words<Operand, Staging, N, true>(window.from(row, k), 0, 0);
+      }
     }
   };
 
@@ -204,6 +270,7 @@ struct InPlace : NotedSlab<Operand> {
       const int rows = Operand::kAlongK ? rest.lines : rest.length;
       kWidth == 1 || rows >= kWidth ? use(Panel<true>{rest}) : use(Panel<false>{rest});
     }
+    AG_DEVICE Lookahead lookahead(int first) const { return {window, first, Operand::kAlongK ? kWidth : 0}; }
   };
 
   AG_DEVICE void commit(Stage& stage) const { stage.window = this->window; }

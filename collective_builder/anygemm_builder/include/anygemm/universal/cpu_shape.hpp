@@ -1,125 +1,127 @@
-// The universal mainloop's atoms for a group of one work-item with wide vectors.
-//
-// A tile is sized for the caches, so its accumulators live in memory, and one block of them at a time in
-// registers. Config's tile is only a capacity: the scheduler cuts tiles that share the work out evenly.
+// The universal mainloop's atoms for a group of one work-item with wide vectors. Each takes an instruction,
+// such as those in atoms/.
 #pragma once
 
-#include "cpu_copies.hpp"
+#include "cpu_tile.hpp"
 
 namespace anygemm::universal {
 
-template <class Config>
-class TileInMemory {
- protected:
-  using Acc = typename Config::Accumulator;
-  static constexpr int kLanes = Config::kLanes, kBlockM = Config::kBlockM, kBlockN = Config::kBlockN;
+// An instruction that cannot take A's signedness has it staged with these bits flipped, which moves each
+// element by 128. The product of a row of these very words is then too much in every sum.
+template <class Instruction>
+constexpr u32 kFlipOf = [] {
+  if constexpr (requires { Instruction::kFlip; }) return Instruction::kFlip;
+  return u32(0);
+}();
 
- public:
-  struct Memory {
-    alignas(64) Acc values[Config::kTileM * (Config::kTileN + 2 * kLanes)];
-  };
-
-  template <class Tile>
-  AG_DEVICE TileInMemory(const Group&, Memory& memory, const Tile& tile)
-      : rows_(tile.rows.count),
-        cols_(tile.cols.count),
-        pitch_((ceil_div(ceil_div(cols_, kBlockN) * kBlockN, kLanes) + 1) * kLanes),
-        values_(memory.values) {}
-
-  template <class Tile, class Sink>
-  AG_DEVICE void drain(const Tile& tile, Sink& sink) const {
-    // A long epilogue is one chain of dependent instructions, so it gets two registers of values at a time.
-    constexpr int kSpan = Config::kSpanLanes;
-    for (int row = 0; row < rows_; ++row) {
-      if constexpr (requires { sink.take_row(tile, row, values_); }) {
-        sink.take_row(tile, row, at(row, 0));
-      } else {
-        for (int col = 0; col < cols_; col += kSpan)
-          sink.take(Span<Tile, kSpan>{tile, row, col}, load<kSpan>(at(row, col)));
-      }
-    }
-  }
-
- protected:
-  AG_DEVICE Acc* at(int row, int col) const { return values_ + row * pitch_ + col; }
-
-  // The first slab overwrites, which saves clearing the tile.
-  template <int N>
-  AG_DEVICE void add(int row, int col, const Vec<Acc, N>& sum) const {
-    store(at(row, col), empty_ ? sum : sum + load<N>(at(row, col)));
-  }
-
-  const int rows_, cols_, pitch_;
-  bool empty_ = true;
-
- private:
-  Acc* const values_;
-};
+template <int kRows, int kCols, class Visit>
+AG_DEVICE void each_sum(Visit visit) {
+  AG_UNROLL
+  for (int i = 0; i < kRows * kCols; ++i) visit(i / kCols, i % kCols);
+}
 
 // Outer products: vectors across B's rows, times one word of A after another.
 template <class Config, class Instruction = MultiplyAdd>
 class VectorAtom : public TileInMemory<Config> {
   using Base = TileInMemory<Config>;
-  using Base::kBlockM, Base::kBlockN, Base::kLanes;
+  static constexpr int kBlockM = Config::kBlockM, kBlockN = Config::kBlockN, kLanes = Config::kLanes;
   using typename Base::Acc;
+  using Sum = Vec<Acc, kLanes>;
   static constexpr int kVectors = kBlockN / kLanes;
+  static constexpr u32 kFlip = kFlipOf<Instruction>;
 
  public:
-  using Base::Base;
+  struct Memory : Base::Memory {
+    alignas(64) Acc starts[kFlip ? Config::kTileN : 1];  // what each column's sums start from
+  };
 
-  // A panel of A stays in the first-level cache while a strip of B streams past from the second.
-  template <class StageA, class StageB>
-  AG_DEVICE void accumulate(const StageA& stage_a, const StageB& stage_b, int depth) {
+  template <class Tile>
+  AG_DEVICE VectorAtom(const Group& group, Memory& memory, const Tile& tile)
+      : Base(group, memory, tile), starts_(memory.starts) {}
+
+  template <class StageA, class StageB, class Outlet = NoOutlet>
+  AG_DEVICE void accumulate(const StageA& stage_a, const StageB& stage_b, int depth, Outlet outlet = {}) {
     const int words = ceil_div(depth, Instruction::kPacking);
-    for (int strip = 0; strip < this->cols_; strip += Config::kStripN) {
-      const int strip_end = least(strip + Config::kStripN, this->cols_);
-      for (int row = 0; row < this->rows_; row += kBlockM) {
-        stage_a.with_panel(row, [&](const auto a) AG_INLINE {
-          for (int col = strip; col < strip_end; col += kBlockN) {
-            stage_b.with_panel(col, [&](const auto b) AG_INLINE { multiply_block(a, b, words, row, col); });
-          }
+    if constexpr (kFlip) find_starts(stage_b, words);
+    this->each_stretch(
+        stage_a, stage_b, outlet, [&](const auto a, Stretch stretch, Lookaheads& ahead) AG_INLINE {
+          this->each_block(stage_b, stretch, [&]<class PanelB>(const PanelB b, int col) AG_INLINE {
+            const int first = greatest(stretch.first_col - col, 0),
+                      end = least(stretch.end_col - col, kBlockN);
+            if constexpr (kVectors > 1 && !requires { requires PanelB::kAtEdge; }) {
+              if (3 * ceil_div(end - first, kLanes) > 2 * kVectors)
+                return add_block<kVectors>(a, b, words, stretch.row, col, 0, ahead);
+            }
+            // Little of this block is wanted, so it is taken a vector at a time.
+            AG_NO_UNROLL
+            for (int offset = first; offset < end; offset += kLanes)
+              add_block<1>(a, b, words, stretch.row, col, offset, ahead);
+          });
         });
-      }
-    }
-    this->empty_ = false;
   }
 
  private:
-  template <class PanelA, class PanelB>
-  AG_DEVICE void multiply_block(const PanelA& a, const PanelB& b, int depth, int row, int col) const {
-    Vec<Acc, kLanes> sum[kBlockM][kVectors];
-    each([&](int i, int j) AG_INLINE { sum[i][j] = zeros<Acc, kLanes>(); });
+  template <int kWidth, class PanelA, class PanelB>
+  AG_DEVICE void add_block(const PanelA& a, const PanelB& b, int depth, int row, int col, int offset,
+                           Lookaheads& ahead) const {
+    Sum sums[kBlockM][kWidth];
+    each_sum<kBlockM, kWidth>([&](int i, int j) AG_INLINE {
+      sums[i][j] = kFlip ? load<kLanes>(starts_ + col + offset + j * kLanes) : zeros<Acc, kLanes>();
+    });
+    if (!this->empty_ && depth > 64) {
+      each_sum<kBlockM, ceil_div<int>(kWidth * sizeof(Sum), 64)>([&](int i, int j) AG_INLINE {
+        AG_PREFETCH(1, this->at(row + i, col + offset + j * 64 / sizeof(Acc)));
+      });
+    }
+    multiply(sums, [&](int i, int k) AG_INLINE { return a.element(i, k); }, b, depth, offset, ahead);
+    each_sum<kBlockM, kWidth>([&](int i, int j)
+                                  AG_INLINE { this->add(row + i, col + offset + j * kLanes, sums[i][j]); });
+  }
+
+  template <int kHeight, int kWidth, class WordOfA, class PanelB>
+  AG_DEVICE static void multiply(Sum (&sums)[kHeight][kWidth], WordOfA word_of_a, const PanelB& b, int depth,
+                                 int offset, Lookaheads& ahead) {
     const auto step = [&](int k) AG_INLINE {
-      decltype(b.template across<kLanes>(0, k)) across[kVectors];
+      decltype(b.template across<kLanes>(0, k)) across[kWidth];
       AG_UNROLL
-      for (int j = 0; j < kVectors; ++j) across[j] = b.template across<kLanes>(j * kLanes, k);
-      each([&](int i, int j)
-               AG_INLINE { sum[i][j] = Instruction::apply(a.element(i, k), across[j], sum[i][j]); });
+      for (int j = 0; j < kWidth; ++j) across[j] = b.template across<kLanes>(offset + j * kLanes, k);
+      each_sum<kHeight, kWidth>([&](int i, int j) AG_INLINE {
+        sums[i][j] = Instruction::apply(word_of_a(i, k), across[j], sums[i][j]);
+      });
     };
     int k = 0;
     if constexpr (!requires { requires PanelB::kLaneByLane; }) {  // such a step is too long to gain from this
       AG_NO_UNROLL
-      for (; k + 4 <= depth; k += 4) step(k), step(k + 1), step(k + 2), step(k + 3);
+      for (; k + 4 <= depth; k += 4) ahead.step(), step(k), step(k + 1), step(k + 2), step(k + 3);
     }
     AG_NO_UNROLL
     for (; k < depth; ++k) step(k);
-    each([&](int i, int j) AG_INLINE { this->add(row + i, col + j * kLanes, sum[i][j]); });
   }
 
-  template <class Visit>
-  AG_DEVICE static void each(Visit visit) {
-    AG_UNROLL
-    for (int i = 0; i < kBlockM * kVectors; ++i) visit(i / kVectors, i % kVectors);
+  template <class StageB>
+  AG_DEVICE void find_starts(const StageB& stage_b, int depth) const {
+    this->each_block(stage_b, {0, 0, this->cols_}, [&](const auto b, int col) AG_INLINE {
+      Sum excess[1][kVectors];
+      for (Sum& sum : excess[0]) sum = zeros<Acc, kLanes>();
+      Lookaheads none;
+      multiply(excess, [](int, int) AG_INLINE { return kFlip; }, b, depth, 0, none);
+      AG_UNROLL
+      for (int j = 0; j < kVectors; ++j) store(starts_ + col + j * kLanes, -excess[0][j]);
+    });
   }
+
+  Acc* const starts_;
 };
 
 // Inner products: vectors along K from both operands, in place. For a few rows against a matrix stored by
 // rows.
-template <class Config>
+template <class Config, class Instruction = MultiplyAdd>
 class DotAtom : public TileInMemory<Config> {
   using Base = TileInMemory<Config>;
-  using Base::kBlockM, Base::kBlockN, Base::kLanes;
+  static constexpr int kBlockM = Config::kBlockM, kBlockN = Config::kBlockN, kLanes = Config::kLanes;
   using typename Base::Acc;
+  static constexpr int kStep = kLanes * Instruction::kPacking;
+  static constexpr u32 kFlip = kFlipOf<Instruction>;
 
  public:
   using Base::Base;
@@ -139,28 +141,30 @@ class DotAtom : public TileInMemory<Config> {
  private:
   template <class PanelA, class PanelB>
   AG_DEVICE void multiply_block(const PanelA& a, const PanelB& b, int depth, int row, int col) const {
-    Vec<Acc, kLanes> sum[kBlockM][kBlockN];
-    Vec<Acc, 1> total[kBlockM][kBlockN];
-    each([&](int i, int j) AG_INLINE { sum[i][j] = zeros<Acc, kLanes>(); });
+    Vec<Acc, kLanes> sums[kBlockM][kBlockN], excess[kBlockN];
+    each_sum<kBlockM, kBlockN>([&](int i, int j)
+                                   AG_INLINE { sums[i][j] = excess[j] = zeros<Acc, kLanes>(); });
     int k = 0;
-    for (; k + kLanes <= depth; k += kLanes) step<kLanes>(a, b, k, sum);
-    each([&](int i, int j) AG_INLINE { total[i][j] = sum_lanes(sum[i][j]); });
-    AG_NO_UNROLL
-    for (; k < depth; ++k) step<1>(a, b, k, total);
-    each([&](int i, int j) AG_INLINE { this->add(row + i, col + j, total[i][j]); });
-  }
-
-  template <int N, class PanelA, class PanelB>
-  AG_DEVICE static void step(const PanelA& a, const PanelB& b, int k, Vec<Acc, N> (&sum)[kBlockM][kBlockN]) {
-    each([&](int i, int j) AG_INLINE {
-      sum[i][j] = multiply_add(a.template along<N>(i, k), b.template along<N>(j, k), sum[i][j]);
+    for (; k + kStep <= depth; k += kStep) {
+      each_sum<kBlockN, kBlockM>([&](int j, int i) AG_INLINE {
+        const auto from_b = b.template along<kLanes>(j, k);
+        sums[i][j] = Instruction::apply(a.template along<kLanes>(i, k), from_b, sums[i][j]);
+        if constexpr (kFlip) {
+          if (i == 0) excess[j] = Instruction::apply(kFlip, from_b, excess[j]);
+        }
+      });
+    }
+    Vec<Acc, 1> totals[kBlockM][kBlockN];
+    each_sum<kBlockM, kBlockN>([&](int i, int j) AG_INLINE {
+      totals[i][j] = sum_lanes(kFlip ? sums[i][j] - excess[j] : sums[i][j]);
     });
-  }
-
-  template <class Visit>
-  AG_DEVICE static void each(Visit visit) {
-    AG_UNROLL
-    for (int i = 0; i < kBlockM * kBlockN; ++i) visit(i % kBlockM, i / kBlockM);
+    AG_NO_UNROLL
+    for (; k < depth; ++k) {
+      each_sum<kBlockM, kBlockN>([&](int i, int j) AG_INLINE {
+        totals[i][j] = multiply_add(Vec<Acc, 1>(a.element(i, k)), b.element(j, k), totals[i][j]);
+      });
+    }
+    each_sum<kBlockM, kBlockN>([&](int i, int j) AG_INLINE { this->add(row + i, col + j, totals[i][j]); });
   }
 };
 

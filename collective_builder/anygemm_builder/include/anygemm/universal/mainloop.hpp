@@ -7,6 +7,21 @@
 
 namespace anygemm::universal {
 
+// Some atoms hand on each row as soon as the last slab has been added to it, while it is still in the cache.
+template <class Config>
+constexpr bool kDrainsEarly = requires { requires Config::kDrainsEarly; };
+
+// What such an atom gets with each slab.
+template <class Tile, class Sink>
+struct Outlet {
+  const Tile& tile;
+  Sink& sink;
+  bool is_last;
+};
+struct NoOutlet {
+  static constexpr bool is_last = false;
+};
+
 template <class Config, class CopyA, class CopyB, class Atom>
 struct Mainloop {
   struct Shared {
@@ -52,7 +67,12 @@ struct Mainloop {
         copy_b.commit(shared.b);
         barrier(group);
         if (k + Config::kTileK < tile.k_end) fetch(k + Config::kTileK);  // in flight during the multiply
-        atom.accumulate(shared.a, shared.b, tile.depth_at(k, Config::kTileK));
+        const int depth = tile.depth_at(k, Config::kTileK);
+        if constexpr (kDrainsEarly<Config>) {
+          atom.accumulate(shared.a, shared.b, depth, Outlet<Tile, Sink>{tile, sink, k + depth >= tile.k_end});
+        } else {
+          atom.accumulate(shared.a, shared.b, depth);
+        }
       } while ((k += Config::kTileK) < tile.k_end);
       atom.drain(tile, sink);
       sink.end_tile(tile, group.item(), Config::kItems, [&]() AG_INLINE { barrier(group); });

@@ -6,12 +6,20 @@
 namespace anygemm::universal {
 
 // A stage holds words. Each is kPacking elements of one row that are neighbours along K, the first in the
-// lowest bits. Past the end of K a word is padded with zeros.
-template <class T, int kPacking_ = 1>
+// lowest bits. Past the end of K a word is padded with zeros. On a CPU, so is a whole step of kStep words;
+// and with kFlipped, the highest bit of each 8-bit element is flipped.
+template <class T, int kPacking_ = 1, int kStep_ = 1, bool kFlipped = false>
 struct Staged {
-  static constexpr int kPacking = kPacking_, kBytes = kPacking * sizeof(T);
+  static constexpr int kPacking = kPacking_, kStep = kStep_, kBytes = kPacking * sizeof(T);
   using Element = T;
   using Word = If<kPacking == 1, T, If<kBytes == 2, u16, If<kBytes == 4, u32, u64>>>;
+
+  // For elements or for words.
+  template <class Either, int N>
+  AG_DEVICE static Vec<Either, N> flipped(const Vec<Either, N>& values) {
+    if constexpr (kFlipped) return values ^ Either(0x8080808080808080);
+    return values;
+  }
 };
 
 // The default, for atoms that multiply in the accumulator's type.
@@ -73,7 +81,7 @@ struct MultiplyAdd {
   static constexpr int kPacking = 1;
 
   template <class Acc, int N>
-  AG_DEVICE static Vec<Acc, N> apply(Bits<Acc> a, const Vec<Acc, N>& b, const Vec<Acc, N>& sums) {
+  AG_DEVICE static Vec<Acc, N> apply(const Like<Acc, N>& a, const Vec<Acc, N>& b, const Vec<Acc, N>& sums) {
     return multiply_add(b, a, sums);
   }
 };
