@@ -5,8 +5,10 @@
 #include <pybind11/pybind11.h>
 
 #include <algorithm>
+#include <cstring>
 #include <optional>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "process.hpp"
@@ -96,6 +98,28 @@ struct Argument {
   }
 };
 
+// Gathers the bytes of a key. Adding to a string for each small value would take longer than a small product.
+class KeyWriter {
+ public:
+  template <class Value>
+  void put(Value value) {
+    if (size_ + sizeof value > sizeof latest_) flush();
+    std::memcpy(latest_ + size_, &value, sizeof value);
+    size_ += sizeof value;
+  }
+  void put_text(const std::string& text) {
+    if (!text.empty()) flush(), key_ += text;
+  }
+  std::string finish() { return flush(), std::move(key_); }
+
+ private:
+  void flush() { key_.append(latest_, std::exchange(size_, 0)); }
+
+  std::string key_;
+  char latest_[512];
+  size_t size_ = 0;
+};
+
 // In order: the operands of the product, the inputs that are read element for element, and the outputs.
 class Arguments {
  public:
@@ -151,13 +175,12 @@ class Arguments {
 
   // Everything that the choice of kernels can depend on. Calls with equal keys run the same program.
   std::string key() const {
-    std::string key;
-    key.reserve(256);
+    KeyWriter key;
     for (const Argument& item : items_) append(key, item, 0);
-    append(key, aliased());
-    append(key, interleaved());
-    append(key, twins());
-    return key;
+    key.put(aliased());
+    key.put(interleaved());
+    key.put(twins());
+    return key.finish();
   }
 
   // For a product whose second operand is one matrix: M, and a key that is equal for calls that differ only
@@ -168,7 +191,7 @@ class Arguments {
     if (first.shape.size() < 2 || items_[1].view.shape.size() != 2 || aliased() || interleaved() || twins())
       return {};
     const size_t leading = first.shape.size() - 1;
-    std::string key;
+    KeyWriter key;
     for (size_t position = 0; position < size(); ++position) {
       const Argument& item = items_[position];
       const View& view = item.view;
@@ -182,33 +205,28 @@ class Arguments {
       const std::optional<int64_t> pitch = view.pitch();
       if (!same_rows || !pitch) return {};
       append(key, item, leading);
-      append(key, *pitch);
+      key.put(*pitch);
     }
-    return {first.rows(), key};
+    return {first.rows(), key.finish()};
   }
 
  private:
-  template <class Value>
-  static void append(std::string& key, Value value) {
-    key.append(reinterpret_cast<const char*>(&value), sizeof value);
-  }
-
   // Leaves out the extents and strides of the axes before `first_axis`.
-  static void append(std::string& key, const Argument& item, size_t first_axis) {
-    append(key, item.kind);
+  static void append(KeyWriter& key, const Argument& item, size_t first_axis) {
+    key.put(item.kind);
     if (item.kind != Argument::kArray) return;
     const View& view = item.view;
-    append(key, Py_TYPE(item.object.ptr()));
-    append(key, view.dtype);
-    append(key, view.memory.first);
-    append(key, view.memory.second);
-    append(key, static_cast<uint16_t>(view.shape.size() << 8 | (first_axis > 0) << 7 | view.alignment() << 2 |
-                                      view.writable << 1 | view.native));
+    key.put(Py_TYPE(item.object.ptr()));
+    key.put(view.dtype);
+    key.put(view.memory.first);
+    key.put(view.memory.second);
+    key.put(static_cast<uint16_t>(view.shape.size() << 8 | (first_axis > 0) << 7 | view.alignment() << 2 |
+                                  view.writable << 1 | view.native));
     for (size_t axis = first_axis; axis < view.shape.size(); ++axis) {
-      append(key, view.shape[axis]);
-      append(key, view.strides[axis]);
+      key.put(view.shape[axis]);
+      key.put(view.strides[axis]);
     }
-    key += view.digest;
+    key.put_text(view.digest);
   }
 
   template <class Test>

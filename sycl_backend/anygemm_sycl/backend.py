@@ -111,6 +111,7 @@ class SyclBackend(Backend):
             f"-DAG_NATIVE_F16={int(device.details.has_aspect_fp16)}",
             f"-DAG_ON_CPU={int(target.kind == 'cpu')}",
             f"-DAG_INTEL_RUNTIME={int('Intel' in device.details.sycl_platform.vendor)}",
+            f"-DAG_REGISTER_BYTES={device.target.vector_bytes}",
             f"-DAG_SUB_GROUP_SIZE={targets.SUB_GROUP_SIZES.get(target.architecture, 0)}",
         ]
 

@@ -5,6 +5,7 @@
 
 #include <anygemm/cpu_launch.hpp>
 #include <cstring>
+#include <memory>
 #include <new>
 
 namespace anygemm {
@@ -19,7 +20,7 @@ inline CpuLaunch::Room* map_rooms(unsigned count) {
 
 // The kernel's first argument.
 struct CpuArguments {
-  // Intel's runtime puts sizes of its own after it. Our kernels use none, but their code may still load some.
+  // Intel's runtime puts sizes of its own after it. For one group of one work-item, all that matter are 1.
   static constexpr size_t kRuntimeBytes = 256;
 
   alignas(128) char bytes[4096 + sizeof(CpuLaunch) + kRuntimeBytes];
@@ -36,7 +37,7 @@ struct CpuArguments {
   // handle.
   void call(uintptr_t address) {
     const size_t group[3] = {};
-    std::memset(bytes + size, 0, kRuntimeBytes);
+    std::uninitialized_fill_n(reinterpret_cast<size_t*>(bytes + size), kRuntimeBytes / sizeof(size_t), 1);
     reinterpret_cast<void (*)(const void*, const size_t*, void*)>(address)(bytes, group, nullptr);
   }
 };

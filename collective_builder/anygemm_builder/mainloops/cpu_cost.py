@@ -22,6 +22,8 @@ STREAMED_SLAB = 8
 """The rows of B that are read side by side when it is not packed. The prefetcher can follow so few streams."""
 _ALONE_SECONDS, _TOGETHER_SECONDS = 1e-6, 4e-6
 """The time to start on the calling thread, and to start and await helpers."""
+_TAKING_SECONDS = 1.5e-6
+"""With more tiles than cores, a tile is seldom run by the core that cached its operands last time."""
 _WITH_DOT_TYPE = {each.name for each in INSTRUCTIONS if each.dot_type}
 
 
@@ -29,6 +31,11 @@ def lanes_of(problem: Problem, target: Target) -> int:
     """The accumulators in one vector. A complex vector is two registers, of real and of imaginary parts."""
     accumulator = problem.accumulator
     return target.vector_bytes // (accumulator.size // 2 if accumulator.kind == "complex" else accumulator.size)
+
+
+def is_cached(problem: Problem, target: Target) -> bool:
+    """Whether the operands are likely to be in the last-level cache."""
+    return problem.read_bytes < 16 * target.cache_bytes
 
 
 def runs_along_k(config: Choice) -> bool:
@@ -54,10 +61,11 @@ class TileCost:
         """The estimated time of the whole kernel."""
         problem, target = self.problem, self.target
         multiplying = self.down * (self.across * self._dot_block() if runs_along_k(self.config) else self._stretch())
+        multiplying += 60 * self.down * ceil_div(self.depth, self.slab)  # to set out on each panel of A
         cycles = multiplying + self._packing() + self._epilogue()
         # Packing waits for what has not been prefetched. An operand read in place partly arrives behind the multiply.
         behind, packed = self._memory_wait(IN_PLACE) + self._memory_wait(PANELS), self._memory_wait(PACK)
-        cycles = math.pow(cycles**1.6 + behind**1.6, 1 / 1.6) + packed * (0.3 + 0.7 * packed / (packed + multiplying))
+        cycles = math.pow(cycles**1.6 + behind**1.6, 1 / 1.6) + packed * max(0.3, 1 - multiplying / (1 + 3 * packed))
 
         down, across = ceil_div(problem.m, self.rows), ceil_div(problem.n, self.cols)
         matrices = problem.count * ceil_div(problem.k, self.depth)
@@ -68,6 +76,7 @@ class TileCost:
             rounds = ceil_div(matrices * down * across, target.compute_units)
         # Cores do not finish together, which costs more the larger the last tile is.
         start = _ALONE_SECONDS if matrices * down * across == 1 else _TOGETHER_SECONDS
+        start += _TAKING_SECONDS * (rounds > 1)
         return start + (rounds + 0.03) * cycles / target.clock_hz
 
     def _triangle_rounds(self, whole: int, diagonal: int, half: float) -> float:
@@ -79,7 +88,7 @@ class TileCost:
 
     def _read_cycles(self, operand: Operand) -> float:
         """The cycles to load one vector of an operand and convert it."""
-        convert = 0 if operand.dtype in self.staged[:2] else 0.5 if operand.dtype in (F16, BF16) else 3
+        convert = 0 if operand.dtype in self.staged[:2] else 0.5 if operand.dtype in (F16, BF16) or operand.dtype.is_integer else 3
         return convert + (0.5 if operand.access_along(operand.row_major) else self.lanes)
 
     # In both kinds of block, a step is bound by its multiply-adds, by two loads a cycle, or by their latency.
@@ -97,10 +106,11 @@ class TileCost:
         width, in_place = self.config.block[1], self.config.loaders[1] == IN_PLACE
         vectors, (whole, rest) = max(1, width // self.lanes), divmod(self.cols, width)
         block, singles = self._vector_block(vectors), ceil_div(rest, self.lanes)
-        if self.problem.ragged[1] or self.atom.blocks or not rest or (3 * singles > 2 * vectors and not in_place):
+        if self.problem.ragged[1] or self.atom.blocks or not rest or (singles == vectors and not in_place):
             return self.across * block
-        lane_by_lane = 2 * self.lanes * self.depth if in_place and rest % self.lanes else 0
-        return whole * block + singles * self._vector_block(1) * 1.1 + lane_by_lane
+        pairs, singles = divmod(singles, 2) if vectors > 2 and not in_place else (0, singles)
+        partial = self.lanes * self.depth if in_place and rest % self.lanes else 0
+        return whole * block + pairs * self._vector_block(2) + singles * self._vector_block(1) + partial
 
     def _vector_block(self, vectors: int) -> float:
         block_m, (loader_a, loader_b), packing = self.config.block[0], self.config.loaders, self.atom.packing
@@ -116,7 +126,7 @@ class TileCost:
         """An operand in place is spread over more cache lines and pages than a packed one, and its rows may collide."""
         problem, (loader_a, loader_b), penalty = self.problem, self.config.loaders, 1.0
         if loader_a == IN_PLACE and problem.a.footprint(problem.batch) > problem.count * 2**17:
-            penalty *= 1.08 if problem.a.row_major else 1.08 + 1 / self.across
+            penalty *= 1.01 if problem.a.row_major else 1.08 + 1 / self.across
             penalty *= 1 if self.config.block[0] <= 8 else 2  # more rows than a cache set has ways
         if loader_b == IN_PLACE and self.down > 1 and problem.b.footprint(problem.batch) > problem.count * 2**15:
             penalty *= 1.6
@@ -127,7 +137,7 @@ class TileCost:
         words = self.depth / self.lanes / self.atom.packing
         if self.config.loaders[0] == PACK and a.row_major:
             runs = self.depth / a.run * 30 if a.indirect else 8 * ceil_div(self.depth, self.slab)  # each is looked up
-            cycles += self.strips * self.rows * (words * (self.read_a + 1) + runs)
+            cycles += self.strips * self.rows * (words * (self.read_a + 2.5) + runs)
         elif self.config.loaders[0] == PACK:
             cycles += self.down * ceil_div(self.config.block[0], self.lanes) * self.depth * (self.read_a + 2)
         if self.config.loaders[1] == PACK:
@@ -142,12 +152,13 @@ class TileCost:
         evicted = 2 if is_large and (self.depth > self.slab or self.strips > 1) else 0
         each = 2 + problem.epilogue_work + scattered + evicted
         mirrored = each + 8 if self.config.schedule == TRIANGLE else 0
-        return self.rows * ceil_div(self.cols, self.lanes) * (each + mirrored) + 200
+        shared = 20 if self.cols < problem.n else 0  # a row's first and last cache lines, with neighbouring tiles
+        return self.rows * (ceil_div(self.cols, self.lanes) * (each + mirrored) + shared) + 200
 
     def _memory_wait(self, loader: str) -> float:
         """The cycles that the operands with this loader take to arrive from memory."""
         problem, target, wait = self.problem, self.target, 0.0
-        cached = problem.read_bytes < 16 * target.cache_bytes
+        cached = is_cached(problem, target)
         bytes_per_cycle = (3 if cached else 1) * target.bandwidth / target.compute_units / target.clock_hz
         along_k = self.depth if loader == IN_PLACE else min(self.depth, self.slab)
         for operand, side, its in zip((problem.a, problem.b), (self.rows, self.cols), self.config.loaders, strict=True):

@@ -19,7 +19,7 @@ from . import cpu_atoms, cpu_tiles
 from .atoms import Atom
 from .contract import Choice, Refusal
 from .cpu_atoms import DOT
-from .cpu_cost import IN_PLACE, PACK, PANELS, STREAMED_SLAB, TRIANGLE, TileCost, lanes_of, runs_along_k
+from .cpu_cost import IN_PLACE, PACK, PANELS, STREAMED_SLAB, TRIANGLE, TileCost, is_cached, lanes_of, runs_along_k
 from .helpers import options, owner_constants, split_options, tile_constants, tiling_of, with_defaults
 from .rules import fixed_rules, one_of
 from .universal import FIXED, Universal
@@ -234,16 +234,19 @@ class UniversalCpu(Universal):
         if problem.accumulator.kind == "complex":
             return [(4, width)]
         blocks = [(6, 2 * width), (4, 3 * width), (4, 2 * lanes)]
+        if target.vector_bytes == 64:
+            blocks[2:] = [(4, 4 * lanes), (8, 2 * lanes)]
         if target.vector_bytes == 16:  # compilers keep each of A's words in a register of its own, beside B's vectors
             blocks = [(5, 4 * lanes), (4, 4 * lanes), (4, 2 * lanes)]
         return [*blocks, (12, lanes)] if problem.n <= lanes and (problem.n > 2 or problem.batch_invariant) else blocks
 
     def _kernels(self, problem: Problem, target: Target, request: Config) -> Iterator[_Kernel]:
-        heights = [1] if problem.accumulator.kind == "complex" else [1, 2]
-        flat_blocks = [(height, 4 * lanes_of(problem, target)) for height in heights]
+        lanes = lanes_of(problem, target)
+        is_complex = problem.accumulator.kind == "complex"
+        flat_blocks = [(1, 4 * lanes)] if is_complex else [(1, 8 * lanes), (2, 4 * lanes)]
         for atom in self.atoms_to_try(problem, target, request):
             if atom.name == DOT or (atom.dot_type and request.loaders in (None, (IN_PLACE, IN_PLACE))):
-                for block in options(request.block, [(1, 4), (3, 3)]):
+                for block in options(request.block, [(1, 4 if is_complex or atom.flips_a else 8), (3, 3)]):
                     yield _Kernel(atom, block, request.loaders or (IN_PLACE, IN_PLACE), _DOT_SLAB * atom.packing)
                 if atom.name == DOT or request.loaders:
                     continue
@@ -257,7 +260,7 @@ class UniversalCpu(Universal):
                 if loaders[1] == IN_PLACE:
                     blocks = blocks + flat_blocks
                     if _b_is_large(problem) and not problem.batch_invariant:
-                        slab = STREAMED_SLAB * (2 if PACK in loaders else 1)
+                        slab = STREAMED_SLAB * (4 if is_cached(problem, target) else 2 if PACK in loaders else 1)
                 m, n, k = atom.shape
                 whole_blocks = [(round_up(rows, m), round_up(cols, n)) for rows, cols in blocks]
                 for block in options(request.block, whole_blocks):

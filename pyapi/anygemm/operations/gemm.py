@@ -83,7 +83,7 @@ def _nonzero_beta(c: object, beta: Any) -> Any:
 
 class Gemm(FusedOperation):
     names = ("a", "b", "alpha", "beta", "c", "bias")
-    rows_may_vary = True
+    rows_may_vary = same_when_bare = True
 
     def __init__(self, batch_invariant: bool) -> None:
         self.batch_invariant = batch_invariant

@@ -10,7 +10,7 @@ from anygemm.arrays.untraced import announce, untraced
 from anygemm_builder.model.errors import ArgumentTypeError
 
 from .plain_calls import PlainCalls
-from .request import Objects, Parsed, Request
+from .request import OPERANDS, Objects, Parsed, Request
 from .variant import Variant
 
 P = ParamSpec("P")
@@ -31,13 +31,37 @@ def call(fields: tuple[Any, ...], objects: Objects, stream: object) -> Any:
     return (dispatcher or _add(Request(*fields))).call(objects, stream)
 
 
+class _Bare:
+    """What a call with nothing but its operands was parsed to. Parsing it again would take longer than a small product."""
+
+    def __init__(self) -> None:
+        self.call: Callable[[Objects, object], Any] | None = None
+        self.rest: Objects = ()
+        _bare_calls.append(self)
+
+    def learn(self, fields: tuple[Any, ...], objects: Objects) -> None:
+        if dispatcher := _dispatchers.get(fields):
+            self.rest, self.call = objects[OPERANDS:], dispatcher.call
+
+
+_bare_calls: list[_Bare] = []
+
+
 def public_operation(parse: Callable[P, Parsed]) -> Callable[P, Any]:
     """Turns a function that parses a call into the public function, which also runs the call."""
+
+    bare = _Bare()
 
     @untraced
     @wraps(parse)
     def run(*args: P.args, **keywords: P.kwargs) -> Any:
-        return call(*parse(*args, **keywords))
+        if (quick := bare.call) and not keywords and len(args) == OPERANDS:
+            return quick(args + bare.rest, None)
+        fields, objects, stream = parse(*args, **keywords)
+        result = call(fields, objects, stream)
+        if not keywords and fields[0].same_when_bare:
+            bare.learn(fields, objects)
+        return result
 
     run.__module__ = "anygemm"  # the name that pickles use
     run.__signature__ = inspect.signature(parse).replace(return_annotation=Any)  # type: ignore[attr-defined]
@@ -54,6 +78,8 @@ def dispatcher_for(request: Request, build: Callable[[_core.Arguments], Variant]
 def forget() -> None:
     """Makes later calls choose their kernels again."""
     _dispatchers.clear()
+    for each in _bare_calls:
+        each.call = None
 
 
 def check_hashable(request: Request) -> None:

@@ -92,6 +92,8 @@ class Operation(ABC):
     """The positions of the objects whose contents `inspect` checks."""
     rows_may_vary: ClassVar[bool] = False
     """Whether M is all the leading axes of the first operand, and of each result; see `Arguments.key_without_rows`."""
+    same_when_bare: ClassVar[bool] = False
+    """Whether all calls that give only the operands have one request, whatever those are."""
     cached: ClassVar[tuple[int, int]] = (256, 1024)
     """How many requests are kept, and how many variants of each."""
 

@@ -131,6 +131,12 @@ class Store : public NoSink {
     take(span, acc, Epilogue::fetch(params_, span));
   }
 
+  // Where the first output of a tile goes, for a mainloop that prefetches it.
+  template <class Tile>
+  AG_DEVICE auto destination(const Tile& tile) const {
+    return params_.out0.window(tile);
+  }
+
  private:
   const Params& params_;
 };

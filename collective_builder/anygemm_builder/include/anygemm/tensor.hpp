@@ -1,7 +1,7 @@
 // Tiles of work, and the strided arrays that they read and write.
 #pragma once
 
-#include "vec.hpp"
+#include "partial.hpp"
 
 namespace anygemm {
 
@@ -63,7 +63,12 @@ struct Window {
 
   template <int N>
   AG_DEVICE Vec<T, N> load(int line, int offset) const {
-    return remaining(line, offset) >= N ? load_inside<N>(line, offset) : gather<N>(line, offset);
+    const int count = remaining(line, offset);
+    if (count >= N) return load_inside<N>(line, offset);
+    if constexpr (kSimd<N> && kAccess)
+      return load_first<N>(address(line, offset), count);
+    else
+      return gather<N>(line, offset);
   }
 
   // As `load`, but always an element at a time.
@@ -78,9 +83,13 @@ struct Window {
     if constexpr (kAccess) {
       if (count >= N) return anygemm::store<kAccess>(address(line, offset), values);
     }
-    AG_UNROLL
-    for (int i = 0; i < N; ++i) {
-      if (i < count) anygemm::store(address(line, offset + i), Vec<T, 1>(values[i]));
+    if constexpr (kSimd<N> && kAccess) {
+      store_first(address(line, offset), count, values);
+    } else {
+      AG_UNROLL
+      for (int i = 0; i < N; ++i) {
+        if (i < count) anygemm::store(address(line, offset + i), Vec<T, 1>(values[i]));
+      }
     }
   }
 

@@ -11,6 +11,17 @@ namespace anygemm {
 AG_DEVICE f32 native_sqrt(f32 x) { return __builtin_sqrtf(x); }
 AG_DEVICE f64 native_sqrt(f64 x) { return __builtin_sqrt(x); }
 
+// Has the value computed, in a register, before any later load.
+template <class T, int N>
+  requires(kSimd<N> && sizeof(T) * N <= __BIGGEST_ALIGNMENT__)
+AG_DEVICE void native_settle(const Vec<T, N>& x) {
+#if defined(__x86_64__)
+  asm volatile("" : : "v"(x.lanes) : "memory");
+#elif defined(__aarch64__)
+  asm volatile("" : : "w"(x.lanes) : "memory");
+#endif
+}
+
 template <class T, int N, int kAligned>
 AG_DEVICE void atomic_add(T* address, const Vec<T, N>& values, Constant<kAligned>) {
   for (int i = 0; i < N; ++i) {

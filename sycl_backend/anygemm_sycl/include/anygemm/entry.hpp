@@ -49,6 +49,14 @@ AG_DEVICE Vec<f16, N> native_narrow(const Vec<f32, N>& x, f16) {
 
 #if AG_ON_CPU && AG_INTEL_RUNTIME  // where __builtin_prefetch does not compile
 #define AG_PREFETCH(level, address) asm volatile("prefetcht" #level " (%0)" : : "r"(anygemm::u64(address)))
+
+namespace anygemm {
+template <class T, int N>
+  requires(kSimd<N> && sizeof(T) * N == AG_REGISTER_BYTES)
+AG_DEVICE void native_settle(const Vec<T, N>& x) {
+  asm volatile("" : : "vr"(x.lanes) : "memory");
+}
+}  // namespace anygemm
 #endif
 
 // It uses SYCL's headers and the functions above.

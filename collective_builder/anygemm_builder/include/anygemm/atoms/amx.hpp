@@ -99,7 +99,7 @@ class AmxAtom : public universal::TileInMemory<Config> {
       AG_TILE_LOAD(7, b + 32 * k + 16, 4 * 32);
       AG_TILE_LOAD(5, a.data + 16 * kRowStride + k, 4 * kRowStride);
       multiply();
-      ahead.step(), ahead.step();
+      ahead.step();
     }
     AG_TILE_STORE(0, this->at(row, col), pitch);
     AG_TILE_STORE(1, this->at(row, col + 16), pitch);

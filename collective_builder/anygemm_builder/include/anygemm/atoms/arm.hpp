@@ -52,7 +52,7 @@ class MatrixAtom : public universal::TileInMemory<Config> {
     universal::each_sum<kDown, kAcross>([&](int i, int j) AG_INLINE { sums[i][j] = Sums(0); });
     AG_NO_UNROLL
     for (int k = 0; k < words; ++k) {
-      if (k % 4 == 0) ahead.step();
+      if (k % 16 == 0) ahead.step();
       universal::each_sum<kDown, kAcross>([&](int i, int j) AG_INLINE {
         Vec<u64, 2> two_rows;
         two_rows.lanes = decltype(two_rows.lanes){a.element(2 * i, k), a.element(2 * i + 1, k)};

@@ -26,11 +26,11 @@ template <class Word, int kRowStride, int kDepthStride>
 struct PackedPanel {
   const Word* data;
 
-  AG_DEVICE Bits<Word> element(int row, int k) const {
+  AG_DEVICE Bits<Word> element(int row, i64 k) const {
     return Bits<Word>(data[row * kRowStride + k * kDepthStride]);
   }
   template <int N>
-  AG_DEVICE Vec<Word, N> across(int row, int k) const {
+  AG_DEVICE Vec<Word, N> across(int row, i64 k) const {
     static_assert(kRowStride == 1);
     return load<N>(data + row + k * kDepthStride);
   }
@@ -111,8 +111,7 @@ struct PackRows : NotedSlab<Operand> {
     int k = 0;
     if (run.remaining(0, 0) < kLanes) {
       AG_NO_UNROLL
-      for (; k < run.length; k += kLanes)
-        put(k, run.lines > 0 ? run.template gather<kLanes>(0, k) : zeros<Stored, kLanes>());
+      for (; k < run.length; k += kLanes) put(k, run.template load<kLanes>(0, k));
       return;
     }
     if constexpr (kPacking > 1 && kAccess && kSame<Stored, Element>) {
@@ -267,8 +266,11 @@ struct InPlace : NotedSlab<Operand> {
     template <class Use>
     AG_DEVICE void with_panel(int first, Use use) const {
       const Window rest = Operand::kAlongK ? window.from(first, 0) : window.from(0, first);
-      const int rows = Operand::kAlongK ? rest.lines : rest.length;
-      kWidth == 1 || rows >= kWidth ? use(Panel<true>{rest}) : use(Panel<false>{rest});
+      if constexpr (Operand::kAlongK || kWidth % Config::kLanes) {  // each row gets an address of its own
+        use(Panel<false>{rest});
+      } else {
+        rest.length >= kWidth ? use(Panel<true>{rest}) : use(Panel<false>{rest});
+      }
     }
     AG_DEVICE Lookahead lookahead(int first) const { return {window, first, Operand::kAlongK ? kWidth : 0}; }
   };

@@ -14,6 +14,17 @@ constexpr u32 kFlipOf = [] {
   return u32(0);
 }();
 
+// The sums fill nearly all the registers. If later loads were moved ahead of a row's instructions, they would
+// spill.
+template <class T, int N>
+AG_DEVICE void settle(const Vec<T, N>& sum) {
+  if constexpr (kIsComplex<T>) {
+    settle(sum.re), settle(sum.im);
+  } else if constexpr (requires { native_settle(sum); }) {
+    native_settle(sum);
+  }
+}
+
 template <int kRows, int kCols, class Visit>
 AG_DEVICE void each_sum(Visit visit) {
   AG_UNROLL
@@ -28,6 +39,7 @@ class VectorAtom : public TileInMemory<Config> {
   using typename Base::Acc;
   using Sum = Vec<Acc, kLanes>;
   static constexpr int kVectors = kBlockN / kLanes;
+  static constexpr int kRound = 16;  // steps between prefetches
   static constexpr u32 kFlip = kFlipOf<Instruction>;
 
  public:
@@ -48,14 +60,20 @@ class VectorAtom : public TileInMemory<Config> {
           this->each_block(stage_b, stretch, [&]<class PanelB>(const PanelB b, int col) AG_INLINE {
             const int first = greatest(stretch.first_col - col, 0),
                       end = least(stretch.end_col - col, kBlockN);
-            if constexpr (kVectors > 1 && !requires { requires PanelB::kAtEdge; }) {
-              if (3 * ceil_div(end - first, kLanes) > 2 * kVectors)
+            constexpr bool kIsWhole = requires { requires !PanelB::kAtEdge; };
+            if constexpr (!requires { requires PanelB::kAtEdge; }) {
+              if (kIsWhole || kVectors == 1 || end - first > kBlockN - kLanes)
                 return add_block<kVectors>(a, b, words, stretch.row, col, 0, ahead);
             }
-            // Little of this block is wanted, so it is taken a vector at a time.
+            // Only part of this block is wanted, so it is taken one or two vectors at a time.
+            int offset = first;
+            if constexpr (kVectors > 2 && !requires { PanelB::kAtEdge; }) {
+              AG_NO_UNROLL
+              for (; offset + kLanes < end; offset += 2 * kLanes)
+                add_block<2>(a, b, words, stretch.row, col, offset, ahead);
+            }
             AG_NO_UNROLL
-            for (int offset = first; offset < end; offset += kLanes)
-              add_block<1>(a, b, words, stretch.row, col, offset, ahead);
+            for (; offset < end; offset += kLanes) add_block<1>(a, b, words, stretch.row, col, offset, ahead);
           });
         });
   }
@@ -68,31 +86,54 @@ class VectorAtom : public TileInMemory<Config> {
     each_sum<kBlockM, kWidth>([&](int i, int j) AG_INLINE {
       sums[i][j] = kFlip ? load<kLanes>(starts_ + col + offset + j * kLanes) : zeros<Acc, kLanes>();
     });
-    if (!this->empty_ && depth > 64) {
-      each_sum<kBlockM, ceil_div<int>(kWidth * sizeof(Sum), 64)>([&](int i, int j) AG_INLINE {
-        AG_PREFETCH(1, this->at(row + i, col + offset + j * 64 / sizeof(Acc)));
+    Acc* const corner = this->at(row, col + offset);
+    const i64 pitch = this->pitch_;
+    const Acc* unfetched = corner;
+    const auto prefetch = [&](int left) AG_INLINE {
+      if (this->is_small_) return left;
+      ahead.step();
+      // Any sooner, and B's stream would push the tile's sums out of the first-level cache again.
+      if (left > kRound && left <= 3 * kRound) {
+        AG_NO_UNROLL
+        for (int i = 0; i < ceil_div(kBlockM, 2); ++i, unfetched += pitch) {
+          AG_UNROLL
+          for (int j = 0; j < kWidth * kLanes; j += 64 / sizeof(Acc)) AG_PREFETCH(0, unfetched + j);
+        }
+      }
+      return kRound;
+    };
+    multiply(sums, [&](int i, int k) AG_INLINE { return a.element(i, k); }, b, depth, offset, prefetch);
+    if (!this->empty_) {
+      each_sum<kBlockM, kWidth>([&](int i, int j) AG_INLINE {
+        sums[i][j] = sums[i][j] + load<kLanes>(corner + i * pitch + j * kLanes);
       });
     }
-    multiply(sums, [&](int i, int k) AG_INLINE { return a.element(i, k); }, b, depth, offset, ahead);
     each_sum<kBlockM, kWidth>([&](int i, int j)
-                                  AG_INLINE { this->add(row + i, col + offset + j * kLanes, sums[i][j]); });
+                                  AG_INLINE { store(corner + i * pitch + j * kLanes, sums[i][j]); });
   }
 
-  template <int kHeight, int kWidth, class WordOfA, class PanelB>
+  // Before each round of steps it calls between(steps that are left), which says how many to take.
+  template <int kHeight, int kWidth, class WordOfA, class PanelB, class Between>
   AG_DEVICE static void multiply(Sum (&sums)[kHeight][kWidth], WordOfA word_of_a, const PanelB& b, int depth,
-                                 int offset, Lookaheads& ahead) {
+                                 int offset, Between between) {
     const auto step = [&](int k) AG_INLINE {
       decltype(b.template across<kLanes>(0, k)) across[kWidth];
       AG_UNROLL
       for (int j = 0; j < kWidth; ++j) across[j] = b.template across<kLanes>(offset + j * kLanes, k);
       each_sum<kHeight, kWidth>([&](int i, int j) AG_INLINE {
         sums[i][j] = Instruction::apply(word_of_a(i, k), across[j], sums[i][j]);
+        if (j == kWidth - 1) each_sum<1, kWidth>([&](int, int done) AG_INLINE { settle(sums[i][done]); });
       });
     };
     int k = 0;
     if constexpr (!requires { requires PanelB::kLaneByLane; }) {  // such a step is too long to gain from this
       AG_NO_UNROLL
-      for (; k + 4 <= depth; k += 4) ahead.step(), step(k), step(k + 1), step(k + 2), step(k + 3);
+      while (k + 4 <= depth) {
+        const int end = least(k + between(depth - k), depth - 3);
+        AG_NO_UNROLL
+        do step(k), step(k + 1), step(k + 2), step(k + 3);
+        while ((k += 4) < end);
+      }
     }
     AG_NO_UNROLL
     for (; k < depth; ++k) step(k);
@@ -103,8 +144,7 @@ class VectorAtom : public TileInMemory<Config> {
     this->each_block(stage_b, {0, 0, this->cols_}, [&](const auto b, int col) AG_INLINE {
       Sum excess[1][kVectors];
       for (Sum& sum : excess[0]) sum = zeros<Acc, kLanes>();
-      Lookaheads none;
-      multiply(excess, [](int, int) AG_INLINE { return kFlip; }, b, depth, 0, none);
+      multiply(excess, [](int, int) AG_INLINE { return kFlip; }, b, depth, 0, [](int left) { return left; });
       AG_UNROLL
       for (int j = 0; j < kVectors; ++j) store(starts_ + col + j * kLanes, -excess[0][j]);
     });

@@ -37,6 +37,7 @@ class TileInMemory {
       : rows_(tile.rows.count),
         cols_(tile.cols.count),
         pitch_(pitch_for(kMirrors<Config> ? greatest(rows_, cols_) : cols_)),
+        is_small_((rows_ + cols_) * (tile.k_end - tile.k_begin) + rows_ * cols_ <= kSmallBytes / sizeof(Acc)),
         is_diagonal_(kMirrors<Config> && tile.rows.first == tile.cols.first),
         values_(memory.values) {}
 
@@ -80,6 +81,10 @@ class TileInMemory {
         if constexpr (requires { stage_b.lookahead(); }) {
           if (is_due && end_row - row <= kPrefetchingRows) ahead.b = stage_b.lookahead(), is_due = false;
         }
+        if constexpr (requires { outlet.sink.destination(outlet.tile); }) {
+          if (outlet.is_last && end_col == cols_)
+            ahead.b = {outlet.sink.destination(outlet.tile), row, kBlockM};
+        }
         // With a single slab and a single strip, each panel's sums can take the place of the last one's.
         if (kDrainsEarly<Config> && empty_ && outlet.is_last && cols_ <= Config::kStripN) first_row_ = row;
         const int first_col = is_diagonal_ ? greatest(strip, row / kLanes * kLanes) : strip;
@@ -102,9 +107,12 @@ class TileInMemory {
   }
 
   const int rows_, cols_, pitch_;
+  const bool is_small_;  // too small to repay prefetching
   bool empty_ = true;
 
  private:
+  static constexpr int kSmallBytes = 256 << 10;
+
   AG_DEVICE static int pitch_for(int cols) {
     return (ceil_div(ceil_div(cols, kBlockN) * kBlockN, kLanes) + 1) * kLanes;
   }

@@ -13,6 +13,8 @@ namespace anygemm::universal {
 
 class Lookahead {
  public:
+  static constexpr int kBytes = 576;  // of one step
+
   Lookahead() = default;
 
   // A window whose lines are looked up, or whose elements lie apart, is left to the hardware.
@@ -30,10 +32,10 @@ class Lookahead {
 
   AG_DEVICE void step() {
     if (lines_ <= 0) return;
-    AG_PREFETCH(1, reinterpret_cast<const void*>(line_ + offset_));
-    AG_PREFETCH(1, reinterpret_cast<const void*>(line_ + offset_ + 64));
-    offset_ += 128;
-    if (offset_ > bytes_) offset_ = 0, line_ += pitch_, --lines_;
+    const int end = least(offset_ + kBytes, bytes_ + 63);  // a line may start anywhere in a cache line
+    AG_NO_UNROLL
+    for (; offset_ < end; offset_ += 64) AG_PREFETCH(1, reinterpret_cast<const void*>(line_ + offset_));
+    if (offset_ >= bytes_ + 63) offset_ = 0, line_ += pitch_, --lines_;
   }
 
  private:
@@ -41,7 +43,7 @@ class Lookahead {
   int offset_ = 0, bytes_ = 0, lines_ = 0;
 };
 
-// A's next panel and B's next slab.
+// A's next panel; and B's next slab, or in the last slab the results that are about to be written.
 struct Lookaheads {
   Lookahead a, b;
 
