@@ -16,7 +16,7 @@ demo: .venv/with-cuda
 test: .venv/with-test
 	$(BIN)/pytest -n auto --maxprocesses 16
 
-# Needs ocloc, and PoCL in the folder that ANYGEMM_POCL names. .ci/run installs both.
+# Needs ocloc, qemu, a cross compiler, and what ANYGEMM_POCL and ANYGEMM_ARM_PYTHON name. .ci/run installs them all.
 portability: .venv/with-test
 	$(BIN)/pytest -n auto --maxprocesses 8 tests/portability
 

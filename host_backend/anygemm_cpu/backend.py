@@ -15,7 +15,21 @@ from functools import cached_property
 from pathlib import Path
 
 from anygemm import BackendError, Target
-from anygemm.plugin import Backend, Device, processor_cores, processor_features
+from anygemm.plugin import Backend, Device, processor_cores, processor_features, widest_vector_bytes
+
+_ARM_EXTENSIONS = {"asimddp": "+dotprod", "i8mm": "+i8mm", "bf16": "+bf16"}
+
+
+def _machine_flags() -> str:
+    """What lets the compiler use the processor's features, and no others."""
+    if platform.machine() == "x86_64":
+        cap = {64: "", 32: "-mno-avx512f", 16: "-mno-avx"}[widest_vector_bytes()]
+        # Without the parameter, g++ leaves some sums unfused on AMD's cores, and so with other bits.
+        return f"-march=native {cap} --param=avoid-fma-max-bits=0"
+    if platform.machine() == "aarch64":
+        extensions = "".join(text for name, text in _ARM_EXTENSIONS.items() if name in processor_features())
+        return f"-march=armv8.2-a{extensions}" if extensions else "-march=armv8-a"
+    return "-mcpu=native"
 
 
 class HostBackend(Backend):
@@ -61,11 +75,8 @@ class HostBackend(Backend):
 
     @cached_property
     def _command(self) -> list[str]:
-        native = "-march=native" if platform.machine() == "x86_64" else "-mcpu=native"
-        flags = (
-            f"-x c++ -std=c++20 -O2 {native} -ffp-contract=fast -fno-strict-aliasing -fno-math-errno -fPIC -pthread -w"
-        )
-        flags += " --param=avoid-fma-max-bits=0"  # or g++ leaves some sums unfused on AMD's cores, with other bits
+        flags = f"-x c++ -std=c++20 -O2 {_machine_flags()} -ffp-contract=fast -fno-strict-aliasing -fno-math-errno"
+        flags += " -fPIC -pthread -w"
         return shlex.split(f"{os.environ.get('CXX', 'c++')} {flags} {os.environ.get('ANYGEMM_HOST_FLAGS', '')}")
 
     @cached_property

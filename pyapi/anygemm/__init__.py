@@ -38,6 +38,7 @@ if TYPE_CHECKING:
     from .operations.nearest import Neighbours, nearest
     from .planning.collective import CollectiveBuilder
     from .planning.plans import Plan, plan
+    from .planning.proofs import AtomWarning
     from .planning.tuning_store import TuningStoreWarning
 
 # The same names, each imported when it is first used.
@@ -57,6 +58,7 @@ _MODULES = {
     ".operations.nearest": ["Neighbours", "nearest"],
     ".planning.plans": ["Plan", "plan"],
     ".backends.registry": ["devices", "device_numbered"],  # a pickled Device names the second
+    ".planning.proofs": ["AtomWarning"],
     ".planning.tuning_store": ["TuningStoreWarning"],
 }
 
@@ -64,6 +66,7 @@ __all__ = [
     "ArgumentError",
     "ArgumentTypeError",
     "Array",
+    "AtomWarning",
     "BackendError",
     "CollectiveBuilder",
     "Config",

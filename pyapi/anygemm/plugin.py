@@ -34,7 +34,8 @@ from anygemm_builder.problem.tiling import Tiling, slice_count, slice_depth
 from ._core import View
 from .arrays.foreign import interface_dtype, is_instance
 from .arrays.libraries import OWN as OWN_ARRAYS
-from .backends.processor import processor_cores, processor_features
+from .backends.instruction_sets import processor_features, widest_vector_bytes
+from .backends.processor import processor_cores
 from .backends.protocol import INTERFACE, Backend, Device, Lender, Library, Shortcut, Stream
 from .backends.registry import status as backend_status
 from .compilation.kernels import image as cached_compile
@@ -43,7 +44,7 @@ __all__ = [  # noqa: RUF022
     # Back ends, their devices and their arrays.
     "INTERFACE", "NATIVE_INCLUDE", "OWN_ARRAYS", "Backend", "Device", "Library", "Shortcut", "Stream", "View",
     "Lender", "backend_status", "cached_compile", "dense_strides", "include_directory", "interface_dtype",
-    "is_instance", "processor_cores", "processor_features",
+    "is_instance", "processor_cores", "processor_features", "widest_vector_bytes",
     # The records that describe a problem and an atom.
     "WORKSPACE", "Atom", "DType", "LaneLayout", "Matrix", "Operand", "Problem", "Sink", "Tiling", "as_dtype", "dtypes",
     # Mainloops, their rules, and the steps that they share.

@@ -9,7 +9,7 @@ from importlib import metadata
 from typing import Any
 
 from anygemm import BackendError, PlacementError, Target
-from anygemm.plugin import Backend, Device, Mainloop, Stream, UniversalGpu, backend_status
+from anygemm.plugin import Backend, Device, Mainloop, Stream, UniversalGpu, backend_status, processor_features
 
 from . import targets
 from .arrays import ONEAPI, UsmArrays, as_stream
@@ -48,6 +48,8 @@ class SyclBackend(Backend):
     libraries = (UsmArrays(),)
 
     def find_devices(self) -> Sequence[Device]:
+        if architecture := targets.capped_architecture():
+            os.environ[targets.ARCHITECTURE] = architecture
         dpctl = _dpctl()
         self.native_library()
         found = [device for device in dpctl.get_devices() if device.has_aspect_usm_device_allocations]
@@ -111,7 +113,7 @@ class SyclBackend(Backend):
             f"-DAG_NATIVE_F16={int(device.details.has_aspect_fp16)}",
             f"-DAG_ON_CPU={int(target.kind == 'cpu')}",
             f"-DAG_INTEL_RUNTIME={int('Intel' in device.details.sycl_platform.vendor)}",
-            f"-DAG_REGISTER_BYTES={device.target.vector_bytes}",
+            f"-DAG_REGISTER_BYTES={device.target.vector_bytes if device.target.features else 0}",
             f"-DAG_SUB_GROUP_SIZE={targets.SUB_GROUP_SIZES.get(target.architecture, 0)}",
         ]
 
@@ -119,7 +121,13 @@ class SyclBackend(Backend):
         device = self._compiler_device(device)
         about = device.details
         # Machines that share a home folder may have processors of one name, but with different features.
-        hardware = about.name, device.target.features, about.backend, about.driver_version
+        hardware = (
+            about.name,
+            processor_features(),
+            os.environ.get(targets.ARCHITECTURE),
+            about.backend,
+            about.driver_version,
+        )
         return repr((_runtime_version(), hardware, self._options(device, target)))
 
     @cached_property

@@ -1,13 +1,16 @@
 """Targets for SYCL devices, present or named."""
 
+import os
 from pathlib import Path
 from typing import Any
 
 from anygemm import Target
-from anygemm.plugin import processor_cores, processor_features
+from anygemm.plugin import processor_cores, processor_features, widest_vector_bytes
 
 _BYTES_A_SECOND_A_CORE = 20e9
 _SOCKET_BANDWIDTH = 2e11
+ARCHITECTURE = "CL_CONFIG_CPU_TARGET_ARCH"
+"""The variable that makes Intel's CPU runtime compile for another processor. It is read when the runtime starts."""
 
 
 def _cpu(name: str, cores: int, vector_bytes: int, cache_bytes: int, **limits: Any) -> Target:
@@ -65,6 +68,12 @@ def _second_level_cache() -> int:
         return 512 * 1024
 
 
+def capped_architecture() -> str:
+    """The value of `ARCHITECTURE` that ANYGEMM_MAX_ISA calls for, or "" if it calls for none."""
+    names = {64: "", 32: "core-avx2", 16: "corei7"}
+    return names[widest_vector_bytes()] if os.environ.get("ANYGEMM_MAX_ISA") else ""
+
+
 def target_of(device: Any) -> Target:
     limits = {
         "max_work_items": device.max_work_group_size,
@@ -75,9 +84,12 @@ def target_of(device: Any) -> Target:
     }
     name = device.name.strip()
     if device.is_cpu:
-        vector_bytes = min(64, max(16, 4 * device.native_vector_width_float))
+        vector_bytes = min(widest_vector_bytes(), max(16, 4 * device.native_vector_width_float))
+        features = processor_features()
+        if "Intel" not in device.sycl_platform.vendor or os.environ.get(ARCHITECTURE, "") != capped_architecture():
+            features = ()  # the runtime takes no inline assembly, or the registers that it compiles for are unknown
         cores = min(int(device.max_compute_units), processor_cores())
-        return _cpu(name, cores, vector_bytes, _second_level_cache(), features=processor_features(), **limits)
+        return _cpu(name, cores, vector_bytes, _second_level_cache(), features=features, **limits)
     # A GPU reports its vector engines; about eight of them share a work-group's memory.
     units = max(1, device.max_compute_units // 8)
     like = (

@@ -88,7 +88,13 @@ class TileCost:
 
     def _read_cycles(self, operand: Operand) -> float:
         """The cycles to load one vector of an operand and convert it."""
-        convert = 0 if operand.dtype in self.staged[:2] else 0.5 if operand.dtype in (F16, BF16) or operand.dtype.is_integer else 3
+        convert = (
+            0
+            if operand.dtype in self.staged[:2]
+            else 0.5
+            if operand.dtype in (F16, BF16) or operand.dtype.is_integer
+            else 3
+        )
         return convert + (0.5 if operand.access_along(operand.row_major) else self.lanes)
 
     # In both kinds of block, a step is bound by its multiply-adds, by two loads a cycle, or by their latency.

@@ -1,4 +1,4 @@
-"""What the host's processor offers, for back ends that run on it."""
+"""How many of the host's cores the process may use, for back ends that run on it."""
 
 import contextlib
 import math
@@ -6,14 +6,6 @@ import os
 from collections.abc import Iterator
 from functools import cache
 from pathlib import Path
-
-
-@cache
-def processor_features() -> tuple[str, ...]:
-    """Its instruction sets, by the names that Linux gives them, such as "avx512_bf16" or "i8mm"."""
-    with open("/proc/cpuinfo") as lines:
-        listed = next((line for line in lines if line.startswith(("flags", "Features"))), "")
-    return tuple(sorted(listed.partition(":")[2].split()))
 
 
 @cache

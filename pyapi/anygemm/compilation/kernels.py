@@ -82,6 +82,21 @@ def at_hand(device: Device, schedule: Schedule) -> bool:
     return all(disk_cache.has(_key(device.plugin, launch.source, device.target, device)) for launch in missing)
 
 
+class Verdict:
+    """Whether a schedule's kernels gave a known answer. It is cached on disk beside them."""
+
+    def __init__(self, device: Device, schedule: Schedule) -> None:
+        sources = "".join(launch.source for launch in schedule.kernels)
+        self._key = _key(device.plugin, f"verdict on {device.name}\0{sources}", device.target, device)
+
+    def read(self) -> bool | None:
+        stored = disk_cache.read(self._key)
+        return None if stored is None else stored == b"passed"
+
+    def write(self, passed: bool) -> None:
+        disk_cache.write(self._key, b"passed" if passed else b"failed")
+
+
 def compile_in_background(device: Device, schedule: Schedule) -> Future[Images] | None:
     """Starts on the schedule's kernels, one at a time, unless the compiler is busy. It loads nothing."""
     sources = [launch.source for launch in _not_loaded(device, schedule.kernels)]

@@ -93,7 +93,12 @@ def partial_tiles(subject: Subject, trial: Trial) -> None:
     # Layout and type are independent only where `universal` widens its operands. Other atoms get every layout.
     if subject.mainloop.name != "universal" or trial.atom.types is not None:
         cases += [replace(cases[0], layouts=each, out_type=None) for each in EACH_ORDER if each != cases[0].layouts]
-    for case, (k, exact) in product(cases, [(301, True), (301, False), (771, True), (2, True)]):
+    if trial.atom.dot_type:
+        in_place = Config(mainloop=subject.mainloop.name, atom=trial.atom.name, loaders=("in_place", "in_place"))
+        cases.append(replace(cases[0], m=5, config=replace(in_place, block=(3, 3), split_k=1, swap=False)))
+    config: Any = cases[0].config
+    past_a_slab = max(771, min(config.tile[2], 2048) + 3)
+    for case, (k, exact) in product(cases, [(301, True), (301, False), (past_a_slab, True), (2, True)]):
         replace(case, k=k, exact=exact).check(subject)
 
 

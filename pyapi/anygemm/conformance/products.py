@@ -1,19 +1,20 @@
 """Checks of generated products. They vary run-time arguments freely, but keep to a short list of kernels."""
 
+import contextlib
 from dataclasses import replace
 from itertools import product
 from typing import Any
 
 import numpy as np
 
-from anygemm import CollectiveBuilder, Plan, gemm
+from anygemm import CollectiveBuilder, ConfigError, Plan, gemm
 from anygemm.plugin import slice_count
 from anygemm_builder.model.dtypes import BF16, F16
 
-from .accuracy import require_equal
+from .accuracy import require_equal, wide
 from .case import Case
 from .guarded import COLUMNS, DENSE, EACH_ORDER, ROWS, Layout
-from .subject import Subject
+from .subject import Subject, sample
 
 
 def layouts(subject: Subject) -> None:
@@ -88,3 +89,18 @@ def candidates(subject: Subject) -> None:
             if kind not in seen:
                 seen.add(kind)
                 Case(m, n, k, layouts=(ROWS, layout, ROWS), config=config).check(subject)
+
+
+def gram(subject: Subject) -> None:
+    """Multiplies a matrix by its own transpose, on one triangle of tiles if the mainloop can."""
+    generator = np.random.default_rng(3)
+    for n, k, split_k in ((37, 50, 1), (150, 900, 2), (203, 77, 1)):
+        values, c = (sample(generator, shape, subject.dtype) for shape in ((n, k), (n, n)))
+        x, out = subject.put(values), subject.room((n, n), subject.dtype)
+        keywords: dict[str, Any] = {"c": subject.put(c), "config": subject.config(split_k=split_k)}
+        triangle = replace(keywords["config"], schedule="triangle", tile=(64, 64, keywords["config"].tile[2]))
+        with contextlib.suppress(ConfigError):
+            Plan(gemm, (x, x.T), keywords | {"config": triangle}, None)
+            keywords["config"] = triangle
+        expected = wide(values) @ wide(values).T + wide(c)
+        subject.expect(f"a Gram matrix of {n}x{k}", expected, x, x.T, out, **keywords)

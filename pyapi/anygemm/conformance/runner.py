@@ -22,6 +22,7 @@ STAGES: dict[str, Sequence[Callable[..., None]]] = {
         products.random_strides,
         products.split_k,
         products.candidates,
+        products.gram,
         known_cases.sizes,
         known_cases.offsets_past_32_bits,
         known_cases.layout,

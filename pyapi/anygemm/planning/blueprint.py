@@ -21,7 +21,7 @@ from anygemm_builder.operations.grouped.lists import ListArgument
 from anygemm_builder.problem.problem import Problem
 from anygemm_builder.selection.candidates import Candidate
 
-from . import tuning_store
+from . import proofs, tuning_store
 from .choice import Decision, decide
 from .collective import CollectiveBuilder, builder_for
 from .request import Described, Request
@@ -75,11 +75,21 @@ class Blueprint:
         assert target is not None
         if arguments.twins and target.vector_bytes and not (packed or self.staged):
             self.problem = self.problem.of_one_array()
-        self.builder = builder_for(target)
-        self._decide(planned, open_rows=self.problem.m == rows and self.problem.count == 1)
+        self._asked = target, planned, self.problem.m == rows and self.problem.count == 1
+        self._decide()
+        if runnable:
+            self.prove_atoms()
 
-    def _decide(self, planned: bool, open_rows: bool) -> None:
-        builder, problem, config = self.builder, self.problem, self.request.config
+    def prove_atoms(self) -> None:
+        """Has any new atom prove itself on the device, and chooses again without one that fails."""
+        while self.device and self.problem.flops:
+            if proofs.hold(self.builder, self.problem, self.device, self.candidate.config.atom, self.schedule):
+                return
+            self._decide()
+
+    def _decide(self) -> None:
+        (target, planned, open_rows), problem, config = self._asked, self.problem, self.request.config
+        builder = self.builder = builder_for(proofs.trusted(target, self.device) if self.device else target)
         stored = tuning_store.look_up(builder.target, problem, config)
         is_free = not (planned or (config and config.given())) and problem.flops and not problem.empty
         if stored and (tuned := builder.accepts(problem, stored)):

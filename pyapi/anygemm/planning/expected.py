@@ -51,7 +51,11 @@ class Expected:
                     f"the plan's {names[position]} is {ours.dtype}, but this call's is {theirs.dtype}; make a new plan"
                 )
         # The config that the plan shows runs, whatever the tuning store has learnt since, if the arrays allow it.
-        if found.problem == planned.problem and found.device is planned.device:
+        if (
+            found.problem == planned.problem
+            and found.device is planned.device
+            and found.builder.target == planned.builder.target
+        ):
             found.choose(planned.candidate, planned.tuned)
         return Variant(found, arguments)
 

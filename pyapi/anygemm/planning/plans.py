@@ -141,6 +141,7 @@ class Plan:
 
     def compile(self, *, every_m: bool = False) -> None:
         """Compiles the plan's kernels. `every_m` adds the general ones, with which no plain call like it waits."""
+        self._blueprint.prove_atoms()
         schedules = [self._blueprint.schedule]
         if every_m and self.source:
             schedules += choice.schedules_for_every_m(self._blueprint.builder, self.problem)

@@ -28,6 +28,7 @@ _MOST_CALLS = 9
 
 
 def tune(blueprint: Blueprint, numbers: Objects, count: int, progress: bool) -> None:
+    blueprint.prove_atoms()
     device, problem, builder = blueprint.device, blueprint.problem, blueprint.builder
     if device is None:
         raise PlacementError("a plan that was made for a target has no device to be timed on; plan without target=")

@@ -9,6 +9,11 @@
 #include "scheduler.hpp"
 #include "sinks.hpp"
 
+// A CPU's platform defines this if it can prefetch. Level 0 is the cache that is nearest to the core.
+#ifndef AG_PREFETCH
+#define AG_PREFETCH(level, address) void(address)
+#endif
+
 namespace anygemm {
 
 // Whether the call has been given up, on a platform that can say so. A kernel then just returns. Only a lone

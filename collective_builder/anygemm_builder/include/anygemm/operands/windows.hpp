@@ -78,6 +78,32 @@ struct WindowOperand {
     return {row.origin + column.offset + further * last_axis().pitch, inside ? column.count : 0};
   }
 
+  // Whether a window has no padding in it.
+  AG_DEVICE bool is_inside(const Row& row) const {
+    bool inside = true;
+    AG_UNROLL
+    for (int i = 0; i < kRank; ++i) {
+      const i64 reach = i64(axes[i].taps.value - 1) * axes[i].dilation;
+      inside &= row.corner[i] >= 0 && row.corner[i] + reach < axes[i].size;
+    }
+    return inside;
+  }
+
+  // The elements of a run along the last axis that are not padding.
+  AG_DEVICE Range inside_part(const Row& row, const Column& start) const {
+    AG_UNROLL
+    for (int i = 0; i < kRank - 1; ++i) {
+      if (Index(row.corner[i]) + Index(start.shift[i]) >= Index(axes[i].size)) return {0, 0};
+    }
+    const i64 pixel = i64(row.corner[kRank - 1]) + start.shift[kRank - 1];
+    const auto elements_before = [&](i64 edge) AG_INLINE {
+      const i64 pixels = least<i64>(greatest<i64>(edge - pixel, 0), start.count + 1);
+      return int(least<i64>(greatest<i64>(pixels * i64(channels.value) - start.channel, 0), start.count));
+    };
+    const int first = elements_before(0);
+    return {first, elements_before(last_axis().size) - first};
+  }
+
   AG_DEVICE const Axis& last_axis() const { return axes[kRank - 1]; }
 
   // How many of `count` rows from `index` on are pixels of the same line.
@@ -92,20 +118,74 @@ struct WindowOperand {
     i64 first;
     int lines, length;
 
-    template <class Visit>
-    AG_DEVICE void each_run(int line, Visit visit) const {
-      const Row row = operand->row(*tile, line);
-      const Axis& last = operand->last_axis();
-      const i64 corner = row.corner[kRank - 1], taps = last.taps.value;
-      const bool joined = operand->joins_taps && corner >= 0 && corner + taps <= last.size;
-      for (int offset = 0, count; offset < length; offset += count) {
-        const Column column = operand->column(*tile, first + offset);
-        const Located<T> found = operand->locate(row, column);
-        const i64 later_taps = joined ? taps - 1 - column.shift[kRank - 1] : 0;
-        count = least<i64>(column.count + later_taps * operand->channels.value, length - offset);
-        visit(offset, anygemm::Window<T, kAccess>{const_cast<T*>(found.address), 0, operand->step,
-                                                  found.count > 0, count});
+    // Every line is cut into the same runs, each of which is evenly spaced in the input. A CPU finds them
+    // once.
+    template <int kLongest>
+    struct Runs {
+      int count;
+      Column starts[kLongest];  // each `count` is the run's length
+    };
+
+    template <int kLongest>
+    AG_DEVICE void find(Runs<kLongest>& runs) const {
+      const i64 taps = operand->last_axis().taps.value;
+      runs.count = 0;
+      for (int offset = 0; offset < length; offset += runs.starts[runs.count++].count) {
+        Column& start = runs.starts[runs.count] = operand->column(*tile, first + offset);
+        const i64 later_taps = operand->joins_taps ? taps - 1 - start.shift[kRank - 1] : 0;
+        start.count = least<i64>(start.count + later_taps * operand->channels.value, length - offset);
       }
+    }
+
+    // As a plain window's `each_run`. What lies in the padding comes as a run of no lines.
+    template <int kLongest, class Visit>
+    AG_DEVICE void each_run(int line, const Runs<kLongest>& runs, Visit visit) const {
+      using Run = anygemm::Window<T, kAccess>;
+      const Row row = operand->row(*tile, line);
+      const i64 step = kAccess ? 1 : operand->step;
+      int offset = 0;
+      if (operand->is_inside(row)) {
+        for (int i = 0; i < runs.count; offset += runs.starts[i++].count)
+          visit(offset,
+                Run{const_cast<T*>(row.origin) + runs.starts[i].offset, 0, step, 1, runs.starts[i].count});
+        return;
+      }
+      for (int i = 0; i < runs.count; offset += runs.starts[i++].count) {
+        const Column& start = runs.starts[i];
+        const Range inside = operand->inside_part(row, start);
+        const int cuts[] = {0, int(inside.first), int(inside.first) + inside.count, start.count};
+        AG_NO_UNROLL
+        for (int part = 0; part < 3; ++part) {
+          T* const data = const_cast<T*>(row.origin) + (start.offset + cuts[part] * step);
+          visit(offset + cuts[part], Run{data, 0, step, part == 1, cuts[part + 1] - cuts[part]});
+        }
+      }
+    }
+
+    // For each of kCount lines, what its runs are counted from, or null if it meets the padding.
+    template <int kCount>
+    AG_DEVICE void find_origins(int line, const T* (&origins)[kCount]) const {
+      const Axis& last = operand->last_axis();
+      const i64 last_corner = i64(last.outputs.value - 1) * last.stride - last.padding;
+      Row row;
+      AG_NO_UNROLL
+      for (int i = 0; i < kCount; ++i) {
+        if (i > 0 && row.corner[kRank - 1] < last_corner && line + i < lines) {  // the next pixel of a line
+          row.corner[kRank - 1] += last.stride, row.origin += last.stride * last.pitch;
+        } else {
+          row = operand->row(*tile, line + i);
+        }
+        origins[i] = operand->is_inside(row) ? row.origin : nullptr;
+      }
+    }
+
+    // The input that the last run of some lines reads, which earlier lines are the least likely to have read.
+    template <int kLongest>
+    AG_DEVICE anygemm::Window<T, kAccess> newest(int line, int count, const Runs<kLongest>& runs) const {
+      const Axis& last = operand->last_axis();
+      const Column& start = runs.starts[greatest(0, runs.count - 1)];
+      T* const data = const_cast<T*>(operand->row(*tile, line).origin) + start.offset;
+      return {data, last.stride * last.pitch, operand->step, runs.count ? count : 0, start.count};
     }
 
     template <int N>

@@ -56,6 +56,44 @@ AG_DEVICE auto read_words(const typename Operand::Window& window, int line, int 
   }
 }
 
+// What a window keeps between its lines, if it has anything to keep.
+template <class AnyWindow, int kLongest>
+struct RunsOf {
+  using Type = Nothing;
+};
+template <class AnyWindow, int kLongest>
+  requires requires { typename AnyWindow::template Runs<kLongest>; }
+struct RunsOf<AnyWindow, kLongest> {
+  using Type = typename AnyWindow::template Runs<kLongest>;
+};
+
+// A panel of a convolution's windows. Only those that meet the padding are packed.
+template <class Word, int kWidth, class Runs>
+struct PanelOfRuns {
+  const Runs* runs;
+  const Word* origins[kWidth];
+  bool is_packed[kWidth];
+
+  struct Part {
+    const Word* rows[kWidth];
+
+    AG_DEVICE Bits<Word> element(int row, i64 k) const { return rows[row][k]; }
+  };
+
+  // Calls visit(panel, first k, end) for each run.
+  template <class Visit>
+  AG_DEVICE void each_part(Visit visit) const {
+    AG_NO_UNROLL
+    for (int run = 0, k = 0; run < runs->count; k += runs->starts[run++].count) {
+      Part part;
+      AG_UNROLL
+      for (int row = 0; row < kWidth; ++row)
+        part.rows[row] = origins[row] + (is_packed[row] ? 0 : runs->starts[run].offset - k);
+      visit(part, k, k + runs->starts[run].count);
+    }
+  }
+};
+
 // Copies rows as they are. A's words are broadcast one by one, so rows that run along K need no transposing.
 //
 // A stage that has room for just one panel packs each as it is asked for. That one then stays in the
@@ -67,39 +105,66 @@ struct PackRows : NotedSlab<Operand> {
   using NotedSlab<Operand>::NotedSlab;
   static constexpr int kLanes = Config::kLanes, kPacking = Staging::kPacking,
                        kPitch = Config::kTileK / kPacking + kSlack<Config, Word>;
-  static constexpr bool kOnDemand = kRows == kWidth;
+  using Lines = typename Operand::Window;
+  using Runs = typename RunsOf<Lines, Config::kTileK>::Type;
+  static constexpr bool kOnDemand = kRows == kWidth, kKeepsRuns = !kSame<Runs, Nothing>;
+  static constexpr bool kReadsRunsInPlace =
+      kOnDemand && kKeepsRuns && Operand::kAccess && kSame<typename Operand::Element, Word>;
 
   struct Stage {
     alignas(64) mutable Word rows[kRows][kPitch];
     typename Operand::Window window;
+    Runs runs;
 
     template <class Use>
     AG_DEVICE void with_panel(int first, Use use) const {
-      if constexpr (kOnDemand) pack(window, first, kWidth, rows);
-      use(PackedPanel<Word, kPitch, 1>{rows[kOnDemand ? 0 : first]});
+      if constexpr (kReadsRunsInPlace) {
+        PanelOfRuns<Word, kWidth, Runs> panel{&runs};
+        Lines(window).find_origins(first, panel.origins);
+        AG_NO_UNROLL
+        for (int row = 0; row < kWidth; ++row) {
+          panel.is_packed[row] = !panel.origins[row];
+          if (panel.is_packed[row]) pack(*this, first + row, rows[row]), panel.origins[row] = rows[row];
+        }
+        use(panel);
+      } else {
+        AG_NO_UNROLL
+        for (int row = 0; kOnDemand && row < kWidth; ++row) pack(*this, first + row, rows[row]);
+        use(PackedPanel<Word, kPitch, 1>{rows[kOnDemand ? 0 : first]});
+      }
     }
-    AG_DEVICE Lookahead lookahead(int first) const { return {window, first, kOnDemand ? kWidth : 0}; }
+    AG_DEVICE Lookahead lookahead(int first) const {
+      constexpr int kLines = kOnDemand ? kWidth : 0;
+      if constexpr (kKeepsRuns) {
+        return {window.newest(first, kLines, runs), 0, kLines};
+      } else {
+        return {window, first, kLines};
+      }
+    }
   };
 
   AG_DEVICE void commit(Stage& stage) const {
     stage.window = this->window;
-    if constexpr (!kOnDemand)
-      pack(stage.window, 0, ceil_div(stage.window.lines, kWidth) * kWidth, stage.rows);
+    if constexpr (kKeepsRuns) stage.window.find(stage.runs);
+    AG_NO_UNROLL
+    for (int row = 0; !kOnDemand && row < ceil_div(stage.window.lines, kWidth) * kWidth; ++row)
+      pack(stage, row, stage.rows[row]);
   }
 
  private:
-  AG_DEVICE static void pack(const typename Operand::Window window, int first, int count,
-                             Word (*rows)[kPitch]) {
-    AG_NO_UNROLL
-    for (int row = 0; row < count; ++row) {
-      Element* const line = reinterpret_cast<Element*>(rows[row]);
-      window.each_run(first + row,
-                      [&](int offset, const auto run) AG_INLINE { copy_run(run, line + offset); });
-      if constexpr (kPacking > 1) {
-        AG_UNROLL
-        for (int word = 0; word < Staging::kStep; ++word)
-          store(line + window.length + word * kPacking, zeros<Element, kPacking>());
-      }
+  AG_DEVICE static void pack(const Stage& stage, int row, Word* words) {
+    const auto window = stage.window;
+    Element* const line = reinterpret_cast<Element*>(words);
+    const auto copy = [&](int offset, const auto run) AG_INLINE { copy_run(run, line + offset); };
+    if constexpr (kKeepsRuns) {
+      window.each_run(row, stage.runs, copy);
+    } else {
+      window.each_run(row, copy);
+    }
+    if constexpr (kPacking > 1) {
+      AG_UNROLL
+      for (int word = 0; word < Staging::kStep; ++word)
+        store(line + window.length + word * kPacking, zeros<Element, kPacking>());
     }
   }
 
@@ -171,20 +236,21 @@ struct PackPanels : NotedSlab<Operand> {
       const bool whole_words = kPacking == 1 || end_k * kPacking <= window.lines;
       for (int row = 0; row < window.length; row += kWidth) {
         Word* panel = stage.panels[row / kWidth];
-        const auto copy = [&](auto inside) AG_INLINE {
-          for (int k = first_k; k < end_k; ++k) {
-            AG_UNROLL
-            for (int i = 0; i < kWidth; i += kLanes) {  // what overhangs kWidth is overwritten by the next k
-              const bool is_wanted = inside.value || row + i < window.length;
-              store(panel + k * kWidth + i,
-                    is_wanted ? read(inside, window, k, row + i) : zeros<Word, kLanes>());
-            }
+        const bool is_whole = whole_words && row + kVectors * kLanes <= window.length;
+        // What overhangs kWidth is overwritten by the next k.
+        for (int k = first_k; is_whole && k < end_k; ++k) {
+          AG_UNROLL
+          for (int i = 0; i < kWidth; i += kLanes)
+            store(panel + k * kWidth + i, read(Constant<1>{}, window, k, row + i));
+        }
+        AG_NO_UNROLL
+        for (int k = first_k; !is_whole && k < end_k; ++k) {
+          AG_NO_UNROLL
+          for (int i = 0; i < kWidth; i += kLanes) {
+            const bool is_wanted = row + i < window.length;
+            store(panel + k * kWidth + i,
+                  is_wanted ? read(Constant<0>{}, window, k, row + i) : zeros<Word, kLanes>());
           }
-        };
-        if (whole_words && row + kVectors * kLanes <= window.length) {
-          copy(Constant<1>{});
-        } else {
-          copy(Constant<0>{});
         }
       }
     }

@@ -89,7 +89,8 @@ class VectorAtom : public TileInMemory<Config> {
     Acc* const corner = this->at(row, col + offset);
     const i64 pitch = this->pitch_;
     const Acc* unfetched = corner;
-    const auto prefetch = [&](int left) AG_INLINE {
+    const auto prefetch = [&](int k) AG_INLINE {
+      const int left = depth - k;
       if (this->is_small_) return left;
       ahead.step();
       // Any sooner, and B's stream would push the tile's sums out of the first-level cache again.
@@ -102,7 +103,15 @@ class VectorAtom : public TileInMemory<Config> {
       }
       return kRound;
     };
-    multiply(sums, [&](int i, int k) AG_INLINE { return a.element(i, k); }, b, depth, offset, prefetch);
+    const auto add_part = [&](const auto part, int first, int end) AG_INLINE {
+      multiply(
+          sums, [&](int i, int k) AG_INLINE { return part.element(i, k); }, b, offset, first, end, prefetch);
+    };
+    if constexpr (requires { a.each_part(add_part); }) {
+      a.each_part(add_part);
+    } else {
+      add_part(a, 0, depth);
+    }
     if (!this->empty_) {
       each_sum<kBlockM, kWidth>([&](int i, int j) AG_INLINE {
         sums[i][j] = sums[i][j] + load<kLanes>(corner + i * pitch + j * kLanes);
@@ -112,10 +121,10 @@ class VectorAtom : public TileInMemory<Config> {
                                   AG_INLINE { store(corner + i * pitch + j * kLanes, sums[i][j]); });
   }
 
-  // Before each round of steps it calls between(steps that are left), which says how many to take.
+  // Takes the steps from `k` to `depth`. Before each round of them, between(k) says how many it should have.
   template <int kHeight, int kWidth, class WordOfA, class PanelB, class Between>
-  AG_DEVICE static void multiply(Sum (&sums)[kHeight][kWidth], WordOfA word_of_a, const PanelB& b, int depth,
-                                 int offset, Between between) {
+  AG_DEVICE static void multiply(Sum (&sums)[kHeight][kWidth], WordOfA word_of_a, const PanelB& b, int offset,
+                                 int k, int depth, Between between) {
     const auto step = [&](int k) AG_INLINE {
       decltype(b.template across<kLanes>(0, k)) across[kWidth];
       AG_UNROLL
@@ -125,18 +134,21 @@ class VectorAtom : public TileInMemory<Config> {
         if (j == kWidth - 1) each_sum<1, kWidth>([&](int, int done) AG_INLINE { settle(sums[i][done]); });
       });
     };
-    int k = 0;
-    if constexpr (!requires { requires PanelB::kLaneByLane; }) {  // such a step is too long to gain from this
-      AG_NO_UNROLL
-      while (k + 4 <= depth) {
-        const int end = least(k + between(depth - k), depth - 3);
-        AG_NO_UNROLL
-        do step(k), step(k + 1), step(k + 2), step(k + 3);
-        while ((k += 4) < end);
-      }
-    }
+    // A step that goes lane by lane is too long to gain from unrolling, and one of a partial block too rare.
+    constexpr int kSteps = kWidth < kVectors || requires { requires PanelB::kLaneByLane; } ? 1 : 4;
     AG_NO_UNROLL
-    for (; k < depth; ++k) step(k);
+    while (k + kSteps <= depth) {
+      const int wanted = k + between(k), end = wanted + 8 > depth ? depth - kSteps + 1 : wanted;
+      AG_NO_UNROLL
+      do {
+        step(k);
+        if constexpr (kSteps > 1) step(k + 1), step(k + 2), step(k + 3);
+      } while ((k += kSteps) < end);
+    }
+    if constexpr (kSteps > 1) {
+      AG_NO_UNROLL
+      for (; k < depth; ++k) step(k);
+    }
   }
 
   template <class StageB>
@@ -144,7 +156,7 @@ class VectorAtom : public TileInMemory<Config> {
     this->each_block(stage_b, {0, 0, this->cols_}, [&](const auto b, int col) AG_INLINE {
       Sum excess[1][kVectors];
       for (Sum& sum : excess[0]) sum = zeros<Acc, kLanes>();
-      multiply(excess, [](int, int) AG_INLINE { return kFlip; }, b, depth, 0, [](int left) { return left; });
+      multiply(excess, [](int, int) AG_INLINE { return kFlip; }, b, 0, 0, depth, [&](int) { return depth; });
       AG_UNROLL
       for (int j = 0; j < kVectors; ++j) store(starts_ + col + j * kLanes, -excess[0][j]);
     });

@@ -4,11 +4,6 @@
 
 #include "../kernel.hpp"
 
-// A platform defines this if it can prefetch. Level 0 is the cache that is nearest to the core.
-#ifndef AG_PREFETCH
-#define AG_PREFETCH(level, address) void(address)
-#endif
-
 namespace anygemm::universal {
 
 class Lookahead {
@@ -28,7 +23,10 @@ class Lookahead {
       : line_(u64(window.data) + first * window.pitch * sizeof(T)),
         pitch_(window.pitch * sizeof(T)),
         bytes_(window.length * sizeof(T)),
-        lines_(least(lines, window.lines - first)) {}
+        lines_(least(lines, window.lines - first)) {
+    if (lines_ > 1 && pitch_ <= u64(bytes_))
+      bytes_ += (lines_ - 1) * pitch_, lines_ = 1;  // they meet or overlap
+  }
 
   AG_DEVICE void step() {
     if (lines_ <= 0) return;

@@ -1,0 +1,120 @@
+"""Lets an atom prove itself on a product with a known answer, before its first use on a device.
+
+A compiler may drop inline assembly without a word, and some atoms have never run on real hardware.
+"""
+
+import contextlib
+import warnings
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from anygemm import _core
+from anygemm.arrays import transfer
+from anygemm.arrays.libraries import NUMPY
+from anygemm.backends.protocol import Device, Stream
+from anygemm.compilation import kernels
+from anygemm_builder.codegen.schedule import Schedule
+from anygemm_builder.mainloops.atoms import Atom
+from anygemm_builder.mainloops.contract import Mainloop
+from anygemm_builder.model.config import Config
+from anygemm_builder.model.dtypes import DType
+from anygemm_builder.model.errors import BackendError
+from anygemm_builder.model.target import Target
+from anygemm_builder.model.tensors import ArrayArgument, TensorSpec
+from anygemm_builder.operations.fusion import Fusion
+from anygemm_builder.operations.gemm import gemm_problem
+from anygemm_builder.problem.problem import Problem
+
+from .collective import CollectiveBuilder
+
+_M, _N, _K = 37, 83, 203
+"""Each ends inside a block, and K inside a word."""
+
+
+class AtomWarning(UserWarning):
+    """An atom gave a wrong answer. Calls go on without it."""
+
+
+class _Claim(NamedTuple):
+    """That an atom multiplies these types on this device."""
+
+    device: Device
+    atom: Atom
+    types: tuple[DType, DType, DType]
+
+
+_verdicts: dict[_Claim, bool] = {}
+_ignored: dict[Device, frozenset[str]] = {}
+"""The features whose atoms have failed."""
+
+
+def trusted(target: Target, device: Device) -> Target:
+    """The target with only those features that the device has, and that no atom has failed with."""
+    if target is device.target and device not in _ignored:
+        return target
+    is_foreign = target.vector_bytes != device.target.vector_bytes  # its instructions need other registers
+    if target.vector_bytes:
+        target = replace(target, features=() if is_foreign else tuple({*target.features} & {*device.target.features}))
+    return replace(target, features=tuple({*target.features} - _ignored.get(device, frozenset())))
+
+
+def hold(builder: CollectiveBuilder, problem: Problem, device: Device, chosen: str | None, schedule: Schedule) -> bool:
+    """Proves the atoms that calls like this one may use. If it gives False, the target is no longer `trusted`.
+
+    `chosen` names the call's own atom. Its `schedule` is compiled beside the proofs, so that it waits only once.
+    """
+    claims: dict[_Claim, Mainloop] = {}
+    for mainloop in builder.mainloops:
+        named = [each for each in mainloop.records if each.name == chosen]
+        for atom in (*mainloop.usable_atoms(problem, builder.target), *named):
+            if atom.proves_itself and (types := atom.staged(problem)):
+                claims[_Claim(device, atom, types)] = mainloop
+
+    proofs = [_Proof(claim, mainloop) for claim, mainloop in claims.items() if claim not in _verdicts]
+    if untried := [each.schedule for each in proofs if each.verdict.read() is None]:
+        with contextlib.suppress(BackendError):  # whichever failed will fail again, by itself
+            kernels.prepare(device, [*untried, schedule])
+    for proof in proofs:
+        _verdicts[proof.claim] = proof.passes()
+    return not _ignored.get(device, frozenset()).intersection(builder.target.features)
+
+
+class _Proof:
+    def __init__(self, claim: _Claim, mainloop: Mainloop) -> None:
+        self.claim, (device, atom, types) = claim, claim
+        shapes = (_M, _K), (_K, _N), (_M, _N)
+        a, b, out = (ArrayArgument(at, TensorSpec(shapes[at], dtype)) for at, dtype in enumerate(types))
+        problem, _ = gemm_problem(a, b, Fusion().settled([out], shapes[2]), [out], atom.precisions[0])
+        builder = CollectiveBuilder(device.target, [mainloop])
+        self.schedule = builder.schedule(problem, builder.choose(problem, Config(atom=atom.name, split_k=1)))
+        self.verdict = kernels.Verdict(device, self.schedule)
+
+    def passes(self) -> bool:
+        device, atom, (a, b, _) = self.claim
+        fault = f"gave a wrong {a} x {b} product"
+        if (passed := self.verdict.read()) is None:
+            try:
+                self.verdict.write(passed := self._run())
+            except BackendError:  # such as an assembler that is too old. That may be mended, so it is not cached.
+                passed, fault = False, "could not be compiled or run"
+        if not passed:
+            _ignored[device] = _ignored.get(device, frozenset()) | {atom.features[-1]}
+            warnings.warn(f"the {atom.name} atom {fault} on {device!r}, so it is not used", AtomWarning, stacklevel=2)
+        return passed
+
+    def _run(self) -> bool:
+        device, _, (a_type, b_type, sum_type) = self.claim
+        a, b = _operand((_M, _K), a_type, 1), _operand((_K, _N), b_type, 2)
+        out = np.zeros((_M, _N), sum_type.numpy)
+        views = [transfer.upload(NUMPY.view(each), device, Stream()) for each in (a, b, out)]
+        kernels.program(device, self.schedule).run(_core.Arguments(str, tuple(views), 2, 1), 0, True)
+        expected = (a.astype(np.int64)[:, :, None] * b.astype(np.int64)).sum(1).astype(out.dtype)
+        return np.array_equal(transfer.to_numpy(views[2], device, Stream()), expected)
+
+
+def _operand(shape: tuple[int, int], dtype: DType, seed: int) -> np.ndarray[Any, Any]:
+    """Integers over their whole range, or floats that are small whole numbers. Either way the sums are exact."""
+    low, high = (np.iinfo(dtype.numpy).min, dtype.highest) if dtype.is_integer else (-4, 4)
+    return np.random.default_rng(seed).integers(low, high, shape, endpoint=True).astype(dtype.numpy)
