@@ -102,3 +102,23 @@ def test_the_guide_shows_the_code_that_is_tested():
 
     (table,) = re.findall(r"\| In `anygemm.plugin` .*?\n(.*?)\n\n", guide, re.S)
     assert set(re.findall(r"`(\w+)`", table)) - set(plugin.__all__) == {"universal", "__all__"}
+
+
+def test_an_atom_that_fails_its_proof_is_named_and_passed_over(python, plug_in, tmp_path):
+    script = """
+import warnings, ml_dtypes, numpy as np, anygemm as ag
+from anygemm.planning import proofs
+
+run, runs = proofs._Proof._run, []
+proofs._Proof._run = lambda proof: runs.append(1) or run(proof)
+a, b = np.ones((2, 200, 200), ml_dtypes.bfloat16)
+early = ag.Plan(ag.gemm, (a, b), {"backend": "faulty"}, None)
+assert early.config.atom == "half"
+with warnings.catch_warnings(record=True) as caught:
+    assert (ag.gemm(a, b, backend="faulty") == 200).all() and (early(a, b) == 200).all()
+assert [(each.category, "half atom gave a wrong" in str(each.message)) for each in caught] == [(ag.AtomWarning, True)]
+assert ag.Plan(ag.gemm, (a, b), {"backend": "faulty"}, None).config.atom == "vector"
+print(len(runs))
+"""
+    environment = plug_in(faulty="faulty:Unproven") | {"ANYGEMM_CACHE_DIR": str(tmp_path / "cache")}
+    assert [python(script, **environment) for _ in range(2)] == ["1\n", "0\n"]

@@ -124,9 +124,9 @@ class TileCost:
         load_b = 0.5 if loader_b == PACK else self.read_b
         loads = 0 if self.atom.blocks else (block_m * load_a + vectors * load_b) / packing
         latency = 4.4 / packing if self.slab > 4 * STREAMED_SLAB else 0  # short blocks overlap each other
-        step = max(self.multiply * block_m * vectors, loads, latency) + 0.05 * loads + 0.02 * vectors / packing
+        step = max(self.multiply * block_m * vectors, loads, latency) + 0.15 * loads + 0.02 * vectors / packing
         step *= self._in_place_penalty() * (1 + self.atom.flips_a / block_m / self.down)
-        return self.depth * step + ceil_div(self.depth, self.slab) * (block_m * vectors + 30)
+        return self.depth * step + ceil_div(self.depth, self.slab) * (block_m * (vectors + 4) + 20)
 
     def _in_place_penalty(self) -> float:
         """An operand in place is spread over more cache lines and pages than a packed one, and its rows may collide."""

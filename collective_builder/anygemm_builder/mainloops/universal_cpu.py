@@ -257,6 +257,8 @@ class UniversalCpu(Universal):
             for loaders in options(request.loaders, ways):
                 blocks = list(atom.blocks) or self.blocks(problem, target)
                 slab = _SLAB if atom.packing == 1 else 4 * _SLAB // _staged_size(atom, problem)
+                if problem.k <= slab // 4 and not any(problem.ragged):  # a shallow strip may be wider
+                    slab //= 4
                 if loaders[1] == IN_PLACE:
                     blocks = blocks + flat_blocks
                     if _b_is_large(problem) and not problem.batch_invariant:

@@ -34,11 +34,15 @@ class Specs:
     def by_columns(self, shape: tuple[int, ...], dtype: DType) -> Any:
         """Makes a random matrix, or a stack of them, whose columns are contiguous."""
         *batch, rows, cols = shape
-        stored = self.random((*batch, cols, rows), dtype)
-        if not isinstance(stored, TensorSpec):
-            return stored.swapaxes(-1, -2)
-        *outer, along_row, along_column = stored.byte_strides
-        return TensorSpec(shape, dtype, byte_strides=(*outer, along_column, along_row))
+        return transposed(self.random((*batch, cols, rows), dtype))
+
+
+def transposed(array: Any) -> Any:
+    """An array, or its `TensorSpec`, with the last two axes swapped."""
+    if not isinstance(array, TensorSpec):
+        return array.swapaxes(-1, -2)
+    shape, strides = ((*each[:-2], each[-1], each[-2]) for each in (array.shape, array.byte_strides))
+    return TensorSpec(shape, array.dtype, byte_strides=strides)
 
 
 class Arena(Specs, ABC):

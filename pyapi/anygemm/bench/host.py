@@ -26,6 +26,8 @@ class HostArena(Arena):
 
     def random(self, shape: tuple[int, ...], dtype: DType) -> Any:
         values = self._generator.standard_normal(shape) if dtype.is_inexact else self._generator.integers(0, 100, shape)
+        if dtype.kind == "complex":
+            values = values + 1j * self._generator.standard_normal(shape)
         return values.astype(dtype.numpy)
 
     def put(self, array: Array) -> Any:

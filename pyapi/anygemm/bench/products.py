@@ -1,5 +1,6 @@
 """Times `gemm` against cuBLAS, or NumPy (OpenBLAS), PyTorch and dpnp (oneMKL). Each allocates its own result."""
 
+import operator
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
@@ -10,9 +11,9 @@ import numpy as np
 from anygemm import Config, gemm, plan
 from anygemm import epilogue as ep
 from anygemm.conformance.accuracy import Reference, atom_of, limits, require, require_equal
-from anygemm_builder.model.dtypes import C64, C128, E4M3, F32, F64, FP8, I8, DType, as_dtype, widened
+from anygemm_builder.model.dtypes import BF16, C64, C128, E4M3, F32, F64, FP8, I8, DType, as_dtype, widened
 
-from .contest import Arena, Contest, Run, Specs, Workload, installed
+from .contest import Arena, Contest, Run, Specs, Workload, installed, transposed
 
 LAYOUTS = {"nn": "A @ B", "nt": "A @ B.T", "tn": "A.T @ B", "tt": "A.T @ B.T"}
 EPILOGUES = ("gelu_tanh", "regions")
@@ -36,6 +37,8 @@ class Product(Workload):
     """What follows a bias: "gelu_tanh", or "regions" (sigmoid on three quarters of the columns, then tanh)."""
     precision: str = "ieee"
     config: Config | None = None
+    gram: bool = False
+    """Whether B is A's own transpose."""
     call: str | None = None
     """If this is "gemm" or "plan", the host's part of such a call is timed in place of the device's."""
 
@@ -51,6 +54,7 @@ class Product(Workload):
         batch, make = (self.batch,) if self.batch > 1 else (), {"n": arrays.random, "t": arrays.by_columns}
         a = make[self.layout[0]]((*batch, self.m, self.k), self.dtype)
         b = make[self.layout[1]]((*batch, self.k, self.n), self.dtype)
+        b = transposed(a) if self.gram else b
         fused: dict[str, Any] = {}
         if self.epilogue:
             fused = {"bias": arrays.random((self.n,), self.dtype), "epilogue": self.epilogue}
@@ -67,6 +71,7 @@ class Product(Workload):
             f"{batch}{self.m}x{self.n}x{self.k}",
             str(self.dtype) if self.precision == "ieee" else self.precision,
             self.layout,
+            self.gram and "Gram",
             self.epilogue,
             self.config and self.config.mainloop,
             self.call and f"host time of {self.call}",
@@ -105,8 +110,16 @@ class _Operands:
             yield "anygemm f32", partial(gemm, a.astype(np.float32), b.astype(np.float32), **self.ours.keywords)
             if work.flops <= _WITHOUT_BLAS_FLOPS and work.dtype.size > 1:
                 yield "NumPy", self._numpy
+            if (torch := self.arena.torch) and work.batch == 1 and not work.epilogue:
+                if work.dtype is BF16:
+                    yield (
+                        "PyTorch",
+                        partial(torch.mm, *(torch.from_numpy(x.view("i2")).view(torch.bfloat16) for x in (a, b))),
+                    )
+                elif work.dtype is I8:
+                    yield "PyTorch", partial(torch._int_mm, torch.from_numpy(a), torch.from_numpy(b))
             return
-        yield "NumPy", self._numpy
+        yield "NumPy", self._numpy if work.epilogue else partial(operator.matmul, a, b)
         if torch := self.arena.torch:
             bias = None if self.bias is None else torch.from_numpy(self.bias)
             yield "PyTorch", self._torch(torch.from_numpy(a), torch.from_numpy(b), bias)

@@ -7,7 +7,7 @@ from itertools import product
 import numpy as np
 
 from anygemm import Config
-from anygemm_builder.model.dtypes import BF16, E4M3, F16, F32, F64, I8, DType
+from anygemm_builder.model.dtypes import BF16, C64, C128, E4M3, F16, F32, F64, I8, DType
 
 from .contest import Workload
 from .convolution import Filter, Layer
@@ -48,7 +48,9 @@ def _shapes(gpu: bool) -> Sequence[Workload]:
 
 def _types(gpu: bool) -> Sequence[Workload]:
     if not gpu:
-        return [_cube(side, dtype, layout) for dtype, side, layout in product((F16, BF16), (1024, 4096), ("nn", "nt"))]
+        shapes = (*((side,) * 3 for side in (512, 1024, 2048, 4096)), (1, 4096, 4096), (128, 4096, 4096))
+        narrow = [Product(*shape, dtype, layout) for dtype, layout, shape in product((BF16, I8), ("nn", "nt"), shapes)]
+        return [*narrow, _cube(1024, F16), *(_cube(side, dtype) for dtype, side in product((C64, C128), (256, 1024)))]
     return [
         *(_cube(4096, dtype) for dtype in (E4M3, I8, F64)),
         *(replace(_cube(4096, F32), precision=precision) for precision in ("tf32", "tf32x3")),
@@ -70,7 +72,21 @@ def _random(gpu: bool) -> Sequence[Workload]:
     """Draws extents that are multiples of 8, spread evenly on a logarithmic scale from 16 up."""
     generator = np.random.default_rng(2026)
     shapes = 8 * np.rint(np.exp2(generator.uniform(4, 14 if gpu else 12, (40, 3))) / 8).astype(int)
-    return [Product(m, n, k, BF16 if gpu else F32, ("nt", "nn")[i % 2]) for i, (m, n, k) in enumerate(shapes.tolist())]
+    types = (BF16, BF16) if gpu else (F32, F64)
+    return [Product(m, n, k, types[i // 2 % 2], ("nt", "nn")[i % 2]) for i, (m, n, k) in enumerate(shapes.tolist())]
+
+
+def _gram(gpu: bool) -> Sequence[Workload]:
+    cases = product((BF16,) if gpu else (F32, F64), ((1024, 1024), (256, 50_000), (2048, 256)), ("tn", "nt"))
+    return [Product(n, n, k, dtype, layout, gram=True) for dtype, (n, k), layout in cases]
+
+
+def _calls(gpu: bool) -> Sequence[Workload]:
+    if gpu:
+        return [Product(64, 64, 64, BF16, call=call) for call in ("gemm", "plan")]
+    cubes = [Product(side, side, side, F32, call="gemm") for side in (8, 32, 64, 100, 200)]
+    rows = [Product(1, 768, 768, F32, layout, call="gemm") for layout in ("nn", "nt")]
+    return [*cubes, *rows, Product(64, 64, 64, F32, call="plan")]
 
 
 def _grouped(gpu: bool) -> Sequence[Workload]:
@@ -117,7 +133,8 @@ SUITES: dict[str, Callable[[bool], Sequence[Workload]]] = {
     "groups": _groups,
     "nearest": _nearest,
     "conv": _convolutions,
-    "calls": lambda gpu: [Product(64, 64, 64, BF16 if gpu else F32, call=call) for call in ("gemm", "plan")],
+    "gram": _gram,
+    "calls": _calls,
 }
 
 

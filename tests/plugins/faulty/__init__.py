@@ -1,5 +1,6 @@
 """The host back end with one fault planted in it at a time, each through the hook that a vendor would use."""
 
+from dataclasses import replace
 from pathlib import Path
 
 from anygemm.plugin import Atom, UniversalCpu
@@ -68,3 +69,14 @@ class NoLibrary(HostBackend):
 
     def native_library(self):
         return Path(__file__)
+
+
+class Unproven(WrongAtom):
+    """Its wrong atom claims to be the fastest, but has to prove itself."""
+
+    mainloop = WithHalfPairs()
+    mainloop.atoms = (replace(mainloop.half, features=["halves"], rate=999, proves_itself=True), *mainloop.plain_atoms)
+
+    def find_devices(self):
+        (device,) = super().find_devices()
+        return [replace(device, target=replace(device.target, features=["halves"]))]

@@ -161,3 +161,18 @@ for count in (2, 1):
     assert (plan(a, a) == 700).all()
 """
     python(script, **UNSET)
+
+
+def test_a_small_product_runs_on_the_calling_thread(each_cpu, python):
+    script = f"""
+import time, numpy as np, anygemm as ag
+a, b = np.ones((2, 32, 32), np.float32)
+plan = ag.plan(ag.gemm, a, b, device="{each_cpu}")
+plan(a, b)
+time.sleep(0.5)  # whatever has been woken goes back to sleep
+process, thread = time.process_time(), time.thread_time()
+for _ in range(50_000):
+    plan(a, b)
+print((time.thread_time() - thread) / (time.process_time() - process) > 0.9)
+"""
+    assert python(script, **UNSET) == "True\n"

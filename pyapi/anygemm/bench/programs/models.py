@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any
 
 from anygemm.bench.contest import installed
+from anygemm_builder.model.dtypes import as_dtype
 
 from .timing import Stage, Timing
 
@@ -74,9 +75,9 @@ def decoder(stage: Stage) -> Iterator[Timing]:
     yield Timing("1B decoder, bf16, a training step of 4x1024", ours, "PyTorch", theirs)
 
 
-def encoder(stage: Stage) -> Iterator[Timing]:
+def encoder(stage: Stage, dtype: str = "f32") -> Iterator[Timing]:
     torch, transformers = stage.torch, installed("transformers")
-    plain = transformers.BertModel(transformers.BertConfig()).eval()
+    plain = transformers.BertModel(transformers.BertConfig()).to(getattr(torch, as_dtype(dtype).numpy_name)).eval()
     models = {"": _accelerated(plain), ", frozen": _accelerated(plain, frozen=True)}
     for tokens in (16, 512):
         ids = torch.randint(plain.config.vocab_size, (1, tokens))
@@ -86,4 +87,4 @@ def encoder(stage: Stage) -> Iterator[Timing]:
             runs = [partial(model, ids) for model in (*models.values(), plain)]
             *ours, theirs = stage.in_turns(runs, _WARM_UP_SECONDS)
         for suffix, seconds in zip(models, ours, strict=True):
-            yield Timing(f"BERT-base, f32, {tokens} tokens{suffix}", seconds, "PyTorch", theirs)
+            yield Timing(f"BERT-base, {dtype}, {tokens} tokens{suffix}", seconds, "PyTorch", theirs)

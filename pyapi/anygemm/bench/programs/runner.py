@@ -5,6 +5,7 @@ import os
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from importlib.util import find_spec
 from typing import NamedTuple
 
@@ -31,6 +32,7 @@ PROGRAMS = {
     "mlp": Program(models.mlp, ("gpu",)),
     "decoder": Program(models.decoder, ("gpu",), ("transformers",)),
     "encoder": Program(models.encoder, ("cpu",), ("torch", "transformers")),
+    "bf16-encoder": Program(partial(models.encoder, dtype="bf16"), ("cpu",), ("torch", "transformers")),
     "invariance": Program(products.invariance, ("cpu", "gpu")),
 }
 

@@ -94,7 +94,7 @@ class VectorAtom : public TileInMemory<Config> {
       if (this->is_small_) return left;
       ahead.step();
       // Any sooner, and B's stream would push the tile's sums out of the first-level cache again.
-      if (left > kRound && left <= 3 * kRound) {
+      if (left > kRound && left <= 3 * kRound && depth > 6 * kRound) {
         AG_NO_UNROLL
         for (int i = 0; i < ceil_div(kBlockM, 2); ++i, unfetched += pitch) {
           AG_UNROLL

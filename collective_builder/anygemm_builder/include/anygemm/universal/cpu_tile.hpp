@@ -69,22 +69,12 @@ class TileInMemory {
   template <class StageA, class StageB, class Outlet, class Multiply>
   AG_DEVICE void each_stretch(const StageA& stage_a, const StageB& stage_b, Outlet outlet,
                               Multiply multiply) {
-    // So many rows take about as many steps as B's next slab needs. Any sooner, and it would leave the cache.
-    constexpr int kPrefetchingRows = 8 * kBlockM * kBlockN * sizeof(Acc) / 128;
     Lookaheads ahead;
     for (int strip = 0; strip < cols_; strip += Config::kStripN) {
       const int end_col = least(strip + Config::kStripN, cols_);
       const int end_row = is_diagonal_ ? least(rows_, end_col) : rows_;
-      bool is_due = end_col == cols_ && !outlet.is_last;
       for (int row = 0; row < end_row; row += kBlockM) {
-        if constexpr (requires { stage_a.lookahead(row); }) ahead.a = stage_a.lookahead(row + kBlockM);
-        if constexpr (requires { stage_b.lookahead(); }) {
-          if (is_due && end_row - row <= kPrefetchingRows) ahead.b = stage_b.lookahead(), is_due = false;
-        }
-        if constexpr (requires { outlet.sink.destination(outlet.tile); }) {
-          if (outlet.is_last && end_col == cols_)
-            ahead.b = {outlet.sink.destination(outlet.tile), row, kBlockM};
-        }
+        if (!is_small_) aim(ahead, stage_a, stage_b, outlet, row, end_col == cols_ ? end_row : 0);
         // With a single slab and a single strip, each panel's sums can take the place of the last one's.
         if (kDrainsEarly<Config> && empty_ && outlet.is_last && cols_ <= Config::kStripN) first_row_ = row;
         const int first_col = is_diagonal_ ? greatest(strip, row / kLanes * kLanes) : strip;
@@ -111,7 +101,23 @@ class TileInMemory {
   bool empty_ = true;
 
  private:
-  static constexpr int kSmallBytes = 256 << 10;
+  static constexpr int kSmallBytes = 512 << 10;
+
+  // Sets what is prefetched beside the panel at `row`. In the last strip, `end_row` is where the panels end.
+  template <class StageA, class StageB, class Outlet>
+  AG_DEVICE static void aim(Lookaheads& ahead, const StageA& stage_a, const StageB& stage_b, Outlet outlet,
+                            int row, int end_row) {
+    // So many rows take about as long as B's next slab needs. Any sooner, and it would leave the cache again.
+    constexpr int kRowsForB = kBlockM * (kBlockN * sizeof(Acc) * 24 / Lookahead::kBytes + 4);
+    if constexpr (requires { stage_a.lookahead(row); }) ahead.a = stage_a.lookahead(row + kBlockM);
+    if constexpr (requires { stage_b.lookahead(); }) {
+      const int due = greatest(0, end_row - kRowsForB) / kBlockM * kBlockM;
+      if (end_row && !outlet.is_last && row == due) ahead.b = stage_b.lookahead();
+    }
+    if constexpr (requires { outlet.sink.destination(outlet.tile); }) {
+      if (end_row && outlet.is_last) ahead.b = {outlet.sink.destination(outlet.tile), row, kBlockM};
+    }
+  }
 
   AG_DEVICE static int pitch_for(int cols) {
     return (ceil_div(ceil_div(cols, kBlockN) * kBlockN, kLanes) + 1) * kLanes;
