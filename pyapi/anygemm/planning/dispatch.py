@@ -32,7 +32,7 @@ def call(fields: tuple[Any, ...], objects: Objects, stream: object) -> Any:
 
 
 class _Bare:
-    """What a call with nothing but its operands was parsed to. Parsing it again would take longer than a small product."""
+    """What a call with nothing but its operands was parsed to. Parsing takes as long as a small product."""
 
     def __init__(self) -> None:
         self.call: Callable[[Objects, object], Any] | None = None

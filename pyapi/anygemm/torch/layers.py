@@ -122,7 +122,7 @@ class Conv2d(Accelerated):
 
     @staticmethod
     def is_faster(layer: Any) -> bool:
-        """cuDNN is slow on a stem's few channels. PyTorch also adds a bias in a second pass, which short sums notice."""
+        """cuDNN is slow on a stem's few channels. And PyTorch adds a bias in a second pass, which short sums notice."""
         if layer.groups != 1 or layer.padding_mode != "zeros":
             return False
         is_short = layer.in_channels * math.prod(layer.kernel_size) <= Conv2d.MOST_TERMS
