@@ -49,7 +49,7 @@ class SyclBackend(Backend):
 
     def find_devices(self) -> Sequence[Device]:
         if architecture := targets.capped_architecture():
-            os.environ[targets.ARCHITECTURE] = architecture
+            os.environ.setdefault(targets.ARCHITECTURE, architecture)
         dpctl = _dpctl()
         self.native_library()
         found = [device for device in dpctl.get_devices() if device.has_aspect_usm_device_allocations]

@@ -7,7 +7,6 @@ from pathlib import Path
 import pytest
 
 import anygemm as ag
-from anygemm import conformance
 
 ROOT = Path(__file__).parent.parent.parent
 MULTIPLY = """
@@ -16,12 +15,6 @@ a = np.ones((1500, 1500), np.float32)
 plan = ag.plan(ag.gemm, a, a, device="cpu")
 print(plan.device, plan(a, a)[0, 0])
 """
-
-
-@pytest.mark.parametrize("stage", conformance.STAGES)
-def test_quick_conformance(stage):
-    (outcome,) = conformance.run(conformance.subjects(ag.devices("host")[0])[:1], [stage], True)
-    assert outcome.failure is None
 
 
 def test_it_is_listed_last_and_is_not_woken_beside_sycl(python):

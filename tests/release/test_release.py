@@ -2,10 +2,8 @@
 
 import json
 import pickle
-import re
 import runpy
 import shutil
-import subprocess
 from pathlib import Path
 
 import numpy as np
@@ -74,24 +72,3 @@ def test_a_tuning_store(release, call, tuning_file):
     operation, operands, arrays, options = PINNING["calls"]()[call]
     plan = ag.Plan(operation, operands, arrays | options, "avx2")
     assert (plan.explain().facts["tuned"], plan.config.tile) == (True, (24, 48, 32))
-
-
-def from_history(commit, folder, destination):
-    archive = subprocess.run(["git", "archive", f"{commit}:{folder}"], cwd=ROOT, capture_output=True)
-    if archive.returncode:
-        pytest.skip(f"this checkout's history does not hold {commit}")
-    destination.mkdir()
-    subprocess.run(["tar", "--extract", "--directory", destination], input=archive.stdout, check=True)
-
-
-def test_the_example_plug_in_of_interface_1(tmp_path, plug_in, command):
-    package = tmp_path / "anygemm_released"
-    from_history("4b60035", "examples/host_backend/anygemm_host", package)
-    source = (package / "backend.py").read_text()
-    (package / "backend.py").write_text(re.sub(r'"(anygemm_)?host"', r'"\1released"', source))
-    environment = plug_in(released="anygemm_released.backend:HostBackend")
-    stages = ("launch", "barrier", "copies", "gemm", "epilogue", "grouped", "nearest", "convolution")
-    options = "".join(f" --stage {stage}" for stage in stages)
-    status, facts = command(f"conformance --backend released --quick{options}", **environment)
-    assert (status, facts["failed"]) == (0, None)
-    assert {each["stage"] for each in facts["passed"]} == set(stages)

@@ -34,7 +34,8 @@ class Universal(Mainloop):
         return [self.atom_named(request.atom, problem)] if request.atom else self.usable_atoms(problem, target)
 
     def sum_order(self, config: Choice, problem: Problem) -> Hashable:
-        return config.tile[2], config.swap and not self.commutes(problem, self.atom_named(config.atom, problem))
+        commutes = self.commutes(problem, self.atom_named(config.atom, problem))
+        return config.tile[2], None if commutes else (config.swap, config.schedule)
 
     def commutes(self, problem: Problem, atom: Atom) -> bool:
         """Whether the atom is sure to give the same bits with its operands swapped."""

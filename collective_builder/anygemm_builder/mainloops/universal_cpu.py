@@ -135,7 +135,17 @@ class UniversalCpu(Universal):
         return atom in _OWN_ATOMS and all(getattr(type(self), each) is getattr(UniversalCpu, each) for each in parts)
 
     def _can_mirror(self, atom: Atom, config: Choice, problem: Problem) -> bool:
-        return problem.symmetric and config.loaders[1] == PACK and self._is_ours(atom)
+        changes_bits = problem.batch_invariant and not self.commutes(problem, atom)
+        return problem.symmetric and config.loaders[1] == PACK and self._is_ours(atom) and not changes_bits
+
+    def _schedules(self, atom: Atom, config: Choice, problem: Problem, request: Config) -> list[str]:
+        """An atom that does not commute gives an exactly symmetric result only by mirroring."""
+        schedules = [TRIANGLE] if self._can_mirror(atom, config, problem) else []
+        is_free = self._is_ours(atom) and not (
+            request.atom or request.loaders or request.tile or problem.batch_invariant
+        )
+        must_mirror = problem.symmetric and is_free and not self.commutes(problem, atom)
+        return schedules if must_mirror else ["tiled", *schedules]
 
     def _streams_a(self, atom: Atom, config: Choice, problem: Problem) -> bool:
         """Whether A is read a panel at a time as it is needed, so that it costs little to read it for each strip."""
@@ -189,8 +199,7 @@ class UniversalCpu(Universal):
         for atom, block, loaders, slab in self._kernels(problem, target, request):
             slab = request.tile[2] if request.tile else slab
             kernel = base.completed(atom=atom.name, block=block, loaders=loaders, tile=(*block, slab))
-            mirrors = self._can_mirror(atom, cast(Choice, kernel), problem)
-            for schedule in options(request.schedule, ["tiled", TRIANGLE] if mirrors else ["tiled"]):
+            for schedule in options(request.schedule, self._schedules(atom, cast(Choice, kernel), problem, request)):
                 yield from self._best_tiles(atom, kernel.completed(schedule=schedule), problem, target, request)
 
     def _best_tiles(

@@ -65,6 +65,8 @@ class CollectiveBuilder:
             if atoms and not mainloop.refuses(problem, self.target):
                 if problem.accumulator.is_integer:  # whose sums are the same in any order
                     return [mainloop], request
+                if request.tile or request.block or request.loaders:  # which only a plain atom is sure to take
+                    atoms = [each for each in atoms if each.types is None] or atoms
                 return [mainloop], request.completed(atom=max(atoms, key=lambda atom: atom.rate or 0).name)
         return able, request  # each of which will say why it refuses
 

@@ -51,7 +51,7 @@ class StandIns(NamedTuple):
 
     def fitted(self, candidate: Candidate, builder: CollectiveBuilder, problem: Problem) -> Candidate | None:
         """One of them, for a problem of about the same size. None if its mainloop's rules refuse that one."""
-        if problem is self.problem:
+        if problem == self.problem:
             return candidate
         config = candidate.mainloop.resized(candidate.config, self.problem, problem)
         if not rules_accept(candidate.mainloop, config, problem, builder.target):

@@ -60,6 +60,17 @@ def options(capability: int) -> tuple[str, ...]:
 
 
 def compile_source(source: str, capability: int) -> Compiled:
+    _start(capability)
+    return _compile(source, capability)
+
+
+@cache
+def _start(capability: int) -> None:
+    """While NVRTC parses its first source, Ctrl-C ends the process. An empty one keeps that to a moment."""
+    _compile("", capability)
+
+
+def _compile(source: str, capability: int) -> Compiled:
     includes = (f"-I{include_directory(package)}" for package in ("anygemm_builder", "anygemm_cuda"))
     flags = [os.fsencode(flag) for flag in (*options(capability), *includes)]
     nvrtc = bindings("nvrtc")

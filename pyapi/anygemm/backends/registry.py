@@ -7,7 +7,7 @@ from functools import cache
 from typing import Any
 
 from anygemm import _core
-from anygemm_builder.model.errors import ArgumentTypeError, BackendError, PlacementError
+from anygemm_builder.model.errors import ArgumentTypeError, BackendError, Error, PlacementError
 from anygemm_builder.model.spelling import Names
 from anygemm_builder.model.target import Target
 
@@ -90,7 +90,7 @@ def status(name: str) -> Status:
         try:
             found = Status(problem=loaded) if isinstance(loaded, str) else Status(_checked_devices(loaded))
         except Exception as error:
-            found = Status(problem=str(error) if isinstance(error, BackendError) else repr(error))
+            found = Status(problem=str(error) if isinstance(error, Error) else repr(error))
         _statuses.setdefault(name, found)  # of threads that race, all use the first one's devices
     return _statuses[name]
 

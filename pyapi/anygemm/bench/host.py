@@ -12,9 +12,9 @@ from anygemm_builder.model.dtypes import DType
 
 from .contest import EVERY, Arena, Run
 
-_IDLE_SECONDS = 0.25
+_IDLE_SECONDS = 0.21
 """A library's threads spin for a while after a call, and would take cores from the next contender."""
-_BURST_SECONDS = 0.1
+_BURST_SECONDS = 0.05
 
 
 class HostArena(Arena):

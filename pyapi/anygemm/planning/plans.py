@@ -6,6 +6,7 @@ from dataclasses import asdict
 from functools import partial
 from typing import Any
 
+from anygemm.arrays.arguments import stand_in
 from anygemm.arrays.placement import default_device, device_named
 from anygemm.arrays.untraced import untraced
 from anygemm.backends import registry
@@ -91,6 +92,7 @@ class Plan:
             "target": target and asdict(target),
             "config": self.config.to_json(),
             "tuned": self._blueprint.tuned,
+            "symmetric": self.problem.symmetric,
         }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -99,6 +101,8 @@ class Plan:
                 f"the pickled plan has format {state['format']!r}, but this anygemm reads {stored.FORMAT}; upgrade it"
             )
         keywords = {name: stored.from_plain(value) for name, value in state["keywords"].items()}
+        if state.get("symmetric"):  # b lies where a does
+            keywords["b"] = stand_in(keywords["b"], position=0)
         Plan.__init__(self, state["operation"], (), keywords, state["target"] and Target(**state["target"]))
         if candidate := self._blueprint.builder.accepts(self.problem, Config.from_json(state["config"])):
             self._blueprint.choose(candidate, state["tuned"])

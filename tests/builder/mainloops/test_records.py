@@ -41,7 +41,7 @@ def test_an_atom_is_chosen_by_its_types_rate_and_features(target):
 def test_stages_keep_the_stored_type(target):
     builder, problem = builder_with(PAIRS, target), problem_of("bf16")
     (launch,) = builder.schedule(problem, builder.choose(problem, ag.Config(atom="pairs"))).launches
-    assert launch.source.count("universal::Staged<bf16, 2>") == 2
+    assert launch.source.count("universal::Staged<bf16, 2, 1, false>") == 2
     assert "#include <anygemm/acme/pairs.hpp>" in launch.source
 
 

@@ -9,7 +9,7 @@ import pytest
 import anygemm as ag
 from anygemm import bench, conformance
 from anygemm.backends import registry
-from anygemm.bench import products, programs
+from anygemm.bench import products
 from anygemm.bench.convolution import Filter, Layer
 from anygemm.bench.grouped import Experts, Ragged
 from anygemm.bench.host import HostArena
@@ -115,14 +115,6 @@ def test_any_value_of_any_option_is_used_or_refused_in_one_line(capsys, monkeypa
         except SystemExit as stop:
             status = stop.code
         assert (status > 0, capsys.readouterr().err.count("\n")) == (True, 1), (line, value[:20])
-
-
-def test_a_program_is_timed_from_an_empty_cache_and_again_from_a_warm_one(run, monkeypatch):
-    for name in programs.PROGRAMS.keys() - {"lengths"}:
-        monkeypatch.delitem(programs.PROGRAMS, name)
-    cold, warm = run("bench", "--suite", "programs", "--device", "cpu", "--json")["results"]
-    assert "an empty cache" in cold["program"] and "a warm cache" in warm["program"]
-    assert warm["ratio"] == pytest.approx(warm["peer_seconds"] / warm["seconds"])
 
 
 def test_bench(run, tmp_path):

@@ -67,6 +67,8 @@ except ag.OutOfMemoryError as error:
 resource.setrlimit(resource.RLIMIT_AS, usual)
 
 os.setpgid(0, 0)
+if backend.name == "cuda":  # for a moment as it starts, NVRTC handles Ctrl-C itself
+    backend.compile("", registry.target_named("sm90"), None)
 compile, compiles = backend.compile, []
 def interrupted(*arguments):
     compiles.append(threading.Timer(0.1, os.killpg, (0, signal.SIGINT)))  # as a terminal does

@@ -10,7 +10,7 @@ from anygemm.plugin import Atom, Device, UniversalGpu
 from anygemm_cuda.backend import CudaBackend
 from anygemm_cuda.mainloops.atoms import mma_atoms
 
-# Another back end's CPU device gets the quick run of tests/host.
+# Another back end's CPU device gets the quick run of tests/portability.
 DEVICES = [device for device in ag.devices() if device.kind != "cpu" or device.plugin is default_device().plugin]
 SUBJECTS = [subject for device in DEVICES for subject in conformance.subjects(device)]
 BY_TRIAL = (atoms.one_tile, atoms.partial_tiles)

@@ -1,5 +1,7 @@
 """A matrix times its own transpose."""
 
+import pickle
+
 import numpy as np
 import pytest
 
@@ -24,3 +26,19 @@ def test_operands_that_only_start_together_are_not_mirrored(cpu):
     np.testing.assert_array_equal(plan(x, y.T), x.astype(int) @ y.T.astype(int))
     with pytest.raises(ag.ConfigError, match="its own transpose"):
         ag.gemm(x, y.T, config=ag.Config(schedule="triangle"))
+
+
+def test_complex_products_are_symmetric_at_any_size_unless_rows_must_be_invariant(cpu):
+    real, imaginary = np.random.default_rng(2).standard_normal((2, 200, 500), np.float32)
+    for n in (20, 33, 200):
+        z = (real + 1j * imaginary)[:n]
+        found = ag.gemm(z, z.T)
+        np.testing.assert_array_equal(found, found.T)
+        np.testing.assert_array_equal(ag.gemm(z, z.T, out=np.empty_like(found)), found)
+    assert ag.Plan(ag.gemm, (z, z.T), {"batch_invariant": True}, None).config.schedule == "tiled"
+
+
+def test_a_pickled_plan_keeps_its_triangle(cpu):
+    x = np.ones((900, 333), np.float32)
+    plan = ag.Plan(ag.gemm, (x.T, x), {"config": ag.Config(schedule="triangle")}, None)
+    assert pickle.loads(pickle.dumps(plan)).config == plan.config
