@@ -221,10 +221,20 @@ class UniversalCpu(Universal):
             yield min(configs, key=lambda config: self._seconds(atom, cast(Choice, config), problem, target))
 
     def general_configs(self, problem: Problem, target: Target) -> Sequence[Config]:
-        """A large B that meets many rows always repays packing."""
-        if min(problem.m, problem.n) > 64 and _b_is_large(problem) and problem.constant_side is None:
-            return [Config(loaders=(loader, PACK)) for loader in (PACK, IN_PLACE)]
-        return super().general_configs(problem, target)
+        """A large B that meets many rows always repays packing. An A that needs no converting hardly does."""
+        if not _b_is_large(problem) or problem.constant_side is not None or problem.symmetric:
+            return super().general_configs(problem, target)
+        is_plain = problem.a.dtype is problem.b.dtype is problem.accumulator and problem.a.access_along(True)
+        is_plain = (
+            is_plain
+            and not problem.a.indirect
+            and all(each.types is None for each in self.usable_atoms(problem, target))
+        )
+        of_a = [IN_PLACE] if is_plain and problem.outputs[0].row_major else [PACK, IN_PLACE]
+        loaders = [(each, PACK) for each in of_a]
+        if min(problem.m, problem.n) <= 64:
+            loaders.append((IN_PLACE, IN_PLACE))
+        return [Config(loaders=each) for each in loaders]
 
     def resized(self, config: Config, chosen_for: Problem, problem: Problem) -> Config:
         """Keeps the number of tiles, and cuts them evenly again."""
