@@ -59,16 +59,6 @@ struct Tiling {
   u64 across, whole_bands;
   CutOfK cut_of_k;
   Divisor per_matrix, per_band, band_height, last_band_height, batch[kBatchRank];
-
-  // Gives a tile its slice of K and its matrix of the batch, which `index` counts together.
-  template <class Index>
-  AG_DEVICE void place(Tile<kBatchRank>& tile, Index index) const {
-    cut_of_k.assign(tile, cut_of_k.slices.take_digit(index), k);
-    tile.flat_batch = index;
-    AG_UNROLL
-    for (int axis = kBatchRank - 1; axis > 0; --axis) tile.batch[axis] = batch[axis].take_digit(index);
-    tile.batch[0] = index;
-  }
 };
 
 // Work-groups take tiles in turn. With as many groups as tiles each takes one; with fewer they are
@@ -112,7 +102,11 @@ class TiledScheduler {
     Tile tile;
     tile.rows = cut(i64(row) * Config::kClusterM + member_ % Config::kClusterM, tiling_.tile_m, tiling_.m);
     tile.cols = cut(i64(col) * Config::kClusterN + member_ / Config::kClusterM, tiling_.tile_n, tiling_.n);
-    tiling_.place(tile, index);
+    tiling_.cut_of_k.assign(tile, tiling_.cut_of_k.slices.take_digit(index), tiling_.k);
+    tile.flat_batch = index;
+    AG_UNROLL
+    for (int axis = kRank - 1; axis > 0; --axis) tile.batch[axis] = tiling_.batch[axis].take_digit(index);
+    tile.batch[0] = index;
     return tile;
   }
 

@@ -30,7 +30,9 @@ class TriangleScheduler {
     Tile tile;
     tile.rows = cut(row, tiling_.tile_m, tiling_.m);
     tile.cols = cut(row + side - length, tiling_.tile_n, tiling_.n);
-    tiling_.place(tile, index);
+    tiling_.cut_of_k.assign(tile, tiling_.cut_of_k.slices.take_digit(index), tiling_.k);
+    tile.flat_batch = index;
+    for (int axis = kRank; axis-- > 0;) tile.batch[axis] = tiling_.batch[axis].take_digit(index);
     return tile;
   }
 
