@@ -3,13 +3,13 @@
 from collections.abc import Mapping, Sequence
 
 from anygemm import BackendError, Target
-from anygemm.plugin import Backend, Device, Mainloop, Stream, UniversalGpu
+from anygemm.plugin import Backend, Device, Mainloop, Stream, UniversalGpu, UniversalMatrix, matrix_atoms
 
 from .mainloops.sm80 import Sm80
 from .mainloops.sm90 import Sm90
 from .runtime import driver, nvrtc, streams
 from .runtime.arrays import CUDA, CudaArrayInterface, Cupy
-from .targets import ALIASES, NAMED, capability_of
+from .targets import ALIASES, NAMED, capability_of, features_of
 
 
 class CudaBackend(Backend):
@@ -40,11 +40,13 @@ class CudaBackend(Backend):
         return NAMED
 
     def mainloops(self, target: Target) -> Sequence[Mainloop]:
-        # The largest tile fits in 128 registers on SM90, but spills on other generations.
+        capability = capability_of(target)
         return (
             Sm90(),
-            Sm80(capability_of(target)),
-            UniversalGpu(spare_registers=0 if capability_of(target) == 90 else 32),
+            Sm80(capability),
+            UniversalMatrix(matrix_atoms(features_of(capability)), on_request=capability >= 80),
+            # The largest tile fits in 128 registers on SM90, but spills on other generations.
+            UniversalGpu(spare_registers=0 if capability == 90 else 32),
         )
 
     def compiler_identity(self, target: Target, device: Device | None) -> str:

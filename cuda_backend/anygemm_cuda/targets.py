@@ -30,8 +30,15 @@ def cuda_target(
 
 
 def features_of(capability: int) -> tuple[str, ...]:
-    ampere = ("cp_async", "mma") if capability >= 80 else ()
-    return (*ampere, "tma", "wgmma") if capability == 90 else ampere
+    has = {
+        "mma_sm70": 70 <= capability <= 90,
+        "mma_sm75": capability >= 75,
+        "cp_async": capability >= 80,
+        "mma": capability >= 80,
+        "tma": capability == 90,
+        "wgmma": capability == 90,
+    }
+    return tuple(feature for feature, present in has.items() if present)
 
 
 def capability_of(target: Target) -> int:

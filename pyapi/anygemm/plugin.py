@@ -6,9 +6,11 @@ from anygemm_builder.codegen.emitter import KernelParts, include_directory
 from anygemm_builder.codegen.passes import pass_seconds
 from anygemm_builder.mainloops.atoms import Atom, LaneLayout
 from anygemm_builder.mainloops.contract import Choice, Mainloop, Refusal
+from anygemm_builder.mainloops.gpu_atoms import TF32_ERROR, matrix_atoms, mma_layouts
 from anygemm_builder.mainloops.helpers import (
     GPU_LAUNCH_SECONDS,
     composed,
+    gpu_seconds,
     options,
     overlapped,
     owner_constants,
@@ -20,6 +22,7 @@ from anygemm_builder.mainloops.helpers import (
 from anygemm_builder.mainloops.rules import blocks_divide_tile, fixed_rules, one_of, within_limits
 from anygemm_builder.mainloops.universal_cpu import UniversalCpu
 from anygemm_builder.mainloops.universal_gpu import UniversalGpu
+from anygemm_builder.mainloops.universal_matrix import Registers, UniversalMatrix
 from anygemm_builder.model import dtypes
 from anygemm_builder.model.dtypes import DType, as_dtype
 from anygemm_builder.model.shapes import ceil_div, round_up
@@ -51,7 +54,9 @@ __all__ = [  # noqa: RUF022
     "GPU_LAUNCH_SECONDS", "Choice", "Field", "KernelParts", "Mainloop", "Refusal", "Slot", "UniversalCpu",
     "UniversalGpu", "blocks_divide_tile", "ceil_div", "composed", "fixed_rules", "one_of", "options", "overlapped",
     "owner_constants", "pass_seconds", "round_up", "slice_count", "slice_depth", "split_options", "tile_constants",
-    "rows_among", "tiling_of", "with_defaults", "within_limits", "words",
+    "rows_among", "tiling_of", "with_defaults", "within_limits", "words", "gpu_seconds",
+    # Matrix instructions.
+    "TF32_ERROR", "Registers", "UniversalMatrix", "matrix_atoms", "mma_layouts",
 ]  # fmt: skip
 
 NATIVE_INCLUDE = Path(__file__).parent / "include"

@@ -13,6 +13,11 @@ from anygemm_builder.problem.problem import PRECISIONS, Problem
 Step = tuple[int, int]
 
 
+def doubling(first: int, end: int) -> list[int]:
+    """The steps that count from 0 to `end` in multiples of `first`. Both are powers of two."""
+    return [first << bit for bit in range((end // first).bit_length() - 1)]
+
+
 class Types(NamedTuple):
     """The types in which an atom takes A and B from their stages, and in which it sums."""
 

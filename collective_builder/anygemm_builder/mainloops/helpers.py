@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 from anygemm_builder.model.config import Config
 from anygemm_builder.model.dtypes import DType
 from anygemm_builder.model.shapes import ceil_div
+from anygemm_builder.model.target import Target
 from anygemm_builder.problem.problem import Problem
 from anygemm_builder.problem.tiling import Cut, Tiling, slice_count
 
@@ -44,6 +45,12 @@ def split_options(request: Config, k: int, slab: int, tiles: int, slots: int, le
 def overlapped(first: float, second: float) -> float:
     """The time of two things that run side by side, but get in each other's way."""
     return max(first, second) + 0.25 * min(first, second)
+
+
+def gpu_seconds(cycles: float, problem: Problem, tiling: Tiling, target: Target) -> float:
+    """The time of a kernel whose compute units take so many cycles, while memory serves its operands and results."""
+    memory = problem.read_bytes + problem.count * problem.m * problem.n * problem.element_bytes * tiling.slices
+    return GPU_LAUNCH_SECONDS + overlapped(cycles / target.clock_hz, memory / (0.65 * target.bandwidth))
 
 
 def tiling_of(config: Choice, problem: Problem, band: int = 1, turns: int = 1) -> Tiling:

@@ -1,4 +1,4 @@
-"""What the two shapes of the `universal` mainloop share: the parts that a back end may replace one at a time."""
+"""What the three shapes of the `universal` mainloop share: the parts that a back end may replace one at a time."""
 
 from abc import abstractmethod
 from collections.abc import Hashable, Sequence
@@ -15,7 +15,7 @@ from .contract import Choice, Mainloop, Refusal
 from .helpers import composed
 
 FIXED = {"stages": 2, "cluster": (1, 1), "schedule": "tiled", "store": DIRECT, "producers": None}
-"""The fields in which neither shape has a choice."""
+"""The fields in which no shape has a choice."""
 
 
 class Universal(Mainloop):
@@ -83,5 +83,5 @@ class Universal(Mainloop):
 
     def refuses_atom(self, atom: Atom, config: Choice, problem: Problem, target: Target) -> Refusal | None:
         if atom.lanes > 1:
-            return Refusal(f"the {atom.name} atom spans {atom.lanes} lanes, but a block here is one work-item's")
+            return Refusal(f"the {atom.name} atom spans {atom.lanes} lanes, so it belongs in UniversalMatrix")
         return super().refuses_atom(atom, config, problem, target)

@@ -12,9 +12,8 @@ from anygemm_builder.problem.problem import Layout, Problem
 from .atoms import Atom
 from .contract import Choice, Refusal
 from .helpers import (
-    GPU_LAUNCH_SECONDS,
+    gpu_seconds,
     options,
-    overlapped,
     owner_constants,
     split_options,
     tile_constants,
@@ -151,9 +150,7 @@ class UniversalGpu(Universal):
         busy = resident * (slots * tiling.slice_k + 8 * rows * cols) / 128
         # A lone group waits out each slab's loads and barriers; several hide them from each other.
         alone = tiling.slice_k / slab * (400 + max(600, slab * slots / min(128, _items(config) / 2))) + 2000
-        cycles = per_unit / resident * max(busy, alone)
-        memory = problem.read_bytes + problem.count * problem.m * problem.n * problem.element_bytes * tiling.slices
-        return GPU_LAUNCH_SECONDS + overlapped(cycles / target.clock_hz, memory / (0.65 * target.bandwidth))
+        return gpu_seconds(per_unit / resident * max(busy, alone), problem, tiling, target)
 
     def parts(self, config: Choice, problem: Problem, target: Target) -> KernelParts:
         run, tiling = self._run(config, problem), tiling_of(config, problem, band=8)

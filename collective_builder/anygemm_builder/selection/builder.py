@@ -15,7 +15,7 @@ from anygemm_builder.problem.problem import Problem
 from .candidates import Candidate, candidates_of
 
 PORTABLE: tuple[Mainloop, ...] = (UniversalCpu(), UniversalGpu())
-"""The two shapes of the `universal` mainloop, which need nothing of a back end but its platform header."""
+"""The shapes of the `universal` mainloop that need nothing of a back end but its platform header."""
 
 
 class CollectiveBuilder:
@@ -60,15 +60,22 @@ class CollectiveBuilder:
         able = [each for each in mainloops if each.batch_invariant]
         if not able:
             raise ConfigError(f"the {mainloops[0].name} mainloop does not offer batch_invariant=True; choose another")
+        is_shaped = request.tile or request.block or request.loaders
         for mainloop in able:
+            if is_shaped and mainloop is not able[-1] and not self._has_config(mainloop, problem, request):
+                continue
             atoms = [each for each in mainloop.usable_atoms(problem, self.target) if request.atom in (None, each.name)]
             if atoms and not mainloop.refuses(problem, self.target):
                 if problem.accumulator.is_integer:  # whose sums are the same in any order
                     return [mainloop], request
-                if request.tile or request.block or request.loaders:  # which only a plain atom is sure to take
+                if is_shaped:  # which only a plain atom is sure to take
                     atoms = [each for each in atoms if each.types is None] or atoms
                 return [mainloop], request.completed(atom=max(atoms, key=lambda atom: atom.rate or 0).name)
         return able, request  # each of which will say why it refuses
+
+    def _has_config(self, mainloop: Mainloop, problem: Problem, request: Config) -> bool:
+        unsplit = request.completed(split_k=1, repack=request.repack or (False, False))
+        return any(not each.refusal for each in candidates_of(mainloop, _non_empty(problem), unsplit, self.target))
 
     def _mainloops_for(self, problem: Problem, request: Config) -> list[Mainloop]:
         """The mainloops that have the requested name and atom."""
@@ -79,11 +86,11 @@ class CollectiveBuilder:
             raise ConfigError(f"{self.target.name} has no mainloop {request.mainloop!r}; it has {names}")
         able = [each for each in named if request.atom is None or request.atom in each.atom_names]
         if not able:
-            atoms = ", ".join(repr(atom) for each in named for atom in each.atom_names)
+            atoms = ", ".join(repr(atom) for each in named if not each.in_software for atom in each.atom_names)
             raise ConfigError(
                 f"there is no atom {request.atom!r} for {request} on {self.target.name}; there are {atoms}"
             )
-        return able
+        return [each for each in able if each.is_wanted(request)] or able
 
     def choose(self, problem: Problem, config: Config | None = None) -> Candidate:
         candidates = self.candidates(problem, config)

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from functools import cache
 from typing import Any
 
-from anygemm.plugin import Atom, LaneLayout
+from anygemm.plugin import TF32_ERROR, Atom, LaneLayout, mma_layouts
 
-SUMS = LaneLayout(lane_steps=((0, 2), (0, 4), (1, 0), (2, 0), (4, 0)), element_steps=((0, 1), (8, 0)))
+SUMS = mma_layouts(16, 8, 1)["sums"]
 """A warp's 16 x 8 accumulators; see `cuda/fragments.hpp`."""
 
 _SIXTEEN_BITS = [("f16", "f16", "f32"), ("bf16", "bf16", "f32")]
@@ -14,8 +14,6 @@ _INTEGERS = [(a, b, "int32") for a in ("int8", "uint8") for b in ("int8", "uint8
 _FP8 = [(a, b, "f32") for a in ("e4m3fn", "e5m2") for b in ("e4m3fn", "e5m2")]
 _F32, _F64 = [("f32", "f32", "f32")], [("f64", "f64", "f64")]
 
-_TF32_ERROR = 2.0**-10
-"""Each operand is rounded to 11 bits."""
 _TF32X3_ERROR = 2.0**-19
 """The product of the two small parts, each under 2^-10 of its number, is left out."""
 _FP8_ERROR = 2.0**-10
@@ -24,13 +22,7 @@ _FP8_ERROR = 2.0**-10
 
 def _mma(name: str, cpp_type: str, types: Sequence[Any], packing: int, rate: float, **more: Any) -> Atom:
     """An `mma.sync` of 16 x 8 words by 8 x 8, where a word is `packing` elements; see `sm80/mma.hpp`."""
-    lanes = ((0, packing), (0, 2 * packing), (1, 0), (2, 0), (4, 0))
-    in_a_word = tuple((0, step) for step in (1, 2) if step < packing)
-    layouts = {
-        "a": LaneLayout(lanes, (*in_a_word, (8, 0), (0, 4 * packing))),
-        "b": LaneLayout(lanes, (*in_a_word, (0, 4 * packing))),
-        "sums": SUMS,
-    }
+    layouts = mma_layouts(16, 8 * packing, packing)
     instruction: dict[str, Any] = {"shape": (16, 8, 8 * packing), "lanes": 32, "layouts": layouts, "packing": packing}
     return Atom(name, cpp_type, header="sm80/mma.hpp", types=types, features=("mma",), rate=rate, **instruction, **more)
 
@@ -45,7 +37,7 @@ def mma_atoms(capability: int) -> tuple[Atom, ...]:
         _mma("mma", "sm80::Mma", _SIXTEEN_BITS, 2, bytes_a_cycle / 2),
         _mma("mma", "sm80::Mma", _INTEGERS, 4, bytes_a_cycle),
         _mma("mma", "sm80::Mma", _F64, 1, f64_rate),
-        _mma("mma", "sm80::Mma", _F32, 1, bytes_a_cycle / 4, precisions=("tf32",), error=_TF32_ERROR),
+        _mma("mma", "sm80::Mma", _F32, 1, bytes_a_cycle / 4, precisions=("tf32",), error=TF32_ERROR),
         _mma("tf32x3", "sm80::SplitTf32Mma", _F32, 1, bytes_a_cycle / 4 / 3.5, **split),
     )
 
@@ -65,7 +57,7 @@ WGMMA_ATOMS = (
     _PROMOTING,  # first, as the 16-bit atom would also take fp8, by converting it
     _wgmma("WgmmaAtom", _SIXTEEN_BITS, 2),
     _wgmma("WgmmaAtom", _INTEGERS, 1),
-    _wgmma("WgmmaAtom", _F32, 4, precisions=("tf32",), error=_TF32_ERROR),
+    _wgmma("WgmmaAtom", _F32, 4, precisions=("tf32",), error=TF32_ERROR),
 )
 
 

@@ -5,7 +5,6 @@ from typing import cast
 
 from anygemm import Config, Target
 from anygemm.plugin import (
-    GPU_LAUNCH_SECONDS,
     Choice,
     KernelParts,
     Operand,
@@ -15,9 +14,9 @@ from anygemm.plugin import (
     ceil_div,
     composed,
     fixed_rules,
+    gpu_seconds,
     one_of,
     options,
-    overlapped,
     owner_constants,
     round_up,
     split_options,
@@ -164,12 +163,7 @@ class Sm80(TensorCoreMainloop):
         slabs, epilogue = tiling.slice_k // slab, rows * cols * (18 + problem.epilogue_work) / 48
         together, alone = resident * (slabs * busy + epilogue), slabs * max(busy, latency) + epilogue + 1200
         cycles = per_unit / resident * max(together, alone)
-        memory = problem.read_bytes + problem.count * problem.m * problem.n * problem.element_bytes * tiling.slices
-        return (
-            GPU_LAUNCH_SECONDS
-            + 5e-9 * min(tiling.tiles, target.compute_units)
-            + overlapped(cycles / target.clock_hz, memory / (0.65 * target.bandwidth))
-        )
+        return gpu_seconds(cycles, problem, tiling, target) + 5e-9 * min(tiling.tiles, target.compute_units)
 
     def _load_cycles(self, problem: Problem, operand: Operand, loader: str) -> float:
         """The cycles that a loader takes for one element."""

@@ -83,7 +83,7 @@ class Blueprint:
     def prove_atoms(self) -> None:
         """Has any new atom prove itself on the device, and chooses again without one that fails."""
         while self.device and self.problem.flops:
-            if proofs.hold(self.builder, self.problem, self.device, self.candidate.config.atom, self.schedule):
+            if proofs.hold(self.builder, self.problem, self.device, self.candidate, self.schedule):
                 return
             self._decide()
 

@@ -26,6 +26,7 @@ from anygemm_builder.model.tensors import ArrayArgument, TensorSpec
 from anygemm_builder.operations.fusion import Fusion
 from anygemm_builder.operations.gemm import gemm_problem
 from anygemm_builder.problem.problem import Problem
+from anygemm_builder.selection.candidates import Candidate
 
 from .collective import CollectiveBuilder
 
@@ -60,16 +61,20 @@ def trusted(target: Target, device: Device) -> Target:
     return replace(target, features=tuple({*target.features} - _ignored.get(device, frozenset())))
 
 
-def hold(builder: CollectiveBuilder, problem: Problem, device: Device, chosen: str | None, schedule: Schedule) -> bool:
+def hold(builder: CollectiveBuilder, problem: Problem, device: Device, chosen: Candidate, schedule: Schedule) -> bool:
     """Proves the atoms that calls like this one may use. If it gives False, the target is no longer `trusted`.
 
-    `chosen` names the call's own atom. Its `schedule` is compiled beside the proofs, so that it waits only once.
+    `chosen` is the call's own kernel. Its `schedule` is compiled beside the proofs, so that it waits only once.
     """
     claims: dict[_Claim, Mainloop] = {}
     for mainloop in builder.mainloops:
-        named = [each for each in mainloop.records if each.name == chosen]
+        is_chosen = mainloop is chosen.mainloop
+        if mainloop.on_request and not is_chosen:
+            continue
+        is_swapped = is_chosen and chosen.config.swap  # int8 x uint8 then takes the record for uint8 x int8
+        named = [each for each in mainloop.records if is_chosen and each.name == chosen.config.atom]
         for atom in (*mainloop.usable_atoms(problem, builder.target), *named):
-            if atom.proves_itself and (types := atom.staged(problem)):
+            if atom.proves_itself and (types := atom.staged(problem.transposed() if is_swapped else problem)):
                 claims[_Claim(device, atom, types)] = mainloop
 
     proofs = [_Proof(claim, mainloop) for claim, mainloop in claims.items() if claim not in _verdicts]

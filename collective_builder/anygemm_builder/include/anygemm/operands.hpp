@@ -33,4 +33,7 @@ struct Located {
   int count;
 };
 
+template <class Operand>
+constexpr bool kIsIndirect = requires { typename Operand::Row; };
+
 }  // namespace anygemm

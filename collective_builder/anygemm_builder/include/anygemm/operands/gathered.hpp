@@ -26,6 +26,8 @@ struct GatheredOperand {
       return decltype(source){source.data + row * source.pitch, 0, source.step, row != kSkipped, length};
     }
 
+    AG_DEVICE auto from(int index, int offset) const { return line(index).from(0, offset); }
+
     template <class Visit>
     AG_DEVICE void each_run(int index, Visit visit) const {
       visit(0, line(index));

@@ -188,6 +188,12 @@ struct WindowOperand {
       return {data, last.stride * last.pitch, operand->step, runs.count ? count : 0, start.count};
     }
 
+    // Unlike a plain window's, this has only the elements of one access.
+    AG_DEVICE anygemm::Window<T, kAccess> from(int line, int offset) const {
+      const Located<T> found = operand->locate(operand->row(*tile, line), operand->column(*tile, first + offset));
+      return {const_cast<T*>(found.address), 0, operand->step, 1, found.count ? kAccess : 0};
+    }
+
     template <int N>
     AG_DEVICE Vec<T, N> load(int line, int offset) const {
       constexpr int kRun = least(N, greatest(kAccess, 1));

@@ -6,6 +6,8 @@
 // 8 halves.
 #pragma once
 
+#include <anygemm/atoms/nvidia.hpp>
+
 #include "../cuda/shared_tile.hpp"
 
 namespace anygemm::sm80 {
@@ -69,49 +71,10 @@ struct Fragment {
   }
 };
 
-#define AG_MMA(instruction, acc, word)                                                                   \
-  asm(instruction " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"                     \
-      : acc(d[0]), acc(d[1]), acc(d[2]), acc(d[3])                                                       \
-      : word(a.words[0]), word(a.words[1]), word(a.words[2]), word(a.words[3]), word(b.words[2 * half]), \
-        word(b.words[2 * half + 1]))
-
 // d (16 x 8) += a times one half of b's 16 rows.
 template <class Acc, class A, class B>
 AG_DEVICE void mma(Acc* d, const Fragment<A, false>& a, const Fragment<B, true>& b, int half) {
-  if constexpr (kSame<A, f16>) {
-    AG_MMA("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32", "+f", "r");
-  } else if constexpr (kSame<A, bf16>) {
-    AG_MMA("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32", "+f", "r");
-  } else if constexpr (kSame<A, f32>) {
-    AG_MMA("mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32", "+f", "r");
-  } else if constexpr (kSame<A, i8> && kSame<B, i8>) {
-    AG_MMA("mma.sync.aligned.m16n8k32.row.col.s32.s8.s8.s32", "+r", "r");
-  } else if constexpr (kSame<A, i8>) {
-    AG_MMA("mma.sync.aligned.m16n8k32.row.col.s32.s8.u8.s32", "+r", "r");
-  } else if constexpr (kSame<B, i8>) {
-    AG_MMA("mma.sync.aligned.m16n8k32.row.col.s32.u8.s8.s32", "+r", "r");
-  } else if constexpr (kSame<A, u8>) {
-    AG_MMA("mma.sync.aligned.m16n8k32.row.col.s32.u8.u8.s32", "+r", "r");
-  } else {
-#if __CUDA_ARCH__ >= 900
-    AG_MMA("mma.sync.aligned.m16n8k8.row.col.f64.f64.f64.f64", "+d", "d");
-#else
-    AG_UNROLL
-    for (int i = 0; i < 4; ++i) {
-      asm("mma.sync.aligned.m8n8k4.row.col.f64.f64.f64.f64 {%0, %1}, {%2}, {%3}, {%0, %1};"
-          : "+d"(d[i % 2 * 2]), "+d"(d[i % 2 * 2 + 1])
-          : "d"(a.words[i]), "d"(b.words[2 * half + i / 2]));
-    }
-#endif
-  }
-}
-#undef AG_MMA
-
-// The matrix units ignore an f32's last 13 bits. Rounding first keeps that error from adding up.
-AG_DEVICE u32 round_to_tf32(u32 bits) {
-  u32 rounded;
-  asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(rounded) : "f"(__uint_as_float(bits)));
-  return rounded;
+  nvidia::mma_16x8<A, B>(d, a.words, b.words + 2 * half);
 }
 
 // An atom prepares each fragment once, then multiplies pairs of them.
@@ -120,7 +83,7 @@ struct Mma {
   AG_DEVICE static Fragment<T, kIsB> prepare(Fragment<T, kIsB> fragment) {
     if constexpr (kSame<T, f32>) {
       AG_UNROLL
-      for (u32& word : fragment.words) word = round_to_tf32(word);
+      for (u32& word : fragment.words) word = nvidia::round_to_tf32(word);
     }
     return fragment;
   }
@@ -145,7 +108,7 @@ struct SplitTf32Mma {
     for (int i = 0; i < 4; ++i) {
       const f32 value = __uint_as_float(fragment.words[i]);
       parts.high.words[i] = fragment.words[i] & ~0x1fffu;
-      parts.low.words[i] = round_to_tf32(__float_as_uint(value - __uint_as_float(parts.high.words[i])));
+      parts.low.words[i] = nvidia::round_to_tf32(__float_as_uint(value - __uint_as_float(parts.high.words[i])));
     }
     return parts;
   }
