@@ -10,5 +10,7 @@ find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
 
 add_subdirectory(pyapi/native)
 add_subdirectory(sycl_backend/native)
+add_subdirectory(gpu_common/native)
 add_subdirectory(cuda_backend/native)
+add_subdirectory(hip_backend/native)
 add_subdirectory(host_backend/native)

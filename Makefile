@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 # The install is editable, so only native code and packaging call for another.
 BUILD_INPUTS := pyproject.toml CMakeLists.txt $(wildcard */native/* pyapi/anygemm/include/* */*/include/anygemm/group.hpp */*/include/anygemm/cpu_launch.hpp)
-NATIVE_SOURCES = $(shell find collective_builder pyapi sycl_backend cuda_backend host_backend examples tests -name '*.hpp' -o -name '*.cpp' -o -name '*.h')
+NATIVE_SOURCES = $(shell find collective_builder pyapi sycl_backend gpu_common cuda_backend hip_backend host_backend examples tests -name '*.hpp' -o -name '*.cpp' -o -name '*.h')
 unexport OPENBLAS_CORETYPE OPENBLAS_L2_SIZE
 
 .PHONY: demo test portability lint format

@@ -3,26 +3,27 @@
 from collections.abc import Mapping, Sequence
 
 from anygemm import BackendError, Target
-from anygemm.plugin import Backend, Device, Mainloop, Stream, UniversalGpu, UniversalMatrix, matrix_atoms
+from anygemm.plugin import Device, Mainloop, UniversalGpu, UniversalMatrix, matrix_atoms
+from anygemm_gpu.backend import GpuBackend
+from anygemm_gpu.cupy_arrays import CUDA, Cupy
 
 from .mainloops.sm80 import Sm80
 from .mainloops.sm90 import Sm90
-from .runtime import driver, nvrtc, streams
-from .runtime.arrays import CUDA, CudaArrayInterface, Cupy
+from .runtime import driver, nvrtc
+from .runtime.arrays import CudaArrayInterface
 from .targets import ALIASES, NAMED, capability_of, features_of
 
 
-class CudaBackend(Backend):
+class CudaBackend(GpuBackend):
     interface = 1
     name = "cuda"
     package = "anygemm_cuda"
-    kinds = ("gpu",)
     compiles_in_parallel = True
     memory_type = CUDA
-    libraries = (Cupy(), CudaArrayInterface())
+    libraries = (Cupy(CUDA), CudaArrayInterface())
     target_aliases = ALIASES
 
-    def find_devices(self) -> Sequence[Device]:
+    def find_targets(self) -> Sequence[Target]:
         supported, needed = driver.driver_version() // 1000, nvrtc.version()[0]
         if supported < needed:
             raise BackendError(
@@ -31,20 +32,18 @@ class CudaBackend(Backend):
             )
         if not (targets := driver.find_targets()):
             raise BackendError("the NVIDIA driver sees no GPU; check nvidia-smi and CUDA_VISIBLE_DEVICES")
-        return [
-            Device(self, ordinal, each.name, each, (CUDA, ordinal), token=ordinal)
-            for ordinal, each in enumerate(targets)
-        ]
+        return targets
 
     def targets(self) -> Mapping[str, Target]:
         return NAMED
 
     def mainloops(self, target: Target) -> Sequence[Mainloop]:
         capability = capability_of(target)
+        atoms = matrix_atoms(features_of(capability))
         return (
             Sm90(),
             Sm80(capability),
-            UniversalMatrix(matrix_atoms(features_of(capability)), on_request=capability >= 80),
+            *([UniversalMatrix(atoms, on_request=capability >= 80)] if atoms else []),
             # The largest tile fits in 128 registers on SM90, but spills on other generations.
             UniversalGpu(spare_registers=0 if capability == 90 else 32),
         )
@@ -62,11 +61,8 @@ class CudaBackend(Backend):
         compiled = nvrtc.compile_source(source, capability_of(target))
         return compiled.ptx if form == "ptx" else compiled.cubin
 
-    def stream(self, given: object, device: Device) -> Stream:
-        return streams.read(given, device)
+    def is_capturing(self, handle: int) -> bool:
+        return driver.is_capturing(handle)
 
-    def capturing(self, device: Device, stream: Stream) -> bool:
-        return streams.capturing(stream.handle)
-
-    def drain(self, device: Device) -> bool:
-        return streams.drain(device.index)
+    def synchronize(self, ordinal: int) -> bool:
+        return driver.synchronize(ordinal)

@@ -1,22 +1,15 @@
-// The part of the CUDA driver's binary interface that is used here, found at run time.
+// The part of the CUDA driver's binary interface that is used here.
 #pragma once
 
 #include <dlfcn.h>
 
-#include <cstdint>
-#include <new>
-#include <stdexcept>
-#include <string>
+#include "function.hpp"
 
 namespace anygemm::driver {
 
-constexpr int kSuccess = 0, kOutOfMemory = 2, kNotReady = 600;
 constexpr int kMaxDynamicSharedBytes = 8;                                   // CUfunction_attribute
 constexpr int kComputeCapabilityMajor = 75, kMemoryPoolsSupported = 115;    // CUdevice_attribute
 constexpr int kClusterDimension = 4, kProgrammaticStreamSerialization = 6;  // CUlaunchAttributeID
-constexpr int kReleaseThreshold = 4;                                        // CUmemPool_attribute
-constexpr int kCaptureRelaxed = 2;                                          // CUstreamCaptureMode
-constexpr unsigned kEventDisableTiming = 2;
 constexpr uintptr_t kLastDefaultStream = 2;  // after null and CU_STREAM_LEGACY comes CU_STREAM_PER_THREAD
 
 struct LaunchAttribute {
@@ -31,14 +24,6 @@ struct LaunchConfig {
   unsigned attribute_count;
 };
 
-struct PoolProperties {
-  int allocation_type = 1;  // pinned
-  int handle_types = 0;
-  int location_type = 1;  // a device
-  int device = 0;
-  uint64_t reserved[9] = {};
-};
-
 inline void* symbol(const char* name) {
   static void* library = dlopen("libcuda.so.1", RTLD_NOW);
   void* found = library ? dlsym(library, name) : nullptr;
@@ -47,28 +32,13 @@ inline void* symbol(const char* name) {
   return found;
 }
 
-template <class... Args>
-class Function {
- public:
-  explicit Function(const char* name)
-      : name_(name), call_(reinterpret_cast<int (*)(Args...)>(symbol(name))) {}
+inline const char* text_of(int status) {
+  const char* text = nullptr;
+  reinterpret_cast<int (*)(int, const char**)>(symbol("cuGetErrorString"))(status, &text);
+  return text;
+}
 
-  int status(Args... args) const { return call_(args...); }
-
-  void operator()(Args... args) const { check(call_(args...)); }
-
-  void check(int status) const {
-    if (status == kSuccess) return;
-    if (status == kOutOfMemory) throw std::bad_alloc();
-    const char* text = nullptr;
-    reinterpret_cast<int (*)(int, const char**)>(symbol("cuGetErrorString"))(status, &text);
-    throw std::runtime_error(std::string(name_) + " failed: " + (text ? text : std::to_string(status)));
-  }
-
- private:
-  const char* name_;
-  int (*call_)(Args...);
-};
+inline void forget_failure() {}  // the driver keeps no last error
 
 struct Api {
   Function<unsigned> init{"cuInit"};

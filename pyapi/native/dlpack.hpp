@@ -5,7 +5,7 @@
 
 namespace anygemm::dlpack {
 
-constexpr int32_t kCpu = 1, kCuda = 2, kCudaHost = 3, kCudaManaged = 13;
+constexpr int32_t kCpu = 1, kCuda = 2, kCudaHost = 3, kRocm = 10, kRocmHost = 11, kCudaManaged = 13;
 constexpr uint8_t kUnsigned = 1, kFloat = 2, kBfloat = 4, kComplex = 5;
 constexpr uint64_t kReadOnly = 1, kCopied = 2;
 

@@ -96,7 +96,7 @@ class Tensors {
       if (!owns(object) || !read(object, /*fresh=*/true, view) || !view.address) return kNotPlain;
       const int code = view.dtype >> 8, device = view.memory.first;
       if (code != dlpack::kFloat && code != dlpack::kBfloat) return kNotPlain;
-      if (device != dlpack::kCpu && device != dlpack::kCuda) return kNotPlain;
+      if (device != dlpack::kCpu && device != dlpack::kCuda && device != dlpack::kRocm) return kNotPlain;
       tracked = tracked || requires_grad(object);
     }
     if (watched()) return kNotPlain;

@@ -93,7 +93,8 @@ inline View view_of(const dlpack::Tensor& tensor, py::handle owner) {
   for (int axis = tensor.rank - 1; axis >= 0; dense *= view.shape[axis--]) {
     view.strides[axis] = (tensor.strides ? tensor.strides[axis] : dense) * view.item_size();
   }
-  if (tensor.device_type != dlpack::kCpu && tensor.device_type != dlpack::kCudaHost) {
+  const bool is_pinned = tensor.device_type == dlpack::kCudaHost || tensor.device_type == dlpack::kRocmHost;
+  if (tensor.device_type != dlpack::kCpu && !is_pinned) {
     view.memory = {tensor.device_type == dlpack::kCudaManaged ? dlpack::kCuda : tensor.device_type,
                    tensor.device_id};
   }

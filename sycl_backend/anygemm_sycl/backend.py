@@ -9,7 +9,7 @@ from importlib import metadata
 from typing import Any
 
 from anygemm import BackendError, PlacementError, Target
-from anygemm.plugin import Backend, Device, Mainloop, Stream, UniversalGpu, backend_status, processor_features
+from anygemm.plugin import Backend, Device, Mainloop, Stream, UniversalGpu, UniversalMatrix, backend_status, processor_features
 
 from . import targets
 from .arrays import ONEAPI, UsmArrays, as_stream
@@ -46,6 +46,7 @@ class SyclBackend(Backend):
     package = "anygemm_sycl"
     memory_type = ONEAPI
     libraries = (UsmArrays(),)
+    target_aliases = targets.ALIASES
 
     def find_devices(self) -> Sequence[Device]:
         if architecture := targets.capped_architecture():
@@ -65,7 +66,7 @@ class SyclBackend(Backend):
                 self,
                 index,
                 device.name.strip(),
-                targets.target_of(device),
+                targets.target_of(device, device.is_gpu and self._has_matrix_units(device)),
                 memory=(ONEAPI, device.get_device_id()),
                 token=device.addressof_ref(),
                 reads_host_memory=device.is_cpu and device.has_aspect_usm_system_allocations,
@@ -74,12 +75,20 @@ class SyclBackend(Backend):
             for index, device in enumerate(found)
         ]
 
+    def _has_matrix_units(self, device: Any) -> bool:
+        function = ctypes.CDLL(str(self.native_library())).anygemm_sycl_has_matrix_units
+        function.restype = ctypes.c_bool
+        return bool(function(ctypes.c_void_p(device.addressof_ref())))
+
     def targets(self) -> Mapping[str, Target]:
         return targets.NAMED
 
     def mainloops(self, target: Target) -> Sequence[Mainloop]:
+        if target.kind == "cpu":
+            return super().mainloops(target)
         # Larger blocks or deeper slabs spill on every Intel GPU.
-        return super().mainloops(target) if target.kind == "cpu" else [UniversalGpu(registers=96, slab_bytes=32)]
+        scalar, atoms = UniversalGpu(registers=96, slab_bytes=32), targets.atoms_of(target)
+        return [UniversalMatrix(atoms, targets.REGISTERS), scalar] if atoms else [scalar]
 
     def select(self, text: str) -> Device | None:
         devices = backend_status(self.name).devices
@@ -138,19 +147,21 @@ class SyclBackend(Backend):
             ctypes.c_char_p,
             ctypes.POINTER(ctypes.c_char_p),
             ctypes.c_size_t,
+            ctypes.c_bool,
             _RECEIVER,
         ]
         function.restype = ctypes.c_char_p
         return function
 
     def compile(self, source: str, target: Target, device: Device | None) -> bytes:
+        for_device = device is not None or "dpas" not in target.features
         device = self._compiler_device(device)
         device.native.require_usable()
         options = [*self._options(device, target), *(f"-I{each}" for each in self.include_directories())]
         encoded = (ctypes.c_char_p * len(options))(*map(os.fsencode, options))
         images: list[bytes] = []
         receive = _RECEIVER(lambda image, size: images.append(ctypes.string_at(image, size)))
-        failure = self._compile(device.token, source.encode(), encoded, len(options), receive)
+        failure = self._compile(device.token, source.encode(), encoded, len(options), for_device, receive)
         if failure:
             log = failure.decode(errors="replace")
             hint = "It reads the system's C++ headers: install g++. " if "file not found" in log else ""

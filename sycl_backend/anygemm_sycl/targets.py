@@ -1,16 +1,26 @@
 """Targets for SYCL devices, present or named."""
 
 import os
+from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from anygemm import Target
-from anygemm.plugin import processor_cores, processor_features, widest_vector_bytes
+from anygemm.plugin import Atom, Registers, matrix_atoms, processor_cores, processor_features, widest_vector_bytes
 
 _BYTES_A_SECOND_A_CORE = 20e9
 _SOCKET_BANDWIDTH = 2e11
 ARCHITECTURE = "CL_CONFIG_CPU_TARGET_ARCH"
 """The variable that makes Intel's CPU runtime compile for another processor. It is read when the runtime starts."""
+SUB_GROUP_SIZES = {"xe-lp": 8, "xe-hpg": 8, "xe-hpc": 16, "xe2": 16}
+"""The narrowest sub-group of each GPU. Its lanes share one thread's registers, so fewer lanes get more each."""
+REGISTERS = Registers(of_a_lane=128, of_a_unit=131072, spare=48)
+
+
+def _matrix_features(architecture: str) -> tuple[str, ...]:
+    lanes = SUB_GROUP_SIZES.get(architecture)
+    return ("dpas", f"dpas{lanes}") if lanes and architecture != "xe-lp" else ()
 
 
 def _cpu(name: str, cores: int, vector_bytes: int, cache_bytes: int, **limits: Any) -> Target:
@@ -42,6 +52,7 @@ def _intel_gpu(name: str, cores: int, cache_mib: int, memory_gib: int, ghz: floa
         atomic_adds=("f32", "int32", "uint32", *["f64"] * f64),
         clock_hz=ghz * 1e9,
         bandwidth=gbs * 1e9,
+        features=_matrix_features(name),
     )
 
 
@@ -53,12 +64,18 @@ NAMED = {
         _intel_gpu("xe-lp", 6, 4, 8, 1.3, 68, f64=False),  # Iris Xe
         _intel_gpu("xe-hpg", 32, 16, 16, 2.1, 560, f64=False),  # Arc A770
         _intel_gpu("xe-hpc", 56, 108, 48, 1.55, 1228, f64=True),  # Data Center GPU Max 1100
+        _intel_gpu("xe2", 20, 18, 12, 2.85, 456, f64=True),  # Arc B580
     )
 }
+ALIASES = {"alchemist": "xe-hpg", "a770": "xe-hpg", "pvc": "xe-hpc", "battlemage": "xe2", "b580": "xe2"}
 
 
-SUB_GROUP_SIZES = {"xe-lp": 8, "xe-hpg": 8, "xe-hpc": 16}
-"""The narrowest sub-group of each GPU. Its lanes share one thread's registers, so fewer lanes get more each."""
+def atoms_of(target: Target) -> Sequence[Atom]:
+    """Those of the target's matrix instructions that are for the sub-group which its kernels are compiled with."""
+    atoms = matrix_atoms(set(target.features) & set(_matrix_features(target.architecture)))
+    if target.architecture == "xe2":  # whose cores have half the rate of Xe-HPC's
+        return [replace(each, rate=each.rate and each.rate / 2) for each in atoms]
+    return atoms
 
 
 def _second_level_cache() -> int:
@@ -74,7 +91,7 @@ def capped_architecture() -> str:
     return names[widest_vector_bytes()] if os.environ.get("ANYGEMM_MAX_ISA") else ""
 
 
-def target_of(device: Any) -> Target:
+def target_of(device: Any, has_matrix_units: bool = False) -> Target:
     limits = {
         "max_work_items": device.max_work_group_size,
         "shared_bytes": device.local_mem_size,
@@ -95,5 +112,6 @@ def target_of(device: Any) -> Target:
     like = (
         {8: "xe-hpg", 16: "xe-hpc"}.get(min(device.sub_group_sizes, default=0), "") if "Intel" in device.vendor else ""
     )
-    cache_bytes = max(1, device.global_mem_cache_size)
-    return Target(name, backend="sycl", architecture=like, compute_units=units, cache_bytes=cache_bytes, **limits)
+    limits |= {"cache_bytes": max(1, device.global_mem_cache_size)}
+    limits |= {"features": _matrix_features(like) if has_matrix_units else ()}
+    return Target(name, backend="sycl", architecture=like, compute_units=units, **limits)

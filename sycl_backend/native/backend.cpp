@@ -205,8 +205,8 @@ void forget(void*, void* event) { delete static_cast<sycl::event*>(event); }
 using Receiver = void (*)(const char* image, size_t size);
 
 void compile(uintptr_t token, const char* source, const char* const* options, size_t count,
-             Receiver receive) {
-  const std::string image = compile_image(make_queue(token), source, {options, options + count});
+             bool for_device, Receiver receive) {
+  const std::string image = compile_image(make_queue(token), source, {options, options + count}, for_device);
   receive(image.data(), image.size());
 }
 
@@ -236,7 +236,12 @@ const AnygemmBackend* anygemm_backend() {
 // Called by the Python half. Returns the compiler's complaint, or null after handing the image to `receive`.
 extern "C" ANYGEMM_EXPORT const char* anygemm_sycl_compile(uintptr_t token, const char* source,
                                                            const char* const* options, size_t count,
-                                                           anygemm::Receiver receive) {
+                                                           bool for_device, anygemm::Receiver receive) {
   using namespace anygemm;
-  return Entry<compile>::call(token, source, options, count, receive) == ANYGEMM_OK ? nullptr : error_text();
+  return Entry<compile>::call(token, source, options, count, for_device, receive) == ANYGEMM_OK ? nullptr : error_text();
+}
+
+// dpctl does not know this aspect.
+extern "C" ANYGEMM_EXPORT bool anygemm_sycl_has_matrix_units(const sycl::device* device) {
+  return device->has(sycl::aspect::ext_intel_matrix);
 }

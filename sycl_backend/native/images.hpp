@@ -65,17 +65,28 @@ inline std::optional<sycl::kernel> from_opencl_binary(const sycl::context& conte
   return kernel;
 }
 
+inline std::string image_of(const std::vector<std::byte>& spirv) {
+  const uint64_t size = spirv.size();
+  std::string image(reinterpret_cast<const char*>(&size), sizeof size);
+  return image.append(reinterpret_cast<const char*>(spirv.data()), size);
+}
+
+// Without `for_queue`, it stops at SPIR-V, which may then use instructions that the queue's device lacks.
 inline std::string compile_image(const sycl::queue& queue, const std::string& source,
-                                 const std::vector<std::string>& options) {
+                                 std::vector<std::string> options, bool for_queue) {
   auto text =
       syclexp::create_kernel_bundle_from_source(queue.get_context(), syclexp::source_language::sycl, source);
+  if (!for_queue) {
+    options.push_back("-fsycl-device-code-split=off");  // or an image with no kernel comes first
+    auto object =
+        syclexp::compile(text, {queue.get_device()}, syclexp::properties{syclexp::build_options{options}});
+    // The getter is declared only for executables, but reads an object just as well.
+    return image_of(object.begin()->ext_oneapi_get_backend_content<sycl::bundle_state::executable>());
+  }
   auto bundle =
       syclexp::build(text, {queue.get_device()}, syclexp::properties{syclexp::build_options{options}});
   const sycl::kernel kernel = bundle.ext_oneapi_get_kernel(kEntryPoint);
-  const std::vector<std::byte> spirv = bundle.begin()->ext_oneapi_get_backend_content();
-  const uint64_t size = spirv.size();
-  std::string image(reinterpret_cast<const char*>(&size), sizeof size);
-  image.append(reinterpret_cast<const char*>(spirv.data()), size);
+  std::string image = image_of(bundle.begin()->ext_oneapi_get_backend_content());
   if (queue.get_backend() == sycl::backend::opencl) image += opencl_binary(kernel);
   return image;
 }

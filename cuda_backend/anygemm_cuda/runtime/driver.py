@@ -1,4 +1,4 @@
-"""Questions for the NVIDIA driver, asked through cuda-bindings. None of them creates a context."""
+"""Questions for the NVIDIA driver, asked through cuda-bindings. Only `synchronize` needs a context."""
 
 import ctypes
 import importlib
@@ -78,3 +78,20 @@ def ordinal_holding(address: int) -> int:
     if status != 0:
         raise ArgumentError(f"its address {address:#x} is not CUDA memory")
     return int(ordinal)
+
+
+def is_capturing(stream_handle: int) -> bool:
+    failed, status = bindings("driver").cuStreamIsCapturing(stream_handle)
+    return bool(failed == 0 and status != 0)  # a thread that has no context yet is capturing nothing
+
+
+def synchronize(ordinal: int) -> bool:
+    cuda = bindings("driver")
+    failed, device = cuda.cuDeviceGet(ordinal)
+    if failed != 0:  # the process has forked, and nothing runs in this one
+        return True
+    checked(cuda.cuCtxPushCurrent(checked(cuda.cuDevicePrimaryCtxRetain(device))))
+    (status,) = cuda.cuCtxSynchronize()
+    cuda.cuCtxPopCurrent()
+    cuda.cuDevicePrimaryCtxRelease(device)
+    return bool(status != cuda.CUresult.CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED)

@@ -1,12 +1,15 @@
 """Chooses the device for a call: compute follows the data."""
 
 import numbers
+import sys
 from collections.abc import Iterator, Mapping, Sequence
 
 from anygemm import _core
 from anygemm.backends import registry
 from anygemm.backends.protocol import HOST, Device, Memory, Stream
 from anygemm_builder.model.errors import ArgumentTypeError, PlacementError
+
+from .foreign import is_instance
 
 DeviceLike = Device | int | str | None
 
@@ -51,6 +54,8 @@ def _described(given: object, backend: str) -> Device:
     text = getattr(given, "filter_string", str(given) if type(given).__name__ == "device" else given)
     if not isinstance(text, str):
         raise ArgumentTypeError(f"device must be one of anygemm.devices(), an index or a string, not {given!r}")
+    if is_instance(given, "torch", "device") and sys.modules["torch"].version.hip:
+        text = text.replace("cuda", "hip")  # PyTorch keeps CUDA's name on ROCm
     text = registry.spelled(text)
     if text in ("cpu", "gpu"):
         if not any(_of_kind(text, backend)):

@@ -58,7 +58,7 @@ def run_explain(options: argparse.Namespace) -> None:
     if not options.emit:
         explanation = planned.explain()
         show(options, explanation.facts, explanation)
-    elif options.emit in ("source", "ptx"):
+    elif options.emit in ("source", "ptx", "isa"):
         text = planned.emit(options.emit).decode()
         show(options, {options.emit: text}, text)
     elif options.json:

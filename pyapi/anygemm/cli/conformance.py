@@ -7,6 +7,7 @@ from itertools import chain
 
 from anygemm import ArgumentError, conformance
 from anygemm.backends import registry
+from anygemm_builder.mainloops.gpu_atoms import SOFTWARE
 
 from .options import chosen_device, show
 
@@ -14,7 +15,12 @@ from .options import chosen_device, show
 def _chosen_subjects(options: argparse.Namespace) -> dict[conformance.Subject, str | None]:
     """Returns the subjects that the options leave. With each goes the reason, if it cannot run on its device."""
     devices = [] if options.device else registry.devices(options.backend)
-    offered = [each for device in devices or [chosen_device(options)] for each in conformance.offered(device).items()]
+    in_software = options.software or (options.atom or "").startswith(SOFTWARE)
+    offered: list[tuple[conformance.Subject, str | None]] = []
+    for device in devices or [chosen_device(options)]:
+        offered += conformance.offered(device, in_software).items()
+    if not offered:
+        raise ArgumentError("the software forms of matrix instructions run only on a CPU; pass --device cpu")
     chosen = {}
     for subject, refusal in offered:
         if options.mainloop in (None, subject.mainloop.name) and options.atom in (None, *subject.atoms):

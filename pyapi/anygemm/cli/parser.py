@@ -13,6 +13,7 @@ from typing import Any, NoReturn
 from anygemm import Error, bench, conformance
 from anygemm.bench.products import EPILOGUES, LAYOUTS
 from anygemm.compilation.disk_cache import expanded
+from anygemm.planning.plans import FORMS
 from anygemm.planning.tuning import MOST_CANDIDATES
 from anygemm_builder.model.spelling import Names
 from anygemm_builder.problem.problem import PRECISION_NAMES
@@ -70,7 +71,7 @@ def build_parser() -> argparse.ArgumentParser:
     explain.add_argument("shape", action=OneShape, nargs="+", help="MxNxK")
     explain.add_argument("--target", help="plan for a device that need not be present, such as sm90")
     explain.add_argument(
-        "--emit", **_one_of("form", ("source", "ptx", "cubin", "spirv")), help="print the kernel instead"
+        "--emit", **_one_of("form", FORMS), help="print the kernel instead"
     )
 
     tune = command(run_tune, "time the best candidates for a product, and keep the fastest for later calls", several)
@@ -86,7 +87,10 @@ def build_parser() -> argparse.ArgumentParser:
     suite.add_argument("--backend", default="auto", help="all of its devices are tested; by default, every back end's")
     suite.add_argument("--device", help="just this one")
     suite.add_argument("--mainloop", help="just this one, such as universal")
-    suite.add_argument("--atom", help="just this shape of universal: vector or scalar")
+    suite.add_argument("--atom", help="just this one, such as vector, scalar or mfma")
+    suite.add_argument(
+        "--software", action="store_true", help="on a CPU, test the software forms of GPUs' matrix instructions instead"
+    )
     suite.add_argument(
         "--stage", **_one_of("stage", conformance.STAGES), action="append", help="may be given several times"
     )

@@ -54,7 +54,7 @@ def batch_invariance(subject: Subject) -> None:
     """Requires the same bits of a row, wherever it stands in a product of 1 to 4096 rows."""
     if not subject.mainloop.batch_invariant:
         raise Skipped(f"{subject.mainloop.name} does not offer batch_invariant")
-    generator, config = np.random.default_rng(2), Config(mainloop=subject.mainloop.name)
+    generator, config = np.random.default_rng(2), subject.family
     a, b = (sample(generator, shape, subject.dtype, exact=False) for shape in ((4096, 1000), (1000, 136)))
     for layout in (ROWS, COLUMNS):
         on_device = subject.put(b, layout=layout)

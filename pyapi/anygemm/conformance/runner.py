@@ -49,21 +49,27 @@ def _refusal(subject: Subject) -> str | None:
     return reasons[0] if reasons else None
 
 
-def offered(device: Device) -> dict[Subject, str | None]:
-    """Makes a subject of each mainloop that the back end lists. With each goes the reason, if it cannot run here."""
+def offered(device: Device, in_software: bool = False) -> dict[Subject, str | None]:
+    """Makes a subject of each mainloop that the back end lists. With each goes the reason, if it cannot run here.
+
+    With `in_software`, the subjects are the software forms of other devices' matrix instructions instead.
+    """
     found: dict[Subject, str | None] = {}
     for mainloop in device.plugin.mainloops(device.target):
         names = tuple(mainloop.atom_names)
+        if mainloop.in_software != in_software:
+            continue
         subject = Subject(device, mainloop, names[0] if mainloop.name == "universal" else None, names)
         refusal = _refusal(subject)
-        if not refusal and all(found.values()):  # `stencil` is tested once, with the first subject that can run
+        # `stencil` is tested once, with the first subject that can run.
+        if not (refusal or in_software) and all(found.values()):
             subject = replace(subject, atoms=(*names, *atoms.STENCIL_ATOMS))
         found[subject] = refusal
     return found
 
 
-def subjects(device: Device) -> list[Subject]:
-    return [subject for subject, refusal in offered(device).items() if not refusal]
+def subjects(device: Device, in_software: bool = False) -> list[Subject]:
+    return [subject for subject, refusal in offered(device, in_software).items() if not refusal]
 
 
 def checks(subject: Subject, stage: str) -> Iterator[tuple[str, Callable[[], None], bool]]:

@@ -72,6 +72,11 @@ class Subject:
                     return dtype
         raise Skipped(f"{self.mainloop.name} takes none of f32, bf16 and f16")
 
+    @property
+    def family(self) -> Config:
+        """The least config that asks for the subject's mainloop."""
+        return Config(mainloop=self.mainloop.name, atom=self.atom if self.mainloop.on_request else None)
+
     def config(self, a: DType | None = None, b: DType | None = None, precision: str = "ieee", **fields: Any) -> Any:
         """The pinned config for these types, with `fields` changed. It raises `Skipped` if no atom takes them."""
         problem = large_product(a or self.dtype, b or a or self.dtype, precision)

@@ -34,6 +34,9 @@ def plan(operation: Callable[..., Any], *args: Any, target: Target | str | None 
     planned.compile()
     return planned
 
+FORMS = ("source", "ptx", "cubin", "spirv", "isa")
+"""What `Plan.emit` gives with the built-in back ends."""
+
 
 class Plan:
     """An operation with its shapes, strides, types and epilogue fixed. Call it with arrays like the planned ones.
@@ -135,10 +138,10 @@ class Plan:
         return explain(self._blueprint)
 
     def emit(self, form: str) -> bytes:
-        """The kernel that multiplies, as "source", or as its back end's "ptx", "cubin" or "spirv"."""
+        """The kernel that multiplies, as "source", or as its back end's "ptx", "cubin", "spirv" or "isa"."""
         if not self.source:
             raise ArgumentError("the result is empty, so there is no kernel to emit")
-        form = Names("form", ("source", "ptx", "cubin", "spirv")).find(form) or form  # a back end may have others
+        form = Names("form", FORMS).find(form) or form  # a back end may have others
         if form == "source":
             return self.source.encode()
         return kernels.intermediate(self._backend(), form, self.source, self.target)

@@ -56,9 +56,8 @@ def trusted(target: Target, device: Device) -> Target:
     if target is device.target and device not in _ignored:
         return target
     is_foreign = target.vector_bytes != device.target.vector_bytes  # its instructions need other registers
-    if target.vector_bytes:
-        target = replace(target, features=() if is_foreign else tuple({*target.features} & {*device.target.features}))
-    return replace(target, features=tuple({*target.features} - _ignored.get(device, frozenset())))
+    present = set() if is_foreign else {*target.features} & {*device.target.features}
+    return replace(target, features=tuple(present - _ignored.get(device, frozenset())))
 
 
 def hold(builder: CollectiveBuilder, problem: Problem, device: Device, chosen: Candidate, schedule: Schedule) -> bool:
@@ -68,13 +67,12 @@ def hold(builder: CollectiveBuilder, problem: Problem, device: Device, chosen: C
     """
     claims: dict[_Claim, Mainloop] = {}
     for mainloop in builder.mainloops:
-        is_chosen = mainloop is chosen.mainloop
-        if mainloop.on_request and not is_chosen:
-            continue
-        is_swapped = is_chosen and chosen.config.swap  # int8 x uint8 then takes the record for uint8 x int8
-        named = [each for each in mainloop.records if is_chosen and each.name == chosen.config.atom]
-        for atom in (*mainloop.usable_atoms(problem, builder.target), *named):
-            if atom.proves_itself and (types := atom.staged(problem.transposed() if is_swapped else problem)):
+        uses = [] if mainloop.on_request else [(x, problem) for x in mainloop.usable_atoms(problem, builder.target)]
+        if mainloop is chosen.mainloop and any(each.proves_itself for each in mainloop.records):
+            seen = problem.transposed() if chosen.config.swap else problem
+            uses.append((mainloop.atom_named(str(chosen.config.atom), seen), seen))
+        for atom, operands in uses:
+            if atom.proves_itself and (types := atom.staged(operands)):
                 claims[_Claim(device, atom, types)] = mainloop
 
     proofs = [_Proof(claim, mainloop) for claim, mainloop in claims.items() if claim not in _verdicts]

@@ -1,0 +1,1 @@
+"""What the CUDA and HIP back ends share: streams, graph capture and CuPy's arrays."""

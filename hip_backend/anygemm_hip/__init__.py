@@ -1,0 +1,1 @@
+"""The HIP back end: `universal` on AMD GPUs, with their matrix instructions."""
