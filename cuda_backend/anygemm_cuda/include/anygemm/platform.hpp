@@ -13,6 +13,11 @@ struct Group {
   AG_DEVICE u32 item() const { return threadIdx.x; }
   AG_DEVICE void barrier() const { __syncthreads(); }
 
+  AG_DEVICE static u32 opaque(u32 number) {
+    asm volatile("" : "+r"(number));
+    return number;
+  }
+
   AG_DEVICE void* memory() const {
     extern __shared__ __align__(1024) char dynamic_memory[];
     return dynamic_memory;

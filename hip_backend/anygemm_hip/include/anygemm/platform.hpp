@@ -18,6 +18,11 @@ struct Group {
     __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "workgroup");
   }
 
+  AG_DEVICE static u32 opaque(u32 number) {
+    asm volatile("" : "+v"(number));
+    return number;
+  }
+
   AG_DEVICE void* memory() const {
     extern __attribute__((shared, aligned(16))) char dynamic_memory[];
     return dynamic_memory;

@@ -19,6 +19,14 @@ struct Steps {
   }
 };
 
+// The same number, but what is worked out from it is not moved out of a loop. A compiler would otherwise keep
+// dozens of addresses in registers, each of which takes one instruction to work out again.
+template <class AnyGroup = Group>
+AG_DEVICE u32 afresh(u32 number) {
+  if constexpr (requires { AnyGroup::opaque(number); }) return AnyGroup::opaque(number);
+  return number;
+}
+
 // Work-group memory serves 128 bytes at once, so eight lanes that each move a chunk must find them at eight
 // different places in those. To that end the order of each eight rows is shuffled, by the higher bits of the
 // row and by the chunk. The shuffle serves all of these:
@@ -57,18 +65,16 @@ class PackedRun {
   template <bool kInside>
   AG_DEVICE void load(const typename Operand::Window& window, int line, int offset) {
     constexpr int kAccess = least(N, Operand::kAccess);
-    if constexpr (kAccess * sizeof(Element) >= sizeof(Word) && requires { window.from(line, offset); }) {
+    if constexpr (kAccess * sizeof(Element) >= sizeof(Word)) {
       constexpr int kWords = Words<kAccess>::kLanes;
       AG_UNROLL
       for (int i = 0; i < N / kAccess; ++i) {
         const auto rest = window.from(line, offset + i * kAccess);
-        Words<kAccess> part = zeros<Word, kWords>();
-        if ((kInside && !kIsIndirect<Operand>) || rest.remaining(0, 0) >= kAccess) {
-          part = anygemm::load<kWords, kWords>(reinterpret_cast<const Word*>(rest.data));
-        } else if (rest.remaining(0, 0) > 0) {
-          part = __builtin_bit_cast(Words<kAccess>, rest.template gather<kAccess>(0, 0));
+        if (kInside || rest.remaining(0, 0) >= kAccess) {
+          splice(words_, i * kWords, anygemm::load<kWords, kWords>(reinterpret_cast<const Word*>(rest.data)));
+        } else {
+          splice(words_, i * kWords, first_few<kWords>(rest.data, rest.remaining(0, 0)));
         }
-        splice(words_, i * kWords, part);
       }
     } else if constexpr (kInside) {
       words_ = __builtin_bit_cast(Words<N>, window.template load_inside<N>(line, offset));
@@ -89,6 +95,24 @@ class PackedRun {
   }
 
  private:
+  // For the end of a line, which is rare. So the code is a short loop, which shifts the elements in from the last.
+  template <int kWords>
+  AG_DEVICE static Vec<Word, kWords> first_few(const Element* elements, int count) {
+    using Part = If<(sizeof(Element) < 4), Unsigned<Element>, u32>;
+    Vec<Word, kWords> words = zeros<Word, kWords>();
+    AG_NO_UNROLL
+    for (int left = count * int(sizeof(Element) / sizeof(Part)); left > 0; --left) {
+      u64 carried = reinterpret_cast<const Part*>(elements)[left - 1];
+      AG_UNROLL
+      for (int i = 0; i < kWords; ++i) {
+        carried |= u64(words[i]) << 8 * sizeof(Part);
+        words.set(i, carried);
+        carried >>= 32;
+      }
+    }
+    return words;
+  }
+
   Words<N> words_;
 };
 
@@ -99,7 +123,8 @@ class ChunkCopy {
  public:
   using Stage = ChunkStage<T, kRows, Config::kTileK>;
 
-  AG_DEVICE explicit ChunkCopy(const Group& group) : item_(group.item()) {}
+  AG_DEVICE explicit ChunkCopy(const Group& group)
+      : item_(group.item()), own_offset_(Stage::offset(row_of(item_), k_of(item_))) {}
 
   AG_DEVICE void fetch(const typename Operand::Window& window) {
     if (!kIsIndirect<Operand> && window.lines * window.length == kRows * Config::kTileK) {
@@ -111,7 +136,7 @@ class ChunkCopy {
 
   AG_DEVICE void commit(Stage& stage) const {
     if (!takes_part()) return;
-    const u32 own = Stage::offset(row_of(item_), k_of(item_));
+    const u32 own = afresh(own_offset_);
     AG_UNROLL
     for (int i = 0; i < kPiecesPerItem; ++i) {
       const u32 piece = i * Config::kItems;
@@ -143,11 +168,22 @@ class ChunkCopy {
 
   template <bool kInside>
   AG_DEVICE void load(const typename Operand::Window& window) {
-    AG_ASSUME(item_ < Config::kItems);
     if (!takes_part()) return;
+    const u32 item = kIsIndirect<Operand> ? item_ : afresh(item_);  // a row that is looked up is worth keeping
+    AG_ASSUME(item < Config::kItems);
+    const int row = row_of(item), k = k_of(item);
+    if constexpr (kIsIndirect<Operand>) {
+      load<kInside>(window, row, k);
+    } else {  // the distances from a work-item's first address are the same for all, and take none of its registers
+      load<kInside>(kAlongK ? window.from(row, k) : window.from(k, row), 0, 0);
+    }
+  }
+
+  template <bool kInside>
+  AG_DEVICE void load(const typename Operand::Window& window, int first_row, int first_k) {
     AG_UNROLL
     for (int i = 0; i < kPiecesPerItem; ++i) {
-      const int row = row_of(item_) + row_of(i * Config::kItems), k = k_of(item_) + k_of(i * Config::kItems);
+      const int row = first_row + row_of(i * Config::kItems), k = first_k + k_of(i * Config::kItems);
       AG_UNROLL
       for (int line = 0; line < kLines; ++line)
         held_[i][line].template load<kInside>(window, kAlongK ? row : k + line, kAlongK ? k : row);
@@ -171,7 +207,7 @@ class ChunkCopy {
     }
   }
 
-  u32 item_;
+  u32 item_, own_offset_;
   Piece held_[kPiecesPerItem];
 };
 

@@ -74,8 +74,8 @@ class MatrixAtom {
   // A short last slab is padded with zeros.
   template <class StageA, class StageB>
   AG_DEVICE void accumulate(const StageA& stage_a, const StageB& stage_b, int) {
-    const u32 own_a = StageA::offset(block_row() + A::Lanes::row(lane()), A::Lanes::col(lane()));
-    const u32 own_b = StageB::offset(block_col() + B::Lanes::row(lane()), B::Lanes::col(lane()));
+    const u32 own_a = afresh(StageA::offset(block_row() + A::Lanes::row(lane()), A::Lanes::col(lane())));
+    const u32 own_b = afresh(StageB::offset(block_col() + B::Lanes::row(lane()), B::Lanes::col(lane())));
     AG_UNROLL_INSTRUCTIONS
     for (int k = 0; k < Config::kTileK; k += Arrangement::kDepth) {
       Share<B, kSteps> b[kAcross];
