@@ -6,6 +6,7 @@ K, as long as A, B and the sums agree. So all three are renumbered, bit by bit, 
 
 from collections.abc import Iterable, Sequence
 from functools import lru_cache
+from itertools import pairwise
 from typing import NamedTuple
 
 from anygemm_builder.model.dtypes import F64, DType
@@ -24,6 +25,8 @@ class Reads(NamedTuple):
 
     word: str
     word_bytes: int
+    woven: bool
+    """Whether the stage holds the words of each two rows in turn."""
     run: int
     """The words in one load."""
     lanes: list[Step]
@@ -111,9 +114,9 @@ def arranged(atom: Atom, staged: DType, block: tuple[int, int]) -> Arrangement:
     later = doubling(k, steps * k)
     along_k = _renumbered([*sorted(set(own_a) & set(own_b)), *later], steps * k)
 
-    # Neighbouring lanes read neighbouring rows of A.
+    # Neighbouring lanes read neighbouring rows of A, or neighbouring pairs if a lane holds several rows.
     down, across = doubling(m, block[0]), doubling(n, block[1])
-    rows = _renumbered(_rows_of(a.lane_steps), block[0])
+    rows = _renumbered([*_rows_of(a.element_steps)[:1], *_rows_of(a.lane_steps)], block[0])
 
     # A lane's columns of up to four instructions are put side by side, so that it writes them with one store.
     own_cols = _cols_of(sums.element_steps)
@@ -149,7 +152,14 @@ def _reads(
     packing = 1
     while packing * staged.size < 4 and elements[0] == (0, packing):
         packing, elements = 2 * packing, elements[1:]
-    word_bytes = packing * staged.size
+    word_bytes, lanes = packing * staged.size, [(rows[row], along_k[k]) for row, k in layout.lane_steps]
+
+    # Weaving moves the next row to where the next word was, and the second half of a chunk to the next row.
+    woven = word_bytes >= 4 and elements[:1] == [(1, 0)]
+    if woven:
+        cycle = [(1, 0), *((0, step) for step in doubling(packing, _CHUNK_BYTES // staged.size))]
+        moved = dict(pairwise([*cycle, (1, 0)]))
+        elements, lanes = ([moved.get(each, each) for each in steps] for steps in (elements, lanes))
 
     in_a_load: list[Step] = []
     for step in doubling(packing, _CHUNK_BYTES // staged.size):
@@ -160,8 +170,9 @@ def _reads(
     return Reads(
         word="f64" if staged is F64 else f"u{8 * word_bytes}",
         word_bytes=word_bytes,
+        woven=woven,
         run=2 ** len(in_a_load),
-        lanes=[(rows[row], along_k[k]) for row, k in layout.lane_steps],
+        lanes=lanes,
         loads=loads,
         order=[1 << (in_a_load + loads).index(each) for each in elements],
         repeats=[rows[step] for step in repeats],

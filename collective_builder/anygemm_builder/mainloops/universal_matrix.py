@@ -40,7 +40,7 @@ class Registers(NamedTuple):
 
     of_a_lane: int = 255
     of_a_unit: int = 65536
-    spare: int = 40
+    spare: int = 12
     """How many of a lane's the compiler needs for addresses and the like."""
 
 
@@ -65,7 +65,9 @@ class UniversalMatrix(Universal):
 
     def copy_type(self, config: Choice, problem: Problem, side: int) -> str:
         operand, rows = f"decltype(Params::{'ab'[side]})", f"Config::kTile{'MN'[side]}"
-        return instance("universal::ChunkCopy", "Config", operand, rows, self.staged_type(config, problem, side).cpp)
+        arrangement, staged = self._arrangement(config, problem), self.staged_type(config, problem, side)
+        woven = (arrangement.a, arrangement.b)[side].woven
+        return instance("universal::ChunkCopy", "Config", operand, rows, staged.cpp, woven)
 
     def _arrangement(self, config: Choice, problem: Problem) -> Arrangement:
         return arranged(self.atom_named(config.atom, problem), self.staged_type(config, problem, 0), config.block)

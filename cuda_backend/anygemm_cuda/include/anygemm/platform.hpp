@@ -13,11 +13,6 @@ struct Group {
   AG_DEVICE u32 item() const { return threadIdx.x; }
   AG_DEVICE void barrier() const { __syncthreads(); }
 
-  AG_DEVICE static u32 opaque(u32 number) {
-    asm volatile("" : "+r"(number));
-    return number;
-  }
-
   AG_DEVICE void* memory() const {
     extern __shared__ __align__(1024) char dynamic_memory[];
     return dynamic_memory;
@@ -34,6 +29,16 @@ struct Group {
 #endif
   }
 };
+
+template <class T>
+AG_DEVICE T native_opaque(Vec<T, 1> x) {
+  if constexpr (sizeof(T) == 8) {
+    asm volatile("" : "+l"(x.lanes[0]));
+  } else {
+    asm volatile("" : "+r"(x.lanes[0]));
+  }
+  return x[0];
+}
 
 AG_DEVICE f32 native_sqrt(f32 x) { return sqrtf(x); }
 AG_DEVICE f64 native_sqrt(f64 x) { return ::sqrt(x); }

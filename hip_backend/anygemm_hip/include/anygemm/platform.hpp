@@ -18,11 +18,6 @@ struct Group {
     __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "workgroup");
   }
 
-  AG_DEVICE static u32 opaque(u32 number) {
-    asm volatile("" : "+v"(number));
-    return number;
-  }
-
   AG_DEVICE void* memory() const {
     extern __attribute__((shared, aligned(16))) char dynamic_memory[];
     return dynamic_memory;
@@ -33,6 +28,12 @@ struct Group {
     return (void*)reinterpret_cast<__attribute__((address_space(1))) void*>(address);
   }
 };
+
+template <class T>
+AG_DEVICE T native_opaque(Vec<T, 1> x) {
+  asm volatile("" : "+v"(x.lanes[0]));
+  return x[0];
+}
 
 AG_DEVICE f32 native_sqrt(f32 x) { return __builtin_sqrtf(x); }
 AG_DEVICE f64 native_sqrt(f64 x) { return __builtin_sqrt(x); }

@@ -21,9 +21,9 @@ struct Steps {
 
 // The same number, but what is worked out from it is not moved out of a loop. A compiler would otherwise keep
 // dozens of addresses in registers, each of which takes one instruction to work out again.
-template <class AnyGroup = Group>
-AG_DEVICE u32 afresh(u32 number) {
-  if constexpr (requires { AnyGroup::opaque(number); }) return AnyGroup::opaque(number);
+template <class Number>
+AG_DEVICE Number afresh(Number number) {
+  if constexpr (requires { native_opaque(Vec<Number, 1>(number)); }) return native_opaque(Vec<Number, 1>(number));
   return number;
 }
 
@@ -118,7 +118,10 @@ class PackedRun {
 
 // Brings a slab of kRows rows through registers into a ChunkStage. Each work-item takes pieces of one chunk
 // by a few rows. If the operand's lines run across the rows, it transposes them in its registers.
-template <class Config, class Operand, int kRows, class T>
+//
+// Some instructions take a word of one row and a word of another in neighbouring registers. For those, kWoven
+// makes the two chunks of rows 2n and 2n + 1 hold the words of both rows in turn.
+template <class Config, class Operand, int kRows, class T, bool kWoven>
 class ChunkCopy {
  public:
   using Stage = ChunkStage<T, kRows, Config::kTileK>;
@@ -143,7 +146,7 @@ class ChunkCopy {
       AG_UNROLL
       for (int row = 0; row < kPieceRows; ++row) {
         char* const place = stage.bytes + Stage::offset(own, row_of(piece) + row, k_of(piece));
-        store<4>(reinterpret_cast<u32*>(place), chunk_of(held_[i], row));
+        store<4>(reinterpret_cast<u32*>(place), kWoven ? woven(held_[i], row) : chunk_of(held_[i], row));
       }
     }
   }
@@ -154,14 +157,14 @@ class ChunkCopy {
   // Across the rows, a load takes at least a word, and as much more as leaves every work-item a piece.
   static constexpr int kLeastRows = ceil_div<int>(4, sizeof(typename Operand::Element));
   static constexpr int kPieceRows =
-      kAlongK ? 1 : greatest(kLeastRows, least(least(8, kChunk), kRows * kChunks / Config::kItems));
+      greatest(1 + kWoven, kAlongK ? 1 : greatest(kLeastRows, least(least(8, kChunk), kRows * kChunks / Config::kItems)));
   static constexpr int kDown = kRows / kPieceRows, kPieces = kDown * kChunks;
-  static constexpr int kPiecesPerItem = ceil_div(kPieces, Config::kItems), kLines = kAlongK ? 1 : kChunk;
+  static constexpr int kPiecesPerItem = ceil_div(kPieces, Config::kItems), kLines = kAlongK ? kPieceRows : kChunk;
 
   using Piece = PackedRun<Operand, kAlongK ? kChunk : kPieceRows>[kLines];
 
   // Neighbouring pieces are neighbours in the operand's memory.
-  AG_DEVICE static constexpr u32 row_of(u32 piece) { return kAlongK ? piece / kChunks : piece % kDown * kPieceRows; }
+  AG_DEVICE static constexpr u32 row_of(u32 piece) { return (kAlongK ? piece / kChunks : piece % kDown) * kPieceRows; }
   AG_DEVICE static constexpr u32 k_of(u32 piece) { return (kAlongK ? piece % kChunks : piece / kDown) * kChunk; }
 
   AG_DEVICE bool takes_part() const { return kPieces >= Config::kItems || item_ < kPieces; }
@@ -169,13 +172,15 @@ class ChunkCopy {
   template <bool kInside>
   AG_DEVICE void load(const typename Operand::Window& window) {
     if (!takes_part()) return;
-    const u32 item = kIsIndirect<Operand> ? item_ : afresh(item_);  // a row that is looked up is worth keeping
-    AG_ASSUME(item < Config::kItems);
-    const int row = row_of(item), k = k_of(item);
+    AG_ASSUME(item_ < Config::kItems);
+    const int row = row_of(item_), k = k_of(item_);
     if constexpr (kIsIndirect<Operand>) {
       load<kInside>(window, row, k);
     } else {  // the distances from a work-item's first address are the same for all, and take none of its registers
-      load<kInside>(kAlongK ? window.from(row, k) : window.from(k, row), 0, 0);
+      const int line = kAlongK ? row : k, offset = kAlongK ? k : row;
+      auto own = window.from(line, offset);
+      own.data = window.data + afresh(line * window.pitch + (Operand::kAccess ? offset : offset * window.step));
+      load<kInside>(own, 0, 0);
     }
   }
 
@@ -186,13 +191,13 @@ class ChunkCopy {
       const int row = first_row + row_of(i * Config::kItems), k = first_k + k_of(i * Config::kItems);
       AG_UNROLL
       for (int line = 0; line < kLines; ++line)
-        held_[i][line].template load<kInside>(window, kAlongK ? row : k + line, kAlongK ? k : row);
+        held_[i][line].template load<kInside>(window, (kAlongK ? row : k) + line, kAlongK ? k : row);
     }
   }
 
   AG_DEVICE static Vec<u32, 4> chunk_of(const Piece& piece, int row) {
     if constexpr (kAlongK) {
-      return piece[0].template as<T>();
+      return piece[row].template as<T>();
     } else {
       // An element is moved in parts of at most a word.
       constexpr int kBits = least<int>(32, 8 * sizeof(T)), kParts = 8 * sizeof(T) / kBits;
@@ -205,6 +210,16 @@ class ChunkCopy {
       }
       return chunk;
     }
+  }
+
+  AG_DEVICE static Vec<u32, 4> woven(const Piece& piece, int row) {
+    const Vec<u32, 2> even = slice<2>(chunk_of(piece, row & ~1), row % 2 * 2),
+                      odd = slice<2>(chunk_of(piece, row | 1), row % 2 * 2);
+    constexpr bool kDoubles = sizeof(T) == 8;
+    Vec<u32, 4> chunk;
+    AG_UNROLL
+    for (int i = 0; i < 2; ++i) chunk.set(kDoubles ? i : 2 * i, even[i]), chunk.set(kDoubles ? 2 + i : 2 * i + 1, odd[i]);
+    return chunk;
   }
 
   u32 item_, own_offset_;
