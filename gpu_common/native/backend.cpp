@@ -1,5 +1,6 @@
 // The function table of the CUDA and HIP back ends. A token is a device's ordinal, and a stream the driver's
-// handle. Each back end's vendor.hpp brings `api()`, the driver's functions under common names, and what differs.
+// handle. Each back end's vendor.hpp brings `api()`, the driver's functions under common names, and what
+// differs.
 #include <atomic>
 #include <memory>
 

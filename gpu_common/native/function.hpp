@@ -30,7 +30,8 @@ inline void forget_failure();
 template <class... Args>
 class Function {
  public:
-  explicit Function(const char* name) : name_(name), call_(reinterpret_cast<int (*)(Args...)>(symbol(name))) {}
+  explicit Function(const char* name)
+      : name_(name), call_(reinterpret_cast<int (*)(Args...)>(symbol(name))) {}
 
   int status(Args... args) const {
     const int status = call_(args...);

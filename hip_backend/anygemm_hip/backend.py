@@ -10,7 +10,7 @@ from anygemm_gpu.cupy_arrays import ROCM, Cupy
 
 from .runtime import code_objects, hiprtc
 from .runtime.driver import Driver
-from .targets import ALIASES, NAMED, architecture_of, atoms_of, registers_of
+from .targets import ALIASES, NAMED, REGISTERS, architecture_of, atoms_of
 
 
 class HipBackend(GpuBackend):
@@ -33,8 +33,9 @@ class HipBackend(GpuBackend):
 
     def mainloops(self, target: Target) -> Sequence[Mainloop]:
         architecture = architecture_of(target)
-        scalar, atoms = UniversalGpu(), atoms_of(architecture)
-        return (UniversalMatrix(atoms, registers_of(architecture)), scalar) if atoms else (scalar,)
+        # On CDNA, the largest blocks of the scalar atom spill.
+        scalar, atoms = UniversalGpu(registers=160 if architecture.startswith("gfx9") else 255), atoms_of(architecture)
+        return (UniversalMatrix(atoms, REGISTERS), scalar) if atoms else (scalar,)
 
     def compiler_identity(self, target: Target, device: Device | None) -> str:
         return repr((hiprtc.identity(), hiprtc.options(architecture_of(device.target if device else target))))

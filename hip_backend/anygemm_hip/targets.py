@@ -6,6 +6,8 @@ from dataclasses import replace
 from anygemm import Target
 from anygemm.plugin import Atom, Registers, matrix_atoms
 
+REGISTERS = Registers(of_a_lane=256, of_a_unit=131072, spare=48)
+
 
 def features_of(architecture: str) -> tuple[str, ...]:
     if architecture == "gfx90a":
@@ -28,10 +30,6 @@ def atoms_of(architecture: str) -> Sequence[Atom]:
         return atoms
     # From CDNA 3 on, the same instructions for 16-bit floats take half as long.
     return [replace(x, rate=2 * x.rate) if x.rate and x.types and x.types[0].a.size == 2 else x for x in atoms]
-
-
-def registers_of(architecture: str) -> Registers:
-    return Registers(of_a_lane=256, of_a_unit=131072, spare=64)
 
 
 def hip_target(

@@ -28,7 +28,8 @@ inline void* library = nullptr;
 
 inline void* symbol(const char* name) {
   void* found = library ? dlsym(library, name) : nullptr;
-  if (!found) throw std::runtime_error(std::string("the HIP runtime lacks ") + name + "; install ROCm 6 or later");
+  if (!found)
+    throw std::runtime_error(std::string("the HIP runtime lacks ") + name + "; install ROCm 6 or later");
   return found;
 }
 
@@ -51,7 +52,8 @@ struct Api {
   Function<void**, const void*> load_module{"hipModuleLoadData"};
   Function<void*> unload_module{"hipModuleUnload"};
   Function<void**, void*, const char*> get_function{"hipModuleGetFunction"};
-  Function<void*, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, void*, const void**, void**>
+  Function<void*, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, void*, const void**,
+           void**>
       launch{"hipModuleLaunchKernel"};
   Function<void**, const PoolProperties*> create_pool{"hipMemPoolCreate"};
   Function<void*, int, void*> set_pool_attribute{"hipMemPoolSetAttribute"};

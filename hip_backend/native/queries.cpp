@@ -49,7 +49,9 @@ const char* answer(Args... args) {
 }  // namespace
 
 extern "C" {
-ANYGEMM_EXPORT const char* anygemm_hip_start(void* library, int* count) { return answer<start>(library, count); }
+ANYGEMM_EXPORT const char* anygemm_hip_start(void* library, int* count) {
+  return answer<start>(library, count);
+}
 ANYGEMM_EXPORT const char* anygemm_hip_describe(int ordinal, void* found) {
   return answer<describe>(ordinal, static_cast<Description*>(found));
 }

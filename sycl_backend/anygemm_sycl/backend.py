@@ -9,7 +9,16 @@ from importlib import metadata
 from typing import Any
 
 from anygemm import BackendError, PlacementError, Target
-from anygemm.plugin import Backend, Device, Mainloop, Stream, UniversalGpu, UniversalMatrix, backend_status, processor_features
+from anygemm.plugin import (
+    Backend,
+    Device,
+    Mainloop,
+    Stream,
+    UniversalGpu,
+    UniversalMatrix,
+    backend_status,
+    processor_features,
+)
 
 from . import targets
 from .arrays import ONEAPI, UsmArrays, as_stream

@@ -204,8 +204,8 @@ void forget(void*, void* event) { delete static_cast<sycl::event*>(event); }
 
 using Receiver = void (*)(const char* image, size_t size);
 
-void compile(uintptr_t token, const char* source, const char* const* options, size_t count,
-             bool for_device, Receiver receive) {
+void compile(uintptr_t token, const char* source, const char* const* options, size_t count, bool for_device,
+             Receiver receive) {
   const std::string image = compile_image(make_queue(token), source, {options, options + count}, for_device);
   receive(image.data(), image.size());
 }
@@ -238,7 +238,9 @@ extern "C" ANYGEMM_EXPORT const char* anygemm_sycl_compile(uintptr_t token, cons
                                                            const char* const* options, size_t count,
                                                            bool for_device, anygemm::Receiver receive) {
   using namespace anygemm;
-  return Entry<compile>::call(token, source, options, count, for_device, receive) == ANYGEMM_OK ? nullptr : error_text();
+  return Entry<compile>::call(token, source, options, count, for_device, receive) == ANYGEMM_OK
+             ? nullptr
+             : error_text();
 }
 
 // dpctl does not know this aspect.

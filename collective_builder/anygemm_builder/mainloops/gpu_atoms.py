@@ -94,7 +94,9 @@ def mma_layouts(m: int, k: int, packing: int) -> dict[str, LaneLayout]:
 def _mma(feature: str, instruction: str, pair: tuple[DType, DType], m: int, words: int, **more: Any) -> _Forms:
     packing = max(1, 4 // pair[0].size)
     k = words * packing
-    return _forms((feature,), pair, (m, 8, k), mma_layouts(m, k, packing), instruction, f"Mma<{m}, {k}, {packing}>", **more)
+    return _forms(
+        (feature,), pair, (m, 8, k), mma_layouts(m, k, packing), instruction, f"Mma<{m}, {k}, {packing}>", **more
+    )
 
 
 def _nvidia() -> Iterator[_Forms]:

@@ -40,7 +40,7 @@ class Registers(NamedTuple):
 
     of_a_lane: int = 255
     of_a_unit: int = 65536
-    spare: int = 12
+    spare: int = 14
     """How many of a lane's the compiler needs for addresses and the like."""
 
 
@@ -97,7 +97,8 @@ class UniversalMatrix(Universal):
             chunks = ceil_div(rows * config.tile[2] * size // 16, items)
             access = min(16, max(1, operand.access_along(operand.row_major)) * operand.dtype.size)
             held += chunks * (max(4, 16 // access) + operand.row_words)
-        return sums + shares + held + self.registers.spare
+        bookkeeping = 16 if type(problem) is not Problem or problem.count > 1 else 0  # for a scheduler that does more
+        return sums + shares + held + bookkeeping + self.registers.spare
 
     def refuses_atom(self, atom: Atom, config: Choice, problem: Problem, target: Target) -> Refusal | None:
         if any(side & (side - 1) for side in (*config.tile, *config.block)):
@@ -172,10 +173,10 @@ class UniversalMatrix(Universal):
         per_unit = ceil_div(tiling.tiles, target.compute_units)
         resident = min(per_unit, self._groups_per_unit(config, problem, target))
         slabs, epilogue = tiling.slice_k / slab, rows * cols * (18 + problem.epilogue_work) / 48
-        busy = resident * (slabs * (max(multiply, read + copy) + 60) + epilogue)
-        # A lone group waits out each slab's loads and barriers; several hide them from each other.
-        alone = slabs * (200 + copy + max(700, multiply, read)) + epilogue + 1500
-        return gpu_seconds(per_unit / resident * max(busy, alone), problem, tiling, target)
+        # One group waits out each slab's loads and barriers. Each further one adds only the time that it is busy.
+        alone = slabs * (200 + copy + max(800, multiply, read)) + epilogue + 1500
+        busy = slabs * (max(multiply, read + copy) + 60) + epilogue
+        return gpu_seconds(per_unit / resident * (alone + (resident - 1) * busy), problem, tiling, target)
 
     def parts(self, config: Choice, problem: Problem, target: Target) -> KernelParts:
         tiling = tiling_of(config, problem, band=8)

@@ -70,9 +70,7 @@ def build_parser() -> argparse.ArgumentParser:
     explain = command(run_explain, "show which kernel is chosen for a product, and why", problem)
     explain.add_argument("shape", action=OneShape, nargs="+", help="MxNxK")
     explain.add_argument("--target", help="plan for a device that need not be present, such as sm90")
-    explain.add_argument(
-        "--emit", **_one_of("form", FORMS), help="print the kernel instead"
-    )
+    explain.add_argument("--emit", **_one_of("form", FORMS), help="print the kernel instead")
 
     tune = command(run_tune, "time the best candidates for a product, and keep the fastest for later calls", several)
     tune.add_argument("--candidates", type=count(MOST_CANDIDATES), default=12, help="how many to time")

@@ -34,6 +34,7 @@ def plan(operation: Callable[..., Any], *args: Any, target: Target | str | None 
     planned.compile()
     return planned
 
+
 FORMS = ("source", "ptx", "cubin", "spirv", "isa")
 """What `Plan.emit` gives with the built-in back ends."""
 

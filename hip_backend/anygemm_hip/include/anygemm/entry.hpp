@@ -7,9 +7,9 @@
 #include <anygemm/platform.hpp>
 
 // Two waves for each SIMD hide each other's waits. On CDNA that also keeps a lane within 256 registers.
-#define AG_ENTRY_POINT(Kernel, Params, Config)                                                      \
-  extern "C" __attribute__((global, amdgpu_flat_work_group_size(Config::kItems, Config::kItems),    \
-                            amdgpu_waves_per_eu(2))) void                                           \
-  anygemm_kernel(const Params params) {                                                             \
-    Kernel::run(params, anygemm::Group{});                                                          \
+#define AG_ENTRY_POINT(Kernel, Params, Config)                                                   \
+  extern "C" __attribute__((global, amdgpu_flat_work_group_size(Config::kItems, Config::kItems), \
+                            amdgpu_waves_per_eu(2))) void                                        \
+  anygemm_kernel(const Params params) {                                                          \
+    Kernel::run(params, anygemm::Group{});                                                       \
   }

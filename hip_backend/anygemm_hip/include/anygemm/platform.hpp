@@ -1,5 +1,5 @@
-// What the portable headers need from a device, on an AMD GPU. It uses only Clang's builtins, and no header of
-// HIP's.
+// What the portable headers need from a device, on an AMD GPU. It uses only Clang's builtins, and no header
+// of HIP's.
 #pragma once
 
 #include <anygemm/vec.hpp>

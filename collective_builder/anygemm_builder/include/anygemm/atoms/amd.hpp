@@ -20,7 +20,8 @@ struct Mfma {
   template <class Words, class Sums>
   AG_DEVICE static Sums issue(const Words& a, const Words& b, Sums c) {
     if constexpr (kSame<T, f16>) {
-      return __builtin_amdgcn_mfma_f32_16x16x16f16(vector_of<_Float16>(a), vector_of<_Float16>(b), c, 0, 0, 0);
+      return __builtin_amdgcn_mfma_f32_16x16x16f16(vector_of<_Float16>(a), vector_of<_Float16>(b), c, 0, 0,
+                                                   0);
     } else if constexpr (kSame<T, bf16>) {
       return __builtin_amdgcn_mfma_f32_16x16x16bf16_1k(vector_of<i16>(a), vector_of<i16>(b), c, 0, 0, 0);
     } else if constexpr (kSame<T, f32>) {
@@ -29,9 +30,11 @@ struct Mfma {
       return __builtin_amdgcn_mfma_f64_16x16x4f64(a[0], b[0], c, 0, 0, 0);
     } else {
 #if defined(__gfx90a__)
-      return __builtin_amdgcn_mfma_i32_16x16x16i8(__builtin_bit_cast(i32, a), __builtin_bit_cast(i32, b), c, 0, 0, 0);
+      return __builtin_amdgcn_mfma_i32_16x16x16i8(__builtin_bit_cast(i32, a), __builtin_bit_cast(i32, b), c,
+                                                  0, 0, 0);
 #else
-      return __builtin_amdgcn_mfma_i32_16x16x32_i8(__builtin_bit_cast(i64, a), __builtin_bit_cast(i64, b), c, 0, 0, 0);
+      return __builtin_amdgcn_mfma_i32_16x16x32_i8(__builtin_bit_cast(i64, a), __builtin_bit_cast(i64, b), c,
+                                                   0, 0, 0);
 #endif
     }
   }
@@ -55,7 +58,8 @@ struct Wmma {
       c = AG_WMMA(f32_16x16x16_bf16)(vector_of<i16>(a), vector_of<i16>(b), c);
     } else {
       constexpr bool kSaturates = false;
-      c = AG_WMMA(i32_16x16x16_iu8)(kIsSigned<A>, vector_of<i32>(a), kIsSigned<B>, vector_of<i32>(b), c, kSaturates);
+      c = AG_WMMA(i32_16x16x16_iu8)(kIsSigned<A>, vector_of<i32>(a), kIsSigned<B>, vector_of<i32>(b), c,
+                                    kSaturates);
     }
     return __builtin_bit_cast(Sums, c);
   }

@@ -4,16 +4,17 @@
 #include "builtins.hpp"
 
 // The GPU's compiler finds these by their mangled names. So they must have C++ linkage and exactly OpenCL's
-// types, or it leaves the instruction out without a word. A is of 32-bit words with 8 lanes, and 16-bit with 16.
-#define AG_DECLARE(name, A, B, Sum)                                                      \
-  SYCL_EXTERNAL anygemm::ClangVector<Sum, 8> intel_sub_group_##name(                      \
+// types, or it leaves the instruction out without a word. A is of 32-bit words with 8 lanes, and 16-bit
+// with 16.
+#define AG_DECLARE(name, A, B, Sum)                                  \
+  SYCL_EXTERNAL anygemm::ClangVector<Sum, 8> intel_sub_group_##name( \
       anygemm::ClangVector<A, 8>, anygemm::ClangVector<B, 8>, anygemm::ClangVector<Sum, 8>);
-#define AG_DECLARE_ALL(Word)                                      \
-  AG_DECLARE(f16_f16_matrix_mad_k16, Word, int, float)            \
-  AG_DECLARE(bf16_bf16_matrix_mad_k16, Word, int, float)          \
-  AG_DECLARE(i8_i8_matrix_mad_k32, Word, int, int)                \
-  AG_DECLARE(i8_u8_matrix_mad_k32, Word, unsigned, int)           \
-  AG_DECLARE(u8_i8_matrix_mad_k32, unsigned Word, int, int)       \
+#define AG_DECLARE_ALL(Word)                                \
+  AG_DECLARE(f16_f16_matrix_mad_k16, Word, int, float)      \
+  AG_DECLARE(bf16_bf16_matrix_mad_k16, Word, int, float)    \
+  AG_DECLARE(i8_i8_matrix_mad_k32, Word, int, int)          \
+  AG_DECLARE(i8_u8_matrix_mad_k32, Word, unsigned, int)     \
+  AG_DECLARE(u8_i8_matrix_mad_k32, unsigned Word, int, int) \
   AG_DECLARE(u8_u8_matrix_mad_k32, unsigned Word, unsigned, int)
 AG_DECLARE_ALL(int)
 AG_DECLARE_ALL(short)

@@ -6,21 +6,23 @@
 namespace anygemm::nvidia {
 
 // Runs `form` for the one of the four mixes of signedness that A and B are.
-#define AG_EACH_SIGNEDNESS(form, shape)                  \
-  if constexpr (kSame<A, i8> && kSame<B, i8>) {          \
-    form(shape ".row.col.s32.s8.s8.s32", "+r", "r");     \
-  } else if constexpr (kSame<A, i8>) {                   \
-    form(shape ".row.col.s32.s8.u8.s32", "+r", "r");     \
-  } else if constexpr (kSame<B, i8>) {                   \
-    form(shape ".row.col.s32.u8.s8.s32", "+r", "r");     \
-  } else {                                               \
-    form(shape ".row.col.s32.u8.u8.s32", "+r", "r");     \
+#define AG_EACH_SIGNEDNESS(form, shape)              \
+  if constexpr (kSame<A, i8> && kSame<B, i8>) {      \
+    form(shape ".row.col.s32.s8.s8.s32", "+r", "r"); \
+  } else if constexpr (kSame<A, i8>) {               \
+    form(shape ".row.col.s32.s8.u8.s32", "+r", "r"); \
+  } else if constexpr (kSame<B, i8>) {               \
+    form(shape ".row.col.s32.u8.s8.s32", "+r", "r"); \
+  } else {                                           \
+    form(shape ".row.col.s32.u8.u8.s32", "+r", "r"); \
   }
-#define AG_MMA_8X8(instruction, sum, word) \
-  asm("mma.sync.aligned." instruction " {%0, %1}, {%2}, {%3}, {%0, %1};" : sum(d[0]), sum(d[1]) : word(a), word(b))
-#define AG_MMA_16X8(instruction, sum, word)                                                             \
+#define AG_MMA_8X8(instruction, sum, word)                               \
+  asm("mma.sync.aligned." instruction " {%0, %1}, {%2}, {%3}, {%0, %1};" \
+      : sum(d[0]), sum(d[1])                                             \
+      : word(a), word(b))
+#define AG_MMA_16X8(instruction, sum, word)                                                              \
   asm("mma.sync.aligned." instruction " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
-      : sum(d[0]), sum(d[1]), sum(d[2]), sum(d[3])                                                      \
+      : sum(d[0]), sum(d[1]), sum(d[2]), sum(d[3])                                                       \
       : word(a[0]), word(a[1]), word(a[2]), word(a[3]), word(b[0]), word(b[1]))
 
 // d (8 x 8) += a (8 x 4 words) times b (8 x 4 words). A word is 32 bits of packed elements, or one double.

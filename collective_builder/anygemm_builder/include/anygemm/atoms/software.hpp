@@ -68,7 +68,9 @@ struct Gfx11Wmma : Manual<32, 16, 16, 16, 2> {
 // RDNA 4. The halves of the wave take 8 bytes of a row in turn, which are kRun elements.
 template <int kRun>
 struct Gfx12Wmma : Manual<32, 16, 16, 16> {
-  AG_DEVICE static Place a(int lane, int i) { return {lane % 16, (i / kRun * 2 + lane / 16) * kRun + i % kRun}; }
+  AG_DEVICE static Place a(int lane, int i) {
+    return {lane % 16, (i / kRun * 2 + lane / 16) * kRun + i % kRun};
+  }
   AG_DEVICE static Place b(int lane, int i) { return a(lane, i); }
   AG_DEVICE static Place sums(int lane, int i) { return {8 * (lane / 16) + i, lane % 16}; }
 };
@@ -94,9 +96,11 @@ class Instruction {
 
  public:
   template <class WordsA, class WordsB, int kSums>
-  AG_DEVICE static Vec<Acc, kSums> apply(const Group& group, const WordsA& a, const WordsB& b, Vec<Acc, kSums> sums) {
+  AG_DEVICE static Vec<Acc, kSums> apply(const Group& group, const WordsA& a, const WordsB& b,
+                                         Vec<Acc, kSums> sums) {
     const int lane = group.item() % Manual::kLanes, sub_group = group.item() / Manual::kLanes;
-    Operands* const end = reinterpret_cast<Operands*>(static_cast<char*>(group.memory()) + Config::kSharedBytes);
+    Operands* const end =
+        reinterpret_cast<Operands*>(static_cast<char*>(group.memory()) + Config::kSharedBytes);
     Operands& operands = end[-1 - (sub_group * Manual::kProducts + Manual::product(lane))];
 
     put<A>(a, [&](int i) AG_INLINE { return Manual::a(lane, i); }, operands.a);

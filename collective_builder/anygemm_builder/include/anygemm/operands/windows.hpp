@@ -190,7 +190,8 @@ struct WindowOperand {
 
     // Unlike a plain window's, this has only the elements of one access.
     AG_DEVICE anygemm::Window<T, kAccess> from(int line, int offset) const {
-      const Located<T> found = operand->locate(operand->row(*tile, line), operand->column(*tile, first + offset));
+      const Located<T> found =
+          operand->locate(operand->row(*tile, line), operand->column(*tile, first + offset));
       return {const_cast<T*>(found.address), 0, operand->step, 1, found.count ? kAccess : 0};
     }
 

@@ -23,7 +23,8 @@ struct Steps {
 // dozens of addresses in registers, each of which takes one instruction to work out again.
 template <class Number>
 AG_DEVICE Number afresh(Number number) {
-  if constexpr (requires { native_opaque(Vec<Number, 1>(number)); }) return native_opaque(Vec<Number, 1>(number));
+  if constexpr (requires { native_opaque(Vec<Number, 1>(number)); })
+    return native_opaque(Vec<Number, 1>(number));
   return number;
 }
 
@@ -95,7 +96,8 @@ class PackedRun {
   }
 
  private:
-  // For the end of a line, which is rare. So the code is a short loop, which shifts the elements in from the last.
+  // For the end of a line, which is rare. So the code is a short loop, which shifts the elements in from the
+  // last.
   template <int kWords>
   AG_DEVICE static Vec<Word, kWords> first_few(const Element* elements, int count) {
     using Part = If<(sizeof(Element) < 4), Unsigned<Element>, u32>;
@@ -157,15 +159,21 @@ class ChunkCopy {
   // Across the rows, a load takes at least a word, and as much more as leaves every work-item a piece.
   static constexpr int kLeastRows = ceil_div<int>(4, sizeof(typename Operand::Element));
   static constexpr int kPieceRows =
-      greatest(1 + kWoven, kAlongK ? 1 : greatest(kLeastRows, least(least(8, kChunk), kRows * kChunks / Config::kItems)));
+      greatest(1 + kWoven,
+               kAlongK ? 1 : greatest(kLeastRows, least(least(8, kChunk), kRows* kChunks / Config::kItems)));
   static constexpr int kDown = kRows / kPieceRows, kPieces = kDown * kChunks;
-  static constexpr int kPiecesPerItem = ceil_div(kPieces, Config::kItems), kLines = kAlongK ? kPieceRows : kChunk;
+  static constexpr int kPiecesPerItem = ceil_div(kPieces, Config::kItems),
+                       kLines = kAlongK ? kPieceRows : kChunk;
 
   using Piece = PackedRun<Operand, kAlongK ? kChunk : kPieceRows>[kLines];
 
   // Neighbouring pieces are neighbours in the operand's memory.
-  AG_DEVICE static constexpr u32 row_of(u32 piece) { return (kAlongK ? piece / kChunks : piece % kDown) * kPieceRows; }
-  AG_DEVICE static constexpr u32 k_of(u32 piece) { return (kAlongK ? piece % kChunks : piece / kDown) * kChunk; }
+  AG_DEVICE static constexpr u32 row_of(u32 piece) {
+    return (kAlongK ? piece / kChunks : piece % kDown) * kPieceRows;
+  }
+  AG_DEVICE static constexpr u32 k_of(u32 piece) {
+    return (kAlongK ? piece % kChunks : piece / kDown) * kChunk;
+  }
 
   AG_DEVICE bool takes_part() const { return kPieces >= Config::kItems || item_ < kPieces; }
 
@@ -176,10 +184,12 @@ class ChunkCopy {
     const int row = row_of(item_), k = k_of(item_);
     if constexpr (kIsIndirect<Operand>) {
       load<kInside>(window, row, k);
-    } else {  // the distances from a work-item's first address are the same for all, and take none of its registers
+    } else {  // the distances from a work-item's first address are the same for all, and take none of its
+              // registers
       const int line = kAlongK ? row : k, offset = kAlongK ? k : row;
       auto own = window.from(line, offset);
-      own.data = window.data + afresh(line * window.pitch + (Operand::kAccess ? offset : offset * window.step));
+      own.data =
+          window.data + afresh(line * window.pitch + (Operand::kAccess ? offset : offset * window.step));
       load<kInside>(own, 0, 0);
     }
   }
@@ -218,7 +228,8 @@ class ChunkCopy {
     constexpr bool kDoubles = sizeof(T) == 8;
     Vec<u32, 4> chunk;
     AG_UNROLL
-    for (int i = 0; i < 2; ++i) chunk.set(kDoubles ? i : 2 * i, even[i]), chunk.set(kDoubles ? 2 + i : 2 * i + 1, odd[i]);
+    for (int i = 0; i < 2; ++i)
+      chunk.set(kDoubles ? i : 2 * i, even[i]), chunk.set(kDoubles ? 2 + i : 2 * i + 1, odd[i]);
     return chunk;
   }
 

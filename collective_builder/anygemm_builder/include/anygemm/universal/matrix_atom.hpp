@@ -35,7 +35,8 @@ class Share {
   AG_DEVICE void read(const Stage& stage, u32 own_offset, int repeat, int k) {
     AG_UNROLL
     for (int i = 0; i < Loads::kCount; ++i) {
-      const u32 offset = Stage::offset(own_offset, Reads::Repeats::at(repeat) + Loads::row(i), k + Loads::col(i));
+      const u32 offset =
+          Stage::offset(own_offset, Reads::Repeats::at(repeat) + Loads::row(i), k + Loads::col(i));
       splice(words_, i * kRun, load<kRun, kRun>(reinterpret_cast<const Word*>(stage.bytes + offset)));
     }
   }
@@ -60,7 +61,8 @@ class MatrixAtom {
   static constexpr int kLanes = Sums::Lanes::kCount, kSteps = Arrangement::kSteps;
   static constexpr int kDown = A::Repeats::kCount, kAcross = B::Repeats::kCount;
   static constexpr int kRows = Sums::Rows::kCount, kCols = Sums::ColOrder::kCount;  // of one lane
-  static constexpr int kSums = kRows * kCols / (kDown * kAcross), kBlocksDown = Config::kTileM / Config::kBlockM;
+  static constexpr int kSums = kRows * kCols / (kDown * kAcross),
+                       kBlocksDown = Config::kTileM / Config::kBlockM;
 
  public:
   using Memory = Nothing;
@@ -86,7 +88,8 @@ class MatrixAtom {
         Share<A, kSteps> a;
         a.read(stage_a, own_a, i, k);
         AG_UNROLL_INSTRUCTIONS
-        for (int turn = 0; turn < kSteps * kAcross; ++turn) {  // neighbours add to different sums, and so overlap
+        for (int turn = 0; turn < kSteps * kAcross;
+             ++turn) {  // neighbours add to different sums, and so overlap
           const int step = turn / kAcross, j = turn % kAcross;
           auto& sums = sums_[i * kAcross + j];
           sums = Instruction::apply(group_, a.for_step(step), b[j].for_step(step), sums);
@@ -108,7 +111,8 @@ class MatrixAtom {
     // time.
     AG_NO_UNROLL
     for (int i = 0; i < kRows; ++i) {
-      sink.take(Span<Tile, kCols, Sums::kRun, Sums::kPitch>{tile, row + int(Sums::Rows::at(i)), col}, rows[0]);
+      sink.take(Span<Tile, kCols, Sums::kRun, Sums::kPitch>{tile, row + int(Sums::Rows::at(i)), col},
+                rows[0]);
       AG_UNROLL
       for (int next = 1; next < kRows; ++next) rows[next - 1] = rows[next];
     }

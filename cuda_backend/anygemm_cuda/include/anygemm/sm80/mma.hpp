@@ -108,7 +108,8 @@ struct SplitTf32Mma {
     for (int i = 0; i < 4; ++i) {
       const f32 value = __uint_as_float(fragment.words[i]);
       parts.high.words[i] = fragment.words[i] & ~0x1fffu;
-      parts.low.words[i] = nvidia::round_to_tf32(__float_as_uint(value - __uint_as_float(parts.high.words[i])));
+      parts.low.words[i] =
+          nvidia::round_to_tf32(__float_as_uint(value - __uint_as_float(parts.high.words[i])));
     }
     return parts;
   }
