@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 
 from anygemm import BackendError, Target
-from anygemm.plugin import Device, Mainloop, UniversalGpu, UniversalMatrix, matrix_atoms
+from anygemm.plugin import Device, Mainloop, Registers, UniversalGpu, UniversalMatrix, matrix_atoms
 from anygemm_gpu.backend import GpuBackend
 from anygemm_gpu.cupy_arrays import CUDA, Cupy
 
@@ -39,11 +39,11 @@ class CudaBackend(GpuBackend):
 
     def mainloops(self, target: Target) -> Sequence[Mainloop]:
         capability = capability_of(target)
-        atoms = matrix_atoms(features_of(capability))
+        atoms, registers = matrix_atoms(features_of(capability)), Registers(spare=14 if capability == 90 else 24)
         return (
             Sm90(),
             Sm80(capability),
-            *([UniversalMatrix(atoms, on_request=capability >= 80)] if atoms else []),
+            *([UniversalMatrix(atoms, registers, on_request=capability >= 80)] if atoms else []),
             # The largest tile fits in 128 registers on SM90, but spills on other generations.
             UniversalGpu(spare_registers=0 if capability == 90 else 32),
         )

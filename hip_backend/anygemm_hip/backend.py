@@ -33,8 +33,13 @@ class HipBackend(GpuBackend):
 
     def mainloops(self, target: Target) -> Sequence[Mainloop]:
         architecture = architecture_of(target)
-        # On CDNA, the largest blocks of the scalar atom spill.
-        scalar, atoms = UniversalGpu(registers=160 if architecture.startswith("gfx9") else 255), atoms_of(architecture)
+        # On CDNA, larger blocks or deeper slabs of the scalar atom spill.
+        scalar = (
+            UniversalGpu(registers=target.registers, slab_bytes=32)
+            if architecture.startswith("gfx9")
+            else UniversalGpu()
+        )
+        atoms = atoms_of(architecture)
         return (UniversalMatrix(atoms, REGISTERS), scalar) if atoms else (scalar,)
 
     def compiler_identity(self, target: Target, device: Device | None) -> str:

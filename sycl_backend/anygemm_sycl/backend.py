@@ -96,8 +96,8 @@ class SyclBackend(Backend):
         if target.kind == "cpu":
             return super().mainloops(target)
         # Larger blocks or deeper slabs spill on every Intel GPU.
-        scalar, atoms = UniversalGpu(registers=96, slab_bytes=32), targets.atoms_of(target)
-        return [UniversalMatrix(atoms, targets.REGISTERS), scalar] if atoms else [scalar]
+        scalar, atoms = UniversalGpu(registers=targets.SCALAR_REGISTERS, slab_bytes=32), targets.atoms_of(target)
+        return [UniversalMatrix(atoms, targets.MATRIX_REGISTERS), scalar] if atoms else [scalar]
 
     def select(self, text: str) -> Device | None:
         devices = backend_status(self.name).devices

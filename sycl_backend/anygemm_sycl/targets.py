@@ -15,7 +15,8 @@ ARCHITECTURE = "CL_CONFIG_CPU_TARGET_ARCH"
 """The variable that makes Intel's CPU runtime compile for another processor. It is read when the runtime starts."""
 SUB_GROUP_SIZES = {"xe-lp": 8, "xe-hpg": 8, "xe-hpc": 16, "xe2": 16}
 """The narrowest sub-group of each GPU. Its lanes share one thread's registers, so fewer lanes get more each."""
-REGISTERS = Registers(of_a_lane=128, of_a_unit=131072, spare=48)
+SCALAR_REGISTERS = 96
+MATRIX_REGISTERS = Registers(of_a_lane=128, of_a_unit=131072, spare=40, for_a_load=2)
 
 
 def _matrix_features(architecture: str) -> tuple[str, ...]:
@@ -53,6 +54,7 @@ def _intel_gpu(name: str, cores: int, cache_mib: int, memory_gib: int, ghz: floa
         clock_hz=ghz * 1e9,
         bandwidth=gbs * 1e9,
         features=_matrix_features(name),
+        registers=SCALAR_REGISTERS,
     )
 
 
@@ -112,6 +114,6 @@ def target_of(device: Any, has_matrix_units: bool = False) -> Target:
     like = (
         {8: "xe-hpg", 16: "xe-hpc"}.get(min(device.sub_group_sizes, default=0), "") if "Intel" in device.vendor else ""
     )
-    limits |= {"cache_bytes": max(1, device.global_mem_cache_size)}
+    limits |= {"cache_bytes": max(1, device.global_mem_cache_size), "registers": SCALAR_REGISTERS}
     limits |= {"features": _matrix_features(like) if has_matrix_units else ()}
     return Target(name, backend="sycl", architecture=like, compute_units=units, **limits)

@@ -114,9 +114,9 @@ def arranged(atom: Atom, staged: DType, block: tuple[int, int]) -> Arrangement:
     later = doubling(k, steps * k)
     along_k = _renumbered([*sorted(set(own_a) & set(own_b)), *later], steps * k)
 
-    # Neighbouring lanes read neighbouring rows of A, or neighbouring pairs if a lane holds several rows.
+    # Neighbouring lanes read neighbouring rows of A, after any that are a lane's own.
     down, across = doubling(m, block[0]), doubling(n, block[1])
-    rows = _renumbered([*_rows_of(a.element_steps)[:1], *_rows_of(a.lane_steps)], block[0])
+    rows = _renumbered([*_rows_of(a.element_steps), *_rows_of(a.lane_steps)], block[0])
 
     # A lane's columns of up to four instructions are put side by side, so that it writes them with one store.
     own_cols = _cols_of(sums.element_steps)
@@ -155,7 +155,7 @@ def _reads(
     word_bytes, lanes = packing * staged.size, [(rows[row], along_k[k]) for row, k in layout.lane_steps]
 
     # Weaving moves the next row to where the next word was, and the second half of a chunk to the next row.
-    woven = word_bytes >= 4 and elements[:1] == [(1, 0)]
+    woven = word_bytes >= 4 and elements[:1] == [(1, 0)] and _rows_of(elements) == [1]
     if woven:
         cycle = [(1, 0), *((0, step) for step in doubling(packing, _CHUNK_BYTES // staged.size))]
         moved = dict(pairwise([*cycle, (1, 0)]))

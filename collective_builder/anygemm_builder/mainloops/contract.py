@@ -62,14 +62,13 @@ class Mainloop(ABC):
     batch_invariant: bool = False
     """Whether, for a `batch_invariant` problem, all its configs with one atom have the same `sum_order` at every M."""
     on_request: bool = False
-    """Whether it competes only for a config that names it or one of its atoms, as another mainloop is always faster."""
+    """Whether it is used only for a config that names it, or an atom that no other has. Another is always faster."""
     in_software: bool = False
     """Whether its atoms only model another device's. Then nothing but an atom's name asks for it."""
 
     def is_wanted(self, request: Config) -> bool:
-        if request.atom is not None or not self.on_request:
-            return True
-        return request.mainloop == self.name and not self.in_software
+        """Whether it competes beside other mainloops that also have the request's name and atom."""
+        return not self.on_request or (request.mainloop == self.name and not self.in_software)
 
     @property
     def records(self) -> Sequence[Atom]:

@@ -125,7 +125,11 @@ def _mfma(features: tuple[str, ...], pair: tuple[DType, DType], k: int, rate: in
     by_lane, by_element = (_down(1, 4), _down(4, 16)) if doubles else (_down(4, 16), _down(1, 4))
     layouts = {"a": operand, "b": operand, "sums": LaneLayout(_along(1, 16) + by_lane, by_element)}
     manual = instance("Mfma", k, doubles)
-    return _forms(features, pair, (16, 16, k), layouts, "amd::Mfma", manual, signed_only=U8 in pair, rate=rate)
+    if U8 not in pair:
+        return _forms(features, pair, (16, 16, k), layouts, "amd::Mfma", manual, rate=rate)
+    # The corrections for unsigned operands take more instructions, and registers for their sums.
+    limits: dict[str, Any] = {"rate": rate / 2, "blocks": [(32, 64), (32, 32), (16, 32), (16, 16)]}
+    return _forms(features, pair, (16, 16, k), layouts, "amd::Mfma", manual, signed_only=True, **limits)
 
 
 def _amd() -> Iterator[_Forms]:

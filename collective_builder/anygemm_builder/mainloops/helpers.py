@@ -53,6 +53,11 @@ def gpu_seconds(cycles: float, problem: Problem, tiling: Tiling, target: Target)
     return GPU_LAUNCH_SECONDS + overlapped(cycles / target.clock_hz, memory / (0.65 * target.bandwidth))
 
 
+def keeps_more_state(problem: Problem) -> bool:
+    """Whether a kernel's scheduler, operands or sink need more registers than those of a single product."""
+    return type(problem) is not Problem or problem.count > 1
+
+
 def tiling_of(config: Choice, problem: Problem, band: int = 1, turns: int = 1) -> Tiling:
     """How the problem's own scheduler cuts it for this config."""
     return problem.tiling(Cut(config.tile, config.split_k, config.cluster, band, turns))

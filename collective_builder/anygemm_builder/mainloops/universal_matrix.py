@@ -12,12 +12,13 @@ from anygemm_builder.problem.fields import instance
 from anygemm_builder.problem.operands import Operand
 from anygemm_builder.problem.problem import Layout, Problem
 
-from .arrangement import Arrangement, arranged
+from .arrangement import Arrangement, Reads, arranged
 from .atoms import Atom
 from .contract import Choice, Mainloop, Refusal
 from .gpu_atoms import FORMS
 from .helpers import (
     gpu_seconds,
+    keeps_more_state,
     options,
     owner_constants,
     split_options,
@@ -40,13 +41,15 @@ class Registers(NamedTuple):
 
     of_a_lane: int = 255
     of_a_unit: int = 65536
-    spare: int = 14
+    spare: int = 40
     """How many of a lane's the compiler needs for addresses and the like."""
+    for_a_load: int = 0
+    """And how many more for each load of a slab."""
 
 
 class UniversalMatrix(Universal):
     plain_atoms = ()
-    headers: Sequence[str] = ("universal/matrix_atom.hpp",)
+    headers: Sequence[str] = ("universal/chunk_copy.hpp", "universal/matrix_atom.hpp")
 
     def __init__(self, atoms: Sequence[Atom], registers: Registers | None = None, on_request: bool = False) -> None:
         """Of the atoms that take a problem, the first is used."""
@@ -65,12 +68,15 @@ class UniversalMatrix(Universal):
 
     def copy_type(self, config: Choice, problem: Problem, side: int) -> str:
         operand, rows = f"decltype(Params::{'ab'[side]})", f"Config::kTile{'MN'[side]}"
-        arrangement, staged = self._arrangement(config, problem), self.staged_type(config, problem, side)
-        woven = (arrangement.a, arrangement.b)[side].woven
+        staged, woven = self.staged_type(config, problem, side), self._reads(config, problem, side).woven
         return instance("universal::ChunkCopy", "Config", operand, rows, staged.cpp, woven)
 
     def _arrangement(self, config: Choice, problem: Problem) -> Arrangement:
         return arranged(self.atom_named(config.atom, problem), self.staged_type(config, problem, 0), config.block)
+
+    def _reads(self, config: Choice, problem: Problem, side: int) -> Reads:
+        arrangement = self._arrangement(config, problem)
+        return arrangement.b if side else arrangement.a
 
     def _items(self, config: Choice, problem: Problem) -> int:
         blocks = config.tile[0] // config.block[0] * (config.tile[1] // config.block[1])
@@ -91,14 +97,20 @@ class UniversalMatrix(Universal):
         arrangement, lanes = self._arrangement(config, problem), self.atom_named(config.atom, problem).lanes
         sums = config.block[0] * config.block[1] // lanes * problem.accumulator.size // 4
         shares = 2 * arrangement.a.registers + arrangement.b.registers * 2 ** len(arrangement.b.repeats)
-        items, size = self._items(config, problem), self.staged_type(config, problem, 0).size
-        held = 0
-        for rows, operand in zip(config.tile, (problem.a, problem.b), strict=False):
-            chunks = ceil_div(rows * config.tile[2] * size // 16, items)
-            access = min(16, max(1, operand.access_along(operand.row_major)) * operand.dtype.size)
-            held += chunks * (max(4, 16 // access) + operand.row_words)
-        bookkeeping = 16 if type(problem) is not Problem or problem.count > 1 else 0  # for a scheduler that does more
-        return sums + shares + held + bookkeeping + self.registers.spare
+        copies = sum(self._copy_registers(config, problem, side) for side in (0, 1))
+        bookkeeping = 16 if keeps_more_state(problem) else 0
+        return sums + shares + copies + bookkeeping + self.registers.spare
+
+    def _copy_registers(self, config: Choice, problem: Problem, side: int) -> int:
+        """What a lane holds of one operand's next slab, with the addresses of its loads."""
+        operand, chunk = (problem.a, problem.b)[side], 16 // self.staged_type(config, problem, side).size
+        chunks = ceil_div(config.tile[side] * config.tile[2] // chunk, self._items(config, problem))
+        woven = self._reads(config, problem, side).woven
+        chunks = max(chunks, 2 if woven else 1)
+        loads = ceil_div(chunks * chunk, min(chunk, max(1, operand.access_along(operand.row_major))))
+        if not operand.row_major:  # each value of K is another line
+            loads = max(loads, chunk if woven else min(chunk, 4 * chunks))
+        return max(4 * chunks, loads) + loads * self.registers.for_a_load + chunks * operand.row_words
 
     def refuses_atom(self, atom: Atom, config: Choice, problem: Problem, target: Target) -> Refusal | None:
         if any(side & (side - 1) for side in (*config.tile, *config.block)):
@@ -172,7 +184,7 @@ class UniversalMatrix(Universal):
             copy += side * slab * max(size / 64, 0.1 / access)
         per_unit = ceil_div(tiling.tiles, target.compute_units)
         resident = min(per_unit, self._groups_per_unit(config, problem, target))
-        slabs, epilogue = tiling.slice_k / slab, rows * cols * (18 + problem.epilogue_work) / 48
+        slabs, epilogue = tiling.slice_k / slab, rows * cols / 16
         # One group waits out each slab's loads and barriers. Each further one adds only the time that it is busy.
         alone = slabs * (200 + copy + max(800, multiply, read)) + epilogue + 1500
         busy = slabs * (max(multiply, read + copy) + 60) + epilogue

@@ -39,9 +39,19 @@ class Target:
     """Of main memory, in bytes a second."""
     features: tuple[str, ...] = ()
     """The instruction sets that it has, such as "avx512_bf16" or "wgmma". An atom names those that it needs."""
+    registers: int = 255
+    """On a GPU, the 32-bit values that a work-item of scalar code can hold before its compiler may spill."""
 
     def __post_init__(self) -> None:
-        for name in ("compute_units", "max_work_items", "cache_bytes", "memory_bytes", "clock_hz", "bandwidth"):
+        for name in (
+            "compute_units",
+            "max_work_items",
+            "cache_bytes",
+            "memory_bytes",
+            "clock_hz",
+            "bandwidth",
+            "registers",
+        ):
             if not getattr(self, name) > 0:
                 raise ArgumentError(f"a target's {name} must be positive, not {getattr(self, name)!r}")
         object.__setattr__(self, "atomic_adds", tuple(as_dtype(each, "atomic_adds").name for each in self.atomic_adds))

@@ -90,7 +90,7 @@ class CollectiveBuilder:
             raise ConfigError(
                 f"there is no atom {request.atom!r} for {request} on {self.target.name}; there are {atoms}"
             )
-        return [each for each in able if each.is_wanted(request)] or able  # a builder may have been given no other
+        return [each for each in able if each.is_wanted(request)] or able
 
     def choose(self, problem: Problem, config: Config | None = None) -> Candidate:
         candidates = self.candidates(problem, config)

@@ -16,6 +16,16 @@
 
 namespace anygemm {
 
+// A platform may have a way of telling its compiler which kind of memory a number points into.
+template <class T, class Platform>
+AG_DEVICE T* pointer_to(u64 address) {
+  if constexpr (requires { Platform::global_pointer(address); }) {
+    return static_cast<T*>(Platform::global_pointer(address));
+  } else {
+    return reinterpret_cast<T*>(address);
+  }
+}
+
 // Whether the call has been given up, on a platform that can say so. A kernel then just returns. Only a lone
 // work-item may: one of several would leave the others at a barrier.
 template <class Config, class AnyGroup>

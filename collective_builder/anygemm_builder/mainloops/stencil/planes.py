@@ -78,7 +78,9 @@ class Planes(Planner):
             return patch.shared_bytes(accumulator) + rows * cols * accumulator.size <= _PRIVATE_BYTES
         held = ceil_div(patch.height, rows // config.block[0]) * ceil_div(patch.width, cols // config.block[1])
         words_held = held * max(1, self.view.a.dtype.size // 4)
-        return words_held <= _MOST_HELD and patch.shared_bytes(accumulator) <= self.target.shared_bytes
+        # The unrolled taps keep about two words of the patch in registers for each sum.
+        in_registers = words_held + 3 * math.prod(config.block) * accumulator.size // 4 <= self.target.registers
+        return words_held <= _MOST_HELD and in_registers and patch.shared_bytes(accumulator) <= self.target.shared_bytes
 
     def cost(self, config: Choice) -> Cost:
         view, patch = self.view, cast(Patch, self._patch(config))

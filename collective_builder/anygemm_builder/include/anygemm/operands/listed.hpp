@@ -5,16 +5,6 @@
 
 namespace anygemm {
 
-// A platform may have a way of telling its compiler which kind of memory a number points into.
-template <class T, class Platform>
-AG_DEVICE T* pointer_to(u64 address) {
-  if constexpr (requires { Platform::global_pointer(address); }) {
-    return static_cast<T*>(Platform::global_pointer(address));
-  } else {
-    return reinterpret_cast<T*>(address);
-  }
-}
-
 // A matrix of its own for each group, from a table in memory. Its addresses count from `base`.
 template <class T, int kAccess_, bool kTransposed>
 struct ListedTensor {
