@@ -84,7 +84,9 @@ def test_links_lead_somewhere():
 def test_commands_are_understood():
     """Running them takes minutes, and `make portability` does so for those that install and test."""
     # A command with a capital letter holds a placeholder, such as NAME or MxNxK, and is left out.
-    for _, command in in_the_prose(r"(?:^|`)anygemm ((?:explain|tune|bench|conformance|devices)[^`\nA-Z]*)(?:`|$)"):
+    for _, command in in_the_prose(
+        r"(?:^|`)anygemm ((?:explain|tune|bench|conformance|devices|report)[^`\nA-Z]*)(?:`|$)"
+    ):
         words = command.split()
         assert build_parser().parse_args(words).function.__name__ == f"run_{words[0]}"
     for page, target in in_the_prose(r"(?:^|`)make (\w+)"):

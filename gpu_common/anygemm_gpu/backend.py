@@ -61,9 +61,8 @@ class GpuBackend(Backend):
             or not isinstance(handle, numbers.Integral)
             or not (0 <= int(handle) <= _PER_THREAD or 4096 <= int(handle) < 2**64)
         ):
-            raise PlacementError(
-                f"the work is on {device!r}, so stream must be a {self.name.upper()} stream or its handle, not {given!r}"
-            )
+            wanted = f"a {self.name.upper()} stream or its handle"
+            raise PlacementError(f"the work is on {device!r}, so stream must be {wanted}, not {given!r}")
         ordinal = getattr(given, "device_index", getattr(given, "device_id", -1))
         if ordinal not in (-1, device.index):
             raise PlacementError(f"the work is on {device!r}, but the stream is on {self.name}:{ordinal}")

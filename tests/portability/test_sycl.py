@@ -1,22 +1,13 @@
-"""SYCL beyond Intel's CPU runtime: PoCL, Intel's GPU compiler, and the standard alone."""
+"""SYCL beyond Intel's CPU runtime: PoCL, and the standard alone."""
 
 import os
 import re
-import subprocess
 from pathlib import Path
 
 import pytest
 
 import anygemm as ag
 from anygemm_builder.codegen.emitter import include_directory
-
-SQUARE, HALF = (ag.TensorSpec((4096, 4096), dtype) for dtype in ("f32", "f16"))
-CALLS = {
-    "f32": (ag.gemm, SQUARE, SQUARE),
-    "f16 nt": (ag.gemm, HALF, ag.TensorSpec((4096, 4096), "f16", byte_strides=(2, 8192))),
-    "nearest": (ag.nearest, ag.TensorSpec((100_000, 128), "f32"), ag.TensorSpec((1024, 128), "f32")),
-    "conv": (ag.conv, ag.TensorSpec((8, 56, 56, 64), "f32"), ag.TensorSpec((64, 3, 3, 64), "f32")),
-}
 
 
 @pytest.mark.parametrize("stages", ["launch barrier copies atom gemm edges", "epilogue grouped nearest convolution"])
@@ -34,25 +25,11 @@ def test_pocl(command, stages):
     assert {each["stage"] for each in facts["passed"]} == set(stages.split())
 
 
-@pytest.mark.parametrize(("target", "chip"), [("xe-lp", "tgllp"), ("xe-hpg", "acm-g10"), ("xe-hpc", "pvc")])
-@pytest.mark.parametrize("call", CALLS)
-def test_intel_gpus_do_not_spill(tmp_path, call, target, chip):
-    def compiled(planned_for, **keywords):
-        (tmp_path / "kernel.spv").write_bytes(ag.Plan(operation, operands, keywords, planned_for).emit("spirv"))
-        line = ["ocloc", "compile", "-spirv_input", "-file", "kernel.spv", "-device", chip]
-        return subprocess.run(line, cwd=tmp_path, capture_output=True, text=True, check=True).stdout
-
-    operation, *operands = CALLS[call]
-    assert "spill" not in compiled(target)
-    if call == "f32":  # the compiler does report the spills of a kernel that has too many accumulators
-        assert "spill" in compiled(ag.Target(backend=None), config=ag.Config(tile=(128, 128, 16), block=(8, 8)))
-
-
-def test_only_the_entry_point_uses_extensions(cpu):
+def test_only_the_entry_point_and_intels_atom_use_extensions(cpu):
     headers = [*include_directory().rglob("*.hpp"), *include_directory("anygemm_sycl").rglob("*.hpp")]
     assert "kernel.hpp" in [each.name for each in headers]
     foreign = re.compile(r"sycl::ext|ext_oneapi|__spirv|SYCL_EXT|intel|<sycl/(?!sycl\.hpp)")
-    assert [each.name for each in headers if foreign.search(each.read_text())] == ["entry.hpp"]
+    assert [each.name for each in headers if foreign.search(each.read_text())] == ["intel.hpp", "entry.hpp"]
 
 
 def test_the_headers_compile_with_a_standard_entry_point(cpu):

@@ -13,6 +13,7 @@ from anygemm_builder.problem.tiling import Cut, Tiling, slice_count
 from .contract import Choice
 
 T = TypeVar("T")
+_SHORT_EPILOGUE = 8
 
 GPU_LAUNCH_SECONDS = 4.9e-6
 """The time of an empty kernel with cold caches. Every GPU mainloop's estimate includes it, so that they compare."""
@@ -54,8 +55,8 @@ def gpu_seconds(cycles: float, problem: Problem, tiling: Tiling, target: Target)
 
 
 def keeps_more_state(problem: Problem) -> bool:
-    """Whether a kernel's scheduler, operands or sink need more registers than those of a single product."""
-    return type(problem) is not Problem or problem.count > 1
+    """Whether a kernel's scheduler, operands, sink or epilogue need more registers than a plain product's."""
+    return type(problem) is not Problem or problem.count > 1 or problem.epilogue_work > _SHORT_EPILOGUE
 
 
 def tiling_of(config: Choice, problem: Problem, band: int = 1, turns: int = 1) -> Tiling:

@@ -26,7 +26,6 @@ from .universal import FIXED, Universal
 
 _TILES = ((128, 128), (128, 64), (64, 64), (32, 64), (32, 32), (16, 64), (64, 16), (16, 16), (8, 8))
 _BLOCKS = ((8, 8), (8, 4), (4, 4), (2, 4), (2, 2))
-_SHORT_EPILOGUE = 8
 _FIXED = FIXED | {"loaders": ("registers", "registers")}
 _REGISTERS = 65536
 """32-bit registers in one compute unit. A guess for devices other than NVIDIA's, and used only for scoring."""
@@ -130,7 +129,7 @@ class UniversalGpu(Universal):
 
     def _block_for(self, tile: tuple[int, int, int], problem: Problem) -> tuple[int, int]:
         """The largest block that fits in registers and still leaves 64 work-items."""
-        registers = self.registers - (24 if keeps_more_state(problem) or problem.epilogue_work > _SHORT_EPILOGUE else 0)
+        registers = self.registers - (24 if keeps_more_state(problem) else 0)
         for block in _BLOCKS:
             fits = _accumulator_words(block, problem) <= min(64, registers // 3)
             if fits and tile[0] * tile[1] >= 64 * block[0] * block[1]:

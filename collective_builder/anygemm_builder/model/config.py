@@ -39,7 +39,7 @@ class Config:
     tile: tuple[int, int, int] | None = None
     """The rows and columns of the result that a work-group takes at a time, and the depth of one slab of K."""
     block: tuple[int, int] | None = None
-    """The part of a tile in the registers of one work-item (`universal`), warp (`sm80`) or warp group (`sm90`)."""
+    """The part of a tile in the registers of one work-item, or of the lanes that issue a matrix instruction."""
     stages: int | None = None
     """How many slabs are on their way at once."""
     split_k: int | None = None

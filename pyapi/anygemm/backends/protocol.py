@@ -192,7 +192,7 @@ class Backend(ABC):
         return {}
 
     def mainloops(self, target: Target) -> Sequence[Mainloop]:
-        """By default `universal`, with the matrix instructions that the target has, or on a CPU their software forms."""
+        """By default `universal`, with the target's matrix instructions, or on a CPU their software forms."""
         if target.kind == "cpu":
             return (*PORTABLE, *IN_SOFTWARE)
         atoms = matrix_atoms(target.features)

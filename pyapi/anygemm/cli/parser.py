@@ -20,6 +20,7 @@ from anygemm_builder.problem.problem import PRECISION_NAMES
 
 from .commands import run_bench, run_cache, run_devices, run_explain, run_tune
 from .conformance import run_conformance
+from .report import run_report
 from .values import OneShape, Shapes, count, name_among
 
 _MOST_ROUNDS = 10_000
@@ -93,6 +94,14 @@ def build_parser() -> argparse.ArgumentParser:
         "--stage", **_one_of("stage", conformance.STAGES), action="append", help="may be given several times"
     )
     suite.add_argument("--quick", action="store_true", help="only the first check of each stage")
+
+    report = command(
+        run_report, "run conformance and the benchmarks on a device, and write a report to attach to a bug"
+    )
+    report.add_argument("--backend", default="auto")
+    report.add_argument("--device", help="by default the best GPU, or the CPU if there is none")
+    report.add_argument("--output", type=expanded, default=Path("anygemm-report.md"), help="the file to write")
+    report.add_argument("--quick", action="store_true", help="quick conformance, and one short benchmark")
 
     cache = command(run_cache, "show or clear the compiled kernels on disk")
     cache.add_argument("action", **_one_of("action", ("show", "clear")), nargs="?", default="show")

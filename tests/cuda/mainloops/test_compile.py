@@ -74,10 +74,24 @@ def test_sm80(target, dtype, layout, keywords, instruction):
     assert_compiles_to(planned(target, dtype, layout, **keywords), r"mma\.sync", instruction, r"cp\.async\.cg")
 
 
-@pytest.mark.parametrize(("target", "dtype"), [("sm90", "f32"), ("sm75", "f16"), ("sm80", "complex64")])
+@pytest.mark.parametrize(("target", "dtype"), [("sm90", "f32"), ("sm75", "bf16"), ("sm80", "complex64")])
 def test_universal(target, dtype):
     ptx = assert_compiles_to(planned(target, dtype, "nn"), r"fma\.rn\.f32")
     assert not re.search(r"\bmma\.|wgmma|\.f64", ptx)
+
+
+@pytest.mark.parametrize(
+    ("target", "dtype", "layout", "atom", "instruction"),
+    [
+        ("sm90", "bf16", "nn", "mma", r"m16n8k16\S+bf16"),
+        ("sm75", "f16", "nt", "mma_sm75", r"m16n8k8\S+f16"),
+        ("sm75", "uint8", "tn", "mma_sm75", r"m8n8k16\S+u8\.u8"),
+        ("sm75", "f16", "nn", "mma_sm70", r"m8n8k4\S+f16"),
+    ],
+)
+def test_universal_with_the_matrix_atom(target, dtype, layout, atom, instruction):
+    plan = planned(target, dtype, layout, config=ag.Config(mainloop="universal", atom=atom))
+    assert_compiles_to(plan, instruction, r"ld\.shared\.v4")
 
 
 @pytest.mark.parametrize("shape", [(4097, 4095, 4093), (2048, 50257, 768), (256, 256, 65536)])

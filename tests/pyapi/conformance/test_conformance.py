@@ -59,8 +59,8 @@ def absent_device(target, backend):
 
 def test_every_matrix_instruction_of_hopper_has_a_kernel_in_each_type_that_it_lists():
     subjects = conformance.subjects(absent_device(ag.CollectiveBuilder("sm90").target, CudaBackend()))
-    with_units = [each for each in subjects if each.mainloop.name != "universal"]
-    assert sorted(each.mainloop.name for each in with_units) == ["sm80", "sm90"]
+    with_units = [each for each in subjects if each.atom != "scalar"]
+    assert sorted(each.mainloop.name for each in with_units) == ["sm80", "sm90", "universal"]
     for subject in with_units:
         trials = [each for each in atoms.trials(subject) if each.atom.types and each.is_essential]
         listed = {(atom, types[:2]) for atom in subject.mainloop.records for types in atom.types}
