@@ -38,7 +38,7 @@ class Reads(NamedTuple):
 
     @property
     def registers(self) -> int:
-        return max(4, self.word_bytes) * 2 ** len(self.order) // 4
+        return max(1, self.word_bytes // 4) << len(self.order)
 
 
 class Sums(NamedTuple):

@@ -20,7 +20,7 @@ TF32_ERROR = 2.0**-10
 """Each operand is rounded to 11 bits."""
 
 _HALVES = [(F16, F16), (BF16, BF16)]
-_BYTES = list(product((I8, U8), repeat=2))
+_BYTES = list(product((I8, U8), (I8, U8)))
 
 
 class _Forms(NamedTuple):

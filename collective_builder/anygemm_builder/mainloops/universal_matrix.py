@@ -96,7 +96,7 @@ class UniversalMatrix(Universal):
         """An estimate for one lane: its sums, B and two shares of A, its part of the next slab, and the spare ones."""
         arrangement, lanes = self._arrangement(config, problem), self.atom_named(config.atom, problem).lanes
         sums = config.block[0] * config.block[1] // lanes * problem.accumulator.size // 4
-        shares = 2 * arrangement.a.registers + arrangement.b.registers * 2 ** len(arrangement.b.repeats)
+        shares = 2 * arrangement.a.registers + (arrangement.b.registers << len(arrangement.b.repeats))
         copies = sum(self._copy_registers(config, problem, side) for side in (0, 1))
         bookkeeping = 16 if keeps_more_state(problem) else 0
         return sums + shares + copies + bookkeeping + self.registers.spare
