@@ -75,7 +75,7 @@ class SyclBackend(Backend):
                 self,
                 index,
                 device.name.strip(),
-                targets.target_of(device, device.is_gpu and self._has_matrix_units(device)),
+                self._target_of(device),
                 memory=(ONEAPI, device.get_device_id()),
                 token=device.addressof_ref(),
                 reads_host_memory=device.is_cpu and device.has_aspect_usm_system_allocations,
@@ -84,10 +84,12 @@ class SyclBackend(Backend):
             for index, device in enumerate(found)
         ]
 
-    def _has_matrix_units(self, device: Any) -> bool:
-        function = ctypes.CDLL(str(self.native_library())).anygemm_sycl_has_matrix_units
-        function.restype = ctypes.c_bool
-        return bool(function(ctypes.c_void_p(device.addressof_ref())))
+    def _target_of(self, device: Any) -> Target:
+        if not device.is_gpu:
+            return targets.target_of(device)
+        native, address = ctypes.CDLL(str(self.native_library())), ctypes.c_void_p(device.addressof_ref())
+        has_matrix_units = bool(native.anygemm_sycl_has_matrix_units(address))
+        return targets.target_of(device, has_matrix_units, native.anygemm_sycl_generation(address))
 
     def targets(self) -> Mapping[str, Target]:
         return targets.NAMED

@@ -93,7 +93,7 @@ def capped_architecture() -> str:
     return names[widest_vector_bytes()] if os.environ.get("ANYGEMM_MAX_ISA") else ""
 
 
-def target_of(device: Any, has_matrix_units: bool = False) -> Target:
+def target_of(device: Any, has_matrix_units: bool = False, generation: int = 0) -> Target:
     limits = {
         "max_work_items": device.max_work_group_size,
         "shared_bytes": device.local_mem_size,
@@ -111,9 +111,8 @@ def target_of(device: Any, has_matrix_units: bool = False) -> Target:
         return _cpu(name, cores, vector_bytes, _second_level_cache(), features=features, **limits)
     # A GPU reports its vector engines; about eight of them share a work-group's memory.
     units = max(1, device.max_compute_units // 8)
-    like = (
-        {8: "xe-hpg", 16: "xe-hpc"}.get(min(device.sub_group_sizes, default=0), "") if "Intel" in device.vendor else ""
-    )
+    by_lanes = {8: "xe-hpg", 16: "xe2" if generation >= 20 else "xe-hpc"}
+    like = by_lanes.get(min(device.sub_group_sizes, default=0), "") if "Intel" in device.vendor else ""
     limits |= {"cache_bytes": max(1, device.global_mem_cache_size), "registers": SCALAR_REGISTERS}
     limits |= {"features": _matrix_features(like) if has_matrix_units else ()}
     return Target(name, backend="sycl", architecture=like, compute_units=units, **limits)

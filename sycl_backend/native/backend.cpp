@@ -243,7 +243,14 @@ extern "C" ANYGEMM_EXPORT const char* anygemm_sycl_compile(uintptr_t token, cons
              : error_text();
 }
 
-// dpctl does not know this aspect.
-extern "C" ANYGEMM_EXPORT bool anygemm_sycl_has_matrix_units(const sycl::device* device) {
+// dpctl knows neither of these. An Intel GPU's generation is in the high bits of its architecture: 20 for
+// Xe2.
+extern "C" ANYGEMM_EXPORT unsigned anygemm_sycl_generation(const sycl::device* device) try {
+  return static_cast<uint64_t>(device->get_info<anygemm::syclexp::info::device::architecture>()) >> 30 &
+         0x3ff;
+} catch (const sycl::exception&) {
+  return 0;
+}
+extern "C" ANYGEMM_EXPORT int anygemm_sycl_has_matrix_units(const sycl::device* device) {
   return device->has(sycl::aspect::ext_intel_matrix);
 }

@@ -53,3 +53,11 @@ def test_planning_needs_no_rocm(target, atom):
 def test_another_chips_atom_is_refused():
     with pytest.raises(ag.ConfigError, match="there is no atom 'mfma'"):
         ag.Plan(ag.gemm, (SQUARE, SQUARE), {"config": ag.Config(atom="mfma")}, "gfx1100")
+
+
+def test_a_report_without_a_gpu_says_why(command, tmp_path):
+    if ag.devices("hip"):
+        pytest.skip("there is an AMD GPU")
+    status, facts = command(f"report --backend hip --output {tmp_path}/report.md")
+    assert (status, facts["failed"]) == (1, ["setting up the device"])
+    assert "- Failed: there is no gpu device" in (tmp_path / "report.md").read_text()

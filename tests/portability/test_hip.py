@@ -107,9 +107,9 @@ class Foreign:
     __dlpack__, __dlpack_device__ = on_device.__dlpack__, on_device.__dlpack_device__
 
 config = ag.Config(atom="scalar", tile=(32, 32, 8), block=(4, 4), split_k=1, repack=(False, False))
+assert ag.gemm(Foreign(), on_device, config=config, stream=0x20000).device.backend == "hip"
 with pytest.warns(ag.AtomWarning, match="mfma atom gave a wrong f32 x f32 product"):
-    assert ag.gemm(Foreign(), on_device, config=config, stream=0x20000).device.backend == "hip"
-assert ag.plan(ag.gemm, ag.to_device(np.ones((999, 64), np.float32), "hip:0"), on_device).config.atom == "scalar"
+    assert ag.plan(ag.gemm, ag.to_device(np.ones((999, 64), np.float32), "hip:0"), on_device).config.atom == "scalar"
 
 with pytest.raises(ag.Error, match="graph"):
     ag.gemm(values, on_device, config=config, stream=0x10000)
@@ -121,14 +121,14 @@ current = ctypes.c_int()
 runtime.hipGetDevice(ctypes.byref(current))
 assert (current.value, runtime.hipGetLastError()) == (1, 0)
 """
-    _proof, product = python(script, **model).splitlines()
+    product, _proof = python(script, **model).splitlines()
     device, groups, items, shared_bytes, stream = map(int, product.split()[1:])
     assert (device, groups, items, stream) == (0, 4, 64, 0x20000) and 2 * 32 * 8 * 4 <= shared_bytes < 4096
 
 
 def test_the_report_goes_on_after_a_failure(command, model, tmp_path):
     status, facts = command(f"report --quick --device hip:1 --output {tmp_path}/report.md", **model)
-    assert (status, [each.split()[0] for each in facts["failed"]]) == (1, ["conformance", "bench"])
+    assert (status, [each.split()[0] for each in facts["failed"]]) == (1, ["setting", "conformance", "bench"])
     report = (tmp_path / "report.md").read_text()
-    assert report.startswith("# anygemm on A newer model (hip:1)")
-    assert report.count("cannot compile for 'gfx9999'") == 2 and "Exit status 0" in report
+    assert "- Device: A newer model (hip:1)" in report
+    assert report.count("cannot compile for 'gfx9999'") == 3 and "Exit status 0" in report

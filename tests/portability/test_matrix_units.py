@@ -41,6 +41,16 @@ def test_amd(target, operation, dtype):
         assert len(re.findall(rf"v_{'mfma' if is_cdna else 'wmma'}_\w+\d_?({stored})", listing)) >= 4
 
 
+def test_amd_fuses_the_products_terms_and_nothing_else():
+    def count(pattern, dtype, **keywords):
+        square = Spec((4096, 4096), dtype)
+        listing = ag.Plan(ag.gemm, (square, square), keywords, "gfx942").emit("isa").decode()
+        return len(re.findall(rf"v_(?:pk_)?(?:{pattern})_f32", listing))
+
+    assert count("fma|fmac", "complex64") > 20 * count("mul", "complex64")
+    assert count("fma|fmac", "f16", epilogue=lambda acc: acc * acc + 1) == 0
+
+
 def intel_listing(folder, plan, chip):
     """The compiler's messages, and the assembly."""
     (folder / "kernel.spv").write_bytes(plan.emit("spirv"))

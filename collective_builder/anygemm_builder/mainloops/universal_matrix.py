@@ -6,6 +6,7 @@ from typing import NamedTuple, cast
 from anygemm_builder.codegen.emitter import KernelParts
 from anygemm_builder.model.config import Config
 from anygemm_builder.model.dtypes import F16, F32
+from anygemm_builder.model.errors import ArgumentError
 from anygemm_builder.model.shapes import ceil_div
 from anygemm_builder.model.target import Target
 from anygemm_builder.problem.fields import instance
@@ -33,6 +34,8 @@ _TILES = ((128, 256), (256, 128), (128, 128), (128, 64), (64, 128), (64, 64), (3
 _GENERAL_TILES = ((128, 128), (64, 64), (16, 64))
 _BLOCKS = ((64, 64), (32, 64), (32, 32), (16, 32), (16, 16), (8, 16))
 _SLAB_BYTES = (128, 64)
+_SPILLING = 20
+"""How many times slower a kernel that may spill is taken to be. Almost any other is then preferred."""
 _FIXED = FIXED | {"loaders": ("registers", "registers")}
 
 
@@ -53,6 +56,9 @@ class UniversalMatrix(Universal):
 
     def __init__(self, atoms: Sequence[Atom], registers: Registers | None = None, on_request: bool = False) -> None:
         """Of the atoms that take a problem, the first is used."""
+        for atom in atoms:
+            if atom.types is None or atom.layouts.keys() != {"a", "b", "sums"}:
+                raise ArgumentError(f"the matrix atom {atom.name!r} must list its types, and all three of its layouts")
         self.atoms, self.registers, self.on_request = atoms, registers or Registers(), on_request
         self.rules = (*fixed_rules(_FIXED), blocks_divide_tile, self._fits_target)
 
@@ -92,14 +98,24 @@ class UniversalMatrix(Universal):
         stages = (rows + cols) * slab * self.staged_type(config, problem, 0).size
         return stages + problem.sink_bytes(rows, self._owners(config, problem)) + 32
 
-    def _registers(self, config: Choice, problem: Problem) -> int:
-        """An estimate for one lane: its sums, B and two shares of A, its part of the next slab, and the spare ones."""
+    def _block_registers(self, config: Choice, problem: Problem) -> int:
+        """What a lane holds for its block: the sums, all of B's shares, and two of A's."""
         arrangement, lanes = self._arrangement(config, problem), self.atom_named(config.atom, problem).lanes
         sums = config.block[0] * config.block[1] // lanes * problem.accumulator.size // 4
-        shares = 2 * arrangement.a.registers + (arrangement.b.registers << len(arrangement.b.repeats))
+        return sums + 2 * arrangement.a.registers + (arrangement.b.registers << len(arrangement.b.repeats))
+
+    def _registers(self, config: Choice, problem: Problem) -> int:
+        """An estimate of all that a lane needs."""
         copies = sum(self._copy_registers(config, problem, side) for side in (0, 1))
         bookkeeping = 16 if keeps_more_state(problem) else 0
-        return sums + shares + copies + bookkeeping + self.registers.spare
+        return self._block_registers(config, problem) + copies + bookkeeping + self.registers.spare
+
+    def _register_limit(self, config: Choice, problem: Problem) -> int:
+        return min(self.registers.of_a_lane, self.registers.of_a_unit // self._items(config, problem))
+
+    def _may_spill(self, config: Choice, problem: Problem) -> bool:
+        """This depends on the operands' layouts. So it steers the builder's own choice, but refuses nobody's."""
+        return self._registers(config, problem) > self._register_limit(config, problem)
 
     def _copy_registers(self, config: Choice, problem: Problem, side: int) -> int:
         """What a lane holds of one operand's next slab, with the addresses of its loads."""
@@ -122,13 +138,10 @@ class UniversalMatrix(Universal):
         return None
 
     def _fits_target(self, config: Choice, problem: Problem, target: Target) -> Refusal | None:
-        items = self._items(config, problem)
-        if refusal := within_limits(items, self._shared_bytes(config, problem), target):
+        if refusal := within_limits(self._items(config, problem), self._shared_bytes(config, problem), target):
             return refusal
-        limit = min(self.registers.of_a_lane, self.registers.of_a_unit // items)
-        if (registers := self._registers(config, problem)) > limit:
-            return Refusal(f"needs about {registers} registers in a lane; {limit} are available")
-        return None
+        needed, limit = self._block_registers(config, problem), self._register_limit(config, problem)
+        return Refusal(f"needs over {needed} registers in a lane; {limit} are available") if needed > limit else None
 
     def _groups_per_unit(self, config: Choice, problem: Problem, target: Target) -> int:
         registers = self._items(config, problem) * max(128, self._registers(config, problem))
@@ -160,17 +173,17 @@ class UniversalMatrix(Universal):
                     yield base.completed(split_k=split_k)
 
     def _with_block(self, config: Config, atom: Atom, problem: Problem, target: Target) -> Config:
-        """Adds the largest block that fits the target, and still leaves four sub-groups."""
+        """Adds the largest block that fits the target without spills, and still leaves four sub-groups."""
         assert config.tile is not None
-        rows, cols, _ = config.tile
+        (rows, cols, _), (m, n, _) = config.tile, atom.shape
         for block in _BLOCKS:
-            tried = config.completed(block=block)
-            choice = cast(Choice, tried)
+            choice = cast(Choice, config.completed(block=block))
             if rows * cols < 4 * block[0] * block[1] or blocks_divide_tile(choice, problem, target):
                 continue
-            if not (self.refuses_atom(atom, choice, problem, target) or self._fits_target(choice, problem, target)):
-                return tried
-        return config.completed(block=(16, 16))
+            refusal = self.refuses_atom(atom, choice, problem, target) or self._fits_target(choice, problem, target)
+            if not (refusal or self._may_spill(choice, problem)):
+                return cast(Config, choice)
+        return config.completed(block=(max(m, min(16, rows)), max(n, min(16, cols))))
 
     def seconds(self, config: Choice, problem: Problem, target: Target) -> float:
         tiling, (rows, cols, slab) = tiling_of(config, problem), config.tile
@@ -188,7 +201,8 @@ class UniversalMatrix(Universal):
         # One group waits out each slab's loads and barriers. Each further one adds only the time that it is busy.
         alone = slabs * (200 + copy + max(800, multiply, read)) + epilogue + 1500
         busy = slabs * (max(multiply, read + copy) + 60) + epilogue
-        return gpu_seconds(per_unit / resident * (alone + (resident - 1) * busy), problem, tiling, target)
+        seconds = gpu_seconds(per_unit / resident * (alone + (resident - 1) * busy), problem, tiling, target)
+        return seconds * (_SPILLING if self._may_spill(config, problem) else 1)
 
     def parts(self, config: Choice, problem: Problem, target: Target) -> KernelParts:
         tiling = tiling_of(config, problem, band=8)
@@ -227,4 +241,9 @@ def _in_software() -> Iterator[SoftwareMatrix]:
         yield SoftwareMatrix([each.software for each in FORMS if family in each.hardware.features], on_request=True)
 
 
-IN_SOFTWARE = tuple(_in_software())
+_IN_SOFTWARE = tuple(_in_software())
+
+
+def software_mainloops(target: Target) -> Sequence[Mainloop]:
+    """What every CPU gets beside the mainloops of its back end."""
+    return _IN_SOFTWARE if target.kind == "cpu" else ()

@@ -1,6 +1,7 @@
 """Questions for the HIP runtime. They go through the native half, which holds all of our declarations of it."""
 
 import ctypes
+import os
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +25,7 @@ class _Description(ctypes.Structure):
 class Driver:
     def __init__(self, native_half: Path) -> None:
         runtime, self._native = libraries.load("amdhip64"), ctypes.CDLL(str(native_half))
+        self._process = os.getpid()
         try:
             self._count = self._ask("start", ctypes.c_void_p(runtime._handle), ctypes.c_int()).value
         except BackendError as error:
@@ -42,10 +44,16 @@ class Driver:
         return [_target(self._ask("describe", ordinal, _Description())) for ordinal in range(self._count)]
 
     def is_capturing(self, stream_handle: int) -> bool:
+        if self._has_forked():
+            return False
         return bool(self._ask("is_capturing", ctypes.c_void_p(stream_handle), ctypes.c_int()).value)
 
     def synchronize(self, ordinal: int) -> bool:
-        return bool(self._ask("synchronize", ordinal, ctypes.c_int()).value)
+        return self._has_forked() or bool(self._ask("synchronize", ordinal, ctypes.c_int()).value)
+
+    def _has_forked(self) -> bool:
+        """The runtime does not survive a fork, and nothing runs in the child."""
+        return os.getpid() != self._process
 
 
 def _target(found: _Description) -> Target:

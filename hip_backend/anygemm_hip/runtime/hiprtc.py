@@ -24,7 +24,8 @@ def options(architecture: str) -> tuple[str, ...]:
             f"the ROCm in {libraries.folder()} cannot compile for {architecture!r}; "
             f"install a newer one, or choose one of {recent}"
         )
-    return f"--offload-arch={architecture}", "-std=c++20", "-O3"
+    # By default HIP fuses a product with any sum that takes it, which would make the bits depend on the kernel.
+    return f"--offload-arch={architecture}", "-std=c++20", "-O3", "-ffp-contract=off"
 
 
 def compile_source(source: str, architecture: str, include_directories: Sequence[Path]) -> bytes:

@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import re
 from collections.abc import Iterator
 from functools import cache
 from importlib.machinery import PathFinder
@@ -13,11 +14,17 @@ INSTALL = "with an AMD GPU, install ROCm 6 or later and set ROCM_PATH to its fol
 
 
 def _folders() -> Iterator[Path]:
-    """PyTorch's come first, since its streams and memory mean nothing to another copy of the runtime."""
+    """The array library's come first, since its streams and memory mean nothing to another copy of the runtime."""
+    if loaded := re.search(rb" (/.*)/libamdhip64\.so", Path("/proc/self/maps").read_bytes()):
+        yield Path(os.fsdecode(loaded[1]))
     for package in ("torch", "_rocm_sdk_core"):  # the second holds the libraries of its newer wheels
         if (spec := PathFinder.find_spec(package)) and spec.submodule_search_locations:
             yield Path(next(iter(spec.submodule_search_locations)), "lib")
-    yield Path(os.environ.get("ROCM_PATH") or "/opt/rocm", "lib").expanduser()
+    yield from (_root() / each for each in ("lib", "lib64", "lib/x86_64-linux-gnu"))
+
+
+def _root() -> Path:
+    return Path(os.environ.get("ROCM_PATH") or "/opt/rocm").expanduser()
 
 
 def _file(folder: Path, name: str) -> Path | None:
@@ -27,11 +34,10 @@ def _file(folder: Path, name: str) -> Path | None:
 
 @cache
 def folder() -> Path:
-    searched = list(_folders())
-    for each in searched:
+    for each in _folders():
         if _file(each, "hiprtc"):
             return each
-    raise BackendError(f"ROCm was not found (no libhiprtc.so in {searched[-1]}); {INSTALL}")
+    raise BackendError(f"ROCm was not found (no libhiprtc.so under {_root()}); {INSTALL}")
 
 
 def path(name: str) -> Path:

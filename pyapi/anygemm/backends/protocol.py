@@ -11,8 +11,6 @@ from typing import Any, NamedTuple
 from anygemm import _core
 from anygemm_builder.codegen.emitter import include_directory
 from anygemm_builder.mainloops.contract import Mainloop
-from anygemm_builder.mainloops.gpu_atoms import matrix_atoms
-from anygemm_builder.mainloops.universal_matrix import IN_SOFTWARE, UniversalMatrix
 from anygemm_builder.model.errors import ArgumentError, BackendError, PlacementError
 from anygemm_builder.model.target import Target
 from anygemm_builder.model.tensors import TensorSpec
@@ -192,11 +190,7 @@ class Backend(ABC):
         return {}
 
     def mainloops(self, target: Target) -> Sequence[Mainloop]:
-        """By default `universal`, with the target's matrix instructions, or on a CPU their software forms."""
-        if target.kind == "cpu":
-            return (*PORTABLE, *IN_SOFTWARE)
-        atoms = matrix_atoms(target.features)
-        return (UniversalMatrix(atoms), *PORTABLE) if atoms else PORTABLE
+        return PORTABLE
 
     def intermediate(self, form: str, source: str, target: Target) -> bytes:
         """A compiled form for people to read, such as "ptx"."""

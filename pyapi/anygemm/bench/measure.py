@@ -49,4 +49,7 @@ def measure(workload: Workload, device: Device, rounds: int = 5) -> Result:
     for run in peers.values():
         run()
     seconds, *others = arena.time([ours, *peers.values()], rounds, host_time)
-    return Result(workload, workload.plan(device).config, seconds, dict(zip(peers, others, strict=True)))
+    names = list(peers)
+    if arena.on_gpu and arena.torch.version.hip:
+        names = [each.replace("cuBLAS", "hipBLAS").replace("cuDNN", "MIOpen") for each in names]
+    return Result(workload, workload.plan(device).config, seconds, dict(zip(names, others, strict=True)))

@@ -54,7 +54,7 @@ def _types(gpu: bool) -> Sequence[Workload]:
     return [
         *(_cube(4096, dtype) for dtype in (E4M3, I8, F64)),
         *(replace(_cube(4096, F32), precision=precision) for precision in ("tf32", "tf32x3")),
-        replace(_cube(4096, BF16), config=Config(mainloop="sm80")),
+        *(replace(_cube(4096, BF16), config=Config(mainloop=name)) for name in ("sm80", "universal")),
     ]
 
 

@@ -99,7 +99,7 @@ def build_parser() -> argparse.ArgumentParser:
         run_report, "run conformance and the benchmarks on a device, and write a report to attach to a bug"
     )
     report.add_argument("--backend", default="auto")
-    report.add_argument("--device", help="by default the best GPU, or the CPU if there is none")
+    report.add_argument("--device", help="by default the best GPU")
     report.add_argument("--output", type=expanded, default=Path("anygemm-report.md"), help="the file to write")
     report.add_argument("--quick", action="store_true", help="quick conformance, and one short benchmark")
 

@@ -9,32 +9,43 @@ import sys
 import time
 from importlib import metadata
 
-from anygemm import Device
+from anygemm import Device, Error
 from anygemm.arrays.placement import device_named
-from anygemm.backends import registry
 
 from .options import show
 
-_SUITES = ("shapes", "types", "grouped", "nearest", "conv")
+_SUITES = ("squares", "shapes", "grouped", "nearest", "conv")
 _PACKAGES = ("anygemm", "numpy", "torch", "dpctl", "intel-sycl-rt", "nvidia-cuda-nvrtc")
 _MOST_SECONDS = 3600
+_NOTE = "Where PyTorch does not reach a GPU, its times include the copies from and to the host."
 
 
 def _device(options: argparse.Namespace) -> Device:
-    has_gpu = any(each.kind == "gpu" for each in registry.devices(options.backend))
-    return device_named(options.device or ("gpu" if has_gpu else None), options.backend)
+    return device_named(options.device or "gpu", options.backend)
 
 
 def _commands(device: Device, quick: bool) -> list[str]:
     conformance = f"conformance --device {device}" + " --quick" * quick
     benchmarks = (f"bench --device {device} --suite {each} --rounds 3" for each in (["quick"] if quick else _SUITES))
-    return ["devices --json", conformance, *benchmarks]
+    return [conformance, *benchmarks]
 
 
-def _heading(device: Device) -> str:
+def _system() -> list[str]:
     versions = (f"{name} {each.version}" for name in _PACKAGES for each in metadata.distributions(name=name))
-    facts = [platform.platform(), f"Python {platform.python_version()}", ", ".join(versions)]
-    return f"# anygemm on {device.name} ({device})\n\n" + "".join(f"- {fact}\n" for fact in facts)
+    return [platform.platform(), f"Python {platform.python_version()}", ", ".join(versions)]
+
+
+def _start(options: argparse.Namespace) -> tuple[list[str], list[str], list[str]]:
+    """The facts at the top of the report, the commands to run, and what has failed already."""
+    facts, commands = _system(), ["devices --json"]
+    try:
+        device = _device(options)
+        facts.append(f"Device: {device.name} ({device})")
+        commands += _commands(device, options.quick)
+        return [*facts, f"Compiler: {device.plugin.compiler_identity(device.target, device)}", _NOTE], commands, []
+    except Error as error:
+        print(f"anygemm: {error}", file=sys.stderr)
+        return [*facts, f"Failed: {error}"], commands, ["setting up the device"]
 
 
 def _run(command: str) -> tuple[bool, str]:
@@ -50,14 +61,14 @@ def _run(command: str) -> tuple[bool, str]:
 
 
 def run_report(options: argparse.Namespace) -> int:
-    device, failed = _device(options), []
     with open(options.output, "w", encoding="utf-8", errors="replace") as file:
-        print(_heading(device), end="", file=file, flush=True)
-        for command in _commands(device, options.quick):
+        facts, commands, failed = _start(options)
+        print("# anygemm report\n", *(f"- {fact}" for fact in facts), sep="\n", file=file, flush=True)
+        for command in commands:
             print(f"anygemm {command}", file=sys.stderr, flush=True)
             passed, section = _run(command)
             print(section, end="", file=file, flush=True)
             failed += [] if passed else [command]
-    verdict = f"{len(failed)} of its commands failed" if failed else "everything passed"
+    verdict = f"these failed: {', '.join(failed)}" if failed else "everything passed"
     show(options, {"file": str(options.output), "failed": failed}, f"wrote {options.output}; {verdict}")
     return 1 if failed else 0

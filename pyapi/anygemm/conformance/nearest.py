@@ -1,11 +1,12 @@
 """Checks of nearest-neighbour searches, against brute force in float64."""
 
+from dataclasses import replace
 from itertools import product
 from typing import Any
 
 import numpy as np
 
-from anygemm import nearest
+from anygemm import ConfigError, nearest
 from anygemm_builder.model.dtypes import BF16, F16, F32, F64, I64, DType, widened
 
 from .accuracy import Array, Failure, limits, require, require_equal, wide
@@ -44,9 +45,12 @@ def _search(
     what = f"{metric} for {np.shape(x)} among {np.shape(y)} in {dtype}"
     indices, measured = subject.room((len(x),), I64), subject.room((len(x),), widened(dtype))
     x, y = subject.put(x, dtype, layouts[0]), subject.put(y, dtype, layouts[1])
-    nearest(
-        x, y, metric=metric, out=(indices.array, measured.array), config=subject.config(dtype, **keywords), **keywords
-    )
+    config = subject.config(dtype, **keywords)
+    keywords |= {"metric": metric, "out": (indices.array, measured.array)}
+    try:
+        nearest(x, y, config=config, **keywords)
+    except ConfigError:  # the pinned tile may leave no work-group memory for the sink
+        nearest(x, y, config=replace(config, tile=None, block=None), **keywords)
     return indices.read(what), measured.read(what), what
 
 

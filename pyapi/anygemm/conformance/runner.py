@@ -5,6 +5,7 @@ from dataclasses import replace
 from functools import partial
 
 from anygemm import Device, Error
+from anygemm_builder.mainloops.universal_matrix import software_mainloops
 
 from . import atoms, convolution, epilogues, grouped, known_cases, nearest, platform, products, repeatability
 from .accuracy import Failure
@@ -55,10 +56,8 @@ def offered(device: Device, in_software: bool = False) -> dict[Subject, str | No
     With `in_software`, the subjects are the software forms of other devices' matrix instructions instead.
     """
     found: dict[Subject, str | None] = {}
-    for mainloop in device.plugin.mainloops(device.target):
+    for mainloop in software_mainloops(device.target) if in_software else device.plugin.mainloops(device.target):
         names = tuple(mainloop.atom_names)
-        if mainloop.in_software != in_software:
-            continue
         subject = Subject(device, mainloop, names[0] if mainloop.name == "universal" else None, names)
         refusal = _refusal(subject)
         # `stencil` is tested once, with the first subject that can run.

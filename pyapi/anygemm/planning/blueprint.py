@@ -82,8 +82,9 @@ class Blueprint:
 
     def prove_atoms(self) -> None:
         """Has any new atom prove itself on the device, and chooses again without one that fails."""
+        pinned = bool(self.request.config and self.request.config.atom)
         while self.device and self.problem.flops:
-            if proofs.hold(self.builder, self.problem, self.device, self.candidate, self.schedule):
+            if proofs.hold(self.builder, self.problem, self.device, self.candidate, self.schedule, pinned):
                 return
             self._decide()
 

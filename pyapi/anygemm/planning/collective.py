@@ -8,6 +8,7 @@ from typing import cast
 from anygemm.backends import registry
 from anygemm_builder.codegen.schedule import Schedule
 from anygemm_builder.mainloops.contract import Choice, Mainloop
+from anygemm_builder.mainloops.universal_matrix import software_mainloops
 from anygemm_builder.model.target import Target
 from anygemm_builder.operations.schedules import schedule_of
 from anygemm_builder.problem.problem import Problem
@@ -22,6 +23,7 @@ class CollectiveBuilder(builder.CollectiveBuilder):
         target = registry.target_named(target)
         if mainloops is None:
             mainloops = registry.backend_named(target.backend).mainloops(target) if target.backend else builder.PORTABLE
+            mainloops = (*mainloops, *software_mainloops(target))
         super().__init__(target, mainloops)
 
     def schedule(self, problem: Problem, candidate: Candidate) -> Schedule:

@@ -60,14 +60,18 @@ def trusted(target: Target, device: Device) -> Target:
     return replace(target, features=tuple(present - _ignored.get(device, frozenset())))
 
 
-def hold(builder: CollectiveBuilder, problem: Problem, device: Device, chosen: Candidate, schedule: Schedule) -> bool:
+def hold(
+    builder: CollectiveBuilder, problem: Problem, device: Device, chosen: Candidate, schedule: Schedule, pinned: bool
+) -> bool:
     """Proves the atoms that calls like this one may use. If it gives False, the target is no longer `trusted`.
 
     `chosen` is the call's own kernel. Its `schedule` is compiled beside the proofs, so that it waits only once.
+    If the caller has `pinned` the atom, no other is run. That is the way round one that hangs.
     """
     claims: dict[_Claim, Mainloop] = {}
     for mainloop in builder.mainloops:
-        uses = [] if mainloop.on_request else [(x, problem) for x in mainloop.usable_atoms(problem, builder.target)]
+        others = [] if pinned or mainloop.on_request else mainloop.usable_atoms(problem, builder.target)
+        uses = [(atom, problem) for atom in others]
         if mainloop is chosen.mainloop and any(each.proves_itself for each in mainloop.records):
             seen = problem.transposed() if chosen.config.swap else problem
             uses.append((mainloop.atom_named(str(chosen.config.atom), seen), seen))

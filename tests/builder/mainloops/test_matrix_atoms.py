@@ -3,6 +3,7 @@
 import subprocess
 from dataclasses import replace
 from itertools import product
+from unittest.mock import Mock
 
 import pytest
 
@@ -12,6 +13,7 @@ from anygemm.conformance import atoms
 from anygemm.plugin import LaneLayout, include_directory
 from anygemm_builder.mainloops.arrangement import arranged
 from anygemm_builder.mainloops.gpu_atoms import FORMS
+from anygemm_sycl.targets import target_of
 
 RECORDS = [pytest.param(each.hardware, id=f"{each.hardware.name}-{each.hardware.types[0].a}") for each in FORMS]
 BLOCKS = [(64, 64), (32, 64), (32, 32), (16, 16)]
@@ -119,3 +121,31 @@ def test_a_planted_error_in_a_layout_fails_conformance(cpu, monkeypatch, planted
             case.check(subject)
     else:
         assert case.check(subject).shape == (case.m, case.n)
+
+
+def test_batch_invariance_keeps_one_atom_whatever_the_alignment():
+    def atom_at(m):
+        operands = ag.TensorSpec((m, 512), "f16", byte_strides=(2, 2 * m)), ag.TensorSpec((512, 512), "f16")
+        keywords = {"config": ag.Config(tile=(128, 128, 32)), "batch_invariant": True}
+        return ag.Plan(ag.gemm, operands, keywords, "xe-hpg").config.atom
+
+    assert {atom_at(m) for m in (1, 7, 64, 1001)} == {"dpas8"}
+
+
+@pytest.mark.parametrize(
+    ("lanes", "generation", "has_units", "expected"),
+    [
+        (8, 12, False, ("xe-hpg", ())),
+        (16, 12, True, ("xe-hpc", ("dpas", "dpas16"))),
+        (16, 20, True, ("xe2", ("dpas", "dpas16"))),
+    ],
+)
+def test_an_intel_gpu_is_recognised(lanes, generation, has_units, expected):
+    device = Mock(
+        is_cpu=False, vendor="Intel", sub_group_sizes=[32, lanes], max_compute_units=160, has_aspect_fp64=False
+    )
+    device.configure_mock(
+        name="Arc", max_work_group_size=512, local_mem_size=65536, global_mem_size=2**33, global_mem_cache_size=1
+    )
+    target = target_of(device, has_units, generation)
+    assert (target.architecture, target.features) == expected

@@ -158,7 +158,7 @@ AG_DEVICE Vec<T, N> operator*(const Vec<T, N>& a, const Like<T, N>& b) {
 #if defined(__CUDACC__)
     return lanewise<T>([](T x, T y) { return kSame<T, f32> ? T(__fmul_rn(x, y)) : T(__dmul_rn(x, y)); }, a,
                        b);
-#elif defined(__SYCL_DEVICE_ONLY__)  // which fuses only within one expression
+#elif defined(__SYCL_DEVICE_ONLY__) || defined(__AMDGCN__)  // which fuse only within one expression
     return lanewise<T>(product, a, b);
 #else
     // Adding -0 changes nothing. The compiler cannot see what it adds, so this is the addition that it fuses.
@@ -237,7 +237,8 @@ AG_DEVICE Vec<T, N> multiply_add(const Vec<T, N>& a, const Like<T, N>& b, const 
   } else if constexpr (kIsFloat<T>) {
 #if defined(__CUDACC__)
     return lanewise<T>([](T x, T y, T z) { return ::fma(x, y, z); }, a, b, c);
-#elif __has_builtin(__builtin_elementwise_fma) && (__SYCL_DEVICE_ONLY__ || __FMA__ || __aarch64__)
+#elif __has_builtin(__builtin_elementwise_fma) && \
+    (__SYCL_DEVICE_ONLY__ || __AMDGCN__ || __FMA__ || __aarch64__)
     // Given the choice, LLVM leaves a product unfused if two sums share it, as rows past a tile's edge do.
     return lanewise<T>([](auto x, auto y, auto z) AG_INLINE { return __builtin_elementwise_fma(x, y, z); }, a,
                        b, c);
