@@ -6,7 +6,7 @@ from dataclasses import replace
 from anygemm import Target
 from anygemm.plugin import Atom, Registers, matrix_atoms
 
-REGISTERS = Registers(of_a_lane=256, of_a_unit=131072, spare=56, for_a_load=2)
+REGISTERS = Registers(of_a_lane=256, of_a_unit=131072, spare=68, for_a_load=2)
 
 
 def features_of(architecture: str) -> tuple[str, ...]:

@@ -80,7 +80,7 @@ def _atoms_refusal(mainloop: Mainloop, name: str | None, problem: Problem, targe
     atoms = [each for each in mainloop.records if name in (None, each.name)]
     of_right_types = [each for each in atoms if each.staged(problem)]
     if atoms and name and not of_right_types and (able := mainloop.usable_atoms(problem, target)):
-        return Refusal(f"the {name} atom does not multiply {problem.a.dtype} by {problem.b.dtype}; {able[0].name} does")
+        return Refusal(f"{atoms[0].refuses(problem, ())} under the name {name!r}; try {able[0].name!r}")
     reasons = [each.refuses(problem, mainloop.features(target)) for each in of_right_types or atoms[:1]]
     return Refusal("; ".join(map(str, reasons))) if reasons and all(reasons) else None
 
