@@ -88,13 +88,12 @@ class TileCost:
 
     def _read_cycles(self, operand: Operand) -> float:
         """The cycles to load one vector of an operand and convert it."""
-        convert = (
-            0
-            if operand.dtype in self.staged[:2]
-            else 0.5
-            if operand.dtype in (F16, BF16) or operand.dtype.is_integer
-            else 3
-        )
+        if operand.dtype.kind == "complex":
+            convert = 2.5  # its parts are taken apart
+        elif operand.dtype in self.staged[:2]:
+            convert = 0
+        else:
+            convert = 0.5 if operand.dtype in (F16, BF16) or operand.dtype.is_integer else 3
         return convert + (0.5 if operand.access_along(operand.row_major) else self.lanes)
 
     # In both kinds of block, a step is bound by its multiply-adds, by two loads a cycle, or by their latency.
@@ -133,6 +132,10 @@ class TileCost:
         problem, (loader_a, loader_b), penalty = self.problem, self.config.loaders, 1.0
         if loader_a == IN_PLACE and problem.a.footprint(problem.batch) > problem.count * 2**17:
             penalty *= 1.01 if problem.a.row_major else 1.08 + 1 / self.across
+            # Rows that are whole pages apart fall in the same cache sets, of which AVX2 cores have only eight ways.
+            collides = problem.a.row_major and problem.a.matrix.row_stride * problem.a.dtype.size % 4096 == 0
+            penalty *= 1.06 if collides and self.target.vector_bytes == 32 else 1
+            penalty *= 1.5 if problem.accumulator.kind == "complex" else 1
             penalty *= 1 if self.config.block[0] <= 8 else 2  # more rows than a cache set has ways
         if loader_b == IN_PLACE and self.down > 1 and problem.b.footprint(problem.batch) > problem.count * 2**15:
             penalty *= 1.6

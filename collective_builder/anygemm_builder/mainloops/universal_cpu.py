@@ -228,6 +228,7 @@ class UniversalCpu(Universal):
         is_plain = (
             is_plain
             and not problem.a.indirect
+            and problem.accumulator.kind != "complex"
             and all(each.types is None for each in self.usable_atoms(problem, target))
         )
         of_a = [IN_PLACE] if is_plain and problem.outputs[0].row_major else [PACK, IN_PLACE]
@@ -251,7 +252,7 @@ class UniversalCpu(Universal):
         lanes = lanes_of(problem, target)
         width = lanes * (2 if _registers(target) == 32 else 1)
         if problem.accumulator.kind == "complex":
-            return [(4, width)]
+            return [(4, width)] if target.vector_bytes == 16 else [(6, width), (4, width)]
         blocks = [(6, 2 * width), (4, 3 * width), (4, 2 * lanes)]
         if target.vector_bytes == 64:
             blocks[2:] = [(4, 4 * lanes), (8, 2 * lanes)]

@@ -31,9 +31,12 @@ class Channels(Planner):
     atom = Atom(CHANNELS, "stencil::Channels<Config>", header="stencil/channels.hpp")
 
     def shapes(self) -> Iterator[TileAndBlock]:
+        # With AVX2, two vectors take a whole cache line, and four rows of them all the registers that can be spared.
+        vectors = 2 if self.target.vector_bytes == 32 and self.view.n % (2 * self.lanes) == 0 else 1
         for rows in (8, 7, 4, 2, 1):
             if self.simd:
-                yield (32 * rows, 256), (rows, self.lanes)
+                if rows * vectors <= 8:
+                    yield (32 * rows * vectors, 256), (rows, vectors * self.lanes)
                 continue
             # Wider blocks save instructions, but lose more by leaving room for fewer work-items.
             items = group_size(128, self.target)

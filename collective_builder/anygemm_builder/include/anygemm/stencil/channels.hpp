@@ -79,21 +79,35 @@ struct Channels {
                                   : least<int>(kTaps, along.taps.value - u32(tap) % u32(along.taps.value));
       const auto column = params.x.column(tile, tap);
       Held<T> x[kReads];
-      AG_UNROLL
-      for (int i = 0; i < kReads; ++i) {
+      const auto locate = [&](int i) AG_INLINE {
         const i64 further = kStep < kTaps ? i : i / kStep * along.stride + i % kStep * along.dilation;
-        const Located<T> found = params.x.locate(pixel, column, further);
-        const Window<T, Config::kAccess> channels{const_cast<T*>(found.address), 0, 1, 1,
-                                                  tile.cols.count - col};
-        x[i] = found.count ? read(channels, 0, 0) : Held<T>{};
-      }
-      AG_UNROLL
-      for (int t = 0; t < kTaps; ++t) {
-        if (t >= taps) continue;  // a zero weight would spread NaNs
-        const Run weight = promote<Acc>(read(weights, tap + t, col).values());
+        return params.x.locate(pixel, column, further);
+      };
+      const auto read_all = [&](auto inside) AG_INLINE {
         AG_UNROLL
-        for (int i = 0; i < kRows; ++i)
-          sums[i] = multiply_add(promote<Acc>(x[i * kStep + t].values()), weight, sums[i]);
+        for (int i = 0; i < kReads; ++i) {
+          const Located<T> found = locate(i);
+          const Window<T, Config::kAccess> channels{const_cast<T*>(found.address), 0, 1, 1,
+                                                    tile.cols.count - col};
+          x[i] = inside.value || found.count ? read(channels, 0, 0) : Held<T>{};
+        }
+      };
+      const auto add = [&]() AG_INLINE {
+        AG_UNROLL
+        for (int t = 0; t < kTaps; ++t) {
+          if (t >= taps) continue;  // a zero weight would spread NaNs
+          const Run weight = promote<Acc>(read(weights, tap + t, col).values());
+          AG_UNROLL
+          for (int i = 0; i < kRows; ++i)
+            sums[i] = multiply_add(promote<Acc>(x[i * kStep + t].values()), weight, sums[i]);
+        }
+      };
+      // The reads lie on one line, so if both ends are inside the image, all are. That saves a CPU its
+      // branches.
+      if (AG_SIMD && locate(0).count && locate(kReads - 1).count) {
+        read_all(Constant<1>{}), add();
+      } else {
+        read_all(Constant<0>{}), add();
       }
     }
   }

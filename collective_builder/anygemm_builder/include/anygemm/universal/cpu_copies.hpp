@@ -36,6 +36,32 @@ struct PackedPanel {
   }
 };
 
+// A packed panel of complex numbers. Each vector of them is kept as it is in registers: its real parts, and
+// then its imaginary ones. So the atom need not take them apart every time that it reads them.
+template <class Real, int kLanes, int kWidth>
+struct PanelOfParts {
+  const Complex<Real>* data;
+
+  AG_DEVICE static void put(Complex<Real>* address, const ComplexVec<Real, kLanes>& values) {
+    Real* const parts = reinterpret_cast<Real*>(address);
+    store(parts, values.re), store(parts + kLanes, values.im);
+  }
+  AG_DEVICE Complex<Real> element(int row, i64 k) const {
+    const Real* const real = parts_at(row / kLanes * kLanes, k) + row % kLanes;
+    return {real[0], real[kLanes]};
+  }
+  template <int N>
+  AG_DEVICE ComplexVec<Real, N> across(int row, i64 k) const {
+    static_assert(N == kLanes);
+    return {load<N>(parts_at(row, k)), load<N>(parts_at(row, k) + N)};
+  }
+
+ private:
+  AG_DEVICE const Real* parts_at(int row, i64 k) const {
+    return reinterpret_cast<const Real*>(data + row + k * kWidth);
+  }
+};
+
 // The words after a packed row or panel. They take the overhang of its last vector, and keep its neighbours
 // in different cache sets.
 template <class Config, class Word>
@@ -199,6 +225,8 @@ struct PackPanels : NotedSlab<Operand> {
   using NotedSlab<Operand>::NotedSlab;
   static constexpr int kLanes = Config::kLanes, kVectors = ceil_div(kWidth, kLanes),
                        kPacking = Staging::kPacking;
+  static constexpr bool kInParts = kIsComplex<Word> && kWidth % kLanes == 0 && kDrainsEarly<Config>;
+  using Parts = PanelOfParts<If<kSame<Word, c64>, f32, f64>, kLanes, kWidth>;
 
   struct Stage {
     alignas(64) Word panels[kRows / kWidth][Config::kTileK / kPacking * kWidth + kSlack<Config, Word>];
@@ -206,7 +234,7 @@ struct PackPanels : NotedSlab<Operand> {
 
     template <class Use>
     AG_DEVICE void with_panel(int first, Use use) const {
-      use(PackedPanel<Word, 1, kWidth>{panels[first / kWidth]});
+      use(If<kInParts, Parts, PackedPanel<Word, 1, kWidth>>{panels[first / kWidth]});
     }
     AG_DEVICE Lookahead lookahead() const { return {*fetched, 0, fetched->lines}; }
   };
@@ -241,15 +269,15 @@ struct PackPanels : NotedSlab<Operand> {
         for (int k = first_k; is_whole && k < end_k; ++k) {
           AG_UNROLL
           for (int i = 0; i < kWidth; i += kLanes)
-            store(panel + k * kWidth + i, read(Constant<1>{}, window, k, row + i));
+            put(panel + k * kWidth + i, read(Constant<1>{}, window, k, row + i));
         }
         AG_NO_UNROLL
         for (int k = first_k; !is_whole && k < end_k; ++k) {
           AG_NO_UNROLL
           for (int i = 0; i < kWidth; i += kLanes) {
             const bool is_wanted = row + i < window.length;
-            store(panel + k * kWidth + i,
-                  is_wanted ? read(Constant<0>{}, window, k, row + i) : zeros<Word, kLanes>());
+            put(panel + k * kWidth + i,
+                is_wanted ? read(Constant<0>{}, window, k, row + i) : zeros<Word, kLanes>());
           }
         }
       }
@@ -272,12 +300,20 @@ struct PackPanels : NotedSlab<Operand> {
         }
         transpose(square);
         AG_UNROLL
-        for (int i = 0; i < kLanes; ++i) store(panel + (k + i) * kWidth, square[i]);
+        for (int i = 0; i < kLanes; ++i) put(panel + (k + i) * kWidth, square[i]);
       };
       int k = 0;
       for (; kLanes * kPacking <= window.remaining(row + kLanes - 1, k * kPacking); k += kLanes)
         copy(Constant<1>{}, k);
       for (; k < padded_words(window.length); k += kLanes) copy(Constant<0>{}, k);
+    }
+  }
+
+  AG_DEVICE static void put(Word* address, const Vec<Word, kLanes>& words) {
+    if constexpr (kInParts) {
+      Parts::put(address, words);
+    } else {
+      store(address, words);
     }
   }
 
