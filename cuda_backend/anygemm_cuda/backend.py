@@ -39,7 +39,7 @@ class CudaBackend(GpuBackend):
 
     def mainloops(self, target: Target) -> Sequence[Mainloop]:
         capability = capability_of(target)
-        atoms, registers = matrix_atoms(features_of(capability)), Registers(spare=14 if capability == 90 else 24)
+        atoms, registers = matrix_atoms(features_of(capability)), Registers(spare=14 if capability == 90 else 40)
         return (
             Sm90(),
             Sm80(capability),
