@@ -36,6 +36,8 @@ if TYPE_CHECKING:
     from .operations.gemm import gemm
     from .operations.grouped import grouped_gemm
     from .operations.nearest import Neighbours, nearest
+    from .operations.quantized.array import Quantized
+    from .operations.quantized.quantize import quantize
     from .planning.collective import CollectiveBuilder
     from .planning.plans import Plan, plan
     from .planning.proofs import AtomWarning
@@ -56,6 +58,8 @@ _MODULES = {
     ".operations.gemm": ["gemm"],
     ".arrays.memory": ["from_pointer", "to_device"],
     ".operations.nearest": ["Neighbours", "nearest"],
+    ".operations.quantized.array": ["Quantized"],
+    ".operations.quantized.quantize": ["quantize"],
     ".planning.plans": ["Plan", "plan"],
     ".backends.registry": ["devices", "device_numbered"],  # a pickled Device names the second
     ".planning.proofs": ["AtomWarning"],
@@ -80,6 +84,7 @@ __all__ = [
     "Packed",
     "PlacementError",
     "Plan",
+    "Quantized",
     "ShapeError",
     "Target",
     "TensorSpec",
@@ -95,6 +100,7 @@ __all__ = [
     "nearest",
     "pack",
     "plan",
+    "quantize",
     "set_num_threads",
     "to_device",
 ]

@@ -10,6 +10,7 @@ from anygemm_builder.problem.fields import Field, words
 from anygemm_builder.problem.matrix import WORKSPACE, Matrix
 from anygemm_builder.problem.operands import Operand
 from anygemm_builder.problem.problem import Copy, Problem
+from anygemm_builder.problem.quantized import Codes
 from anygemm_builder.problem.tiling import Cut
 from anygemm_builder.problem.workspace import Workspace
 
@@ -69,7 +70,7 @@ def _gpu_shape(problem: Problem, source: Matrix, sums: bool, target: Target) -> 
     if source.row_major and not sums:
         # Where the source is read an element at a time, short runs keep neighbouring work-items in one cache line.
         lanes = min(16, 2 * lanes)
-        if source.access * source.dtype.size < 16:
+        if source.access * source.dtype.size < 16 and not isinstance(source, Codes):
             run = max(1, run // 4)
     width = 1 << (problem.n - 1).bit_length()
     if width < items // down * lanes and not sums:  # short rows would leave most work-items idle

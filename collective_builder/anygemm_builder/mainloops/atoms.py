@@ -87,6 +87,8 @@ class Atom:
     """On a CPU, a second C++ type, which reads both operands in place along K. Its sums must be integers."""
     flips_a: bool = False
     """On a CPU, whether A is staged with the highest bit of each byte flipped, to give it the other signedness."""
+    takes_codes: bool = False
+    """Whether it multiplies the codes of quantised operands, and applies their scales to its sums."""
     proves_itself: bool = False
     """Whether it must pass a known-answer product on first use. If it fails, the last of its features is ignored."""
 

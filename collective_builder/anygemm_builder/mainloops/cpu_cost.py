@@ -12,6 +12,7 @@ from anygemm_builder.problem.tiling import slice_depth
 from .atoms import Atom
 from .contract import Choice
 from .cpu_atoms import DOT, INSTRUCTIONS
+from .cpu_quantized import CODES, BlockAtom, expanding_cycles, has_code_panels
 
 PACK, IN_PLACE = "pack", "in_place"
 PANELS = "panels"
@@ -64,7 +65,7 @@ class TileCost:
         multiplying += 60 * self.down * ceil_div(self.depth, self.slab)  # to set out on each panel of A
         cycles = multiplying + self._packing() + self._epilogue()
         # Packing waits for what has not been prefetched. An operand read in place partly arrives behind the multiply.
-        behind, packed = self._memory_wait(IN_PLACE) + self._memory_wait(PANELS), self._memory_wait(PACK)
+        behind, packed = sum(map(self._memory_wait, (IN_PLACE, PANELS, CODES))), self._memory_wait(PACK)
         cycles = math.pow(cycles**1.6 + behind**1.6, 1 / 1.6) + packed * max(0.3, 1 - multiplying / (1 + 3 * packed))
 
         down, across = ceil_div(problem.m, self.rows), ceil_div(problem.n, self.cols)
@@ -88,6 +89,11 @@ class TileCost:
 
     def _read_cycles(self, operand: Operand) -> float:
         """The cycles to load one vector of an operand and convert it."""
+        if operand.codes:
+            if operand is self.problem.b and has_code_panels(self.problem):
+                return expanding_cycles(self.problem)
+            by_runs = not operand.codes.reordered and operand.codes.storage.encoding.block[1] % self.lanes == 0
+            return 8 if by_runs else 10 * self.lanes
         if operand.dtype.kind == "complex":
             convert = 2.5  # its parts are taken apart
         elif operand.dtype in self.staged[:2]:
@@ -119,6 +125,10 @@ class TileCost:
 
     def _vector_block(self, vectors: int) -> float:
         block_m, (loader_a, loader_b), packing = self.config.block[0], self.config.loaders, self.atom.packing
+        if isinstance(self.atom, BlockAtom):
+            return self.depth * self.atom.block_cycles(self.problem, (block_m, vectors * self.lanes), self.lanes)
+        if loader_b == CODES:
+            return self.depth * vectors * (self.read_b + 0.3 * block_m + 0.05 * block_m**2)
         load_a = 0.5 if loader_a == PACK or self.problem.a.dtype is self.problem.accumulator else 2
         load_b = 0.5 if loader_b == PACK else self.read_b
         loads = 0 if self.atom.blocks else (block_m * load_a + vectors * load_b) / packing
@@ -144,13 +154,17 @@ class TileCost:
     def _packing(self) -> float:
         a, b, cycles = self.problem.a, self.problem.b, 0.0
         words = self.depth / self.lanes / self.atom.packing
-        if self.config.loaders[0] == PACK and a.row_major:
+        if self.atom.takes_codes:
+            cycles += self.rows * self.depth / self.lanes * (self.read_a + 8)
+        elif self.config.loaders[0] == PACK and a.row_major:
             runs = self.depth / a.run * 30 if a.indirect else 8 * ceil_div(self.depth, self.slab)  # each is looked up
             cycles += self.strips * self.rows * (words * (self.read_a + 2.5) + runs)
         elif self.config.loaders[0] == PACK:
             cycles += self.down * ceil_div(self.config.block[0], self.lanes) * self.depth * (self.read_a + 2)
         if self.config.loaders[1] == PACK:
             vectors = self.across * self.config.block[1] * words
+            if has_code_panels(self.problem):  # every element is expanded, and rounded if the atom packs it
+                return cycles + vectors * self.atom.packing * (self.read_b + (2.5 if self.atom.packing > 1 else 0.7))
             cycles += vectors * (self.read_b + (2.5 if b.row_major else self.atom.packing))
         return cycles
 
@@ -173,7 +187,8 @@ class TileCost:
         for operand, side, its in zip((problem.a, problem.b), (self.rows, self.cols), self.config.loaders, strict=True):
             if its == loader:
                 # The prefetcher takes a few lines to find each new run.
-                run = operand.dtype.size * (along_k if operand.row_major else side)
-                restarts = 0 if cached or loader == PANELS else 512 / max(run, 1024)
-                wait += self.depth * side * operand.dtype.size / bytes_per_cycle * (1 + restarts)
+                size = operand.codes.storage.encoding.bytes_a_weight if operand.codes else operand.dtype.size
+                run = size * (along_k if operand.row_major else side)
+                restarts = 0 if cached or loader == PANELS or operand.codes else 512 / max(run, 1024)
+                wait += self.depth * side * size / bytes_per_cycle * (1 + restarts)
         return wait

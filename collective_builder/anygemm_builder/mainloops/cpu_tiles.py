@@ -28,6 +28,11 @@ def flat_capacity(block: Pair, problem: Problem) -> Pair:
     return round_up(side // 12, block[0]), round_up(side * 12, block[1])
 
 
+def wide_capacity(block: Pair, problem: Problem) -> Pair:
+    side = math.isqrt(_SUMS_BYTES // problem.accumulator.size)
+    return round_up(side // 3, block[0]), round_up(side * 3, block[1])
+
+
 def strip_capacity(block: Pair, strip: int, problem: Problem) -> Pair:
     """One strip, which is packed once for as many rows as possible."""
     cols = min(strip, square_capacity(block, problem)[1])

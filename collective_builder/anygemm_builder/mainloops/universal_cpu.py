@@ -20,6 +20,7 @@ from .atoms import Atom
 from .contract import Choice, Refusal
 from .cpu_atoms import DOT
 from .cpu_cost import IN_PLACE, PACK, PANELS, STREAMED_SLAB, TRIANGLE, TileCost, is_cached, lanes_of, runs_along_k
+from .cpu_quantized import BLOCK_ATOMS, CODES, BlockAtom, has_code_panels, keeps_codes_of_a
 from .helpers import options, owner_constants, split_options, tile_constants, tiling_of, with_defaults
 from .rules import fixed_rules, one_of
 from .universal import FIXED, Universal
@@ -29,7 +30,9 @@ _PRIVATE_BYTES = 8 * 2**20
 _SLAB = 384
 """In 4-byte words for a packed atom. Updating the accumulators costs little, and a panel of A stays in the cache."""
 _DOT_SLAB = 8192
-_OWN_ATOMS = frozenset((*cpu_atoms.PLAIN, *cpu_atoms.INSTRUCTIONS))
+_CODES_SLAB, _STREAMED_CODES_SLAB = 1024, 4096
+"""For codes that are read in place: by many rows of A, and by so few that the time is that of reading them."""
+_OWN_ATOMS = frozenset((*cpu_atoms.PLAIN, *cpu_atoms.INSTRUCTIONS, *BLOCK_ATOMS))
 _FIXED = {name: value for name, value in FIXED.items() if name != "schedule"}
 
 
@@ -57,8 +60,9 @@ def _staged_size(atom: Atom, problem: Problem) -> int:
 
 
 def loaders_suit_layout(config: Choice, problem: Problem, target: Target) -> Refusal | None:
-    if config.loaders[0] == IN_PLACE and problem.a.indirect:
-        return Refusal(f"A must be packed: {problem.a.irregularity}")
+    for name, operand, loader in zip("AB", (problem.a, problem.b), config.loaders, strict=True):
+        if loader == IN_PLACE and (operand.indirect or operand.codes):
+            return Refusal(f"{name} must be packed: {operand.irregularity}")
     if runs_along_k(config):
         if config.loaders != (IN_PLACE, IN_PLACE) or not (problem.a.row_major and problem.b.row_major):
             return Refusal(f"the {config.atom} atom reads both operands in place only if each is stored along K")
@@ -75,14 +79,25 @@ def panels_suit_block(config: Choice, problem: Problem, target: Target) -> Refus
     return None
 
 
+def codes_suit_loader(config: Choice, problem: Problem, target: Target) -> Refusal | None:
+    if CODES in config.loaders and not (config.loaders[0] != CODES and _reads_code_panels(config, problem)):
+        return Refusal(f"{CODES!r} is for a quantised B along K, and tiles that are whole blocks by a multiple of 32")
+    return None
+
+
+def _reads_code_panels(config: Choice, problem: Problem) -> bool:
+    return has_code_panels(problem) and config.tile[1] % config.block[1] == 0 and config.tile[2] % 32 == 0
+
+
 class UniversalCpu(Universal):
     plain_atoms = cpu_atoms.PLAIN
-    atoms: Sequence[Atom | str] = (*plain_atoms, *cpu_atoms.INSTRUCTIONS)
+    atoms: Sequence[Atom | str] = (*plain_atoms, *cpu_atoms.INSTRUCTIONS, *BLOCK_ATOMS)
     headers: Sequence[str] = ("universal/cpu_shape.hpp",)
     rules = (
         *fixed_rules(_FIXED),
         one_of("schedule", "tiled", TRIANGLE),
-        one_of("loaders", PACK, IN_PLACE, PANELS),
+        one_of("loaders", PACK, IN_PLACE, PANELS, CODES),
+        codes_suit_loader,
         panels_suit_block,
         loaders_suit_layout,
     )
@@ -91,15 +106,18 @@ class UniversalCpu(Universal):
         return cpu_atoms.features_at_width(target)
 
     def usable_atoms(self, problem: Problem, target: Target) -> list[Atom]:
-        """Of our vector instructions only the fastest is worth trying, and likewise of those for matrices."""
+        """Of our vector instructions only the fastest is worth trying, and likewise of each other kind."""
         usable = super().usable_atoms(problem, target)
-        ours = sorted((each for each in usable if each in cpu_atoms.INSTRUCTIONS), key=lambda atom: atom.rate or 0)
-        fastest = {bool(each.blocks): each for each in ours}.values()
+        ours = sorted((each for each in usable if each in _OWN_ATOMS and each.rate), key=lambda atom: atom.rate or 0)
+        fastest = {(bool(each.blocks), each.takes_codes): each for each in ours}.values()
         return [each for each in usable if each not in ours or each in fastest]
 
     def refuses_atom(self, atom: Atom, config: Choice, problem: Problem, target: Target) -> Refusal | None:
         lanes, along_k = lanes_of(problem, target), runs_along_k(config)
-        if atom.types is not None and config.loaders != (PACK, PACK) and not (along_k and atom.dot_type):
+        if atom.takes_codes:
+            if config.loaders != (PACK, CODES) or config.tile[2] % 128:
+                return Refusal(f"the {atom.name} atom needs the loaders {(PACK, CODES)}, and slabs of a multiple of 128")
+        elif atom.types is not None and config.loaders != (PACK, PACK) and not (along_k and atom.dot_type):
             return Refusal(f"the {atom.name} atom reads stages of its own types, so both operands must be packed")
         if not along_k and config.block[1] % lanes:
             return Refusal(f"a block's {config.block[1]} columns must be whole vectors of {lanes}")
@@ -149,14 +167,16 @@ class UniversalCpu(Universal):
 
     def _streams_a(self, atom: Atom, config: Choice, problem: Problem) -> bool:
         """Whether A is read a panel at a time as it is needed, so that it costs little to read it for each strip."""
-        return problem.a.row_major and self._is_ours(atom)
+        return problem.a.row_major and self._is_ours(atom) and not (problem.a.codes or atom.takes_codes)
 
     def _strip(self, atom: Atom, config: Choice, problem: Problem, target: Target) -> int:
         return cpu_tiles.strip_width(config.block, config.tile[2] * _staged_size(atom, problem), target)
 
     def _capacity(self, atom: Atom, config: Choice, problem: Problem, target: Target) -> tuple[int, int]:
         """The largest tile that the builder picks. The kernel has room for it, and so serves every smaller one."""
-        if config.loaders[1] == IN_PLACE:
+        if config.loaders[1] == CODES and config.block[0] > 2:
+            return cpu_tiles.wide_capacity(config.block, problem)
+        if config.loaders[1] in (IN_PLACE, CODES):
             return cpu_tiles.flat_capacity(config.block, problem)
         if config.schedule != TRIANGLE and self._streams_a(atom, config, problem):
             return cpu_tiles.strip_capacity(config.block, self._strip(atom, config, problem, target), problem)
@@ -175,7 +195,8 @@ class UniversalCpu(Universal):
 
     def free_swaps(self, problem: Problem) -> Sequence[bool]:
         natural = not problem.outputs[0].row_major
-        return [natural, not natural] if min(problem.m, problem.n) <= 32 else [natural]
+        has_choice = min(problem.m, problem.n) <= 32 or problem.a.codes or (natural and problem.b.codes)
+        return [natural, not natural] if has_choice else [natural]
 
     def gains_from_repack(self, problem: Problem, operand: Operand) -> bool:
         return (operand is problem.b and self._keeps_panels(problem)) or super().gains_from_repack(problem, operand)
@@ -222,7 +243,8 @@ class UniversalCpu(Universal):
 
     def general_configs(self, problem: Problem, target: Target) -> Sequence[Config]:
         """A large B that meets many rows always repays packing. An A that needs no converting hardly does."""
-        if not _b_is_large(problem) or problem.constant_side is not None or problem.symmetric:
+        is_special = problem.constant_side is not None or problem.symmetric or problem.a.codes or problem.b.codes
+        if is_special or not _b_is_large(problem):
             return super().general_configs(problem, target)
         is_plain = problem.a.dtype is problem.b.dtype is problem.accumulator and problem.a.access_along(True)
         is_plain = (
@@ -265,6 +287,10 @@ class UniversalCpu(Universal):
         is_complex = problem.accumulator.kind == "complex"
         flat_blocks = [(1, 4 * lanes)] if is_complex else [(1, 8 * lanes), (2, 4 * lanes)]
         for atom in self.atoms_to_try(problem, target, request):
+            if has_code_panels(problem) and atom.name != DOT and (atom.takes_codes or self._is_ours(atom)):
+                yield from self._code_kernels(atom, problem, target, request)
+                if atom.takes_codes or (request.loaders and request.loaders[1] == CODES):
+                    continue
             if atom.name == DOT or (atom.dot_type and request.loaders in (None, (IN_PLACE, IN_PLACE))):
                 for block in options(request.block, [(1, 4 if is_complex or atom.flips_a else 8), (3, 3)]):
                     yield _Kernel(atom, block, request.loaders or (IN_PLACE, IN_PLACE), _DOT_SLAB * atom.packing)
@@ -288,6 +314,18 @@ class UniversalCpu(Universal):
                 for block in options(request.block, whole_blocks):
                     yield _Kernel(atom, block, loaders, round_up(slab, k))
 
+    def _code_kernels(self, atom: Atom, problem: Problem, target: Target, request: Config) -> Iterator[_Kernel]:
+        """Those that read B's codes in place. With many rows of A, only a block atom gains from that."""
+        if (atom.types is not None and not atom.takes_codes) or (request.loaders and request.loaders[1] != CODES):
+            return
+        lanes = lanes_of(problem, target)
+        tall = 4, lanes * _registers(target) // 8
+        for block in options(request.block, [(1, 4 * lanes), (2, 4 * lanes), tall]):
+            slab = _STREAMED_CODES_SLAB if block[0] <= 2 else _CODES_SLAB
+            if problem.batch_invariant:
+                slab = _CODES_SLAB if atom.takes_codes else _SLAB
+            yield _Kernel(atom, block, request.loaders or (PACK, CODES), slab)
+
     def _panel_kernels(self, atom: Atom, problem: Problem, target: Target, request: Config) -> Iterator[_Kernel]:
         tallest, width = self.blocks(problem, target)[0]
         blocks = [(height, width) for height in sorted({1, 2, 4, tallest})]
@@ -307,8 +345,12 @@ class UniversalCpu(Universal):
 
     def copy_type(self, config: Choice, problem: Problem, side: int) -> str:
         template = "PackRows" if side == 0 and problem.a.row_major else "PackPanels"
-        template = {IN_PLACE: "InPlace", PANELS: "ReadPanels"}.get(config.loaders[side], template)
+        if side == 1 and _reads_code_panels(config, problem):
+            template = "ExpandPanels"
+        template = {IN_PLACE: "InPlace", PANELS: "ReadPanels", CODES: "ReadCodes"}.get(config.loaders[side], template)
         rows, width = (f"Config::k{part}{'MN'[side]}" for part in ("Tile", "Block"))
+        if side == 0 and self.atom_named(config.atom, problem).takes_codes:
+            return f"universal::RoundRows<Config, decltype(Params::a), {rows}, {width}>"
         if template == "PackRows" and self._streams_a(self.atom_named(config.atom, problem), config, problem):
             rows = width
         return self.copy_policy(template, config, problem, side, rows, width)
@@ -325,11 +367,16 @@ class UniversalCpu(Universal):
         tiling = tiling_of(config, problem, band=max(1, math.isqrt(target.compute_units)))
         if config.schedule == TRIANGLE:
             tiling = TriangleTiling(tiling.shape, tiling.batch, tiling.cut)
-        b_along_k = problem.b.row_major and (config.loaders[1] == PACK or along_k)
+        headers = self.kernel_headers(config, problem) + ["quantized/cpu_panels.hpp"] * has_code_panels(problem)
+        if isinstance(atom, BlockAtom):
+            constants |= {"kRound": atom.round_of(problem), "kRoundsA": not keeps_codes_of_a(problem)}
+            headers.append("quantized/cpu_blocks.hpp")
+        a_along_k = problem.a.row_major or atom.takes_codes
+        b_along_k = problem.b.row_major and (config.loaders[1] in (PACK, CODES) or along_k)
         return KernelParts(
-            headers=self.kernel_headers(config, problem),
+            headers=headers,
             constants=constants,
-            fields=[problem.a.operand_field("a", problem.a.row_major, 1), problem.b.operand_field("b", b_along_k, 1)],
+            fields=[problem.a.operand_field("a", a_along_k, 1), problem.b.operand_field("b", b_along_k, 1)],
             mainloop=self.mainloop_type(config, problem),
             tiling=tiling,
             items=1,

@@ -50,6 +50,11 @@ class Registers(NamedTuple):
     """And how many more for each load of a slab."""
 
 
+def _run_of(operand: Operand) -> int:
+    """How many elements of a line one load brings."""
+    return 8 if operand.codes else max(1, operand.access_along(operand.row_major))
+
+
 class UniversalMatrix(Universal):
     plain_atoms = ()
     headers: Sequence[str] = ("universal/chunk_copy.hpp", "universal/matrix_atom.hpp")
@@ -123,9 +128,11 @@ class UniversalMatrix(Universal):
         chunks = ceil_div(config.tile[side] * config.tile[2] // chunk, self._items(config, problem))
         woven = self._reads(config, problem, side).woven
         chunks = max(chunks, 2 if woven else 1)
-        loads = ceil_div(chunks * chunk, min(chunk, max(1, operand.access_along(operand.row_major))))
+        loads = ceil_div(chunks * chunk, min(chunk, _run_of(operand)))
         if not operand.row_major:  # each value of K is another line
             loads = max(loads, chunk if woven else min(chunk, 4 * chunks))
+        if operand.codes:  # each load brings its factors, and expanding it takes room too
+            return loads * (5 + 2 * self.registers.for_a_load) + 2 * chunk
         return max(4 * chunks, loads) + loads * self.registers.for_a_load + chunks * operand.row_words
 
     def refuses_atom(self, atom: Atom, config: Choice, problem: Problem, target: Target) -> Refusal | None:
@@ -193,8 +200,8 @@ class UniversalMatrix(Universal):
         read = rows * cols * slab * size * (1 / config.block[0] + 1 / config.block[1]) / 128
         copy = 0.0
         for side, operand in ((rows, problem.a), (cols, problem.b)):
-            access = max(1, min(16 // size, operand.access_along(operand.row_major)))
-            copy += side * slab * max(size / 64, 0.1 / access)
+            access = min(16 // size, _run_of(operand))
+            copy += side * slab * max(0.06 if operand.codes else size / 64, 0.1 / access)
         per_unit = ceil_div(tiling.tiles, target.compute_units)
         resident = min(per_unit, self._groups_per_unit(config, problem, target))
         slabs, epilogue = tiling.slice_k / slab, rows * cols / 16

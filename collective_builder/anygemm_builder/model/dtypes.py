@@ -28,7 +28,7 @@ class DType:
 
     @property
     def numpy(self) -> np.dtype[Any]:
-        if self in (BF16, E4M3, E5M2):
+        if self in (BF16, E4M3, E5M2, E8M0):
             import ml_dtypes  # slow to import, so only when it is needed
 
             narrow: type[np.generic] = getattr(ml_dtypes, self.numpy_name)
@@ -56,7 +56,7 @@ class DType:
         return self.name
 
     def __reduce__(self) -> str | tuple[Any, ...]:
-        return "MASK" if self is MASK else (as_dtype, (self.name,))
+        return self.name.upper() if self in (MASK, E8M0) else (as_dtype, (self.name,))
 
 
 F64 = DType("f64", "float64", "f64", "float", 8, 2)
@@ -72,6 +72,8 @@ U8, U16, U32, U64 = (DType(f"uint{n}", f"uint{n}", f"u{n}", "uint", n // 8, 1) f
 BOOL = DType("bool", "bool", "b8", "bool", 1, 6)
 MASK = DType("mask", "bool", "mask", "bool", 4, 6)
 """The type of a bool while it is in a register. No array has this type."""
+E8M0 = DType("e8m0", "float8_e8m0fnu", "e8m0", "float", 1, 14)
+"""A power of two. Only the scales of a quantised matrix have this type."""
 
 ALL = (F64, F32, F16, BF16, E4M3, E5M2, C64, C128, I8, I16, I32, I64, U8, U16, U32, U64, BOOL)
 FP8 = (E4M3, E5M2)

@@ -86,6 +86,8 @@ class ArrayArgument:
     position: int
     spec: TensorSpec
     alignment: int = MAX_ALIGNMENT
+    offset: int = 0
+    """In bytes from the argument's address, if the array is only a section of the argument."""
 
     def strides(self, rank: int) -> list[int]:
         """The array's strides in elements, once it is broadcast to `rank` axes."""

@@ -8,7 +8,7 @@ from functools import partial
 from anygemm_builder.epilogue.graph import BITWISE, COMPARISONS, Graph, GraphBuilder
 from anygemm_builder.epilogue.tracing import IDENTITY, Trace, constant_value
 from anygemm_builder.epilogue.whole_sums import WholeSumBuilder
-from anygemm_builder.model.dtypes import BOOL, I16, I32, I64, MASK, U16, U32, U64, DType, product_type, widened
+from anygemm_builder.model.dtypes import BF16, BOOL, F32, I16, I32, I64, MASK, U16, U32, U64, DType, product_type, widened
 from anygemm_builder.model.errors import ArgumentTypeError, EpilogueError, OutOfMemoryError, ShapeError
 from anygemm_builder.model.shapes import Shape
 from anygemm_builder.model.tensors import ArrayArgument, ScalarArgument, TensorSpec
@@ -47,6 +47,8 @@ class Fusion:
     trace: Trace = IDENTITY
     inputs: Mapping[str, Input] = field(default_factory=dict)
     out_dtypes: Sequence[DType | None] = (None,)
+    scales: tuple[ArrayArgument, ...] = ()
+    """Those of two quantised operands whose codes are multiplied as plain arrays. They come before all else."""
 
     def named_arrays(self) -> dict[str, ArrayArgument]:
         named = {"c": self.c, "bias": self.bias} | {f"epilogue input {k!r}": v for k, v in self.inputs.items()}
@@ -98,6 +100,8 @@ def fuse(a: DType, b: DType, k: int, fusion: Fusion, coordinate: Coordinate) -> 
     """Chooses the accumulator's type, and builds the graph. The rules are those of docs/precision.md."""
     product = product_type(a, b)
     usual = I64 if product is BOOL and k >= 2**31 else widened(product)
+    if fusion.scales:
+        return _Fuser(BF16, usual, fusion, coordinate).build()
     draft = _Fuser(product, usual, fusion, coordinate)
     fused = draft.build()
     if product.is_inexact:
@@ -204,6 +208,8 @@ class _Fuser:
     def _scaled_sum(self) -> int:
         graph, fusion = self.graph, self.fusion
         total = graph.add("acc", self.accumulator)
+        for scale in fusion.scales:
+            total = graph.apply("multiply", graph.convert(total, F32), self._input(scale))
         # Nothing that ends up as a float may wrap on the way.
         if fusion.trace == IDENTITY and fusion.out_dtypes[0] and fusion.out_dtypes[0].is_inexact:
             total = graph.convert(total, graph.common_type([graph.to_register(total), graph.constant(0.0)]))

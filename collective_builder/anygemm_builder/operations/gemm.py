@@ -8,13 +8,16 @@ from anygemm_builder.epilogue.evaluation import checked_axis
 from anygemm_builder.epilogue.graph import GraphBuilder
 from anygemm_builder.model.dtypes import I64
 from anygemm_builder.model.errors import ShapeError
+from anygemm_builder.model.quantized import QuantizedArgument, as_multiplied
 from anygemm_builder.model.shapes import Shape, broadcast, check_broadcasts, merged
 from anygemm_builder.model.tensors import ArrayArgument, TensorSpec
 from anygemm_builder.problem.matrix import Matrix
 from anygemm_builder.problem.operands import Operand
 from anygemm_builder.problem.problem import Problem
+from anygemm_builder.problem.quantized import Codes
 
 from .fusion import Fusion, Out, check_outputs, fuse
+from .quantized import in_stored_order, with_scales_apart
 
 
 @dataclass(frozen=True)
@@ -67,15 +70,18 @@ class Product:
     def operand(self, array: ArrayArgument, rows: int, k_is_last: bool) -> Operand:
         *batch, first, last = array.strides(len(self.batch) + 2)
         along_rows, along_k = (first, last) if k_is_last or len(array.spec.shape) == 1 else (last, first)
+        if isinstance(array, QuantizedArgument):
+            return Operand(Codes.of(array, batch).lines(k_is_last))
         shape = rows, self.k, along_rows, along_k
-        return Operand(Matrix(array.position, array.spec.dtype, *shape, tuple(batch), array.alignment))
+        return Operand(Matrix(array.position, array.spec.dtype, *shape, tuple(batch), array.alignment, array.offset))
 
     def elementwise(self, array: ArrayArgument) -> Matrix:
         """An array that broadcasts against the result."""
         strides = array.strides(len(self.shape))
         col = strides.pop() if self.has_cols else 0
         row = strides.pop() if self.has_rows else 0
-        return Matrix(array.position, array.spec.dtype, self.m, self.n, row, col, tuple(strides), array.alignment)
+        layout = self.m, self.n, row, col, tuple(strides)
+        return Matrix(array.position, array.spec.dtype, *layout, array.alignment, array.offset)
 
 
 def gemm_problem(
@@ -88,7 +94,11 @@ def gemm_problem(
     batch_invariant: bool = False,
 ) -> tuple[Problem, tuple[TensorSpec, ...]]:
     """Poses the problem of a `gemm` call. Also returns the layout of each result."""
+    a, b = as_multiplied(a, b)
     product = Product.of(a.spec.shape, b.spec.shape)
+    if apart := with_scales_apart(a, b):
+        (a, scale_a), (b, scale_b) = apart
+        fusion = replace(fusion, scales=(scale_a, scale_b))
     shape = product.shape
     for name, array in fusion.named_arrays().items():
         check_broadcasts(name, array.spec.shape, shape)
@@ -107,7 +117,7 @@ def gemm_problem(
         aliased=aliased,
         batch_invariant=batch_invariant,
     )
-    return _with_simplest_batch(problem), tuple(result.spec for result in results)
+    return in_stored_order(_with_simplest_batch(problem)), tuple(result.spec for result in results)
 
 
 def _with_simplest_batch(problem: Problem) -> Problem:
@@ -116,7 +126,7 @@ def _with_simplest_batch(problem: Problem) -> Problem:
     b, *others = problem.b.matrix, problem.a.matrix, *problem.outputs, *inputs
     axes = merged((extent, [x.batch_strides[axis] for x in (b, *others)]) for axis, extent in enumerate(problem.batch))
 
-    if axes and not problem.epilogue.uses("row", "batch"):
+    if axes and not problem.epilogue.uses("row", "batch") and not problem.a.codes:
         extent, (b_stride, *strides) = axes[-1]
         rows_carry_on = problem.m == 1 or strides == [matrix.row_stride * problem.m for matrix in others]
         if b_stride == 0 and rows_carry_on:

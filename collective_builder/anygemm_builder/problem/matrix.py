@@ -37,6 +37,8 @@ class Matrix:
     slice_stride: int = 0
     """The distance between the partial sums of a split K."""
 
+    header: ClassVar[str] = ""
+    """What a kernel must include for its tensor, beside the usual headers."""
     irregularity: ClassVar[str | None] = None
     """Why address arithmetic on the strides would not find the elements. None for a plain matrix."""
 

@@ -8,6 +8,7 @@ from anygemm_builder.model.dtypes import DType
 
 from .fields import Field, composite
 from .matrix import Matrix
+from .quantized import Codes
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,11 @@ class Operand:
     def dtype(self) -> DType:
         """The type of its elements once they are loaded."""
         return self.matrix.dtype
+
+    @property
+    def codes(self) -> Codes | None:
+        """Its matrix, if that is quantised. Its windows then expand codes, and give no element's address."""
+        return self.matrix if isinstance(self.matrix, Codes) else None
 
     @property
     def rows(self) -> int:
@@ -72,6 +78,8 @@ class Operand:
 
     def footprint(self, batch: Sequence[int]) -> int:
         """The bytes that one pass over it reads."""
+        if self.codes:
+            return self.codes.footprint(batch)
         return self.matrix.copies(batch) * self.rows * self.cols * self.dtype.size
 
     def operand_field(self, name: str, along_k: bool, widest: int) -> Field:

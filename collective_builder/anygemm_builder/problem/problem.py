@@ -20,7 +20,7 @@ from .sinks import DIRECT, Sink
 from .tiling import Cut, Tiling
 from .workspace import Workspace
 
-PRECISIONS = ("ieee", "tf32", "tf32x3")
+PRECISIONS = ("ieee", "tf32", "tf32x3", "int8")
 PRECISION_NAMES = Names("precision", PRECISIONS, {"highest": "ieee", "tensorfloat32": "tf32", "3xtf32": "tf32x3"})
 
 
@@ -135,7 +135,7 @@ class Problem:
     @property
     def headers(self) -> tuple[str, ...]:
         """What its kernels include for its operands and its sink."""
-        return tuple(part.header for part in (self.a, self.b, self.sink) if part.header)
+        return tuple(part.header for part in (self.a, self.b, self.a.matrix, self.b.matrix, self.sink) if part.header)
 
     @property
     def keeps_outputs(self) -> bool:
@@ -191,21 +191,21 @@ class Problem:
     def of_one_array(self) -> Self:
         """The same problem, knowing that A and B start at one address."""
         is_one = replace(self.b.matrix, argument=self.a.matrix.argument) == self.a.matrix
-        return replace(self, symmetric=type(self) is Problem and is_one and self.m > 1)
+        return replace(self, symmetric=type(self) is Problem and is_one and self.m > 1 and not self.a.codes)
 
     def room_for(self, side: int, workspace: Workspace) -> Workspace:
         """Where a copy of A (side 0) or B (side 1) goes."""
         return workspace.kept if side == self.constant_side else workspace
 
     def may_repack(self, side: int) -> bool:
-        """Whether the builder should think of copying A (side 0) or B (side 1)."""
-        return True
+        """Whether the builder should think of copying A (side 0) or B (side 1). A quantised one never is."""
+        return not (self.a, self.b)[side].codes
 
     def repacked(self, layouts: Sequence[Layout | None], workspace: Workspace) -> tuple["Problem", list[Copy]]:
         """The problem on copies of those operands that are given a layout, and how to make the copies."""
         operands, copies = [self.a, self.b], []
         for side, layout in enumerate(layouts):
-            if layout:
+            if layout and not operands[side].codes:
                 source = operands[side].matrix
                 copy = self.room_for(side, workspace).matrix(source, layout[0], self.batch, layout[1])
                 copies.append(Copy(f"repack {'AB'[side]}", source, copy, self.batch))
@@ -228,8 +228,9 @@ class Problem:
         batch = f"{self.count} of " if self.count != 1 else ""
         a, b = "A" if self.a.row_major else "A.T", "B.T" if self.b.row_major else "B"
         outputs = ", ".join(str(output.dtype) for output in self.outputs)
+        types = (str(x.codes.storage.encoding if x.codes else x.dtype) for x in (self.a, self.b))
         precision = "" if self.precision == "ieee" else f", {self.precision} allowed"
         return (
             f"{batch}{self.m}x{self.n}x{self.k} as {a} @ {b}: "
-            f"{self.a.dtype} x {self.b.dtype}, summed in {self.accumulator}, to {outputs}{precision}"
+            f"{' x '.join(types)}, summed in {self.accumulator}, to {outputs}{precision}"
         )

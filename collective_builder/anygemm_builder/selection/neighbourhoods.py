@@ -8,6 +8,7 @@ from anygemm_builder.model.dtypes import DType
 from anygemm_builder.problem.matrix import Matrix
 from anygemm_builder.problem.operands import Operand
 from anygemm_builder.problem.problem import Problem, Scalar
+from anygemm_builder.problem.quantized import Codes
 
 _MOST_ROWS = 2**14
 """Past this, more rows seldom change the choice of a kernel."""
@@ -72,7 +73,8 @@ class Neighbourhood(NamedTuple):
     k: int
     batch: tuple[int, ...]
     a: _Layout
-    b: _Layout
+    b: _Layout | Codes
+    """A quantised B is kept as it is, and with it the exact N and K."""
     inputs: tuple[_Layout | Scalar, ...]
     outputs: tuple[_Layout, ...]
     accumulator: DType
@@ -88,11 +90,11 @@ class Neighbourhood(NamedTuple):
         a, b, outputs = problem.a.matrix, problem.b.matrix, problem.outputs
         return Neighbourhood(
             _rounded_up(a.rows, 2) if outputs[0].row_major else _rounded_line(a.rows),
-            _rounded_line(b.rows),
-            _rounded_up(a.cols, 3),
+            b.rows if problem.b.codes else _rounded_line(b.rows),
+            a.cols if problem.b.codes else _rounded_up(a.cols, 3),
             tuple([_rounded_up(extent, 2) for extent in problem.batch]),
             _Layout.of(a),
-            _Layout.of(b),
+            problem.b.codes or _Layout.of(b),
             tuple([_Layout.of(each) if isinstance(each, Matrix) else each for each in problem.inputs]),
             tuple(map(_Layout.of, outputs)),
             problem.accumulator,
@@ -108,7 +110,7 @@ class Neighbourhood(NamedTuple):
         m, n, k = self.m, self.n, self.k
         return Problem(
             a=Operand(self.a.matrix(m, k)),
-            b=Operand(self.b.matrix(n, k)),
+            b=Operand(self.b if isinstance(self.b, Codes) else self.b.matrix(n, k)),
             batch=self.batch,
             accumulator=self.accumulator,
             epilogue=self.epilogue,

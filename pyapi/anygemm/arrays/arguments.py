@@ -8,19 +8,22 @@ import numpy as np
 
 from anygemm import _core
 from anygemm.backends.protocol import Library
+from anygemm_builder.model.dtypes import U8
 from anygemm_builder.model.errors import ArgumentError, ArgumentTypeError, Error
+from anygemm_builder.model.quantized import QuantizedSpec
 from anygemm_builder.model.tensors import TensorSpec
 
 from .libraries import library_of
 from .lists import LISTS, ArrayList
 from .packed import Packed
+from .quantized import QuantizedArray, memory_of
 
 NOWHERE = (0, 0)
 """The memory of a `TensorSpec` that stands in for an array."""
 
 
 def library_for(argument: object) -> Library:
-    return LISTS if isinstance(argument, ArrayList) else library_of(argument)
+    return LISTS if isinstance(argument, ArrayList) else library_of(memory_of(argument))
 
 
 def views_of(arguments: _core.Arguments) -> dict[int, _core.View]:
@@ -32,15 +35,18 @@ def stand_in(given: object, position: int, entry: int = 0) -> object:
     """Replaces a `TensorSpec`, or each one in a list, by a view that is fully aligned and overlaps no other."""
     if isinstance(given, list | tuple) and TensorSpec in map(type, given):
         return [stand_in(each, position, index) for index, each in enumerate(given)]
+    address = ((position + 1) << 56) + (entry << 36)
+    if isinstance(given, QuantizedSpec):
+        view = _core.View(address, U8.code, (), (), NOWHERE)
+        return QuantizedArray(view, view, given.storage, given.turned, None)
     if not isinstance(given, TensorSpec):
         return given
-    address = ((position + 1) << 56) + (entry << 36)
     return _core.View(address, given.dtype.code, given.shape, given.byte_strides, NOWHERE)
 
 
 def _describe(name_of: Callable[[int], str], position: int, given: Any) -> _core.View | complex:
     """Reads an argument that the native module cannot read by itself."""
-    if type(given) is Packed:
+    if type(given) is Packed or isinstance(given, QuantizedArray):
         return given._view
     if isinstance(given, ArrayList):
         return given.view

@@ -14,17 +14,23 @@ from . import transfer
 from .libraries import NUMPY, library_of
 from .memory import to_host
 from .packed import Packed, values_in
-from .placement import DeviceLike, default_device, device_holding, device_named
+from .placement import DeviceLike, device_named, device_of
+from .quantized import QuantizedArray
+from .quantized_bytes import from_bytes, to_bytes
 from .untraced import untraced
 
 
 @untraced
-def pack(w: object, device: DeviceLike = None) -> Packed:
+def pack(w: object, device: DeviceLike = None) -> Any:
     """A snapshot of a constant operand, to pass as `b`, `w` or `y`. Later writes to the source are not seen.
 
     The first call of each kind rearranges it as the kernel would like it, and later calls reuse that. `device`
     defaults to the one that holds `w`, or for a host array to the CPU.
+
+    It gives a `Packed`. For a `Quantized` it gives another of those, in the layout that suits `device`.
     """
+    if isinstance(w, QuantizedArray):
+        return _moved(w, w.device if device is None else device_named(device))
     if isinstance(w, Packed) and (device is None or device_named(device) is w.device):
         return w
     if np.isscalar(w) or isinstance(w, TensorSpec):
@@ -34,7 +40,7 @@ def pack(w: object, device: DeviceLike = None) -> Packed:
     view = _view_of(w)
     if not view.shape:
         raise ShapeError("w has no axes, but an operand needs at least one")
-    destination = _holder(view) if device is None else device_named(device)
+    destination = device_of(view, "w") if device is None else device_named(device)
     spec = transfer.dense_spec(view)
     room.require({"the snapshot": transfer.span_bytes(spec)}, destination, "pack it in blocks")
     source = NUMPY.view(to_host(w))
@@ -49,13 +55,13 @@ def borrow(w: object) -> Packed:
     view = _view_of(w)
     if not view.native:
         raise ArgumentError("w is not aligned to its element size; pass a copy")
-    device = _holder(view)
+    device = device_of(view, "w")
     if view.memory != HOST:
         device.native.wait(library_of(w).current_stream(w, device).handle)
     return Packed(view, device)
 
 
-def unpickle_packed(state: dict[str, Any]) -> Packed:
+def unpickle_packed(state: dict[str, Any]) -> Any:
     """A pickle names no device, so the operand comes back on the default one."""
     return pack(values_in(state))
 
@@ -70,5 +76,11 @@ def _view_of(w: object) -> _core.View:
         raise type(error)(f"w cannot be used: {error}") from None
 
 
-def _holder(view: _core.View) -> Device:
-    return default_device() if view.memory == HOST else device_holding(view.memory, "w")
+def _moved(array: QuantizedArray, device: Device) -> QuantizedArray:
+    """A quantised array is a snapshot already, and needs rearranging only for another kind of device."""
+    storage = array._storage.for_target(device.target)
+    if storage != array._storage:
+        memory = pack(to_bytes(from_bytes(to_host(array._memory), array._storage), storage), device)
+    else:
+        memory = borrow(array._memory) if device is array.device else pack(array._memory, device)
+    return array._over(memory, memory._view, storage, array._turned, device)

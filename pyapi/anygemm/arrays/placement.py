@@ -82,6 +82,11 @@ def device_holding(memory: Memory, name: str) -> Device:
     raise PlacementError(f"{name} is on DLPack device {memory}, which no back end reaches; move it to the host")
 
 
+def device_of(view: _core.View, name: str) -> Device:
+    """The device that holds an array, or for a host array the default one."""
+    return default_device() if view.memory == HOST else device_holding(view.memory, name)
+
+
 def chosen_stream(device: Device) -> Stream | None:
     """The `stream=` of the call that this thread is making, for copies that are made while its arrays are read."""
     given = _core.chosen_stream()

@@ -41,7 +41,7 @@ def gemm(
     """Computes `epilogue(alpha * a @ b + beta * c + bias)`, with the shape rules of `numpy.matmul`.
 
     Args:
-        a, b: Arrays of any supported library and type, with any strides.
+        a, b: Arrays of any supported library and type, with any strides. Either or both may be `Quantized`.
         c, bias: Arrays that broadcast against the result.
         alpha, beta: Numbers. `beta` defaults to 1 if `c` is given; if it is 0, `c` is not read.
         epilogue: The name of an activation, or a function of the accumulator; see `anygemm.epilogue`.
@@ -50,7 +50,8 @@ def gemm(
         backend, device: Where to compute on host arrays. Device arrays decide for themselves.
         stream: A stream or queue, in place of the array library's current one.
         config: The fields of the kernel's `Config` that the builder may not choose.
-        precision: "tf32" or "tf32x3" allows matrix units for f32.
+        precision: "tf32" or "tf32x3" allows matrix units for f32. "int8" allows a plain operand that meets
+            a quantised one to be rounded to 8 bits.
         batch_invariant: Whether a row of the result must have the same bits whatever M is, and wherever it stands.
 
     Returns:
@@ -83,6 +84,7 @@ def _nonzero_beta(c: object, beta: Any) -> Any:
 
 class Gemm(FusedOperation):
     names = ("a", "b", "alpha", "beta", "c", "bias")
+    quantized_operands = (0, 1)
     rows_may_vary = same_when_bare = True
 
     def __init__(self, batch_invariant: bool) -> None:

@@ -1,10 +1,12 @@
 """The products of a linear layer. Each is `gemm` with an operand turned, which saves a framework a transposed view."""
 
+from dataclasses import replace
 from functools import cache
 from typing import Any
 
 from anygemm.planning.dispatch import call
 from anygemm_builder.model.errors import ShapeError
+from anygemm_builder.model.quantized import QuantizedArgument
 from anygemm_builder.model.tensors import ArrayArgument, TensorSpec
 
 from .fused import named_trace
@@ -13,6 +15,8 @@ from .gemm import Gemm, gemm_operation
 
 def _turned(name: str, given: ArrayArgument) -> ArrayArgument:
     spec = given.spec
+    if isinstance(given, QuantizedArgument):  # whose spec is that of its bytes
+        return replace(given, turned=not given.turned)
     if len(spec.shape) != 2:
         raise ShapeError(f"{name} has shape {spec.shape}, but must be a matrix")
     turned = TensorSpec(spec.shape[::-1], spec.dtype, byte_strides=spec.byte_strides[::-1])

@@ -9,14 +9,17 @@ from anygemm.arrays.arguments import NOWHERE, library_for, views_of
 from anygemm.arrays.lists import ArrayList
 from anygemm.arrays.packed import Packed
 from anygemm.arrays.placement import place
+from anygemm.arrays.quantized import QuantizedArray, memory_of
 from anygemm.arrays.untraced import untraced
 from anygemm.backends import room
 from anygemm.backends.protocol import HOST, Device, Memory
 from anygemm_builder.model.config import Config
 from anygemm_builder.model.dtypes import BY_CODE
 from anygemm_builder.model.errors import ArgumentTypeError, PlacementError
+from anygemm_builder.model.quantized import QuantizedArgument
 from anygemm_builder.model.target import Target
 from anygemm_builder.model.tensors import ArrayArgument, ScalarArgument, TensorSpec
+from anygemm_builder.operations.conversions import Conversion
 from anygemm_builder.operations.grouped.lists import ListArgument
 from anygemm_builder.problem.problem import Problem
 from anygemm_builder.selection.candidates import Candidate
@@ -56,23 +59,29 @@ class Blueprint:
         self.on_device = [position for position, found in memories.items() if set(found.values()) - {HOST}]
         real = {name: memory for found in memories.values() for name, memory in found.items() if memory != NOWHERE}
         packed = objects[1] if isinstance(objects[1], Packed) else None
-        self.device = _device_for(request, real, target, packed) if runnable or target is None else None
+        quantized = [each for each in objects[:2] if isinstance(each, QuantizedArray)]
+        homes = [each.device for each in (packed, *quantized) if each and each.device]
+        self.device = _device_for(request, real, target, homes) if runnable or target is None else None
         reads_host = self.device is None or self.device.reads_host_memory
         self.staged = [position for position in self.on_host if not (reads_host and views[position].native)]
-
-        self.described = [self._describe(at, given, views.get(at)) for at, given in enumerate(objects)]
-        aliased = arguments.aliased or any(each.aliased for each in lists.values())
-        arrays = [objects[position] for position in views if not isinstance(objects[position], _core.View)]
-        all_able = all(library_for(each).allocates_channels_last for each in arrays)
-        operation = request.operation if all_able else request.operation.with_row_major_results()
-        self.posed = operation.pose(request, self.described, aliased)
-        self.problem = self.posed.problem.with_constant_b() if packed and 1 not in self.staged else self.posed.problem
-        if runnable:  # before the schedule, whose tables grow with the results
-            room.require(self.new_results(), self.device if self.on_device else None, "compute it in blocks")
 
         if self.device is not None:
             target = replace(target, backend=self.device.backend) if target else self.device.target
         assert target is not None
+        self.described = [self._describe(at, given, views.get(at), target) for at, given in enumerate(objects)]
+        aliased = arguments.aliased or any(each.aliased for each in lists.values())
+        arrays = [objects[at] for at in views if not isinstance(memory_of(objects[at]), _core.View)]
+        all_able = all(library_for(each).allocates_channels_last for each in arrays)
+        operation = request.operation if all_able else request.operation.with_row_major_results()
+        self.posed = operation.pose(request, self.described, aliased)
+        keeps = packed and 1 not in self.staged and not self.posed.problem.a.codes
+        self.problem = self.posed.problem.with_constant_b() if keeps else self.posed.problem
+        if runnable:  # before the schedule, whose tables grow with the results
+            room.require(self.new_results(), self.device if self.on_device else None, "compute it in blocks")
+
+        if isinstance(self.problem, Conversion):
+            self.schedule, self.provisional, self.rows = self.problem.schedule(target), False, range(0)
+            return
         if arguments.twins and target.vector_bytes and not (packed or self.staged):
             self.problem = self.problem.of_one_array()
         self._asked = target, planned, self.problem.m == rows and self.problem.count == 1
@@ -120,6 +129,11 @@ class Blueprint:
         if not isinstance(config, Config | None):
             raise ArgumentTypeError(f"config must be an anygemm.Config, not {type(config).__name__}")
         for position, view in views.items():
+            if isinstance(arguments[position], QuantizedArray) and position not in self.request.operation.quantized_operands:
+                raise ArgumentTypeError(
+                    f"{names[position]} is quantised, which only a and b of gemm and a stacked b of grouped_gemm "
+                    "may be; pass its dequantize()"
+                )
             if view.dtype not in BY_CODE:
                 raise ArgumentTypeError(f"{names[position]} has the unsupported type {arguments[position].dtype}")
         for position in self.output_positions:
@@ -128,13 +142,16 @@ class Blueprint:
             elif arguments[position] is not None:
                 raise ArgumentTypeError(f"{names[position]} must be an array, not {arguments[position]!r}")
 
-    def _describe(self, position: int, given: object, view: _core.View | None) -> Described:
+    def _describe(self, position: int, given: object, view: _core.View | None, target: Target) -> Described:
         if given is None:
             return None
         if view is None:
             return ScalarArgument(position, next(k for k in (bool, int, float, complex) if isinstance(given, k)))
         if isinstance(given, ArrayList):
             return ListArgument.of(position, given.layouts, given.tangled)
+        if isinstance(given, QuantizedArray):  # a plan that has no array to run on counts on the target's own layout
+            storage = given._storage if self.device and given.device else given._storage.for_target(target)
+            return QuantizedArgument(position, transfer.spec_of(view), storage=storage, turned=given._turned)
         if position in self.staged or not view.native:
             return ArrayArgument(position, transfer.dense_spec(view))
         return ArrayArgument(position, transfer.spec_of(view), view.alignment)
@@ -146,10 +163,11 @@ def _best(builder: CollectiveBuilder, problem: Problem, config: Config | None) -
     return builder.choose(problem, config)
 
 
-def _device_for(request: Request, memories: dict[str, Memory], target: Target | None, packed: Packed | None) -> Device:
+def _device_for(request: Request, memories: dict[str, Memory], target: Target | None, homes: list[Device]) -> Device:
+    """`homes` are the devices that packed or quantised operands were made for."""
     backend = target.backend if target and target.backend and request.backend == "auto" else request.backend
     is_open = request.device is None and backend == "auto" and set(memories.values()) <= {HOST}
-    device = packed.device if packed and is_open else place(memories, backend, request.device)
+    device = homes[0] if homes and is_open else place(memories, backend, request.device)
     if target and not _can_run(device.target, target):
         raise PlacementError(
             f"this plan is for the target {target.name}, which {device!r} cannot run; plan without target="

@@ -5,8 +5,10 @@ from typing import Any
 from anygemm import _core
 from anygemm.arrays.arguments import stand_in, views_of
 from anygemm.arrays.lists import ArrayList
+from anygemm.arrays.quantized import QuantizedArray
 from anygemm_builder.model.dtypes import BY_CODE
 from anygemm_builder.model.errors import ArgumentError, ArgumentTypeError, ShapeError
+from anygemm_builder.model.quantized import QuantizedSpec
 from anygemm_builder.model.target import Target
 from anygemm_builder.model.tensors import TensorSpec
 from anygemm_builder.operations.grouped.lists import Layouts, first
@@ -34,6 +36,8 @@ class Expected:
         for position, layout in self._layouts.items():
             if isinstance(layout, Layouts):
                 specs[position] = layout.spec(0) if layout.shared and len(layout.rows) else layout.specs
+            elif isinstance(layout, QuantizedSpec):
+                specs[position] = layout
             else:
                 specs[position] = TensorSpec(layout[1], BY_CODE[layout[0]], byte_strides=layout[2])
         return tuple(specs)
@@ -73,22 +77,30 @@ class Expected:
                 raise ArgumentError(f"the plan was made without an array for {name}; make a new plan")
             if isinstance(planned, Layouts) and isinstance(found, Layouts):
                 _check_list(planned, found)
-            elif isinstance(planned, tuple) and isinstance(found, tuple) and found != planned:
-                error = ShapeError if found[0] == planned[0] else ArgumentTypeError
+            elif isinstance(planned, tuple | QuantizedSpec) and isinstance(found, tuple | QuantizedSpec) and found != planned:
+                error = ShapeError if _type_of(found) == _type_of(planned) else ArgumentTypeError
                 raise error(f"{name} is {_text(found)}, but the plan was made for {_text(planned)}; make a new plan")
 
 
-def _layouts(arguments: _core.Arguments) -> dict[int, Layout | Layouts]:
+def _layouts(arguments: _core.Arguments) -> dict[int, Layout | Layouts | QuantizedSpec]:
     layouts: dict[int, Any] = {}
     for position, view in views_of(arguments).items():
         if isinstance(given := arguments[position], ArrayList):
             layouts[position] = given.layouts
+        elif isinstance(given, QuantizedArray):
+            layouts[position] = QuantizedSpec(given._storage.encoding, given._storage.shape, given._turned)
         else:
             layouts[position] = view.dtype, view.shape, view.strides if all(view.shape) else (0,) * len(view.shape)
     return layouts
 
 
-def _text(layout: Layout) -> str:
+def _type_of(layout: Layout | QuantizedSpec) -> object:
+    return layout.encoding if isinstance(layout, QuantizedSpec) else layout[0]
+
+
+def _text(layout: Layout | QuantizedSpec) -> str:
+    if isinstance(layout, QuantizedSpec):
+        return str(layout)
     return f"{BY_CODE.get(layout[0], 'an unsupported type')} of shape {layout[1]} and byte strides {layout[2]}"
 
 

@@ -13,14 +13,16 @@ import numpy as np
 from anygemm import _core
 from anygemm.arrays import transfer
 from anygemm.arrays.libraries import NUMPY
+from anygemm.arrays.quantized_bytes import Parts, to_bytes
 from anygemm.backends.protocol import Device, Stream
 from anygemm.compilation import kernels
 from anygemm_builder.codegen.schedule import Schedule
 from anygemm_builder.mainloops.atoms import Atom
 from anygemm_builder.mainloops.contract import Mainloop
 from anygemm_builder.model.config import Config
-from anygemm_builder.model.dtypes import DType
+from anygemm_builder.model.dtypes import U8, DType
 from anygemm_builder.model.errors import BackendError
+from anygemm_builder.model.quantized import INT8, UINT4, Encoding, QuantizedArgument, Storage
 from anygemm_builder.model.target import Target
 from anygemm_builder.model.tensors import ArrayArgument, TensorSpec
 from anygemm_builder.operations.fusion import Fusion
@@ -32,6 +34,8 @@ from .collective import CollectiveBuilder
 
 _M, _N, _K = 37, 83, 203
 """Each ends inside a block, and K inside a word."""
+_STORAGES = Storage(Encoding(INT8, (1, 128)), (_M, _K), True), Storage(Encoding(UINT4, (1, 128)), (_N, _K), True)
+"""The operands of an atom that takes codes."""
 
 
 class AtomWarning(UserWarning):
@@ -93,6 +97,11 @@ class _Proof:
         self.claim, (device, atom, types) = claim, claim
         shapes = (_M, _K), (_K, _N), (_M, _N)
         a, b, out = (ArrayArgument(at, TensorSpec(shapes[at], dtype)) for at, dtype in enumerate(types))
+        if atom.takes_codes:
+            a, b = (
+                QuantizedArgument(at, TensorSpec(storage.nbytes, U8), storage=storage, turned=at == 1)
+                for at, storage in enumerate(_STORAGES)
+            )
         problem, _ = gemm_problem(a, b, Fusion().settled([out], shapes[2]), [out], atom.precisions[0])
         builder = CollectiveBuilder(device.target, [mainloop])
         self.schedule = builder.schedule(problem, builder.choose(problem, Config(atom=atom.name, split_k=1)))
@@ -112,13 +121,22 @@ class _Proof:
         return passed
 
     def _run(self) -> bool:
-        device, _, (a_type, b_type, sum_type) = self.claim
+        device, atom, (a_type, b_type, sum_type) = self.claim
         a, b = _operand((_M, _K), a_type, 1), _operand((_K, _N), b_type, 2)
         out = np.zeros((_M, _N), sum_type.numpy)
-        views = [transfer.upload(NUMPY.view(each), device, Stream()) for each in (a, b, out)]
+        stored = a, b
+        if atom.takes_codes:
+            b >>= 4
+            stored = _with_scales_of_one(a, _STORAGES[0]), _with_scales_of_one(b.T, _STORAGES[1])
+        views = [transfer.upload(NUMPY.view(each), device, Stream()) for each in (*stored, out)]
         kernels.program(device, self.schedule).run(_core.Arguments(str, tuple(views), 2, 1), 0, True)
         expected = (a.astype(np.int64)[:, :, None] * b.astype(np.int64)).sum(1).astype(out.dtype)
         return np.array_equal(transfer.to_numpy(views[2], device, Stream()), expected)
+
+
+def _with_scales_of_one(codes: np.ndarray[Any, Any], storage: Storage) -> np.ndarray[Any, Any]:
+    scales = np.ones((storage.rows, storage.blocks), np.float32)
+    return to_bytes(Parts(codes.view(np.uint8), [scales, None, None]), storage)
 
 
 def _operand(shape: tuple[int, int], dtype: DType, seed: int) -> np.ndarray[Any, Any]:

@@ -90,6 +90,8 @@ class Operation(ABC):
     """The named tuple that the operation returns, if it returns one."""
     inspected: ClassVar[tuple[int, ...]] = ()
     """The positions of the objects whose contents `inspect` checks."""
+    quantized_operands: ClassVar[tuple[int, ...]] = ()
+    """The positions of the objects that may be quantised."""
     rows_may_vary: ClassVar[bool] = False
     """Whether M is all the leading axes of the first operand, and of each result; see `Arguments.key_without_rows`."""
     same_when_bare: ClassVar[bool] = False

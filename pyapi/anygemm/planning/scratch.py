@@ -8,8 +8,10 @@ import numpy as np
 from anygemm import _core
 from anygemm.arrays import transfer
 from anygemm.arrays.lists import ArrayList, table_of
+from anygemm.arrays.quantized_bytes import typical_bytes
 from anygemm.backends.protocol import Device, Stream
 from anygemm_builder.model.dtypes import DType
+from anygemm_builder.model.quantized import QuantizedArgument
 from anygemm_builder.model.tensors import ArrayArgument, TensorSpec
 from anygemm_builder.operations.grouped.lists import Layouts, ListArgument
 
@@ -33,6 +35,8 @@ def arguments_like(blueprint: Blueprint, numbers: Objects, device: Device) -> _c
     for position, array in arrays.items():
         if isinstance(array, ListArgument):
             objects[position] = _list_like(position, array.layouts, device, contents.get(position))
+        elif isinstance(array, QuantizedArgument):
+            objects[position] = _array_like(array, device, typical_bytes(array.storage))
         else:
             objects[position] = _array_like(array, device, contents.get(position))
     first = table_of(posed.table, objects, device, Stream()) if posed.table else objects[0]

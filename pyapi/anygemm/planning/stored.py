@@ -3,7 +3,7 @@
     {"format": 1, "operation": anygemm.gemm, "keywords": {...}, "target": {...}, "config": "JSON", "tuned": False}
 
 `keywords` are the operation's own arguments by name. Among their values, each dict has one key, which says what the
-value stands for: an "array", a "per_group" mark, a "config", an "epilogue", or "named" values.
+value stands for: an "array", a "quantized" one, a "per_group" mark, a "config", an "epilogue", or "named" values.
 """
 
 from typing import Any
@@ -12,6 +12,7 @@ from anygemm.epilogue import per_group
 from anygemm_builder.epilogue.tracing import Step, Trace
 from anygemm_builder.model.config import Config
 from anygemm_builder.model.dtypes import DType, as_dtype
+from anygemm_builder.model.quantized import QuantizedSpec
 from anygemm_builder.model.tensors import TensorSpec
 
 FORMAT = 1
@@ -22,6 +23,8 @@ def to_plain(value: Any) -> Any:
     match value:
         case TensorSpec():
             return {"array": [value.shape, value.dtype.name, value.byte_strides]}
+        case QuantizedSpec():
+            return {"quantized": value.to_plain()}
         case per_group():
             return {"per_group": to_plain(value.values)}
         case Config():
@@ -45,6 +48,8 @@ def from_plain(value: Any) -> Any:
     match value:
         case {"array": [shape, dtype, byte_strides]}:
             return TensorSpec(shape, dtype, byte_strides=byte_strides)
+        case {"quantized": plain}:
+            return QuantizedSpec.from_plain(plain)
         case {"per_group": values}:
             return per_group(from_plain(values))
         case {"config": text}:

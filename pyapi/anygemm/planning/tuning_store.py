@@ -46,6 +46,8 @@ def _device_key(target: Target) -> str:
 def _problem_key(problem: Problem, request: Config | None) -> str:
     def layout(array: Operand | Matrix) -> str:
         lines = array if isinstance(array, Operand) else Operand(array)
+        if lines.codes:
+            return f"{lines.codes.storage.encoding} as {lines.dtype} {'rows' if lines.row_major else 'columns'}"
         aligned = lines.access_along(lines.row_major) * lines.dtype.size
         return f"{lines.dtype} {'rows' if lines.row_major else 'columns'}/{aligned}"
 

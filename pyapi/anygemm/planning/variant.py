@@ -9,6 +9,7 @@ from anygemm.arrays.arguments import library_for, views_of
 from anygemm.arrays.libraries import NUMPY, OWN, PACKED, is_committed, library_of, rank
 from anygemm.arrays.lists import ArrayList, table_of
 from anygemm.arrays.mirror import Mirror
+from anygemm.arrays.quantized import QuantizedArray, memory_of
 from anygemm.arrays.untraced import untraced
 from anygemm.backends.protocol import Device, Lender, Library, Stream
 from anygemm.compilation import kernels
@@ -40,7 +41,8 @@ class Variant:
                 raise ArgumentError(f"{self.request.names[position]} is not aligned to its element size; pass a copy")
 
         # Results take their kind and stream from the lead: a device array if there is one, or else an operand.
-        self.lead = _lead({position: arguments[position] for position in self.on_device or range(OPERANDS)})
+        operands = [position for position in range(OPERANDS) if position in views]
+        self.lead = _lead({position: arguments[position] for position in self.on_device or operands})
         self.library = self.libraries[self.lead]
         results = zip(self.output_positions, self.posed.results, strict=True)
         self.fresh: dict[int, Any] = {position: spec for position, spec in results if position not in views}
@@ -48,7 +50,7 @@ class Variant:
         self.staged = blueprint.staged + ([] if self.on_device or self.device.reads_host_memory else list(self.fresh))
         self.released = sorted({*self.on_device, *self.output_positions})
         self.inspects = any(position in blueprint.on_host for position in self.request.operation.inspected)
-        awaited = (_awaited(arguments[position], self.device) for position in self.on_device)
+        awaited = (_awaited(memory_of(arguments[position]), self.device) for position in self.on_device)
         self.synchronous = bool(blueprint.on_host) or any(awaited)
         self.workspace_bytes = blueprint.schedule.workspace_bytes
 
@@ -58,7 +60,7 @@ class Variant:
         if self.rows:
             self.program = self.program.with_rows(blueprint.problem.m)
         self.keeper = Keeper(self.device, blueprint.schedule) if blueprint.schedule.setup else None
-        self.direct = self._direct_call(arguments[self.lead])
+        self.direct = self._direct_call(memory_of(arguments[self.lead]))
         self._upgrade = Upgrade(self.request) if blueprint.provisional else None
 
     def for_rows(self, rows: int, arguments: _core.Arguments) -> "Variant":
@@ -69,7 +71,7 @@ class Variant:
         vars(variant).update(vars(self), _upgrade=Upgrade(self.request))
         variant.fresh = {at: TensorSpec((*first.shape[:-1], x.shape[-1]), x.dtype) for at, x in self.fresh.items()}
         variant.program = self.program.with_rows(rows)
-        variant.direct = variant._direct_call(arguments[self.lead])
+        variant.direct = variant._direct_call(memory_of(arguments[self.lead]))
         return variant
 
     @property
@@ -128,7 +130,7 @@ class Variant:
 
         `table` is the table of the call's lists, if that has been made already.
         """
-        device, objects, chosen = self.device, arguments.objects, given_stream is not None
+        device, objects, chosen = self.device, list(map(memory_of, arguments.objects)), given_stream is not None
         like = objects[self.lead]
         stream = self.stream_for(objects, given_stream)
         if self.interleaved:
@@ -202,7 +204,8 @@ def _example(argument: object) -> tuple[Library, object]:
 
 
 def _lead(candidates: dict[int, object]) -> int:
-    examples = {position: _example(argument) for position, argument in candidates.items()}
+    plain = {position: each for position, each in candidates.items() if not isinstance(each, QuantizedArray)}
+    examples = {position: _example(memory_of(argument)) for position, argument in (plain or candidates).items()}
     best = min((library for library, _ in examples.values()), key=rank)
     positions = [position for position, (library, _) in examples.items() if library is best]
     return max(positions, key=lambda position: is_committed(*examples[position]))

@@ -6,11 +6,26 @@
 
 namespace anygemm {
 
+// The window of a quantised tensor expands codes, and has no address for an element.
+template <class AnyWindow>
+constexpr bool kExpands = requires { requires AnyWindow::kExpands; };
+
+template <class Tensor>
+struct WindowOf {
+  using Type = Window<typename Tensor::Element, Tensor::kAccess>;
+};
+
+template <class Tensor>
+  requires kExpands<typename Tensor::Window>
+struct WindowOf<Tensor> {
+  using Type = typename Tensor::Window;
+};
+
 // The lines of its windows run along K if kAlongK, and across the rows otherwise: whichever is contiguous.
 template <class Tensor, bool kAlongK_>
 struct StridedOperand {
   using Element = typename Tensor::Element;
-  using Window = anygemm::Window<Element, Tensor::kAccess>;
+  using Window = typename WindowOf<Tensor>::Type;
   static constexpr int kAccess = Tensor::kAccess;
   static constexpr bool kAlongK = kAlongK_;
 

@@ -56,9 +56,8 @@ struct Span {
   template <class Tensor>
   AG_DEVICE auto fetch(const Tensor& tensor) const {
     using Result = Fetched<typename Tensor::Element>;
-    const auto window = tensor.window(tile);
     Result result;
-    const auto read = [&](auto inside) AG_INLINE {
+    const auto read = [&](const auto& window, auto inside) AG_INLINE {
       AG_UNROLL
       for (int lane = 0; lane < kLanes; lane += kRun) {
         const int at = col + offset(lane);
@@ -74,7 +73,9 @@ struct Span {
     };
     // One test for all runs lets their loads be in flight together.
     constexpr bool kPadded = requires { requires Tensor::kPadded; };
-    kPadded || window.remaining(row, col) > offset(kLanes - 1) ? read(Constant<1>{}) : read(Constant<0>{});
+    const auto window = tensor.window(tile);
+    const bool is_inside = kPadded || window.remaining(row, col) > offset(kLanes - 1);
+    is_inside ? read(window, Constant<1>{}) : read(window, Constant<0>{});
     return result;
   }
 

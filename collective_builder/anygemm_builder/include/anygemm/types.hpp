@@ -76,9 +76,12 @@ using Unsigned = If<sizeof(T) == 1, u8, If<sizeof(T) == 2, u16, If<sizeof(T) == 
 template <class T>
 using Signed = If<sizeof(T) == 1, i8, If<sizeof(T) == 2, i16, If<sizeof(T) == 4, i32, i64>>>;
 
+template <class T>
+constexpr bool kIsNameForBits = __is_enum(T);
+
 // The built-in type that holds a T.
 template <class T>
-using Bits = If<kSame<T, mask>, i32, If<kIsNarrowFloat<T> || kSame<T, b8>, Unsigned<T>, T>>;
+using Bits = If<kSame<T, mask>, i32, If<kIsNameForBits<T>, Unsigned<T>, T>>;
 
 template <int kValue>
 struct Constant {

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from anygemm_builder.epilogue.graph import Graph
 from anygemm_builder.model.dtypes import I64
 from anygemm_builder.model.errors import ArgumentError, ArgumentTypeError, ShapeError
+from anygemm_builder.model.quantized import as_multiplied
 from anygemm_builder.model.shapes import broadcast, check_broadcasts
 from anygemm_builder.model.tensors import ArrayArgument, TensorSpec
 from anygemm_builder.operations.fusion import Fusion, Out, check_outputs, fuse, out_name
@@ -127,6 +128,7 @@ def stacked_problem(
 
     `per_group` holds the positions of the inputs that have an entry for each group.
     """
+    a, b = as_multiplied(a, b)
     groups, a_rows, n, k = _product(a, b)
     picks = _indices("gather", indices.gather, a_rows)
     product = Product((), picks.rows if picks else a_rows, n, k, has_rows=True, has_cols=True)
@@ -147,13 +149,13 @@ def stacked_problem(
     results = fused.results(outs, shape)
 
     depth = k if groups else 0
-    group_stride, along_k, along_n = b.strides(3)
+    weights = replace(product, batch=(groups,)).operand(b, n, k_is_last=False).matrix
     source = replace(_matrix(a), cols=depth)
     if not source.row_major:  # it is read down its columns, from whichever row a group starts at
         source = replace(source, alignment=source.dtype.size)
     problem = Stacked(
         a=Gathered.of(source, picks),
-        b=Operand(Matrix(b.position, b.spec.dtype, n, depth, along_n, along_k, (group_stride,), b.alignment)),
+        b=Operand(replace(weights, cols=depth)),
         batch=(groups,),
         accumulator=fused.accumulator,
         epilogue=fused.graph,

@@ -40,7 +40,8 @@ def grouped_gemm(
     """Computes `out[scatter] = epilogue(a[gather] @ b + bias)` for many products in one kernel.
 
     Args:
-        a, b: Two lists of matrices of any sizes. Or, with `offsets`, one (T, K) and one (G, K, N) array.
+        a, b: Two lists of matrices of any sizes. Or, with `offsets`, one (T, K) and one (G, K, N) array, which
+            may be `Quantized`.
         offsets: For each of the G groups, the row of the product where it ends.
         gather: The row of `a` for each row of the product.
         scatter: The row of `out` for each row of the product, or a tuple (rows, cols) as for `numpy.ix_`.

@@ -33,6 +33,7 @@ class Grouped(FusedOperation):
     lists = False
     names = ("a", "b", "offsets", "gather", "scatter", "scatter[1]", "bias")
     read_anywhere = sys.maxsize
+    quantized_operands = (B,)
     inspected = (OFFSETS, GATHER, ROWS, COLS)
 
     def options(self, request: Request, aliased: bool) -> Options:

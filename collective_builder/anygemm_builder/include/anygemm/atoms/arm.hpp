@@ -10,6 +10,7 @@ template <class A, class B>
 struct Quads {
   static constexpr int kPacking = 4;
   static constexpr u32 kFlip = kSame<A, B> ? 0 : 0x80808080;
+  static constexpr bool kSignedB = kIsSigned<B>;
 
   AG_DEVICE static Vec<i32, 4> apply(const Vec<u32, 4>& a, const Vec<u32, 4>& b, Vec<i32, 4> sums) {
     if constexpr (kIsSigned<B>) {

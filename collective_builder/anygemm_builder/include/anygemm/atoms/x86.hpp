@@ -45,6 +45,25 @@ struct Quads {
   }
 };
 
+// Quads of signed bytes by quads of 4-bit codes, for `BlockAtom`. A lane holds two 16-bit sums, which have room
+// for eight steps. `vpmaddubsw` saturates, but never with codes so small.
+struct Nibbles {
+  template <int N>
+  AG_DEVICE static Vec<i32, N> apply(const Like<u32, N>& a, const Vec<u32, N>& b, Vec<i32, N> sums) {
+    Vec<i32, N> products;
+    asm("vpmaddubsw %2, %3, %1\n\tvpaddw %1, %0, %0"
+        : "+" AG_VECTOR(sums.lanes), "=&" AG_VECTOR(products.lanes)
+        : AG_VECTOR(a.lanes), AG_VECTOR(b.lanes));
+    return sums;
+  }
+
+  template <int N>
+  AG_DEVICE static Vec<i32, N> total(Vec<i32, N> sums) {
+    asm("vpmaddwd %1, %0, %0" : "+" AG_VECTOR(sums.lanes) : AG_VECTOR(Vec<i32, N>(0x10001).lanes));
+    return sums;
+  }
+};
+
 // Pairs of bf16. Subnormal operands and sums count as zero.
 struct Bf16Pairs {
   static constexpr int kPacking = 2;

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "chunk_stage.hpp"
+#include "staging.hpp"
 
 namespace anygemm::universal {
 
@@ -72,6 +73,17 @@ class PackedRun {
   Words<N> words_;
 };
 
+// Codes are packed already. They are expanded on their way to the stage.
+template <class Operand, int N>
+  requires kExpands<typename Operand::Window>
+class PackedRun<Operand, N> : public LoadedRun<Operand, N> {
+ public:
+  template <class T>
+  AG_DEVICE auto as() const {
+    return __builtin_bit_cast(Vec<u32, N * sizeof(T) / 4>, promote<T>(this->elements()));
+  }
+};
+
 // Brings a slab of kRows rows through registers into a ChunkStage. Each work-item takes pieces of one chunk
 // by a few rows. If the operand's lines run across the rows, it transposes them in its registers.
 //
@@ -117,7 +129,7 @@ class ChunkCopy {
   // Across the rows, a load takes at least a word, and as much more as leaves every work-item a piece. If
   // some would still have none, each chunk is split between several.
   static constexpr int kChunksPerItem = kRows * kChunks / Config::kItems;
-  static constexpr int kLeastRows = ceil_div<int>(4, sizeof(typename Operand::Element));
+  static constexpr int kLeastRows = ceil_div<int>(4, least(sizeof(T), sizeof(typename Operand::Element)));
   static constexpr int kRowsAcross = greatest(kLeastRows, least(least(8, kChunk), kChunksPerItem));
   static constexpr int kPieceRows = greatest(kWoven ? 2 : 1, kAlongK ? 1 : kRowsAcross);
   static constexpr int kDown = kRows / kPieceRows;
@@ -145,7 +157,7 @@ class ChunkCopy {
     if (!takes_part()) return;
     AG_ASSUME(item_ < Config::kItems);
     const int row = row_of(item_), k = k_of(item_);
-    if constexpr (kIsIndirect<Operand>) {
+    if constexpr (kIsIndirect<Operand> || kExpands<typename Operand::Window>) {
       load<kInside>(window, row, k);
     } else {
       // The distances from a work-item's first address are the same for all, so they take none of its

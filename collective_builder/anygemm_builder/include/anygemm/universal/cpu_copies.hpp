@@ -194,6 +194,13 @@ struct PackRows : NotedSlab<Operand> {
     }
   }
 
+  template <class Run>
+    requires kExpands<Run>
+  AG_DEVICE static void copy_run(const Run run, Element* to) {
+    AG_NO_UNROLL
+    for (int k = 0; k < run.length; k += kLanes) store(to + k, promote<Element>(run.template load<kLanes>(0, k)));
+  }
+
   // What overhangs a run is overwritten by the next.
   template <class Stored, int kAccess>
   AG_DEVICE static void copy_run(const Window<Stored, kAccess> run, Element* to) {
@@ -248,7 +255,7 @@ struct PackPanels : NotedSlab<Operand> {
     }
   }
 
- private:
+ protected:
   // A read that goes lane by lane, or that converts in software, is long. Unrolling a loop of them would add
   // seconds to the compile, and gain nothing.
   using Stored = typename Operand::Element;

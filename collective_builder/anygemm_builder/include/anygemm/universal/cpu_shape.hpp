@@ -129,11 +129,9 @@ class VectorAtom : public TileInMemory<Config> {
       decltype(b.template across<kLanes>(0, k)) across[kWidth];
       AG_UNROLL
       for (int j = 0; j < kWidth; ++j) across[j] = b.template across<kLanes>(offset + j * kLanes, k);
-      each_sum<kHeight, kWidth>([&](int i, int j) AG_INLINE {
-        sums[i][j] = Instruction::apply(word_of_a(i, k), across[j], sums[i][j]);
-        if (j == kWidth - 1) each_sum<1, kWidth>([&](int, int done) AG_INLINE { settle(sums[i][done]); });
-      });
+      add_products(sums, word_of_a, across, k);
     };
+
     // A step that goes lane by lane is too long to gain from unrolling, and one of a partial block too rare.
     constexpr int kSteps = kWidth < kVectors || requires { requires PanelB::kLaneByLane; } ? 1 : 4;
     AG_NO_UNROLL
@@ -149,6 +147,25 @@ class VectorAtom : public TileInMemory<Config> {
       AG_NO_UNROLL
       for (; k < depth; ++k) step(k);
     }
+  }
+
+  // A panel of codes expands them a word at a time, and so leads the way through K itself.
+  template <int kHeight, int kWidth, class WordOfA, class PanelB, class Between>
+    requires kExpands<PanelB>
+  AG_DEVICE static void multiply(Sum (&sums)[kHeight][kWidth], WordOfA word_of_a, const PanelB& b, int offset,
+                                 int, int depth, Between) {
+    b.template each_k<kWidth>(offset, depth, [&](int k, int, const auto& weights) AG_INLINE {
+      add_products(sums, word_of_a, weights, k);
+    });
+  }
+
+  template <int kHeight, int kWidth, class WordOfA, class Across>
+  AG_DEVICE static void add_products(Sum (&sums)[kHeight][kWidth], WordOfA word_of_a, const Across& across,
+                                     int k) {
+    each_sum<kHeight, kWidth>([&](int i, int j) AG_INLINE {
+      sums[i][j] = Instruction::apply(word_of_a(i, k), across[j], sums[i][j]);
+      if (j == kWidth - 1) each_sum<1, kWidth>([&](int, int done) AG_INLINE { settle(sums[i][done]); });
+    });
   }
 
   template <class StageB>

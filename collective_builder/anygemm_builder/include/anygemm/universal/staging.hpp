@@ -26,6 +26,36 @@ struct Staged {
 template <class Config>
 using Widened = Staged<typename Config::Accumulator>;
 
+// N adjacent elements of a window's line, still as they came from memory.
+template <class Operand, int N>
+struct LoadedRun {
+  Vec<typename Operand::Element, N> values;
+
+  template <bool kInside>
+  AG_DEVICE void load(const typename Operand::Window& window, int line, int offset) {
+    if constexpr (kInside) {
+      values = window.template load_inside<N>(line, offset);
+    } else {
+      values = window.template load<N>(line, offset);
+    }
+  }
+
+  AG_DEVICE const auto& elements() const { return values; }
+};
+
+template <class Operand, int N>
+  requires(kExpands<typename Operand::Window> && !AG_SIMD)
+struct LoadedRun<Operand, N> {
+  typename Operand::Window::template Held<N> codes;
+
+  template <bool kInside>
+  AG_DEVICE void load(const typename Operand::Window& window, int line, int offset) {
+    codes = window.template hold<N, kInside>(line, offset);
+  }
+
+  AG_DEVICE Vec<f32, N> elements() const { return codes.expanded(); }
+};
+
 // The elements of N adjacent words in one line of an operand's window, still as they came from memory. Here
 // `line` and `offset` count words wherever they run along K.
 template <class Operand, class Staging, int N>
@@ -43,29 +73,25 @@ class Piece {
     for (int part = 0; part < kPacking; ++part) {
       const int from_line = Operand::kAlongK ? line : line * kPacking + part;
       const int from = Operand::kAlongK ? offset * kPacking + part * N : offset;
-      if constexpr (kInside) {
-        parts_[part] = window.template load_inside<N>(from_line, from);
-      } else {
-        parts_[part] = window.template load<N>(from_line, from);
-      }
+      parts_[part].template load<kInside>(window, from_line, from);
     }
   }
 
   AG_DEVICE Vec<Word, N> words() const {
     if constexpr (kPacking == 1) {
-      return promote<Element>(parts_[0]);
+      return promote<Element>(parts_[0].elements());
     } else if constexpr (Operand::kAlongK) {  // the elements are already in the order of the words' bits
       struct {
         Vec<Element, N> parts[kPacking];
       } converted;
       AG_UNROLL
-      for (int part = 0; part < kPacking; ++part) converted.parts[part] = promote<Element>(parts_[part]);
+      for (int part = 0; part < kPacking; ++part) converted.parts[part] = promote<Element>(parts_[part].elements());
       return __builtin_bit_cast(Vec<Word, N>, converted);
     } else {
       Vec<Word, N> words = zeros<Word, N>();
       AG_UNROLL
       for (int part = 0; part < kPacking; ++part) {
-        const auto bits = bit_cast<Unsigned<Element>>(promote<Element>(parts_[part]));
+        const auto bits = bit_cast<Unsigned<Element>>(promote<Element>(parts_[part].elements()));
         words = words | c_cast<Word>(bits) << Word(8 * sizeof(Element) * part);
       }
       return words;
@@ -73,7 +99,7 @@ class Piece {
   }
 
  private:
-  Vec<typename Operand::Element, N> parts_[kPacking];
+  LoadedRun<Operand, N> parts_[kPacking];
 };
 
 // The instruction of the plain atoms. Another one takes the words that its atom's record asks for.

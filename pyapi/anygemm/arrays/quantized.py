@@ -1,0 +1,92 @@
+"""A quantised array as a call sees it: one array of bytes, in some library, and a description of them."""
+
+from functools import lru_cache
+from typing import Any, Self
+
+from anygemm import _core
+from anygemm.backends.protocol import HOST, Device, Stream
+from anygemm_builder.model.dtypes import U8
+from anygemm_builder.model.quantized import Storage
+from anygemm_builder.model.tensors import TensorSpec
+
+from . import transfer
+from .libraries import NUMPY, library_of
+from .placement import device_holding
+from .untraced import untraced
+
+
+@lru_cache(maxsize=1024)
+def _digest(storage: Storage, turned: bool, kind: type) -> bytes:
+    return repr((storage, turned, id(kind))).encode()
+
+
+class QuantizedArray:
+    """The part of `Quantized` that the path of a call needs. The library of its bytes orders streams for it."""
+
+    def __init__(self, memory: Any, view: _core.View, storage: Storage, turned: bool, device: Any) -> None:
+        """One that only stands in for an array in a plan has no device."""
+        self.device: Device = device
+        self._memory, self._storage, self._turned = memory, storage, turned
+        self._transposed: Self | None = None
+        # It has two axes, as the dispatcher shares plans between values of M only beside a matrix.
+        self._view = _core.View(
+            view.address, U8.code, (1, storage.nbytes), (0, 1), view.memory,
+            writable=False, owner=view, digest=_digest(storage, turned, type(memory)),
+        )  # fmt: skip
+
+    @classmethod
+    def _over(cls, memory: Any, view: _core.View, storage: Storage, turned: bool, device: Device) -> Self:
+        """One of this class over bytes that are laid out already. They must never change."""
+        array = object.__new__(cls)
+        QuantizedArray.__init__(array, memory, view, storage, turned, device)
+        return array
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        *batch, rows, cols = shape = self._storage.shape
+        return (*batch, cols, rows) if self._turned else shape
+
+    @property
+    def ndim(self) -> int:
+        return len(self._storage.shape)
+
+    @property
+    def nbytes(self) -> int:
+        """The memory that it takes, with its scales and its padding."""
+        return self._storage.nbytes
+
+    @property
+    @untraced
+    def T(self) -> Self:
+        """The same memory with the last two axes swapped. In a stack, each matrix is transposed."""
+        if self._transposed is None:  # it does not refer back, so the memory is freed without the cycle collector
+            self._transposed = self._over(self._memory, self._view, self._storage, not self._turned, self.device)
+        return self._transposed
+
+    @property
+    def mT(self) -> Self:
+        return self.T
+
+    def __repr__(self) -> str:
+        return f"<anygemm.Quantized of {self._storage.encoding}, shape {self.shape}, on {self.device}>"
+
+
+def memory_of(argument: Any) -> Any:
+    """The array that holds an argument's bytes. That is the argument itself, unless it is quantised."""
+    return argument._memory if isinstance(argument, QuantizedArray) else argument
+
+
+def copied_beside(like: Any, contents: transfer.NumpyArray, device: Device) -> tuple[Any, _core.View]:
+    """Some bytes in an array of the same library and memory as `like`, with its view."""
+    library = library_of(like)
+    if library is NUMPY:
+        return contents, NUMPY.view(contents)
+    stream = Stream() if library.view(like).memory == HOST else library.current_stream(like, device)
+    array = library.empty(TensorSpec(contents.shape, U8), like, device, stream)
+    view = library_of(array).view(array)
+    if view.memory == HOST:
+        transfer.host_array(view)[...] = contents
+    else:
+        device_holding(view.memory, "codes").native.copy(stream.handle, view.address, contents.ctypes.data, len(contents))
+    array = library.deliver(array, like)
+    return array, library_of(array).view(array)

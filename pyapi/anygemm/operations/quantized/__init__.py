@@ -1,0 +1,1 @@
+"""Quantised arrays: `Quantized`, the checkpoint formats that it reads, and `quantize`."""
