@@ -14,6 +14,7 @@ from .convolution import Filter, Layer
 from .grouped import Experts, Ragged
 from .nearest import Search
 from .products import EPILOGUES, Product
+from .quantized import QuantizedProduct
 
 _ALIGNED = (
     *((side, side, side) for side in (1024, 2048, 4096, 8192)),
@@ -121,6 +122,18 @@ def _convolutions(gpu: bool) -> Sequence[Workload]:
     ]
 
 
+def _quantized(gpu: bool) -> Sequence[Workload]:
+    if not gpu:
+        cases = product((32, 128), ("ieee", "int8"), (1, 16, 512))
+        return [QuantizedProduct(m, 11008, 4096, F32, "int4", block, precision) for block, precision, m in cases]
+    return [
+        *(QuantizedProduct(m, 8192, 8192, BF16, "int4", 128) for m in (1, 16, 64, 256, 4096)),
+        *(QuantizedProduct(1, 8192, 8192, BF16, format) for format in ("int8", "e4m3fn", "nf4", "mxfp4")),
+        QuantizedProduct(4096, 7168, 4096, BF16, "e4m3fn", 128, both=True),
+        QuantizedProduct(4096, 7168, 4096, BF16, "int8", both=True),
+    ]
+
+
 SUITES: dict[str, Callable[[bool], Sequence[Workload]]] = {
     "quick": lambda gpu: [_cube(side, BF16 if gpu else F32, "nn") for side in ((2048, 4096) if gpu else (1024, 2048))],
     "squares": _squares,
@@ -134,6 +147,7 @@ SUITES: dict[str, Callable[[bool], Sequence[Workload]]] = {
     "nearest": _nearest,
     "conv": _convolutions,
     "gram": _gram,
+    "quantized": _quantized,
     "calls": _calls,
 }
 

@@ -67,6 +67,8 @@ def trials(subject: Subject) -> Iterator[Trial]:
     for name in subject.atoms:
         records = [each for each in subject.mainloop.records if each.name == name]
         for atom in records or [STENCIL_ATOMS.get(name, Atom(name, ""))]:
+            if atom.takes_codes:  # the stage "quantized" has its checks
+                continue
             if atom.types is None:
                 pairs = _PAIRS
             else:  # those that it lists, and those that are converted for it

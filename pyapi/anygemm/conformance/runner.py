@@ -7,7 +7,7 @@ from functools import partial
 from anygemm import Device, Error
 from anygemm_builder.mainloops.universal_matrix import software_mainloops
 
-from . import atoms, convolution, epilogues, grouped, known_cases, nearest, platform, products, repeatability
+from . import atoms, convolution, epilogues, grouped, known_cases, nearest, platform, products, quantized, repeatability
 from .accuracy import Failure
 from .outcome import Outcome
 from .subject import Skipped, Subject
@@ -32,6 +32,15 @@ STAGES: dict[str, Sequence[Callable[..., None]]] = {
     "repeatable": [repeatability.packed, repeatability.equal_orders, repeatability.batch_invariance],
     "epilogue": [epilogues.known_cases, epilogues.activations, epilogues.random_expressions],
     "grouped": [grouped.scatter, grouped.stacked, grouped.listed, grouped.split_k, grouped.accumulation],
+    "quantized": [
+        quantized.zeros_and_edges,
+        quantized.formats,
+        quantized.candidates,
+        quantized.positions,
+        quantized.both,
+        quantized.stacks,
+        quantized.conversions,
+    ],
     "nearest": [nearest.known_cases, nearest.shapes, nearest.metrics],
     "convolution": [convolution.implicit, convolution.stencil],
 }

@@ -73,6 +73,11 @@ class Subject:
         raise Skipped(f"{self.mainloop.name} takes none of f32, bf16 and f16")
 
     @property
+    def is_first(self) -> bool:
+        """Whether it is its device's first subject, which also tests the kernels that need no mainloop of the back end."""
+        return len(self.atoms) > len(self.mainloop.atom_names)
+
+    @property
     def family(self) -> Config:
         """The least config that asks for the subject's mainloop."""
         return Config(mainloop=self.mainloop.name, atom=self.atom if self.mainloop.on_request else None)
