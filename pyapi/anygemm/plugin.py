@@ -4,7 +4,7 @@ from pathlib import Path
 
 from anygemm_builder.codegen.emitter import KernelParts, include_directory
 from anygemm_builder.codegen.passes import pass_seconds
-from anygemm_builder.mainloops.atoms import Atom, LaneLayout
+from anygemm_builder.mainloops.atoms import Atom, LaneLayout, Types
 from anygemm_builder.mainloops.contract import Choice, Mainloop, Refusal
 from anygemm_builder.mainloops.gpu_atoms import TF32_ERROR, matrix_atoms, mma_layouts
 from anygemm_builder.mainloops.helpers import (
@@ -27,7 +27,7 @@ from anygemm_builder.model import dtypes
 from anygemm_builder.model.dtypes import DType, as_dtype
 from anygemm_builder.model.shapes import ceil_div, round_up
 from anygemm_builder.model.tensors import dense_strides
-from anygemm_builder.problem.fields import Field, Slot, rows_among, words
+from anygemm_builder.problem.fields import Field, Slot, composite, rows_among, words
 from anygemm_builder.problem.matrix import WORKSPACE, Matrix
 from anygemm_builder.problem.operands import Operand
 from anygemm_builder.problem.problem import Problem
@@ -49,12 +49,13 @@ __all__ = [  # noqa: RUF022
     "Lender", "backend_status", "cached_compile", "dense_strides", "include_directory", "interface_dtype",
     "is_instance", "processor_cores", "processor_features", "widest_vector_bytes",
     # The records that describe a problem and an atom.
-    "WORKSPACE", "Atom", "DType", "LaneLayout", "Matrix", "Operand", "Problem", "Sink", "Tiling", "as_dtype", "dtypes",
+    "WORKSPACE", "Atom", "DType", "LaneLayout", "Matrix", "Operand", "Problem", "Sink", "Tiling", "Types",
+    "as_dtype", "dtypes",
     # Mainloops, their rules, and the steps that they share.
     "GPU_LAUNCH_SECONDS", "Choice", "Field", "KernelParts", "Mainloop", "Refusal", "Slot", "UniversalCpu",
     "UniversalGpu", "blocks_divide_tile", "ceil_div", "composed", "fixed_rules", "one_of", "options", "overlapped",
     "owner_constants", "pass_seconds", "round_up", "slice_count", "slice_depth", "split_options", "tile_constants",
-    "rows_among", "tiling_of", "with_defaults", "within_limits", "words", "gpu_seconds",
+    "rows_among", "tiling_of", "with_defaults", "within_limits", "words", "gpu_seconds", "composite",
     # Matrix instructions.
     "TF32_ERROR", "Registers", "UniversalMatrix", "matrix_atoms", "mma_layouts",
 ]  # fmt: skip

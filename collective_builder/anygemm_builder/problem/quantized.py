@@ -50,10 +50,10 @@ class Codes(Matrix):
     def footprint(self, batch: Sequence[int]) -> int:
         return self.copies(batch) * self.storage.sections.end
 
-    def plain(self, section: int, dtype: DType, cols: int, pitch: int) -> Matrix:
+    def plain(self, section: int, dtype: DType, pitch: int) -> Matrix:
         """A section of the GPU's layout as a plain matrix, with a row for each stored one. `pitch` is in elements."""
-        strides = pitch, int(cols > 1), tuple(each // dtype.size for each in self.batch_strides)
-        return Matrix(self.argument, dtype, self.storage.rows, cols, *strides, offset=section)
+        strides = pitch, 1, tuple(each // dtype.size for each in self.batch_strides)
+        return Matrix(self.argument, dtype, self.storage.rows, pitch, *strides, offset=section)
 
     @property
     def cpp_encoding(self) -> str:

@@ -6,6 +6,8 @@ from typing import Any
 
 from anygemm.plugin import TF32_ERROR, Atom, LaneLayout, mma_layouts
 
+from .quantized import ScalingAtom
+
 SUMS = mma_layouts(16, 8, 1)["sums"]
 """A warp's 16 x 8 accumulators; see `cuda/fragments.hpp`."""
 
@@ -42,19 +44,26 @@ def mma_atoms(capability: int) -> tuple[Atom, ...]:
     )
 
 
-def _wgmma(template: str, types: Sequence[Any], size: int, **more: Any) -> Atom:
-    """A `wgmma` reads both operands from their stages. Its four warps each hold 16 rows of the sums."""
+def _wgmma(template: str, types: Sequence[Any], size: int, partial: str = "", **more: Any) -> Atom:
+    """A `wgmma` reads both operands from their stages. Its four warps each hold 16 rows of the sums.
+
+    An atom that takes codes names the type of its `partial` sums.
+    """
     sums = LaneLayout((*SUMS.lane_steps, (16, 0), (32, 0)), SUMS.element_steps)
     instruction: dict[str, Any] = {"shape": (64, 8, 32 // size), "lanes": 128, "layouts": {"sums": sums}}
-    cpp_type, needs = f"sm90::{template}<Config, Wgmma>", ("wgmma",)
-    return Atom(
-        "wgmma", cpp_type, header="sm90/wgmma.hpp", types=types, features=needs, rate=4096 / size, **instruction, **more
-    )
+    instruction |= {"types": types, "features": ("wgmma",), "rate": 4096 / size, **more}
+    if partial:
+        cpp_type = f"sm90::{template}<Config, Wgmma, {partial}>"
+        return ScalingAtom("wgmma", cpp_type, header="sm90/quantized.hpp", takes_codes=True, **instruction)
+    return Atom("wgmma", f"sm90::{template}<Config, Wgmma>", header="sm90/wgmma.hpp", **instruction)
 
 
 _PROMOTING = _wgmma("PromotingAtom", _FP8, 1, error=_FP8_ERROR)
 WGMMA_ATOMS = (
-    _PROMOTING,  # first, as the 16-bit atom would also take fp8, by converting it
+    # These come first, as the 16-bit atom would also take their operands, by converting them.
+    _PROMOTING,
+    _wgmma("ScalingAtom", _FP8, 1, partial="f32", error=_FP8_ERROR),
+    _wgmma("ScalingAtom", [("int8", "int8", "f32")], 1, partial="i32"),
     _wgmma("WgmmaAtom", _SIXTEEN_BITS, 2),
     _wgmma("WgmmaAtom", _INTEGERS, 1),
     _wgmma("WgmmaAtom", _F32, 4, precisions=("tf32",), error=TF32_ERROR),
@@ -63,4 +72,4 @@ WGMMA_ATOMS = (
 
 def promotes(atom: Atom) -> bool:
     """Whether it stops after each slab, to add that slab's sums to a second set of accumulators."""
-    return atom is _PROMOTING
+    return atom is _PROMOTING or atom.takes_codes

@@ -27,12 +27,14 @@ from anygemm.plugin import (
 )
 
 from .atoms import SUMS, mma_atoms
+from .quantized import CODES, encoding_of, expanding_instructions
 from .tensor_cores import (
     CP_ASYNC,
     REALIGN,
     REGISTERS,
     THREAD_LOADERS,
     TensorCoreMainloop,
+    code_stages,
     direct_sink,
     patch_columns,
     rolls_epilogue,
@@ -90,7 +92,7 @@ class Sm80(TensorCoreMainloop):
         return None if config.stages >= 2 else Refusal("needs at least 2 stages")
 
     def _shared_bytes(self, config: Choice, problem: Problem) -> int:
-        return config.stages * self.stage_bytes(config.tile, problem) + _sink_bytes(config.tile, config.block, problem)
+        return config.stages * self.stage_bytes(config.tile, config.loaders, problem) + _sink_bytes(config.tile, config.block, problem)
 
     def _fits_target(self, config: Choice, problem: Problem, target: Target) -> Refusal | None:
         if refusal := within_limits(_threads(config), self._shared_bytes(config, problem), target):
@@ -99,11 +101,12 @@ class Sm80(TensorCoreMainloop):
         return Refusal(f"needs about {needed} registers in a thread; {limit} are available") if needed > limit else None
 
     def swaps(self, problem: Problem) -> Sequence[bool]:
-        return [False] if problem.batch_invariant and problem.precision == "tf32x3" else super().swaps(problem)
+        is_lopsided = problem.precision == "tf32x3" or (problem.a.codes and problem.b.codes)
+        return [False] if problem.batch_invariant and is_lopsided else super().swaps(problem)
 
     def sum_order(self, config: Choice, problem: Problem) -> Hashable:
         """One chain of instructions runs through all of K. Only tf32x3 treats its two operands differently."""
-        return config.swap and config.atom == "tf32x3"
+        return code_stages(config) or (config.swap and config.atom == "tf32x3")
 
     def general_configs(self, problem: Problem, target: Target) -> Sequence[Config]:
         if not self.usable_atoms(problem, target):
@@ -122,7 +125,7 @@ class Sm80(TensorCoreMainloop):
             # A group of four warps needs company on its multiprocessor, so it gets half the shared memory.
             room = target.shared_bytes // (2 if tile[0] * tile[1] <= 4 * block[0] * block[1] else 1)
             stages = request.stages or max(
-                2, min(5, (room - _sink_bytes(tile, block, problem)) // self.stage_bytes(tile, problem))
+                2, min(5, (room - _sink_bytes(tile, block, problem)) // self.stage_bytes(tile, request.loaders or loaders, problem))
             )
             tiles = problem.count * ceil_div(problem.m, tile[0]) * ceil_div(problem.n, tile[1])
             for split_k in split_options(request, problem.k, tile[2], tiles, 2 * target.compute_units):
@@ -155,8 +158,12 @@ class Sm80(TensorCoreMainloop):
             side * slab * self._load_cycles(problem, operand, loader)
             for side, loader, operand in zip((rows, cols), config.loaders, (problem.a, problem.b), strict=True)
         )
+        # Every warp expands its own fragments, with four instructions a cycle between them all.
+        for operand, loader, repeats in zip((problem.a, problem.b), config.loaders, (cols / block_n * rows, rows / block_m * cols), strict=True):
+            if loader == CODES:
+                multiply += repeats * slab / 64 * (expanding_instructions(operand) + 2) / 4
         busy = max(multiply, read, load) + 0.15 * (read + load)
-        latency = 550 + (900 / (config.stages - 1) if config.loaders == (CP_ASYNC, CP_ASYNC) else 1500)
+        latency = 550 + (900 / (config.stages - 1) if set(config.loaders) <= {CP_ASYNC, CODES} else 1500)
 
         per_unit = ceil_div(tiling.tiles, target.compute_units)
         resident = min(per_unit, self._groups_per_unit(config, problem, target))
@@ -167,6 +174,8 @@ class Sm80(TensorCoreMainloop):
 
     def _load_cycles(self, problem: Problem, operand: Operand, loader: str) -> float:
         """The cycles that a loader takes for one element."""
+        if loader == CODES:
+            return float(encoding_of(operand).bytes_a_weight / 40)
         if loader == REGISTERS:
             return 0.12
         return operand.dtype.size / (10 if loader == REALIGN else min(40, 5 * self.access_bytes(problem, operand)))
@@ -176,11 +185,11 @@ class Sm80(TensorCoreMainloop):
         threads, resident = _threads(config), self._groups_per_unit(config, problem, target)
         spare = min(255, 65536 // (threads * resident)) - _registers(config.block, config.atom, problem)
         (field_a, loader_a), (field_b, loader_b) = (
-            self.thread_parts(problem, side, loader, threads, spare) for side, loader in enumerate(config.loaders)
+            self.thread_parts(config, problem, side, threads, spare) for side in (0, 1)
         )
         atom = self.atom_named(config.atom, problem)
         return KernelParts(
-            headers=["sm80/mainloop.hpp", atom.header],
+            headers=["sm80/mainloop.hpp", atom.header, *["cuda/code_stage.hpp"] * (CODES in config.loaders)],
             constants=tile_constants(config, problem)
             | owner_constants(problem, _owners(config.tile, config.block), config.block[1])
             | {

@@ -3,6 +3,7 @@
 import heapq
 import math
 from collections.abc import Collection, Hashable, Iterator, Sequence
+from dataclasses import replace
 from itertools import product
 from typing import cast
 
@@ -18,6 +19,7 @@ from anygemm.plugin import (
     blocks_divide_tile,
     ceil_div,
     composed,
+    composite,
     dtypes,
     one_of,
     options,
@@ -33,11 +35,13 @@ from anygemm.plugin import (
 
 from . import sm90_cost
 from .atoms import SUMS, WGMMA_ATOMS, promotes
+from .quantized import CODES, SCALED_SLAB, encoding_of, expanding_instructions, plain_codes
 from .sm90_registers import (
     COOPERATIVE,
     LOADER_REGISTERS,
     PINGPONG,
     consumer_count,
+    expanded_steps,
     needed_registers,
     register_budget,
     warp_groups,
@@ -49,6 +53,7 @@ from .tensor_cores import (
     TMA,
     TensorCoreMainloop,
     chunks_in_flight,
+    code_stages,
     direct_sink,
     patch_columns,
     rolls_epilogue,
@@ -62,6 +67,7 @@ _HEIGHTS = (64, 128, 192, 256)
 _WIDTHS = (16, 32, 64, 80, 96, 112, 128, 144, 160, 176, 192, 208, 224, 256)
 _CLUSTERS = ((1, 1), (2, 1), (1, 2))
 _GENERAL_TILES = ((128, 256), (128, 128), (256, 64), (64, 128), (64, 64), (64, 32), (64, 16))
+_GENERAL_CODE_TILES = ((256, 128), (128, 256), (128, 128), (128, 64), (128, 16), (64, 64), (64, 16))
 _CUTS_KEPT = 12
 _BARRIER_BYTES = 1024
 _MAX_STAGES = 16
@@ -100,6 +106,7 @@ class Sm90(TensorCoreMainloop):
             self.loaders_suit_operands,
             self._tma_reaches,
             self._rounds_alike_at_every_m,
+            self._scales_suit_slabs,
         )
 
     def refuses(self, problem: Problem, target: Target) -> Refusal | None:
@@ -110,6 +117,12 @@ class Sm90(TensorCoreMainloop):
         return None
 
     def swaps(self, problem: Problem) -> Sequence[bool]:
+        if (problem.a.codes or problem.b.codes) and any(each.staged(problem) for each in self.records):
+            for swap, seen in ((False, problem), (True, problem.transposed())):
+                if self.can_stage_codes(seen, seen.a):  # only A can be expanded in registers
+                    return [swap]
+            if problem.batch_invariant:
+                return [False]
         # A tile is at least 64 rows high but may be 16 columns wide, so a short side does better as columns.
         natural = not problem.outputs[0].row_major
         return [natural, not natural] if (problem.n if natural else problem.m) <= 48 else [natural]
@@ -117,7 +130,12 @@ class Sm90(TensorCoreMainloop):
     def along_k(self, problem: Problem, operand: Operand) -> bool:
         return operand.row_major or self.stage_type(problem, operand).size != 2  # only 16-bit stages can be read across
 
+    def can_stage_codes(self, problem: Problem, operand: Operand) -> bool:
+        return operand is problem.a and super().can_stage_codes(problem, operand)
+
     def _tma_obstacle(self, problem: Problem, operand: Operand) -> str | None:
+        if operand.codes:
+            return None if self.atom_for(problem).takes_codes else operand.irregularity
         if operand.dtype is not self.stage_type(problem, operand):
             return "it must be converted"
         return operand.irregularity or unreachable(operand.matrix.lines(self.along_k(problem, operand)), problem.batch)
@@ -148,7 +166,7 @@ class Sm90(TensorCoreMainloop):
         rows = config.tile[0] // 16 * problem.a.row_words if config.loaders[0] == CP_ASYNC else 0
         if rows and rows + LOADER_REGISTERS - 8 > for_producers:
             return Refusal(f"a producer's thread has no {rows} registers for the rows that it looks up")
-        needed = needed_registers(config.block, atom, problem)
+        needed = needed_registers(config, atom, problem)
         return Refusal(f"needs about {needed} registers in a thread; {limit} are available") if needed > limit else None
 
     def _tma_reaches(self, config: Choice, problem: Problem, target: Target) -> Refusal | None:
@@ -172,17 +190,24 @@ class Sm90(TensorCoreMainloop):
                     return Refusal("TMA rounds to tf32 and threads do not, so batch_invariant=True needs it throughout")
         return None
 
+    def _scales_suit_slabs(self, config: Choice, problem: Problem, target: Target) -> Refusal | None:
+        if self.atom_for(problem).takes_codes and (config.loaders != (TMA, TMA) or config.tile[2] != SCALED_SLAB):
+            return Refusal(f"codes that are multiplied as they are need TMA, and slabs of {SCALED_SLAB}")
+        return None
+
     def sum_order(self, config: Choice, problem: Problem) -> Hashable:
         """One chain of instructions runs through all of K, except for fp8, whose sums are promoted after each slab."""
         if promotes(self.atom_for(problem)):
-            return config.tile[2]
+            return (config.tile[2], config.swap, _columns_share_scale(config, problem)) if problem.b.codes else config.tile[2]
         if self.stage_type(problem, problem.a) is dtypes.F32:  # TMA rounds to tf32, and threads do not
             return tuple(each == TMA for each in config.loaders[:: -1 if config.swap else 1])
-        return None
+        return code_stages(config)
 
     def general_configs(self, problem: Problem, target: Target) -> Sequence[Config]:
         if not self.usable_atoms(problem, target):
             return []
+        if problem.a.codes or problem.b.codes:
+            return self._general_for_codes(problem)
         widest = 128 if promotes(self.atom_for(problem)) else 256
         found = []
         for rows, cols in _GENERAL_TILES:
@@ -193,13 +218,22 @@ class Sm90(TensorCoreMainloop):
             found.append(found[0].completed(cluster=(2, 1)))
         return found
 
+    def _general_for_codes(self, problem: Problem) -> list[Config]:
+        swap = self.swaps(problem)[0] and type(problem) is Problem
+        seen = problem.transposed() if swap else problem
+        sides = _GENERAL_TILES[1:] if promotes(self.atom_for(seen)) else _GENERAL_CODE_TILES
+        tiles = [self._tile(rows, cols, seen) for rows, cols in sides if cols < 2 * seen.n or cols == 16]
+        return [Config(tile=tile, schedule=COOPERATIVE, cluster=(1, 1)) for tile in tiles]
+
     def supersedes(self, problem: Problem) -> Collection[str]:
+        if problem.a.codes or problem.b.codes:
+            return ("universal",)
         converts = any(x.dtype is not self.stage_type(problem, x) for x in (problem.a, problem.b))
         turns = any(x.row_major != self.along_k(problem, x) for x in (problem.a, problem.b))
         return ("universal",) if converts or turns else ("sm80", "universal")
 
     def _shared_bytes(self, config: Choice, problem: Problem, store_buffers: int) -> int:
-        stages = config.stages * self.stage_bytes(config.tile, problem)
+        stages = config.stages * self.stage_bytes(config.tile, config.loaders, problem)
         sink = round_up(problem.sink_bytes(consumer_count(config) * config.block[0], SUMS.lanes_in_a_row), 1024)
         return stages + _BARRIER_BYTES + sink + store_buffers * _patch_bytes(config, problem)
 
@@ -236,12 +270,12 @@ class Sm90(TensorCoreMainloop):
         split_store = STAGED if problem.sink.for_partial_sums().refuses_store(TMA) else TMA  # to the workspace
         base = request.completed(atom="wgmma", loaders=loaders, cluster=request.cluster or (1, 1))
         # Loads that pass through L1 need the room that more stages would take from it.
-        most_stages = _MAX_STAGES if set(loaders) <= {TMA, CP_ASYNC} else 4
-        teams = options(request.producers, [1] if loaders == (TMA, TMA) else [1, 2])
+        most_stages = _MAX_STAGES if set(loaders) <= {TMA, CP_ASYNC, CODES} else 4
+        teams = options(request.producers, [1] if set(loaders) <= {TMA, CODES} else [1, 2])
         for tile in options(request.tile, self._tiles(problem)):
             tiles = problem.count * ceil_div(problem.m, tile[0]) * ceil_div(problem.n, tile[1])
             room = target.shared_bytes - _BARRIER_BYTES - 4 * (3 if tile[0] == 192 else 2) * 2048
-            fitting = max(2, min(most_stages, room // self.stage_bytes(tile, problem)))
+            fitting = max(2, min(most_stages, room // self.stage_bytes(tile, loaders, problem)))
             for split_k in split_options(request, problem.k, tile[2], tiles, target.compute_units, 2):
                 store = request.store or (split_store if slice_count(problem.k, tile[2], split_k) > 1 else whole_store)
                 schedules = [COOPERATIVE, PINGPONG] if tiles * split_k > target.compute_units else [COOPERATIVE]
@@ -273,16 +307,23 @@ class Sm90(TensorCoreMainloop):
     def _tile(self, rows: int, cols: int, problem: Problem) -> tuple[int, int, int]:
         """Each slab has a fixed cost in barriers, which a small tile must spread over more of K."""
         slab = 128 // self.stage_type(problem, problem.a).size
-        if problem.batch_invariant and promotes(self.atom_for(problem)):
+        atom = self.atom_for(problem)
+        if atom.takes_codes or (problem.batch_invariant and promotes(atom)):
             return rows, cols, slab
+        if self.can_stage_codes(problem, problem.a):
+            return rows, cols, 256 if cols <= 32 and rows <= 128 else 128 if cols <= 128 else 64
         return rows, cols, slab * (2 if rows + cols <= 128 and problem.k > 4 * slab else 1)
 
     def _traffic(self, problem: Problem) -> tuple[sm90_cost.Traffic, ...]:
         size = self.stage_type(problem, problem.a).size
-        return tuple(
-            sm90_cost.Traffic(size, self.along_k(problem, x), x.matrix.line_alignment, self.access_bytes(problem, x))
-            for x in (problem.a, problem.b)
-        )
+
+        def of(x: Operand) -> sm90_cost.Traffic:
+            plain = size, self.along_k(problem, x), x.matrix.line_alignment, self.access_bytes(problem, x)
+            if x.codes:
+                return sm90_cost.Traffic(*plain, encoding_of(x).bytes_a_weight, expanding_instructions(x))
+            return sm90_cost.Traffic(*plain)
+
+        return of(problem.a), of(problem.b)
 
     def demands(
         self, config: Choice, problem: Problem, target: Target, traffic: tuple[sm90_cost.Traffic, ...] = ()
@@ -305,7 +346,7 @@ class Sm90(TensorCoreMainloop):
         (field_a, loader_a), (field_b, loader_b) = (
             self._tma_parts(side, config, problem, streamed[side])
             if loader == TMA
-            else self.thread_parts(problem, side, loader, 128, producer_registers - LOADER_REGISTERS)
+            else self.thread_parts(config, problem, side, 128, producer_registers - LOADER_REGISTERS)
             for side, loader in enumerate(config.loaders)
         )
         fields, patch = [field_a, field_b], patch_columns(config.tile[1], problem)
@@ -316,9 +357,15 @@ class Sm90(TensorCoreMainloop):
 
         types = self.stage_type(problem, problem.a), self.stage_type(problem, problem.b)
         along_k = self.along_k(problem, problem.a), self.along_k(problem, problem.b)
+        constants, from_registers = tile_constants(config, problem), config.loaders[0] == CODES
+        if from_registers:
+            atom = replace(atom, cpp_type="sm90::ExpandingAtom<Config, Wgmma>", header="sm90/quantized.hpp")
+            constants["kExpandedSteps"] = expanded_steps(config)
+        if atom.takes_codes:
+            constants["kColumnsShareScale"] = _columns_share_scale(config, problem.transposed() if config.swap else problem)
         return KernelParts(
             headers=["sm90/mainloop.hpp", atom.header],
-            constants=tile_constants(config, problem)
+            constants=constants
             | owner_constants(problem, SUMS.lanes_in_a_row, config.tile[1])
             | {
                 "kStages": config.stages,
@@ -332,7 +379,7 @@ class Sm90(TensorCoreMainloop):
                 "kStoreBuffers": buffers,
             },
             fields=fields,
-            definitions=wgmma_source(config.tile[1], types, along_k),
+            definitions=wgmma_source(config.tile[1], types, along_k, from_registers),
             mainloop=composed("sm90::Mainloop", loader_a, loader_b, atom.cpp_type),
             tiling=tiling,
             items=128 * warp_groups(config),
@@ -354,10 +401,19 @@ class Sm90(TensorCoreMainloop):
         lines, length = (rows, slab) if along_k else (slab, rows)
         if along_k and sharers == 1:
             lines = min(lines, operand.rows)
-        field = tma_field(
-            name, operand.matrix.lines(along_k), problem.batch, (lines // sharers, length), streamed, multiplied=True
-        )
-        return field, f"sm90::TmaLoader<{stage}, {sharers}, {spacing}>"
+        matrix = plain_codes(operand) if operand.codes else operand.matrix.lines(along_k)
+        field = tma_field(name, matrix, problem.batch, (lines // sharers, length), streamed, multiplied=True)
+        loader = f"sm90::TmaLoader<{stage}, {sharers}, {spacing}>"
+        if not operand.codes:
+            return field, loader
+        field = replace(composite(name, "sm90::ScaledTensor", [field, operand.codes.field("")]), alignment=128)
+        return field, f"sm90::ScaledLoader<{loader}, {encoding_of(operand).scale.cpp}>"
+
+
+def _columns_share_scale(config: Choice, problem: Problem) -> bool:
+    """Whether each tile's columns lie in one block of the kernel's B. `problem` is the caller's, before any swap."""
+    block_rows = encoding_of(problem.a if config.swap else problem.b).block[0]
+    return block_rows % config.tile[1] == 0 and not problem.batch_invariant
 
 
 def _band(config: Choice, target: Target) -> int:

@@ -101,6 +101,9 @@ class Traffic(NamedTuple):
     """The alignment of every line, in bytes, up to 128."""
     access: int
     """What a thread can copy at once, in bytes."""
+    code_bytes: float = 0
+    """For a quantised operand: the bytes that it stores for each weight, and the instructions to expand a pair."""
+    expanding: int = 0
 
 
 def _store_work(config: Choice, problem: Problem) -> int:
@@ -129,6 +132,10 @@ def demands(
     own = straddles = sectors = received = thread_load = 0.0
     sides = zip(operands, config.loaders, (rows, cols), (m, n), (cluster_n, cluster_m), strict=True)
     for operand, loader, side, extent, sharers in sides:
+        if loader == "codes":
+            lines = side * slab * operand.code_bytes / 128
+            received, own, sectors = received + lines, own + lines, sectors + 4 * lines
+            continue
         width = min(128, slab * size) if operand.along_k else math.gcd(128, side * size)
         lines = (min(side, extent) if operand.along_k else side) * slab * size / width
         received, own = received + lines, own + lines / sharers
@@ -144,6 +151,8 @@ def demands(
     out, strips, steps = problem.outputs[0], rows / 64, slab * size / 32
     consumers = rows // config.block[0]
     stalls = 1 + 0.5 / consumers**2 if promotes(atom) else 1
+    # A lone consumer's warps have nothing to fill the gaps between their own instructions.
+    expanding = operands[0].expanding * (6 if consumers > 1 else 9) if config.loaders[0] == "codes" else 0
     bytes_a_cycle = target.bandwidth / target.clock_hz
     # What does not fit in L2 is read again by each wave that needs it.
     wave_bytes = 2 * math.sqrt(target.compute_units * rows * cols) * depth * size
@@ -157,7 +166,7 @@ def demands(
         pingpong=config.schedule == "pingpong",
         consumers=consumers,
         multiply=rows * cols * slab / cast(float, atom.rate) * stalls,
-        shared_read=strips * steps * (16 + cols / 4),
+        shared_read=strips * steps * ((expanding or 16) + cols / 4),
         own_lines=own,
         own_straddles=straddles,
         own_sectors=sectors,

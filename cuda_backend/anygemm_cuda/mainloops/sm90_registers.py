@@ -3,6 +3,7 @@
 from anygemm.plugin import Atom, Choice, Problem, round_up
 
 from .atoms import promotes
+from .quantized import CODES
 from .tensor_cores import TMA
 
 COOPERATIVE, PINGPONG = "cooperative", "pingpong"
@@ -18,9 +19,17 @@ def warp_groups(config: Choice) -> int:
     return config.producers + consumer_count(config)
 
 
-def needed_registers(block: tuple[int, int], atom: Atom, problem: Problem) -> int:
+def expanded_steps(config: Choice) -> int:
+    """How many steps of 16 along K a consumer expands from codes at a time. A slab has at least two such parts."""
+    return min(config.tile[2] // 32, 4 if config.block[0] == 64 else 2)
+
+
+def needed_registers(config: Choice, atom: Atom, problem: Problem) -> int:
     """An estimate for one thread of a consumer."""
+    block = config.block
     partial = block[1] // 2 if promotes(atom) else 0
+    if config.loaders[0] == CODES:  # two parts' fragments, and what it takes to make them
+        partial = block[0] // 64 * expanded_steps(config) * 8 + 24
     # One activation needs few registers, but whole patches of several arrays need many.
     lean = problem.epilogue_work <= 24 and problem.element_bytes <= problem.outputs[0].dtype.size
     epilogue = min(20, problem.epilogue_work) if lean else 40
@@ -35,7 +44,9 @@ def register_budget(config: Choice, atom: Atom, problem: Problem) -> tuple[int, 
     total = at_launch * warp_groups(config)
     if config.loaders == (TMA, TMA):
         producer = 40 if any(problem.ragged) else 24
+    elif config.loaders == (CODES, TMA):
+        producer = 56
     else:  # threads that load can use all that the consumers leave
-        left = total - consumers * round_up(needed_registers(config.block, atom, problem) + 8, 8)
+        left = total - consumers * round_up(needed_registers(config, atom, problem) + 8, 8)
         producer = max(88 if config.producers == 1 else 72, min(168, left // config.producers // 8 * 8))
     return producer, min(240, (total - config.producers * producer) // consumers // 8 * 8)

@@ -1,13 +1,15 @@
 """What the `sm80` and `sm90` mainloops share: how stages are laid out and filled, and how results leave."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 
 from anygemm import Target
 from anygemm.plugin import Atom, Choice, DType, Field, Mainloop, Operand, Problem, Refusal, round_up
 from anygemm_cuda.targets import capability_of, features_of
 
+from .quantized import CODES, code_stage_bytes, encoding_of, has_runs_of_codes, unit_of
+
 TMA, CP_ASYNC, REALIGN, REGISTERS = "tma", "cp_async", "realign", "registers"
-THREAD_LOADERS = (CP_ASYNC, REALIGN, REGISTERS)
+THREAD_LOADERS = (CP_ASYNC, REALIGN, REGISTERS, CODES)
 _LONG_EPILOGUE = 80
 """Each column of a patch has its own copy of the epilogue's code. Past this much work, 64 take too long to compile."""
 
@@ -46,8 +48,16 @@ class TensorCoreMainloop(Mainloop):
             self.access_bytes(problem, operand) < 16 or self.preferred_layout(problem, operand)[1] != operand.row_major
         )
 
+    def can_stage_codes(self, problem: Problem, operand: Operand) -> bool:
+        """Past the end of K a stage of codes need not give zeros. So both operands have one only if K is whole slabs."""
+        if not has_runs_of_codes(operand) or self.stage_type(problem, operand).size != 2:
+            return False
+        return operand is problem.a or not has_runs_of_codes(problem.a) or problem.k % 64 == 0
+
     def thread_loader(self, problem: Problem, operand: Operand) -> str:
         """The fastest loader that uses threads and can read this operand."""
+        if self.can_stage_codes(problem, operand):
+            return CODES
         access = self.access_bytes(problem, operand)
         if access >= 4:
             return CP_ASYNC
@@ -57,15 +67,26 @@ class TensorCoreMainloop(Mainloop):
         for name, operand, loader in zip("AB", (problem.a, problem.b), config.loaders, strict=True):
             if loader in (CP_ASYNC, REALIGN) and not self.access_bytes(problem, operand):
                 return Refusal(f"{loader} needs {name}'s lines contiguous, and of the multiplied type")
+            if loader == CODES and not self.can_stage_codes(problem, operand):
+                return Refusal(f"{CODES!r} is for an {name} quantised along K in blocks of 16 or more, as 16-bit floats")
+            if loader == CODES and (config.tile[2] not in (32, 64, 128, 256) or (config.loaders == (CODES, CODES) and problem.k % config.tile[2])):
+                return Refusal("a slab of codes must be 32, 64, 128 or 256 deep, and with two such operands divide K")
             if loader == REALIGN and (operand.indirect or operand.dtype.size > 2):
                 return Refusal(f"realign is for a strided {name} of 8-bit or 16-bit elements")
             if loader == CP_ASYNC and self.access_bytes(problem, operand) < 4:
                 return Refusal(f"cp.async needs {name}'s lines aligned to 4 bytes")
         return None
 
-    def stage_bytes(self, tile: tuple[int, int, int], problem: Problem) -> int:
-        size = self.stage_type(problem, problem.a).size
-        return sum(round_up(rows * tile[2] * size, 1024) for rows in tile[:2])
+    def stage_bytes(self, tile: tuple[int, int, int], loaders: Sequence[str], problem: Problem) -> int:
+        atom, total = self.atom_for(problem), 0
+        for operand, rows, loader in zip((problem.a, problem.b), tile, loaders, strict=False):
+            if loader == CODES and operand.codes:
+                size = code_stage_bytes(operand, rows, tile[2])
+            else:
+                size = rows * tile[2] * self.stage_type(problem, operand).size
+                size += rows * encoding_of(operand).scale.size if atom.takes_codes else 0
+            total += round_up(size, 1024)
+        return total
 
     def stage_cpp(self, problem: Problem, side: int) -> str:
         operand, rows = (problem.b, "kTileN") if side else (problem.a, "kTileM")
@@ -73,17 +94,27 @@ class TensorCoreMainloop(Mainloop):
         return f"OperandTile<{self.stage_type(problem, operand).cpp}, Config::{rows}, Config::kTileK, {along_k}>"
 
     def thread_parts(
-        self, problem: Problem, side: int, loader: str, threads: int, spare_registers: int
+        self, config: Choice, problem: Problem, side: int, threads: int, spare_registers: int
     ) -> tuple[Field, str]:
         """The parameter and the C++ loader of A (side 0) or B (side 1)."""
-        operand = problem.b if side else problem.a
+        operand, loader = problem.b if side else problem.a, config.loaders[side]
         along_k, arguments = self.along_k(problem, operand), f"{self.stage_cpp(problem, side)}, {threads}"
         field = operand.operand_field("ab"[side], along_k, operand.access_along(along_k) if loader == CP_ASYNC else 1)
+        if loader == CODES and operand.codes:
+            sizes = f"Config::kTile{'MN'[side]}, Config::kTileK, {unit_of(operand, config.tile[2])}"
+            stage = f"CodeStage<{operand.codes.cpp_encoding}, {self.stage_type(problem, operand).cpp}, {sizes}>"
+            return field, f"CodeLoader<{stage}, {threads}>"
         if loader == CP_ASYNC:
             return field, f"{'Indirect' if operand.indirect else 'Async'}CopyLoader<{arguments}>"
         if loader == REALIGN:
             return field, f"RealigningLoader<{arguments}, {chunks_in_flight(spare_registers)}>"
         return field, f"RegisterLoader<{arguments}>"
+
+
+def code_stages(config: Choice) -> tuple[bool, ...] | None:
+    """Which of the caller's operands are expanded in registers, where a weight may be rounded twice; or None."""
+    found = tuple(each == CODES for each in config.loaders[:: -1 if config.swap else 1])
+    return found if any(found) else None
 
 
 def chunks_in_flight(spare_registers: int) -> int:

@@ -65,6 +65,25 @@ AG_DEVICE Vec<f32, N> native_widen(const Vec<f16, N>& x) {
   return wide;
 }
 
+#if __CUDA_ARCH__ >= 890
+template <class T, int N>
+  requires kOneOf<T, e4m3, e5m2>
+AG_DEVICE Vec<f32, N> native_widen(const Vec<T, N>& x) {
+  Vec<f16, N> halves;
+  AG_UNROLL
+  for (int i = 0; i < N; ++i) {
+    u32 pair;
+    if constexpr (kSame<T, e4m3>) {
+      asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"(u16(x[i])));
+    } else {
+      pair = x[i] << 8;  // it is the upper half of an f16
+    }
+    halves.set(i, pair);
+  }
+  return native_widen(halves);
+}
+#endif
+
 template <int N>
 AG_DEVICE Vec<f32, N> native_fmin(const Vec<f32, N>& x, const Vec<f32, N>& y) {
   return lanewise<f32>([](f32 a, f32 b) { return fminf(a, b); }, x, y);

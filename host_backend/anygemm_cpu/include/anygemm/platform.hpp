@@ -22,6 +22,17 @@ AG_DEVICE void native_settle(const Vec<T, N>& x) {
 #endif
 }
 
+#ifndef __clang__
+// Each lane takes the entry that its index names, modulo N.
+template <int N>
+  requires(kSimd<N> && 4 * N <= __BIGGEST_ALIGNMENT__)
+AG_DEVICE Vec<f32, N> native_permute(const Vec<f32, N>& entries, const Vec<u32, N>& indices) {
+  Vec<f32, N> found;
+  found.lanes = __builtin_shuffle(entries.lanes, indices.lanes);
+  return found;
+}
+#endif
+
 template <class T, int N, int kAligned>
 AG_DEVICE void atomic_add(T* address, const Vec<T, N>& values, Constant<kAligned>) {
   for (int i = 0; i < N; ++i) {

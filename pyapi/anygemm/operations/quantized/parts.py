@@ -225,6 +225,8 @@ def read_parts(
         kind, values, planes[1], types[1] = INT4 if kind is UINT4 else INT8, values ^ middle, None, None
     elif zeros is not None and not zeros.astype(np.float32).any():
         planes[1] = types[1] = None
+    elif zeros is not None and kind.bits == 4 and types[1] is U8 and zeros.max() > 16:  # kernels count on less
+        planes[1], types[1] = zeros.astype(np.float32), F32
 
     parts = Parts(values, planes, table)
     if global_scale is not None:

@@ -56,6 +56,14 @@ template <class T, int N>
 AG_DEVICE void native_settle(const Vec<T, N>& x) {
   asm volatile("" : : "vr"(x.lanes) : "memory");
 }
+
+template <int N>
+  requires(kSimd<N> && N >= 8 && 4 * N == AG_REGISTER_BYTES)
+AG_DEVICE Vec<f32, N> native_permute(const Vec<f32, N>& entries, const Vec<u32, N>& indices) {
+  Vec<f32, N> found;
+  asm("vpermps %1, %2, %0" : "=vr"(found.lanes) : "vr"(entries.lanes), "vr"(indices.lanes));
+  return found;
+}
 }  // namespace anygemm
 #endif
 

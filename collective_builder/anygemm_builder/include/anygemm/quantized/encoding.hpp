@@ -81,8 +81,16 @@ struct Encoding {
   // The values of the codes at `shift`, which should be a constant.
   template <int N>
   AG_DEVICE static Vec<f32, N> values(Vec<u32, N> words, u32 shift, const CodeHeader* header) {
-    if constexpr (kIsInteger) {
-      // The code is left where it is, in the mantissa of a number in which its lowest bit is worth 1.
+    if constexpr (kIsInteger && kBits == 4 && N == 16 && requires { native_permute(Vec<f32, N>(), words); }) {
+      return native_permute(c_cast<f32>(lane_numbers<N>() - kBias), words >> shift);
+    } else if constexpr (kIsInteger && kSimd<N> && kBias == 0) {
+      return c_cast<f32>(bit_cast<i32>((words >> shift) & ((1 << kBits) - 1)));
+    } else if constexpr (kIsInteger && kSimd<N>) {
+      if constexpr (kCode == Code::kInt4) words = words ^ 0x88888888;
+      return c_cast<f32>(bit_cast<i32>(words << (32 - kBits - shift)) >> (32 - kBits));
+    } else if constexpr (kIsInteger) {
+      // A GPU converts integers slowly. So the code is left where it is, in the mantissa of a number in which
+      // its lowest bit is worth 1.
       if (shift >= 16) words = words >> 16, shift -= 16;
       if (shift + kBits > 23) words = words >> 8, shift -= 8;
       const u32 unit = (127 + 23 - shift) << 23, mask = ((1 << kBits) - 1) << shift;
@@ -104,29 +112,17 @@ struct Encoding {
   // Each index is its lane's lowest four bits.
   template <int N>
   AG_DEVICE static Vec<f32, N> look_up(const f32* table, const Vec<u32, N>& indices) {
-    if constexpr (kSimd<N> && N == 16) {
-      return permuted(load<N>(table), indices);
-    } else if constexpr (kSimd<N> && N == 8) {
+    constexpr bool kPermutes = requires { native_permute(Vec<f32, N>(), indices); };
+    if constexpr (kPermutes && N == 16) {
+      return native_permute(load<N>(table), indices);
+    } else if constexpr (kPermutes && N == 8) {
       const Mask<N> is_high = bit_cast<i32>(indices << 28) < 0;
-      return select(is_high, permuted(load<N>(table + 8), indices), permuted(load<N>(table), indices));
+      return select(is_high, native_permute(load<N>(table + 8), indices), native_permute(load<N>(table), indices));
     } else {
       Vec<f32, N> found = zeros<f32, N>();
       each_lane(count_to<N>(), [&](int lane) AG_INLINE { found.set(lane, table[indices[lane] & 15]); });
       return found;
     }
-  }
-
-  // Each compiler turns its form into one instruction.
-  template <int N>
-  AG_DEVICE static Vec<f32, N> permuted(const Vec<f32, N>& entries, const Vec<u32, N>& indices) {
-    Vec<f32, N> found = zeros<f32, N>();
-#if defined(__clang__) || !AG_SIMD
-    const Vec<u32, N> inside = indices & (N - 1);
-    each_lane(count_to<N>(), [&](int lane) AG_INLINE { found.set(lane, entries[inside[lane]]); });
-#else
-    found.lanes = __builtin_shuffle(entries.lanes, indices.lanes);
-#endif
-    return found;
   }
 };
 

@@ -26,6 +26,29 @@ struct RegisterLoader : SynchronousLoader<Stage, kThreads> {
   }
 
  private:
+  // Codes are taken a chunk of the stage at a time.
+  template <class Operand, class Window>
+    requires kExpands<Window>
+  AG_DEVICE static void load(const Window window, Stage& stage, u32 thread) {
+    using T = typename Stage::Element;
+    constexpr int kRun = 16 / sizeof(T), kAcross = Stage::kLength / kRun, kRuns = Stage::kLines * kAcross;
+    constexpr int kInFlight = Window::template kHasRuns<kRun> ? 4 : 1;
+    AG_NO_UNROLL
+    for (u32 first = thread; first < kRuns; first += kInFlight * kThreads) {
+      typename Window::template Held<kRun> held[kInFlight];
+      AG_UNROLL
+      for (int i = 0; i < kInFlight; ++i) {
+        const u32 run = first + i * kThreads;
+        held[i] = window.template hold<kRun, false>(run / kAcross, run % kAcross * kRun);
+      }
+      AG_UNROLL
+      for (int i = 0; i < kInFlight; ++i) {
+        const u32 run = first + i * kThreads;
+        if (run < kRuns) store<kRun>(stage.at(run / kAcross, run % kAcross * kRun), convert<T>(held[i].expanded()));
+      }
+    }
+  }
+
   template <class Operand, class Window>
   AG_DEVICE static void load(const Window window, Stage& stage, u32 thread) {
     using T = typename Stage::Element;

@@ -41,4 +41,8 @@ struct OperandTile : SwizzledTile<T, kAlongK_ ? kRows : kDepth, kAlongK_ ? kDept
   static constexpr bool kAlongK = kAlongK_;
 };
 
+// The other kind of stage; see code_stage.hpp.
+template <class Stage>
+constexpr bool kHoldsCodes = requires { requires Stage::kHoldsCodes; };
+
 }  // namespace anygemm

@@ -24,7 +24,12 @@ struct Fragment {
   AG_DEVICE void load(const Stage& stage, u32 row, int step) {
     // For ldmatrix, each eight lanes give the lines of one word's 8 x 8 matrix.
     const u32 lane = lane_index(), rows = row_half(lane / 8) * 8, k = k_half(lane / 8) * kStepK / 2;
-    if constexpr (Stage::kAlongK && sizeof(Word) == 4) {
+    if constexpr (kHoldsCodes<Stage>) {
+      u32 expanded[1][4];
+      stage.expand(row, step, expanded);
+      AG_UNROLL
+      for (int i = 0; i < 4; ++i) words[i] = expanded[0][row_half(i) + 2 * k_half(i)];
+    } else if constexpr (Stage::kAlongK && sizeof(Word) == 4) {
       const u32 offset = Stage::offset(rows + lane % 8, step * kStepK + k) + Stage::plain_offset(row, 0);
       asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
                    : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])

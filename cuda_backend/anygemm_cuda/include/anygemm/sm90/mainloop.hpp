@@ -19,6 +19,8 @@ struct Mainloop {
   static constexpr int kStages = Config::kStages, kClusterSize = Config::kClusterM * Config::kClusterN;
   static constexpr int kProducers = Config::kProducers, kWarpsOnTile = Config::kTileM / Config::kBlockM * 4;
   static constexpr bool kThreadsLoad = LoaderA::kUsesThreads || LoaderB::kUsesThreads;
+  static constexpr bool kWgmmaReadsWhatThreadsWrote =
+      (LoaderA::kUsesThreads && !kHoldsCodes<typename LoaderA::Stage>) || LoaderB::kUsesThreads;
   static constexpr bool kClearsShortSlabs =
       Config::kRaggedK && !(LoaderA::kUsesThreads && LoaderB::kUsesThreads);
   using StageRing = Ring<kStages, kClusterSize>;
@@ -32,8 +34,8 @@ struct Mainloop {
   template <class Params, class Sink>
   AG_DEVICE static void start(const Params& params, Shared& shared, Sink& sink) {
     if (warp_index() == 0 && elect_one()) {
-      if constexpr (!LoaderA::kUsesThreads) prefetch_map(params.a.map);
-      if constexpr (!LoaderB::kUsesThreads) prefetch_map(params.b.map);
+      if constexpr (!LoaderA::kUsesThreads) LoaderA::start(params.a);
+      if constexpr (!LoaderB::kUsesThreads) LoaderB::start(params.b);
       StageRing(shared.barriers).init(LoaderA::kArrivals + LoaderB::kArrivals, kWarpsOnTile);
       sink.start();
     }
@@ -154,7 +156,7 @@ struct Mainloop {
           const int depth = tile.depth_at(tile.k_begin + i64(slab) * Config::kTileK, Config::kTileK);
           if (depth < Config::kTileK) clear_past(depth, shared, ring.stage(), thread, barrier);
         }
-        if constexpr (kThreadsLoad) fence_async_proxy();
+        if constexpr (kWgmmaReadsWhatThreadsWrote) fence_async_proxy();
         atom.multiply(shared.a[ring.stage()], shared.b[ring.stage()], row, slab == 0);
         if (!Atom::kOverlapsSlabs || slab > 0)
           ring.warp_release(Atom::kOverlapsSlabs ? previous : ring.stage());

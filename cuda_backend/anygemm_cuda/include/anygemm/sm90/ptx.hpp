@@ -126,6 +126,13 @@ AG_DEVICE void tma_store(const TensorMap& map, int along, int line, int matrix, 
 }
 #undef AG_TMA
 
+// Adjacent bytes, with no tensor map. The addresses and the size are multiples of 16.
+AG_DEVICE void bulk_load(u32 to, const void* from, u32 bytes, u32 barrier) {
+  asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(to),
+               "l"(from), "r"(bytes), "r"(barrier)
+               : "memory");
+}
+
 // Until all but this thread's last kPending stores have read their source.
 template <int kPending>
 AG_DEVICE void wait_tma_stores() {

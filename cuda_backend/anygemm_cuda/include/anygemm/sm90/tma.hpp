@@ -30,6 +30,11 @@ struct TmaLoader {
   static constexpr int kArrivals = 1;
   static constexpr bool kUsesThreads = false;
 
+  template <class Tensor>
+  AG_DEVICE static void start(const Tensor& tensor) {
+    prefetch_map(tensor.map);
+  }
+
   template <class Tensor, class Tile>
   AG_DEVICE static auto open(const Tensor& tensor, const Tile& tile, Range rows, u32) {
     return [&tensor, &tile, rows](Range k, Stage& stage, u32 barrier)

@@ -1,0 +1,121 @@
+// The parts of the Hopper pipeline that are for quantised operands.
+#pragma once
+
+#include "../cuda/code_stage.hpp"
+#include "tma.hpp"
+#include "wgmma.hpp"
+
+namespace anygemm::sm90 {
+
+// For an A in a CodeStage. wgmma can take A from registers, so one part of a slab is expanded while the part
+// before it is multiplied.
+template <class Config, class Wgmma>
+struct ExpandingAtom : WgmmaAtom<Config, Wgmma> {
+  template <class StageA, class StageB>
+  AG_DEVICE void multiply(const StageA& a, const StageB& b, u32 row, bool first) {
+    constexpr int kStrips = Config::kBlockM / 64, kSteps = Config::kExpandedSteps;
+    const u32 own_row = row + threadIdx.x / 32 % 4 * 16;
+    AG_UNROLL
+    for (int part = 0; part < Config::kTileK / (16 * kSteps); ++part) {
+      u32 words[kStrips][kSteps][4];
+      AG_UNROLL
+      for (int strip = 0; strip < kStrips; ++strip) {
+        a.expand(own_row + 64 * strip, part * kSteps, words[strip]);
+        AG_UNROLL
+        for (auto& fragment : words[strip]) pin(fragment);
+      }
+      wgmma_fence();
+      AG_UNROLL
+      for (int step = 0; step < kSteps; ++step) {
+        const int k = 16 * (part * kSteps + step);
+        AG_UNROLL
+        for (int strip = 0; strip < kStrips; ++strip)
+          Wgmma::issue(this->acc[strip], words[strip][step], describe(b, 0, k), !first || k > 0);
+      }
+      wgmma_commit();
+      wgmma_wait<1>();
+    }
+  }
+};
+
+// A stage of 8-bit codes that wgmma multiplies as they are, with each row's scale for the slab.
+template <class Tile, class Scale>
+struct ScaledStage : Tile {
+  Scale scales[Tile::kLines];
+
+  AG_DEVICE f32 scale(u32 row) const { return convert<f32>(load<1>(scales + row))[0]; }
+};
+
+template <class Codes, class Quantized>
+struct ScaledTensor {
+  Codes codes;
+  Quantized quantized;
+};
+
+// Each block of a cluster loads all the scales for itself.
+template <class Codes, class Scale>
+struct ScaledLoader : Codes {
+  using Stage = ScaledStage<typename Codes::Stage, Scale>;
+  static constexpr int kArrivals = 2;
+
+  template <class Tensor>
+  AG_DEVICE static void start(const Tensor& tensor) {
+    Codes::start(tensor.codes);
+  }
+
+  template <class Tensor, class Tile>
+  AG_DEVICE static auto open(const Tensor& tensor, const Tile& tile, Range rows, u32 thread) {
+    return [&tensor, &tile, rows, thread](Range k, Stage& stage, u32 barrier) AG_INLINE {
+      Codes::open(tensor.codes, tile, rows, thread)(k, stage, barrier);
+      const auto matrix = tensor.quantized.matrix(tile);
+      const u32 block = u32(k.first) / decltype(tensor.quantized)::Encoding::kBlock;
+      const u32 bytes = (greatest(rows.count, 0) + 15) / 16 * 16 * sizeof(Scale);  // the rows are padded
+      arrive_expecting(barrier, bytes);
+      if (bytes)
+        bulk_load(shared_address(stage.scales), matrix.template factor<Scale>(matrix.scales_at, rows.first, block),
+                  bytes, barrier);
+    };
+  }
+};
+
+// For two ScaledStages. Each slab's sums are scaled as they are added to the total. If all of a tile's columns
+// share one scale, that takes no more instructions than PromotingAtom.
+template <class Config, class Wgmma, class Partial>
+struct ScalingAtom {
+  static constexpr int kStrips = Config::kBlockM / 64, kCount = Config::kTileN / 2;
+  static constexpr bool kOverlapsSlabs = false;
+
+  f32 acc[kStrips][kCount] = {};
+
+  template <class StageA, class StageB>
+  AG_DEVICE void multiply(const StageA& a, const StageB& b, u32 row, bool) {
+    AG_UNROLL
+    for (int strip = 0; strip < kStrips; ++strip) {
+      wgmma_fence();
+      AG_UNROLL
+      for (int k = 0; k < Config::kTileK; k += Wgmma::kStepK)
+        Wgmma::issue(partial_, describe(a, row + 64 * strip, k), describe(b, 0, k), k > 0);
+      wgmma_commit();
+      const u32 own_row = row + 64 * strip + threadIdx.x / 32 % 4 * 16 + lane_index() / 4;
+      const f32 of_all = Config::kColumnsShareScale ? b.scale(0) : 1;
+      f32 of_rows[2] = {a.scale(own_row) * of_all, a.scale(own_row + 8) * of_all};
+      pin(of_rows);
+      wgmma_wait<0>();
+      pin(partial_);
+      AG_UNROLL
+      for (int i = 0; i < kCount; ++i) {
+        f32 sum = partial_[i];
+        if constexpr (!Config::kColumnsShareScale) sum *= b.scale(i / 4 * 8 + lane_index() % 4 * 2 + i % 2);
+        acc[strip][i] = fmaf(sum, of_rows[i / 2 % 2], acc[strip][i]);
+      }
+      pin(acc[strip]);
+    }
+  }
+
+  AG_DEVICE void finish() {}
+
+ private:
+  Partial partial_[kCount];
+};
+
+}  // namespace anygemm::sm90
