@@ -6,7 +6,7 @@ from typing import Any
 
 from anygemm.plugin import TF32_ERROR, Atom, LaneLayout, mma_layouts
 
-from .quantized import ScalingAtom
+from .quantized import ExpandingAtom, ScalingAtom
 
 SUMS = mma_layouts(16, 8, 1)["sums"]
 """A warp's 16 x 8 accumulators; see `cuda/fragments.hpp`."""
@@ -68,6 +68,18 @@ WGMMA_ATOMS = (
     _wgmma("WgmmaAtom", _INTEGERS, 1),
     _wgmma("WgmmaAtom", _F32, 4, precisions=("tf32",), error=TF32_ERROR),
 )
+
+
+WARP_MMA = ExpandingAtom(
+    "warp_mma",
+    "sm90::WarpAtom<Config>",
+    header="sm90/quantized.hpp",
+    types=_SIXTEEN_BITS,
+    features=("wgmma",),
+    rate=1024,
+    takes_codes=True,
+)
+"""The atom of `sm90` for a few rows against quantised weights."""
 
 
 def promotes(atom: Atom) -> bool:

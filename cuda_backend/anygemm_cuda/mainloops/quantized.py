@@ -58,6 +58,14 @@ class ScalingAtom(Atom):
         return types if types in (self.types or ()) else None
 
 
+@dataclass(frozen=True, eq=False)
+class ExpandingAtom(Atom):
+    """It takes only an A that is in a stage of codes."""
+
+    def staged(self, problem: Problem) -> Types | None:
+        return super().staged(problem) if has_runs_of_codes(problem.a) else None
+
+
 def plain_codes(operand: Operand) -> Matrix:
     """8-bit codes as a plain matrix, which TMA can load."""
     assert operand.codes is not None

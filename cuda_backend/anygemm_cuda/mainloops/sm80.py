@@ -161,7 +161,7 @@ class Sm80(TensorCoreMainloop):
         # Every warp expands its own fragments, with four instructions a cycle between them all.
         for operand, loader, repeats in zip((problem.a, problem.b), config.loaders, (cols / block_n * rows, rows / block_m * cols), strict=True):
             if loader == CODES:
-                multiply += repeats * slab / 64 * (expanding_instructions(operand) + 2) / 4
+                multiply += repeats * slab / 64 * (expanding_instructions(operand) + 2) / 3
         busy = max(multiply, read, load) + 0.15 * (read + load)
         latency = 550 + (900 / (config.stages - 1) if set(config.loaders) <= {CP_ASYNC, CODES} else 1500)
 

@@ -34,7 +34,7 @@ from anygemm.plugin import (
 )
 
 from . import sm90_cost
-from .atoms import SUMS, WGMMA_ATOMS, promotes
+from .atoms import SUMS, WARP_MMA, WGMMA_ATOMS, promotes
 from .quantized import CODES, SCALED_SLAB, encoding_of, expanding_instructions, plain_codes
 from .sm90_registers import (
     COOPERATIVE,
@@ -67,7 +67,8 @@ _HEIGHTS = (64, 128, 192, 256)
 _WIDTHS = (16, 32, 64, 80, 96, 112, 128, 144, 160, 176, 192, 208, 224, 256)
 _CLUSTERS = ((1, 1), (2, 1), (1, 2))
 _GENERAL_TILES = ((128, 256), (128, 128), (256, 64), (64, 128), (64, 64), (64, 32), (64, 16))
-_GENERAL_CODE_TILES = ((256, 128), (128, 256), (128, 128), (128, 64), (128, 16), (64, 64), (64, 16))
+_GENERAL_CODE_TILES = ((256, 128), (128, 256), (128, 128), (128, 64), (128, 16), (64, 64), (64, 32), (64, 16))
+_WIDEST_WARP_MMA = 32
 _CUTS_KEPT = 12
 _BARRIER_BYTES = 1024
 _MAX_STAGES = 16
@@ -91,7 +92,7 @@ def _best_store(problem: Problem) -> str:
 
 class Sm90(TensorCoreMainloop):
     name = "sm90"
-    atoms = WGMMA_ATOMS
+    atoms = (*WGMMA_ATOMS, WARP_MMA)
 
     def __init__(self) -> None:
         self.rules = (
@@ -106,7 +107,7 @@ class Sm90(TensorCoreMainloop):
             self.loaders_suit_operands,
             self._tma_reaches,
             self._rounds_alike_at_every_m,
-            self._scales_suit_slabs,
+            self._atom_suits_codes,
         )
 
     def refuses(self, problem: Problem, target: Target) -> Refusal | None:
@@ -190,15 +191,19 @@ class Sm90(TensorCoreMainloop):
                     return Refusal("TMA rounds to tf32 and threads do not, so batch_invariant=True needs it throughout")
         return None
 
-    def _scales_suit_slabs(self, config: Choice, problem: Problem, target: Target) -> Refusal | None:
+    def _atom_suits_codes(self, config: Choice, problem: Problem, target: Target) -> Refusal | None:
         if self.atom_for(problem).takes_codes and (config.loaders != (TMA, TMA) or config.tile[2] != SCALED_SLAB):
             return Refusal(f"codes that are multiplied as they are need TMA, and slabs of {SCALED_SLAB}")
+        if config.atom == WARP_MMA.name and (config.loaders[0] != CODES or config.tile[1] > _WIDEST_WARP_MMA):
+            return Refusal(f"the {config.atom} atom needs the loader {CODES!r}, and at most {_WIDEST_WARP_MMA} columns")
         return None
 
     def sum_order(self, config: Choice, problem: Problem) -> Hashable:
         """One chain of instructions runs through all of K, except for fp8, whose sums are promoted after each slab."""
+        if self.atom_for(problem).takes_codes:
+            return config.swap, _columns_share_scale(config, problem.transposed() if config.swap else problem)
         if promotes(self.atom_for(problem)):
-            return (config.tile[2], config.swap, _columns_share_scale(config, problem)) if problem.b.codes else config.tile[2]
+            return config.tile[2]
         if self.stage_type(problem, problem.a) is dtypes.F32:  # TMA rounds to tf32, and threads do not
             return tuple(each == TMA for each in config.loaders[:: -1 if config.swap else 1])
         return code_stages(config)
@@ -268,11 +273,13 @@ class Sm90(TensorCoreMainloop):
         )
         whole_store = _best_store(problem)
         split_store = STAGED if problem.sink.for_partial_sums().refuses_store(TMA) else TMA  # to the workspace
-        base = request.completed(atom="wgmma", loaders=loaders, cluster=request.cluster or (1, 1))
+        base = request.completed(loaders=loaders, cluster=request.cluster or (1, 1))
         # Loads that pass through L1 need the room that more stages would take from it.
-        most_stages = _MAX_STAGES if set(loaders) <= {TMA, CP_ASYNC, CODES} else 4
+        most_stages = _MAX_STAGES if set(loaders) <= {TMA, CP_ASYNC} else 6 if loaders == (CODES, TMA) else 4
         teams = options(request.producers, [1] if set(loaders) <= {TMA, CODES} else [1, 2])
         for tile in options(request.tile, self._tiles(problem)):
+            is_narrow = loaders[0] == CODES and tile[1] <= _WIDEST_WARP_MMA
+            atom = request.atom or (WARP_MMA.name if is_narrow else "wgmma")
             tiles = problem.count * ceil_div(problem.m, tile[0]) * ceil_div(problem.n, tile[1])
             room = target.shared_bytes - _BARRIER_BYTES - 4 * (3 if tile[0] == 192 else 2) * 2048
             fitting = max(2, min(most_stages, room // self.stage_bytes(tile, loaders, problem)))
@@ -285,6 +292,7 @@ class Sm90(TensorCoreMainloop):
                     block = request.block or (height, tile[1])
                     if request.tile or not request.block or self._is_made_of(tile, block, schedule):
                         yield base.completed(
+                            atom=atom,
                             tile=tile,
                             block=block,
                             stages=stages,
@@ -311,7 +319,7 @@ class Sm90(TensorCoreMainloop):
         if atom.takes_codes or (problem.batch_invariant and promotes(atom)):
             return rows, cols, slab
         if self.can_stage_codes(problem, problem.a):
-            return rows, cols, 256 if cols <= 32 and rows <= 128 else 128 if cols <= 128 else 64
+            return rows, cols, 256 if rows + cols <= 160 else 128 if cols <= 128 else 64
         return rows, cols, slab * (2 if rows + cols <= 128 and problem.k > 4 * slab else 1)
 
     def _traffic(self, problem: Problem) -> tuple[sm90_cost.Traffic, ...]:
@@ -358,11 +366,13 @@ class Sm90(TensorCoreMainloop):
         types = self.stage_type(problem, problem.a), self.stage_type(problem, problem.b)
         along_k = self.along_k(problem, problem.a), self.along_k(problem, problem.b)
         constants, from_registers = tile_constants(config, problem), config.loaders[0] == CODES
-        if from_registers:
+        if config.atom == WARP_MMA.name:
+            atom = WARP_MMA
+        elif from_registers:
             atom = replace(atom, cpp_type="sm90::ExpandingAtom<Config, Wgmma>", header="sm90/quantized.hpp")
             constants["kExpandedSteps"] = expanded_steps(config)
-        if atom.takes_codes:
-            constants["kColumnsShareScale"] = _columns_share_scale(config, problem.transposed() if config.swap else problem)
+        elif atom.takes_codes:
+            constants["kColumnsShareScale"] = _columns_share_scale(config, problem)
         return KernelParts(
             headers=["sm90/mainloop.hpp", atom.header],
             constants=constants
@@ -379,7 +389,7 @@ class Sm90(TensorCoreMainloop):
                 "kStoreBuffers": buffers,
             },
             fields=fields,
-            definitions=wgmma_source(config.tile[1], types, along_k, from_registers),
+            definitions="" if atom is WARP_MMA else wgmma_source(config.tile[1], types, along_k, from_registers),
             mainloop=composed("sm90::Mainloop", loader_a, loader_b, atom.cpp_type),
             tiling=tiling,
             items=128 * warp_groups(config),
@@ -411,9 +421,8 @@ class Sm90(TensorCoreMainloop):
 
 
 def _columns_share_scale(config: Choice, problem: Problem) -> bool:
-    """Whether each tile's columns lie in one block of the kernel's B. `problem` is the caller's, before any swap."""
-    block_rows = encoding_of(problem.a if config.swap else problem.b).block[0]
-    return block_rows % config.tile[1] == 0 and not problem.batch_invariant
+    """Whether each tile's columns lie in one block of the kernel's B."""
+    return encoding_of(problem.b).block[0] % config.tile[1] == 0 and not problem.batch_invariant
 
 
 def _band(config: Choice, target: Target) -> int:

@@ -151,8 +151,9 @@ def demands(
     out, strips, steps = problem.outputs[0], rows / 64, slab * size / 32
     consumers = rows // config.block[0]
     stalls = 1 + 0.5 / consumers**2 if promotes(atom) else 1
-    # A lone consumer's warps have nothing to fill the gaps between their own instructions.
-    expanding = operands[0].expanding * (6 if consumers > 1 else 9) if config.loaders[0] == "codes" else 0
+    step = 16 + cols / 4
+    if config.loaders[0] == "codes":  # expanding them takes the place of reading A
+        step = operands[0].expanding * 6 + cols / 2 if config.atom == "warp_mma" else operands[0].expanding * 11 + cols / 8
     bytes_a_cycle = target.bandwidth / target.clock_hz
     # What does not fit in L2 is read again by each wave that needs it.
     wave_bytes = 2 * math.sqrt(target.compute_units * rows * cols) * depth * size
@@ -166,7 +167,7 @@ def demands(
         pingpong=config.schedule == "pingpong",
         consumers=consumers,
         multiply=rows * cols * slab / cast(float, atom.rate) * stalls,
-        shared_read=strips * steps * ((expanding or 16) + cols / 4),
+        shared_read=strips * steps * step,
         own_lines=own,
         own_straddles=straddles,
         own_sectors=sectors,

@@ -21,7 +21,7 @@ def warp_groups(config: Choice) -> int:
 
 def expanded_steps(config: Choice) -> int:
     """How many steps of 16 along K a consumer expands from codes at a time. A slab has at least two such parts."""
-    return min(config.tile[2] // 32, 4 if config.block[0] == 64 else 2)
+    return min(config.tile[2] // 32, 2 if config.block[0] > 64 else 8 if config.tile[1] <= 64 else 4)
 
 
 def needed_registers(config: Choice, atom: Atom, problem: Problem) -> int:

@@ -103,7 +103,7 @@ class TensorCoreMainloop(Mainloop):
         if loader == CODES and operand.codes:
             sizes = f"Config::kTile{'MN'[side]}, Config::kTileK, {unit_of(operand, config.tile[2])}"
             stage = f"CodeStage<{operand.codes.cpp_encoding}, {self.stage_type(problem, operand).cpp}, {sizes}>"
-            return field, f"CodeLoader<{stage}, {threads}>"
+            return field, f"CodeLoader<{stage}, {threads}, {str(config.tile[1 - side] <= 64).lower()}>"
         if loader == CP_ASYNC:
             return field, f"{'Indirect' if operand.indirect else 'Async'}CopyLoader<{arguments}>"
         if loader == REALIGN:

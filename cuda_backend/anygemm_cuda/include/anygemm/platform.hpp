@@ -40,6 +40,14 @@ AG_DEVICE T native_opaque(Vec<T, 1> x) {
   return x[0];
 }
 
+// The compiler would take two instructions, as one has room for only one constant.
+template <int N>
+AG_DEVICE Vec<u32, N> native_masked_and_flipped(Vec<u32, N> x, u32 mask, u32 flips) {
+  AG_UNROLL
+  for (int i = 0; i < N; ++i) asm("lop3.b32 %0, %0, %1, %2, 0x6a;" : "+r"(x.lanes[i]) : "r"(mask), "r"(flips));
+  return x;
+}
+
 AG_DEVICE f32 native_sqrt(f32 x) { return sqrtf(x); }
 AG_DEVICE f64 native_sqrt(f64 x) { return ::sqrt(x); }
 

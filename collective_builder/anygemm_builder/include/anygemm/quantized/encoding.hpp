@@ -10,6 +10,16 @@ enum class e8m0 : u8 {};  // a scale of 2^(byte - 127), or NaN for 255
 // kInt4 is stored with 8 added. kTable has 4 bits too.
 enum class Code { kInt4, kUint4, kTable, kInt8, kUint8, kE4m3, kE5m2 };
 
+// (words & mask) ^ flips. A platform may have one instruction for it that its compiler does not find.
+template <int N>
+AG_DEVICE Vec<u32, N> masked_and_flipped(const Vec<u32, N>& words, u32 mask, u32 flips) {
+  if constexpr (requires { native_masked_and_flipped(words, mask, flips); }) {
+    return native_masked_and_flipped(words, mask, flips);
+  } else {
+    return (words & mask) ^ flips;
+  }
+}
+
 // The start of each matrix's bytes.
 struct alignas(16) CodeHeader {
   f32 table[16];
@@ -94,7 +104,7 @@ struct Encoding {
       if (shift >= 16) words = words >> 16, shift -= 16;
       if (shift + kBits > 23) words = words >> 8, shift -= 8;
       const u32 unit = (127 + 23 - shift) << 23, mask = ((1 << kBits) - 1) << shift;
-      return bit_cast<f32>((words & mask) ^ (unit | kFlip << shift)) - (__builtin_bit_cast(f32, unit) + kBias);
+      return bit_cast<f32>(masked_and_flipped(words, mask, unit | kFlip << shift)) - (__builtin_bit_cast(f32, unit) + kBias);
     } else if constexpr (kCode == Code::kTable) {
       return look_up(header->table, words >> shift);
     } else {

@@ -29,12 +29,6 @@ AG_DEVICE u32 multiply_pairs(u32 a, u32 b) {
   return a;
 }
 
-// (a & mask) | bits. The compiler would take two instructions, as one has room for only one constant.
-AG_DEVICE u32 masked_into(u32 a, u32 mask, u32 bits) {
-  asm("lop3.b32 %0, %0, %1, %2, 0xea;" : "+r"(a) : "r"(mask), "r"(bits));
-  return a;
-}
-
 // T is the 16-bit type that is multiplied. The factors change at most every kUnit values of K.
 template <class Encoding_, class T, int kRows, int kDepth, int kUnit>
 struct alignas(1024) CodeStage {
@@ -118,7 +112,7 @@ struct alignas(1024) CodeStage {
     if constexpr (kInPairs) {
       constexpr f32 kUnitValue = 1 << kMantissaBits<T>;  // whose last place is worth 1
       constexpr u32 kUnitBits = kSame<T, f16> ? 0x64006400 : 0x43004300;
-      const u32 shifted = masked_into(codes, 0x000f000f, kUnitBits);
+      const u32 shifted = masked_and_flipped(Vec<u32, 1>(codes), 0x000f000f, kUnitBits)[0];
       const u32 zero = Encoding::kHasZero ? word(factors.zero + (kUnitValue + Encoding::kBias))
                                           : kUnitBits + Encoding::kBias * 0x10001;
       return multiply_pairs<T>(subtract_pairs<T>(shifted, zero), word(factors.scale));
@@ -133,8 +127,8 @@ struct alignas(1024) CodeStage {
 };
 
 // Fills a CodeStage with cp.async. Past the end of K its codes and factors are zero bytes, and so its weights
-// are finite, but they need not be zero.
-template <class Stage, int kThreads>
+// are finite, but they need not be zero. kStreams is for codes that few other tiles will read.
+template <class Stage, int kThreads, bool kStreams>
 struct CodeLoader : AsyncLoader<Stage, kThreads> {
   template <class Operand, class Tile>
   AG_DEVICE static auto open(const Operand& operand, const Tile& tile, Range rows, u32 thread) {
@@ -166,7 +160,11 @@ struct CodeLoader : AsyncLoader<Stage, kThreads> {
     for (int line = 0; line < kRows; line += kDown, from += kDown * matrix.words) {
       if (line + kDown > kRows && line + first_line >= kRows) break;
       const u32 to = Codes::offset(first_line + line % 8, 16 * piece) + Codes::plain_offset(line / 8 * 8, 0);
-      Base::template copy<16>(shared_address(&stage) + to, from, line < lines ? 16 : 0);
+      if constexpr (kStreams) {
+        Base::stream(shared_address(&stage) + to, from, line < lines ? 16 : 0);
+      } else {
+        Base::template copy<16>(shared_address(&stage) + to, from, line < lines ? 16 : 0);
+      }
     }
   }
 

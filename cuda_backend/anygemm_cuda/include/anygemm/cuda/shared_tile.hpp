@@ -10,6 +10,13 @@ AG_DEVICE u32 lane_index() { return threadIdx.x % 32; }
 // Through a shuffle, so that the compiler knows that the whole warp agrees.
 AG_DEVICE u32 warp_index() { return __shfl_sync(~0u, threadIdx.x / 32, 0); }
 
+// The policy for data that should leave L2 before any other.
+AG_DEVICE u64 evict_first() {
+  u64 policy;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+  return policy;
+}
+
 // kLines lines of kLength elements, cut into blocks up to 128 bytes wide. In a block, each line's 16-byte
 // chunks are permuted by the line's number, so that eight lines of one column fall in different banks.
 template <class T, int kLines_, int kLength_>

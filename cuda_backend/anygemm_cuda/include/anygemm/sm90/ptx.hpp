@@ -90,12 +90,6 @@ AG_DEVICE void store_four_matrices(u32 to, const FourWords& words) {
                : "memory");
 }
 
-AG_DEVICE u64 evict_first() {
-  u64 policy;
-  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
-  return policy;
-}
-
 // A copy that is not `streamed` takes no hint at all: an explicit evict_normal measures up to 20% slower.
 #define AG_TMA(streamed, instruction, operands, hint, ...)                                               \
   if (streamed) {                                                                                        \

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "../cuda/code_stage.hpp"
+#include "../sm80/mma.hpp"
 #include "tma.hpp"
 #include "wgmma.hpp"
 
@@ -36,6 +37,48 @@ struct ExpandingAtom : WgmmaAtom<Config, Wgmma> {
       wgmma_wait<1>();
     }
   }
+};
+
+// The same for a tile of few columns. A wgmma takes about 32 cycles to read A from registers, however narrow it
+// is, and an mma.sync far fewer.
+template <class Config>
+struct WarpAtom {
+  static constexpr int kStrips = Config::kBlockM / 64, kAcross = Config::kTileN / 16;
+  static constexpr bool kOverlapsSlabs = false;
+
+  f32 acc[kStrips][8 * kAcross] = {};
+
+  template <class StageA, class StageB>
+  AG_DEVICE void multiply(const StageA& a, const StageB& b, u32 row, bool) {
+    using T = typename StageB::Element;
+    constexpr int kSteps = least(8, Config::kTileK / 16);
+    AG_UNROLL
+    for (int strip = 0; strip < kStrips; ++strip) {
+      AG_UNROLL
+      for (int first = 0; first < Config::kTileK / 16; first += kSteps) {
+        u32 words[kSteps][4];
+        a.expand(row + 64 * strip + threadIdx.x / 32 % 4 * 16, first, words);
+        AG_UNROLL
+        for (int i = 0; i < kSteps * kAcross; ++i) {
+          const int step = i / kAcross, j = i % kAcross;
+          sm80::Fragment<T, true> columns;
+          columns.load(b, 16 * j, first + step);
+          f32* const sums = (step % 2 ? odd_steps_ : acc)[strip] + 8 * j;
+          nvidia::mma_16x8<T, T>(sums, words[step], columns.words);
+          nvidia::mma_16x8<T, T>(sums + 4, words[step], columns.words + 2);
+        }
+      }
+    }
+  }
+
+  AG_DEVICE void finish() {
+    AG_UNROLL
+    for (int i = 0; i < kStrips * 8 * kAcross; ++i)
+      acc[i / (8 * kAcross)][i % (8 * kAcross)] += odd_steps_[i / (8 * kAcross)][i % (8 * kAcross)];
+  }
+
+ private:
+  f32 odd_steps_[kStrips][8 * kAcross] = {};  // a second chain, as each instruction waits for the one before
 };
 
 // A stage of 8-bit codes that wgmma multiplies as they are, with each row's scale for the slab.
