@@ -16,8 +16,8 @@ demo: .venv/with-cuda
 test: .venv/with-test
 	$(BIN)/pytest -n auto --maxprocesses 16
 
-# Needs ocloc, qemu, a cross compiler, and what ROCM_PATH, ANYGEMM_HIP_HEADERS, ANYGEMM_POCL and ANYGEMM_ARM_PYTHON
-# name. .ci/run installs them all.
+# Needs ocloc, qemu, a cross compiler, and what ROCM_PATH, ANYGEMM_HIP_HEADERS, ANYGEMM_POCL, ANYGEMM_ARM_PYTHON
+# and ANYGEMM_REFERENCES name. .ci/run installs them all.
 portability: .venv/with-test
 	$(BIN)/pytest -n auto --maxprocesses 8 tests/portability
 

@@ -30,6 +30,12 @@ CUDA_KERNELS: list[tuple[str, dict[str, Any]]] = [
 # The first three are aligned for TMA, for narrow asynchronous copies, and for neither.
 # The last has several tiles for each block.
 CUDA_SHAPES = [(136, 72, 200), (130, 126, 66), (127, 129, 135), (1, 3, 5), (2184, 2056, 8)]
+SM90_QUANTIZED: list[tuple[str, int, int, dict[str, Any]]] = [
+    ("e4m3fn", 128, 130, {}),
+    ("nvfp4", 16, 130, {"mainloop": "sm80"}),
+    ("nf4", 64, 130, {"mainloop": "sm90", "tile": (128, 128, 128)}),
+    ("int8", 128, 5, {"mainloop": "sm90", "tile": (16, 16, 512)}),
+]
 
 
 def plain(device: ag.Device, dtype: Any, config: dict[str, Any], m: int, n: int, k: int) -> None:
@@ -81,6 +87,18 @@ def new_lengths(device: ag.Device) -> None:
         np.testing.assert_array_equal(found, a.astype(float) @ w.T + c, err_msg=f"{m} rows")
 
 
+def quantized(device: ag.Device, format: str, block: int, m: int, config: dict[str, Any]) -> None:
+    """Quantises on the device, and multiplies with the codes along K, across it, and on both sides."""
+    generator = np.random.default_rng(4)
+    x, w, y = (generator.standard_normal(each).astype(np.float16) for each in ((m, 601), (72, 601), (m, 72)))
+    a, b = (ag.quantize(ag.to_device(each, device), format, block=block) for each in (x, w))
+    left, right = (each.dequantize().numpy() for each in (a, b))
+    cases = [(x, b.T, x @ right.T), (y, b, y @ right), (a, b.T, left @ right.T)]
+    for first, second, expected in cases[: 1 if config else None]:
+        found = ag.gemm(first, second, config=ag.Config(**config), precision="int8", out_dtype="f32")
+        np.testing.assert_allclose(found, expected, atol=2, err_msg=f"{m} rows, {format}, {config}")
+
+
 def sweep(name: str, threads: int | None = 1) -> None:
     device = ag.to_device(np.zeros(1), name).device
     kernels, shapes = [("f32", {"mainloop": "universal"})], [(67, 45, 71)]
@@ -89,7 +107,9 @@ def sweep(name: str, threads: int | None = 1) -> None:
             each for each in CUDA_KERNELS if device.target.architecture == "sm90" or each[1]["mainloop"] != "sm90"
         ]
         shapes = CUDA_SHAPES
-    jobs = [partial(stencils, device), partial(new_lengths, device)]
+    jobs = [partial(stencils, device), partial(new_lengths, device), partial(quantized, device, "int4", 32, 5, {})]
+    if device.target.architecture == "sm90":
+        jobs += [partial(quantized, device, *each) for each in SM90_QUANTIZED]
     for (dtype, config), shape in product(kernels, shapes):
         arguments = (device, as_dtype(dtype).numpy, config, *shape)
         jobs.append(partial(plain, *arguments))

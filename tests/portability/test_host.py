@@ -12,3 +12,8 @@ pytestmark = pytest.mark.timeout(1800)
 def test_quick_conformance(stage):
     (outcome,) = conformance.run(conformance.subjects(ag.devices("host")[0])[:1], [stage], True)
     assert outcome.failure is None
+
+
+def test_every_quantized_format():
+    (outcome,) = conformance.run(conformance.subjects(ag.devices("host")[0])[:1], ["quantized"])
+    assert outcome.failure is None and not outcome.skipped

@@ -7,6 +7,7 @@ import pytest
 
 import anygemm as ag
 from anygemm import TensorSpec as Spec
+from anygemm.conformance.quantized import KINDS
 
 
 def call(operation, dtype):
@@ -84,3 +85,16 @@ def test_intels_compiler_does_report_spills(tmp_path):
 def test_xe2_compiles_to_spirv_with_the_instruction():
     """This version of ocloc does not know Xe2, whose instruction is that of Xe-HPC."""
     assert b"intel_sub_group_f16_f16_matrix_mad_k16" in ag.Plan(*call("gemm", "f16"), "xe2").emit("spirv")
+
+
+@pytest.mark.parametrize("kind", KINDS, ids=lambda kind: f"{kind.element}-{kind.block[1]}")
+@pytest.mark.parametrize("target", ["gfx942", "gfx1100", "xe-hpg", "xe-hpc"])
+def test_quantized_weights(tmp_path, cpu, target, kind):
+    weights, _ = kind.draw(cpu, (1024, 1024))
+    plan = ag.Plan(ag.gemm, (Spec((2048, 1024), "f16"), weights.T), {}, target)
+    if target.startswith("gfx"):
+        listing = plan.emit("isa").decode()
+        assert re.search("v_mfma|v_wmma", listing) and "; vgpr_spill_count: 0" in listing
+    else:
+        messages, assembly = intel_listing(tmp_path, plan, {"xe-hpg": "acm-g10", "xe-hpc": "pvc"}[target])
+        assert "dpas" in assembly and "spill" not in messages

@@ -6,7 +6,7 @@ import pytest
 
 from anygemm import conformance
 from anygemm.arrays.placement import default_device
-from anygemm.conformance import atoms, convolution, grouped, nearest
+from anygemm.conformance import atoms, convolution, grouped, nearest, quantized
 from anygemm.conformance.guarded import COLUMNS, ROWS
 from anygemm_builder.mainloops.gpu_atoms import FORMS
 
@@ -33,7 +33,11 @@ def test_each_layout_of_sums_reaches_the_sink_that_reduces_rows(subject):
     nearest.known_cases(subject)
 
 
-@pytest.mark.parametrize("check", [grouped.scatter, convolution.implicit], ids=lambda check: check.__name__)
-def test_operands_that_are_looked_up(check):
+@pytest.mark.parametrize(
+    "check",
+    [grouped.scatter, convolution.implicit, quantized.formats, quantized.positions],
+    ids=lambda check: check.__name__,
+)
+def test_operands_that_are_looked_up_or_expanded(check):
     (subject,) = (each for each in SUBJECTS if each.atom == "software_wmma_gfx11")
     check(subject)

@@ -30,7 +30,11 @@ def checks(facts, stage):
 
 @pytest.mark.parametrize(
     ("backend", "atom", "stages"),
-    [("sycl", "amx_int8", "atom"), ("host", "amx_int8", "types"), ("sycl", "amx_bf16", "types nearest convolution")],
+    [
+        ("sycl", "amx_int8", "atom"),
+        ("host", "amx_int8", "types"),
+        ("sycl", "amx_bf16", "types quantized nearest convolution"),
+    ],
 )
 def test_amx_on_a_model_of_its_instructions(python, tmp_path, backend, atom, stages):
     model = Path(__file__).with_name("amx_model.cpp")

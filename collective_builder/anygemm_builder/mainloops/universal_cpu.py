@@ -116,7 +116,9 @@ class UniversalCpu(Universal):
         lanes, along_k = lanes_of(problem, target), runs_along_k(config)
         if atom.takes_codes:
             if config.loaders != (PACK, CODES) or config.tile[2] % 128:
-                return Refusal(f"the {atom.name} atom needs the loaders {(PACK, CODES)}, and slabs of a multiple of 128")
+                return Refusal(
+                    f"the {atom.name} atom needs the loaders {(PACK, CODES)}, and slabs of a multiple of 128"
+                )
         elif atom.types is not None and config.loaders != (PACK, PACK) and not (along_k and atom.dot_type):
             return Refusal(f"the {atom.name} atom reads stages of its own types, so both operands must be packed")
         if not along_k and config.block[1] % lanes:

@@ -194,7 +194,9 @@ class QuantizedSpec:
     def from_plain(plain: list[Any]) -> "QuantizedSpec":
         element, block, names, has_global_scale, reordered, shape, turned = plain
         scale, zero, offset = (E8M0 if name == E8M0.name else name and as_dtype(name) for name in names)
-        encoding = Encoding(ELEMENTS.get(element, TABLE), tuple(block), scale, zero, offset, has_global_scale, reordered)
+        encoding = Encoding(
+            ELEMENTS.get(element, TABLE), tuple(block), scale, zero, offset, has_global_scale, reordered
+        )
         return QuantizedSpec(encoding, tuple(shape), turned)
 
     def __str__(self) -> str:

@@ -2,7 +2,7 @@
 
 import math
 import struct
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from anygemm_builder.codegen.emitter import KernelParts, emit
 from anygemm_builder.codegen.passes import copy_pass, group_size

@@ -8,7 +8,21 @@ from functools import partial
 from anygemm_builder.epilogue.graph import BITWISE, COMPARISONS, Graph, GraphBuilder
 from anygemm_builder.epilogue.tracing import IDENTITY, Trace, constant_value
 from anygemm_builder.epilogue.whole_sums import WholeSumBuilder
-from anygemm_builder.model.dtypes import BF16, BOOL, F32, I16, I32, I64, MASK, U16, U32, U64, DType, product_type, widened
+from anygemm_builder.model.dtypes import (
+    BF16,
+    BOOL,
+    F32,
+    I16,
+    I32,
+    I64,
+    MASK,
+    U16,
+    U32,
+    U64,
+    DType,
+    product_type,
+    widened,
+)
 from anygemm_builder.model.errors import ArgumentTypeError, EpilogueError, OutOfMemoryError, ShapeError
 from anygemm_builder.model.shapes import Shape
 from anygemm_builder.model.tensors import ArrayArgument, ScalarArgument, TensorSpec

@@ -39,7 +39,7 @@ def _apart(array: QuantizedArgument) -> tuple[ArrayArgument, ArrayArgument]:
 
     def section(offset: int, dtype: object, cols: int, pitch: int) -> ArrayArgument:
         order = slice(None, None, -1 if array.turned else 1)
-        shape, strides = (storage.rows, cols)[order], (pitch, 1)[order]
+        shape, strides = [storage.rows, cols][order], [pitch, 1][order]
         spec = TensorSpec((*batch, *shape), dtype, byte_strides=(*batch_strides, *strides))
         return ArrayArgument(array.position, spec, offset=offset)
 

@@ -11,7 +11,6 @@ from .fields import Field, Slot, composite, instance, words
 from .matrix import Matrix
 
 
-
 @dataclass(frozen=True, kw_only=True)
 class Codes(Matrix):
     """Its `dtype` is what it is multiplied as. Its batch strides are in bytes, and it has no others."""

@@ -12,6 +12,7 @@ from anygemm.plugin import (
     Choice,
     Field,
     KernelParts,
+    Matrix,
     Operand,
     Problem,
     Refusal,
@@ -64,10 +65,23 @@ from .wgmma import wgmma_source
 STAGED, DIRECT = "staged", "direct"
 _SINKS = {TMA: "sm90::TmaStore", STAGED: "sm90::StagedStore"}
 _HEIGHTS = (64, 128, 192, 256)
+_LOW_HEIGHTS = (16, 32)
+"""For the warp_mma atom alone."""
 _WIDTHS = (16, 32, 64, 80, 96, 112, 128, 144, 160, 176, 192, 208, 224, 256)
 _CLUSTERS = ((1, 1), (2, 1), (1, 2))
 _GENERAL_TILES = ((128, 256), (128, 128), (256, 64), (64, 128), (64, 64), (64, 32), (64, 16))
-_GENERAL_CODE_TILES = ((256, 128), (128, 256), (128, 128), (128, 64), (128, 16), (64, 64), (64, 32), (64, 16))
+_GENERAL_CODE_TILES = (
+    (256, 128),
+    (128, 256),
+    (128, 128),
+    (128, 64),
+    (128, 16),
+    (64, 64),
+    (64, 32),
+    (64, 16),
+    (32, 16),
+    (16, 16),
+)
 _WIDEST_WARP_MMA = 32
 _CUTS_KEPT = 12
 _BARRIER_BYTES = 1024
@@ -82,10 +96,19 @@ def _patch_bytes(config: Choice, problem: Problem) -> int:
     return 4 * consumer_count(config) * round_up(patch, 1024)
 
 
+def _turns_store(problem: Problem) -> bool:
+    """Quantised weights must be the kernel's A, so the result's rows are its columns. TMA then stores by columns."""
+    return bool(problem.a.codes and not problem.outputs[0].access)
+
+
+def _stored_by_tma(problem: Problem) -> Matrix:
+    return problem.outputs[0].lines(not _turns_store(problem))
+
+
 def _best_store(problem: Problem) -> str:
     """The fastest store that suits both the sink and the layout of the first output."""
     sink, out = problem.sink, problem.outputs[0]
-    if not sink.refuses_store(TMA) and not unwritable(out, problem.batch):
+    if not sink.refuses_store(TMA) and not unwritable(_stored_by_tma(problem), problem.batch):
         return TMA
     return STAGED if out.access and not sink.refuses_store(STAGED) else DIRECT
 
@@ -93,6 +116,7 @@ def _best_store(problem: Problem) -> str:
 class Sm90(TensorCoreMainloop):
     name = "sm90"
     atoms = (*WGMMA_ATOMS, WARP_MMA)
+    streams_codes = True
 
     def __init__(self) -> None:
         self.rules = (
@@ -147,7 +171,11 @@ class Sm90(TensorCoreMainloop):
     def _shapes_suit_instructions(self, config: Choice, problem: Problem, target: Target) -> Refusal | None:
         (rows, cols, slab), block = config.tile, config.block
         depth = 128 // self.stage_type(problem, problem.a).size
-        if block[0] % 64 or cols % 16 or max(rows, cols, slab) > 256 or slab % (depth // 2):
+        if config.atom == WARP_MMA.name and rows in _LOW_HEIGHTS and config.schedule == COOPERATIVE:
+            is_one_block = block == (rows, cols) and cols % 16 == 0 and slab >= 128
+            if not is_one_block or (slab > 256 and not self.along_k(problem, problem.b)):
+                return Refusal("a tile of under 64 rows must be one block, by a slab of 128 or more that TMA can load")
+        elif block[0] % 64 or cols % 16 or max(rows, cols, slab) > 256 or slab % (depth // 2):
             return Refusal(f"a tile must be a multiple of 64x16x{depth // 2}, and at most 256 each way")
         if not self._is_made_of(config.tile, block, config.schedule):
             return Refusal("a warp group's block spans the tile's columns, and under pingpong its rows too")
@@ -178,7 +206,7 @@ class Sm90(TensorCoreMainloop):
             return Refusal("a cluster shares its loads by multicast, which only TMA can do")
         if problem.sink.reduces_rows and config.cluster[1] > 1:
             return Refusal("a cluster's blocks must have rows of their own to reduce")
-        if config.store == TMA and (obstacle := unwritable(problem.outputs[0], problem.batch)):
+        if config.store == TMA and (obstacle := unwritable(_stored_by_tma(problem), problem.batch)):
             return Refusal(f"TMA cannot store the result: {obstacle}")
         if config.store == STAGED and not problem.outputs[0].access:
             return Refusal("a staged store needs the result's rows contiguous")
@@ -200,6 +228,8 @@ class Sm90(TensorCoreMainloop):
 
     def sum_order(self, config: Choice, problem: Problem) -> Hashable:
         """One chain of instructions runs through all of K, except for fp8, whose sums are promoted after each slab."""
+        if config.tile[0] < 64:  # its warps each take a part of every slab
+            return config.tile[0], config.tile[2]
         if self.atom_for(problem).takes_codes:
             return config.swap, _columns_share_scale(config, problem.transposed() if config.swap else problem)
         if promotes(self.atom_for(problem)):
@@ -240,7 +270,8 @@ class Sm90(TensorCoreMainloop):
     def _shared_bytes(self, config: Choice, problem: Problem, store_buffers: int) -> int:
         stages = config.stages * self.stage_bytes(config.tile, config.loaders, problem)
         sink = round_up(problem.sink_bytes(consumer_count(config) * config.block[0], SUMS.lanes_in_a_row), 1024)
-        return stages + _BARRIER_BYTES + sink + store_buffers * _patch_bytes(config, problem)
+        exchange = 256 * config.tile[1] if config.tile[0] < 64 else 0
+        return stages + _BARRIER_BYTES + exchange + sink + store_buffers * _patch_bytes(config, problem)
 
     def configs(self, problem: Problem, target: Target, request: Config) -> Iterator[Config]:
         """There are too many ways to cut the problem to try each in every cluster, so the cuts are ranked first."""
@@ -278,17 +309,24 @@ class Sm90(TensorCoreMainloop):
         most_stages = _MAX_STAGES if set(loaders) <= {TMA, CP_ASYNC} else 6 if loaders == (CODES, TMA) else 4
         teams = options(request.producers, [1] if set(loaders) <= {TMA, CODES} else [1, 2])
         for tile in options(request.tile, self._tiles(problem)):
-            is_narrow = loaders[0] == CODES and tile[1] <= _WIDEST_WARP_MMA
+            is_narrow = loaders[0] == CODES and (tile[1] <= 16 or tile[0] < 64)
             atom = request.atom or (WARP_MMA.name if is_narrow else "wgmma")
             tiles = problem.count * ceil_div(problem.m, tile[0]) * ceil_div(problem.n, tile[1])
             room = target.shared_bytes - _BARRIER_BYTES - 4 * (3 if tile[0] == 192 else 2) * 2048
-            fitting = max(2, min(most_stages, room // self.stage_bytes(tile, loaders, problem)))
+            fitting = max(
+                2,
+                min(
+                    4 if is_narrow and tile[2] >= 256 else most_stages, room // self.stage_bytes(tile, loaders, problem)
+                ),
+            )
             for split_k in split_options(request, problem.k, tile[2], tiles, target.compute_units, 2):
                 store = request.store or (split_store if slice_count(problem.k, tile[2], split_k) > 1 else whole_store)
                 schedules = [COOPERATIVE, PINGPONG] if tiles * split_k > target.compute_units else [COOPERATIVE]
                 for schedule, producers in product(options(request.schedule, schedules), teams):
                     stages = request.stages or fitting // producers * producers
-                    height = tile[0] if schedule == PINGPONG else tile[0] // 2 if tile[0] % 128 == 0 else 64
+                    height = (
+                        tile[0] if schedule == PINGPONG else tile[0] // 2 if tile[0] % 128 == 0 else min(64, tile[0])
+                    )
                     block = request.block or (height, tile[1])
                     if request.tile or not request.block or self._is_made_of(tile, block, schedule):
                         yield base.completed(
@@ -307,6 +345,8 @@ class Sm90(TensorCoreMainloop):
         return block[1] == tile[1] and (block[0] == tile[0] if schedule == PINGPONG else tile[0] % block[0] == 0)
 
     def _tiles(self, problem: Problem) -> Iterator[tuple[int, int, int]]:
+        if problem.n <= _WIDEST_WARP_MMA and self.can_stage_codes(problem, problem.a):
+            yield from (self._tile(rows, round_up(problem.n, 16), problem) for rows in _LOW_HEIGHTS)
         for rows in _HEIGHTS:
             for cols in _WIDTHS:
                 if rows < problem.m + 64 and (cols < 2 * problem.n or cols == 16) and rows * cols <= 256 * 192:
@@ -319,6 +359,8 @@ class Sm90(TensorCoreMainloop):
         if atom.takes_codes or (problem.batch_invariant and promotes(atom)):
             return rows, cols, slab
         if self.can_stage_codes(problem, problem.a):
+            if rows < 64 and self.along_k(problem, problem.b):
+                return rows, cols, 512
             return rows, cols, 256 if rows + cols <= 160 else 128 if cols <= 128 else 64
         return rows, cols, slab * (2 if rows + cols <= 128 and problem.k > 4 * slab else 1)
 
@@ -347,7 +389,7 @@ class Sm90(TensorCoreMainloop):
         return sm90_cost.cycles(self.demands(config, problem, target)) / target.clock_hz
 
     def parts(self, config: Choice, problem: Problem, target: Target) -> KernelParts:
-        atom, consumers, out = self.atom_for(problem), consumer_count(config), problem.outputs[0]
+        atom, consumers = self.atom_for(problem), consumer_count(config)
         tiling = tiling_of(config, problem, _band(config, target), turns=1 + (config.schedule == PINGPONG))
         streamed = _streamed(tiling, problem, target)
         producer_registers, consumer_registers = register_budget(config, atom, problem)
@@ -358,8 +400,10 @@ class Sm90(TensorCoreMainloop):
             for side, loader in enumerate(config.loaders)
         )
         fields, patch = [field_a, field_b], patch_columns(config.tile[1], problem)
+        turns_store = config.store == TMA and _turns_store(problem)
         if config.store == TMA:
-            fields.append(tma_field("out0_map", out, problem.batch, (16, patch), streamed[2], slices=tiling.slices))
+            out, box = _stored_by_tma(problem), (patch, 16) if turns_store else (16, patch)
+            fields.append(tma_field("out0_map", out, problem.batch, box, streamed[2], slices=tiling.slices))
         wanted = (4, 2, 1) if config.store == TMA else (1,)
         buffers = next(count for count in wanted if self._shared_bytes(config, problem, count) <= target.shared_bytes)
 
@@ -387,6 +431,7 @@ class Sm90(TensorCoreMainloop):
                 "kRollsEpilogue": rolls_epilogue(problem),
                 "kStoringWarps": 4 * consumers,
                 "kStoreBuffers": buffers,
+                "kTurnsStore": turns_store,
             },
             fields=fields,
             definitions="" if atom is WARP_MMA else wgmma_source(config.tile[1], types, along_k, from_registers),

@@ -110,6 +110,8 @@ def _store_work(config: Choice, problem: Problem) -> int:
     """The instructions that the store adds for each element."""
     if config.store == "staged":
         return 6 if problem.outputs[0].access * problem.outputs[0].dtype.size < 16 else 1
+    if config.store == "direct" and problem.a.codes and not problem.outputs[0].access:
+        return 24
     return 12 if config.store == "direct" and not problem.sink.reduces_rows else 0
 
 
@@ -153,7 +155,9 @@ def demands(
     stalls = 1 + 0.5 / consumers**2 if promotes(atom) else 1
     step = 16 + cols / 4
     if config.loaders[0] == "codes":  # expanding them takes the place of reading A
-        step = operands[0].expanding * 6 + cols / 2 if config.atom == "warp_mma" else operands[0].expanding * 11 + cols / 8
+        step = (
+            operands[0].expanding * 7 + cols / 2 if config.atom == "warp_mma" else operands[0].expanding * 11 + cols / 8
+        )
     bytes_a_cycle = target.bandwidth / target.clock_hz
     # What does not fit in L2 is read again by each wave that needs it.
     wave_bytes = 2 * math.sqrt(target.compute_units * rows * cols) * depth * size

@@ -16,6 +16,8 @@ _LONG_EPILOGUE = 80
 
 class TensorCoreMainloop(Mainloop):
     batch_invariant = suits_neighbours = True
+    streams_codes = False
+    """Whether a narrow tile, whose codes few others will read, has them leave L2 first."""
 
     def features(self, target: Target) -> Collection[str]:
         """Those of the architecture, which is what NVRTC compiles for. A target that lists features can narrow them."""
@@ -68,9 +70,16 @@ class TensorCoreMainloop(Mainloop):
             if loader in (CP_ASYNC, REALIGN) and not self.access_bytes(problem, operand):
                 return Refusal(f"{loader} needs {name}'s lines contiguous, and of the multiplied type")
             if loader == CODES and not self.can_stage_codes(problem, operand):
-                return Refusal(f"{CODES!r} is for an {name} quantised along K in blocks of 16 or more, as 16-bit floats")
-            if loader == CODES and (config.tile[2] not in (32, 64, 128, 256) or (config.loaders == (CODES, CODES) and problem.k % config.tile[2])):
-                return Refusal("a slab of codes must be 32, 64, 128 or 256 deep, and with two such operands divide K")
+                return Refusal(
+                    f"{CODES!r} is for an {name} quantised along K in blocks of 16 or more, as 16-bit floats"
+                )
+            if loader == CODES and (
+                config.tile[2] not in (32, 64, 128, 256, 512)
+                or (config.loaders == (CODES, CODES) and problem.k % config.tile[2])
+            ):
+                return Refusal(
+                    "a slab of codes must be a power of two from 32 to 512, and with two such operands divide K"
+                )
             if loader == REALIGN and (operand.indirect or operand.dtype.size > 2):
                 return Refusal(f"realign is for a strided {name} of 8-bit or 16-bit elements")
             if loader == CP_ASYNC and self.access_bytes(problem, operand) < 4:
@@ -103,7 +112,8 @@ class TensorCoreMainloop(Mainloop):
         if loader == CODES and operand.codes:
             sizes = f"Config::kTile{'MN'[side]}, Config::kTileK, {unit_of(operand, config.tile[2])}"
             stage = f"CodeStage<{operand.codes.cpp_encoding}, {self.stage_type(problem, operand).cpp}, {sizes}>"
-            return field, f"CodeLoader<{stage}, {threads}, {str(config.tile[1 - side] <= 64).lower()}>"
+            streams = self.streams_codes and config.tile[1 - side] <= 64
+            return field, f"CodeLoader<{stage}, {threads}, {str(streams).lower()}>"
         if loader == CP_ASYNC:
             return field, f"{'Indirect' if operand.indirect else 'Async'}CopyLoader<{arguments}>"
         if loader == REALIGN:

@@ -21,6 +21,7 @@ from anygemm_builder.operations.grouped.problem import Integers
 
 from . import outputs, transfer
 from .libraries import NUMPY, is_committed, library_of, rank
+from .quantized import QuantizedArray
 
 
 class Members(NamedTuple):
@@ -58,6 +59,11 @@ class ArrayList:
         """
         self.template, self.name_of = template, template.format
         self.arrays = tuple(entries) if source is None else (source,)
+        if any(issubclass(kind, QuantizedArray) for kind in set(map(type, entries))):
+            name = self.name_of(next(at for at, each in enumerate(entries) if isinstance(each, QuantizedArray)))
+            raise ArgumentTypeError(
+                f"{name} is quantised, which lists do not take; pass a quantised stack, with offsets"
+            )
         self._table, self._owners = _core.tabulate(self.name_of, tuple(entries))
         if self.name_of(0) == self.name_of(1):
             self._table, self._owners = np.repeat(self._table, groups, axis=1), self._owners * groups

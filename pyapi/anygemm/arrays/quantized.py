@@ -1,23 +1,30 @@
 """A quantised array as a call sees it: one array of bytes, in some library, and a description of them."""
 
+import json
 from functools import lru_cache
 from typing import Any, Self
 
 from anygemm import _core
 from anygemm.backends.protocol import HOST, Device, Stream
 from anygemm_builder.model.dtypes import U8
-from anygemm_builder.model.quantized import Storage
+from anygemm_builder.model.quantized import QuantizedSpec, Storage
 from anygemm_builder.model.tensors import TensorSpec
 
 from . import transfer
 from .libraries import NUMPY, library_of
-from .placement import device_holding
-from .untraced import untraced
 
 
 @lru_cache(maxsize=1024)
-def _digest(storage: Storage, turned: bool, kind: type) -> bytes:
-    return repr((storage, turned, id(kind))).encode()
+def description_of(storage: Storage, turned: bool) -> str:
+    """All but the bytes of a quantised array, as text."""
+    return json.dumps([QuantizedSpec(storage.encoding, storage.shape, turned).to_plain(), storage.in_panels])
+
+
+@lru_cache(maxsize=1024)
+def described(description: str) -> tuple[Storage, bool]:
+    plain, in_panels = json.loads(description)
+    spec = QuantizedSpec.from_plain(plain)
+    return Storage(spec.encoding, spec.shape, in_panels), spec.turned
 
 
 class QuantizedArray:
@@ -27,11 +34,12 @@ class QuantizedArray:
         """One that only stands in for an array in a plan has no device."""
         self.device: Device = device
         self._memory, self._storage, self._turned = memory, storage, turned
+        self._description = description_of(storage, turned)
         self._transposed: Self | None = None
         # It has two axes, as the dispatcher shares plans between values of M only beside a matrix.
         self._view = _core.View(
             view.address, U8.code, (1, storage.nbytes), (0, 1), view.memory,
-            writable=False, owner=view, digest=_digest(storage, turned, type(memory)),
+            writable=False, owner=view, digest=f"{self._description}{id(type(memory))}".encode(),
         )  # fmt: skip
 
     @classmethod
@@ -43,8 +51,8 @@ class QuantizedArray:
 
     @property
     def shape(self) -> tuple[int, ...]:
-        *batch, rows, cols = shape = self._storage.shape
-        return (*batch, cols, rows) if self._turned else shape
+        shape = self._storage.shape
+        return (*shape[:-2], shape[-1], shape[-2]) if self._turned else shape
 
     @property
     def ndim(self) -> int:
@@ -56,7 +64,6 @@ class QuantizedArray:
         return self._storage.nbytes
 
     @property
-    @untraced
     def T(self) -> Self:
         """The same memory with the last two axes swapped. In a stack, each matrix is transposed."""
         if self._transposed is None:  # it does not refer back, so the memory is freed without the cycle collector
@@ -87,6 +94,6 @@ def copied_beside(like: Any, contents: transfer.NumpyArray, device: Device) -> t
     if view.memory == HOST:
         transfer.host_array(view)[...] = contents
     else:
-        device_holding(view.memory, "codes").native.copy(stream.handle, view.address, contents.ctypes.data, len(contents))
+        device.native.copy(stream.handle, view.address, contents.ctypes.data, len(contents))
     array = library.deliver(array, like)
     return array, library_of(array).view(array)

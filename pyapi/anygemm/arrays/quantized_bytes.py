@@ -38,7 +38,8 @@ class _Views:
 
     def section(self, start: int, dtype: Any, *shape: int) -> NumpyArray:
         size = math.prod(shape) * np.dtype(dtype).itemsize
-        return self._matrices[:, start : start + size].view(dtype).reshape(self.count, *shape)
+        section: NumpyArray = self._matrices[:, start : start + size].view(dtype)
+        return section.reshape(self.count, *shape)
 
     def words(self) -> NumpyArray:
         """(matrix, panel, row in the panel, word)"""
@@ -116,7 +117,9 @@ def from_bytes(raw: NumpyArray, storage: Storage) -> Parts:
         parts.global_scale = views.section(_GLOBAL_SCALE_AT, np.float32).reshape(batch)
     if encoding.reordered:
         starts = storage.sections.places, storage.sections.order
-        places, parts.order = (views.section(at, np.uint32, storage.cols).reshape(*batch, storage.cols) for at in starts)
+        places, parts.order = (
+            views.section(at, np.uint32, storage.cols).reshape(*batch, storage.cols) for at in starts
+        )
         parts.codes = np.take_along_axis(codes, places[..., None, :], -1)
     return parts
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from anygemm import CollectiveBuilder, Config, Plan, Quantized, gemm, grouped_gemm, pack, quantize
+from anygemm import CollectiveBuilder, Config, Device, Plan, Quantized, gemm, grouped_gemm, pack, quantize
 from anygemm.plugin import DType, slice_count
 from anygemm_builder.model.dtypes import BF16, E4M3, E5M2, E8M0, F16, F32, U8
 from anygemm_builder.model.quantized import ELEMENTS, FORMATS
@@ -30,8 +30,8 @@ class Kind:
     global_scale: float | None = None
     reordered: bool = False
 
-    def draw(self, subject: Subject, shape: tuple[int, ...], seed: int = 0) -> tuple[Any, Array]:
-        """Makes one on the subject's device, and returns its weights too."""
+    def draw(self, device: Device, shape: tuple[int, ...], seed: int = 0) -> tuple[Any, Array]:
+        """Makes one on a device, and returns its weights too."""
         generator, (*batch, rows, cols) = np.random.default_rng(seed), shape
         codes, values = self._codes(generator, shape)
         block_of_row, block_of_col = np.arange(rows) // self.block[0], np.arange(cols) // self.block[1]
@@ -48,9 +48,14 @@ class Kind:
             return wide(planes[name])[..., block_of_row, :][..., block_of_col if g_idx is None else g_idx]
 
         weights = (values - spread("zero")) * spread("scale") * (self.global_scale or 1) + spread("offset")
-        options: dict[str, Any] = {"block": self.block, "global_scale": self.global_scale, "g_idx": g_idx, "shape": shape}
+        options: dict[str, Any] = {
+            "block": self.block,
+            "global_scale": self.global_scale,
+            "g_idx": g_idx,
+            "shape": shape,
+        }
         array = Quantized(codes, element=_TABLE if self.element == "table" else self.element, **planes, **options)
-        return pack(array, subject.device), weights
+        return pack(array, device), weights
 
     def _codes(self, generator: np.random.Generator, shape: tuple[int, ...]) -> tuple[Array, Array]:
         if self.element in ("table", "e2m1"):
@@ -100,6 +105,7 @@ def _configs(subject: Subject, operation: Any, *operands: Any, **keywords: Any) 
         raise Skipped(candidates[0].refusal)
     for config in (each.config for each in candidates if not each.refusal):
         kind = config.atom, config.loaders[1], config.swap, slice_count(problem.k, config.tile[2], config.split_k) > 1
+        kind += (config.store, min(64, config.tile[0])) if subject.device.kind == "gpu" else ()
         if kind not in seen:
             seen.add(kind)
             yield config
@@ -117,32 +123,43 @@ def _activations(subject: Subject, *shape: int) -> Array:
 
 def zeros_and_edges(subject: Subject) -> None:
     """Multiplies by 4-bit weights with zeros, on extents that end inside a tile, a block and a word."""
-    for m, n, k in ((5, 141, 603), (5, 16, 129), (5, 1, 131)):
-        x, (q, w) = _activations(subject, m, k), _GPTQ.draw(subject, (n, k))
+    for m, n, k in ((5, 141, 603), (5, 16, 129), (5, 1, 131), (133, 141, 603)):
+        x, (q, w) = _activations(subject, m, k), _GPTQ.draw(subject.device, (n, k))
         _expect(subject, _GPTQ, wide(x) @ w.T, subject.put(x), q.T)
+    _rounded(subject, _GPTQ, "int8")
 
 
 def formats(subject: Subject) -> None:
     """Takes each kind of code, and each kind of factor."""
     for index, kind in enumerate(KINDS):
-        x, (q, w) = _activations(subject, (3, 133)[index % 2], 603), kind.draw(subject, (141, 603))
+        x, (q, w) = _activations(subject, (3, 133)[index % 2], 603), kind.draw(subject.device, (141, 603))
         _expect(subject, kind, wide(x) @ w.T, subject.put(x), q.T)
 
 
 def candidates(subject: Subject) -> None:
-    """Runs the best config of each kind, also where the activations may be rounded."""
-    for kind, precision in ((_GPTQ, "ieee"), (Kind("uint8", (1, 32), zero=U8, offset=F32), "int8")):
-        x, (q, w) = sample(np.random.default_rng(2), (21, 2251), subject.dtype, exact=False), kind.draw(subject, (77, 2251))
-        operands, out = (subject.put(x), q.T), subject.room((21, 77))
-        configs = list(_configs(subject, gemm, *operands, out=out.array, precision=precision))
-        for config in configs[: None if precision == "ieee" else 1]:
-            gemm(*operands, out=out.array, precision=precision, config=config)
-            require_close(out.read(str(config)), x, w.T, subject.dtype, precision, f"{kind}, {config}")
+    """Runs the best config of each kind. The best is also run on bf16, and where the activations may be rounded."""
+    _rounded(subject, _GPTQ, "ieee", every_kind=True)
+    _rounded(subject, Kind("uint8", (1, 32), zero=U8, offset=F32), "int8")
+    if subject.takes(BF16):
+        _rounded(subject, Kind("int8", (1, 64)), "ieee", dtype=BF16, m=301)
+
+
+def _rounded(
+    subject: Subject, kind: Kind, precision: str, every_kind: bool = False, dtype: DType | None = None, m: int = 21
+) -> None:
+    """Multiplies activations whose products are not exact."""
+    dtype, (q, w) = dtype or subject.dtype, kind.draw(subject.device, (88, 2251))
+    x = sample(np.random.default_rng(2), (m, 2251), dtype, exact=False)
+    operands, out = (subject.put(x, dtype), q.T), subject.room((m, 88))
+    configs = list(_configs(subject, gemm, *operands, out=out.array, precision=precision))
+    for config in configs if every_kind else configs[:1]:
+        gemm(*operands, out=out.array, precision=precision, config=config)
+        require_close(out.read(str(config)), x, w.T, dtype, precision, f"{kind}, {config}")
 
 
 def positions(subject: Subject) -> None:
     """Has the quantised operand as `a`, and has its blocks run across K, on either side."""
-    q, w = _GPTQ.draw(subject, (77, 269))
+    q, w = _GPTQ.draw(subject.device, (77, 269))
     x, y = _activations(subject, 269, 37), _activations(subject, 37, 77)
     _expect(subject, "q @ x", w @ wide(x), q, subject.put(x, layout=COLUMNS))
     _expect(subject, "y @ q", wide(y) @ w, subject.put(y), q)
@@ -157,13 +174,13 @@ def both(subject: Subject) -> None:
         (Kind("int8", (1, 1000)), Kind("int8", (1, 1000))),
         (Kind("e4m3fn", (1, 32), E8M0), Kind("e2m1", (1, 32), E8M0)),
     ):
-        (a, x), (b, w) = left.draw(subject, (133, 397), seed=1), right.draw(subject, (269, 397))
+        (a, x), (b, w) = left.draw(subject.device, (133, 397), seed=1), right.draw(subject.device, (269, 397))
         _expect(subject, (left, right), x @ w.T, a, b.T)
 
 
 def stacks(subject: Subject) -> None:
     """Multiplies a batch with an epilogue, and a stack of experts with gathered rows."""
-    (q, w), x, bias = _GPTQ.draw(subject, (3, 45, 269)), _activations(subject, 3, 19, 269), np.arange(45)
+    (q, w), x, bias = _GPTQ.draw(subject.device, (3, 45, 269)), _activations(subject, 3, 19, 269), np.arange(45)
     fused = {"bias": subject.put(bias, F32), "epilogue": "relu"}
     _expect(subject, "a batch", np.maximum(wide(x) @ w.swapaxes(1, 2) + bias, 0), subject.put(x), q.T, **fused)
     ends, picks = np.array([40, 40, 57]), np.random.default_rng(3).integers(0, 19, 57)
@@ -183,7 +200,9 @@ def conversions(subject: Subject) -> None:
         scale = scale * parts["global_scale"][:, None, None] if "global_scale" in parts else scale
         choices = _values_of(parts["element"]) * scale[..., None]
         nearest = abs(wide(choices) - wide(values)[..., None]).min(-1)
-        require_equal((choices == found[..., None]).any(-1), True, f"whether each {format} weight is a code times a scale")
+        require_equal(
+            (choices == found[..., None]).any(-1), True, f"whether each {format} weight is a code times a scale"
+        )
         require(abs(found - wide(values)) <= nearest + 2e-5 * scale, found, wide(values), f"quantising to {format}")
         require(abs(found - wide(values)) <= 0.26 * abs(wide(values)).max(), found, wide(values), f"{format}'s scales")
 
@@ -193,4 +212,4 @@ def _values_of(name: str) -> Array:
     if element.is_integer:
         return np.arange(-element.largest, element.largest + 1, dtype=np.float32)
     every = np.array(element.table or np.arange(256, dtype=np.uint8).view(E4M3.numpy), np.float32)
-    return every[np.isfinite(every)]  # type: ignore[no-any-return]
+    return every[np.isfinite(every)]

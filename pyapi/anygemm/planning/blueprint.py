@@ -129,7 +129,10 @@ class Blueprint:
         if not isinstance(config, Config | None):
             raise ArgumentTypeError(f"config must be an anygemm.Config, not {type(config).__name__}")
         for position, view in views.items():
-            if isinstance(arguments[position], QuantizedArray) and position not in self.request.operation.quantized_operands:
+            if (
+                isinstance(arguments[position], QuantizedArray)
+                and position not in self.request.operation.quantized_operands
+            ):
                 raise ArgumentTypeError(
                     f"{names[position]} is quantised, which only a and b of gemm and a stacked b of grouped_gemm "
                     "may be; pass its dequantize()"

@@ -123,7 +123,15 @@ def _family(problem: Problem, device: Device) -> Hashable:
     types = problem.a.dtype, problem.b.dtype, problem.precision
     encodings = tuple(each.codes.storage.encoding if each.codes else None for each in (problem.a, problem.b))
     operation = type(problem).__name__
-    return device, operation, types + encodings, layouts, problem.epilogue, problem.batch_invariant, problem.constant_side
+    return (
+        device,
+        operation,
+        types + encodings,
+        layouts,
+        problem.epilogue,
+        problem.batch_invariant,
+        problem.constant_side,
+    )
 
 
 def _sources(schedule: Schedule) -> set[str]:

@@ -77,7 +77,11 @@ class Expected:
                 raise ArgumentError(f"the plan was made without an array for {name}; make a new plan")
             if isinstance(planned, Layouts) and isinstance(found, Layouts):
                 _check_list(planned, found)
-            elif isinstance(planned, tuple | QuantizedSpec) and isinstance(found, tuple | QuantizedSpec) and found != planned:
+            elif (
+                isinstance(planned, tuple | QuantizedSpec)
+                and isinstance(found, tuple | QuantizedSpec)
+                and found != planned
+            ):
                 error = ShapeError if _type_of(found) == _type_of(planned) else ArgumentTypeError
                 raise error(f"{name} is {_text(found)}, but the plan was made for {_text(planned)}; make a new plan")
 

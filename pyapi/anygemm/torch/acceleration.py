@@ -2,14 +2,18 @@
 
 from typing import TypeVar
 
+import torch
 from torch import nn
 from torch.nn.utils import parametrize
 
-from anygemm import ArgumentTypeError
+import anygemm as ag
+from anygemm import ArgumentTypeError, Quantized
 from anygemm.operations.fused import flag
+from anygemm.operations.quantized.quantize import FORMAT_NAMES
 from anygemm_builder.problem.problem import PRECISION_NAMES
 
 from . import layers
+from .quantized_layers import QuantizedConv1D, QuantizedLinear
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -18,19 +22,34 @@ _OTHERS = (nn.Bilinear, nn.MultiheadAttention, nn.RNNBase, nn.RNNCellBase)
 """Layers that multiply matrices inside one of PyTorch's own functions."""
 
 
-def accelerate(model: Model, *, frozen: bool = False, precision: str = "ieee", batch_invariant: bool = False) -> Model:
+def accelerate(
+    model: Model,
+    *,
+    frozen: bool = False,
+    quantize: str | None = None,
+    precision: str = "ieee",
+    batch_invariant: bool = False,
+) -> Model:
     """Makes a model's linear layers run on anygemm, and its convolutions where that is faster. Returns the model.
 
     It is changed in place. Its parameters stay as they are, so it can be trained, moved, copied and saved as before.
 
     Args:
         frozen: A promise that the weights will not change, so that they may be packed. It is for inference.
+        quantize: A format of `anygemm.quantize`. Each linear layer's weight is replaced by its codes, unless another
+            kind of module shares it.
         precision, batch_invariant: As for `anygemm.gemm`.
     """
     _check_model(model)
     options = flag("frozen", frozen), PRECISION_NAMES.read(precision), flag("batch_invariant", batch_invariant)
     unused = _never_called(model)
+    # Every weight is quantised before any layer changes, so that an error leaves the model as it was.
+    codes = {} if quantize is None else _quantized_weights(model, FORMAT_NAMES.read(quantize), unused)
     for layer in model.modules():
+        if layer in codes:
+            _quantize_layer(layer, codes.pop(layer))
+        if quantize and isinstance(layer, nn.TransformerEncoder):
+            layer.use_nested_tensor = False  # or it takes its first layer's weights for tensors
         if isinstance(layer, nn.TransformerEncoderLayer):
             layer.activation_relu_or_gelu = 0  # or in inference it takes a shortcut past its linear layers
         mixin = _mixin_for(layer)
@@ -42,6 +61,44 @@ def accelerate(model: Model, *, frozen: bool = False, precision: str = "ieee", b
             if not frozen:
                 vars(layer).pop("anygemm_frozen", None)
     return model
+
+
+def _quantized_weights(model: nn.Module, format: str, never_called: set[nn.Module]) -> dict[nn.Module, Quantized]:
+    """The (N, K) codes for each layer that can take them."""
+
+    def can_take(layer: nn.Module) -> bool:
+        if _mixin_for(layer) not in (layers.Linear, layers.Conv1D) or parametrize.is_parametrized(layer):
+            return False
+        is_plain = type(layer.weight) is nn.Parameter and layer.weight.is_floating_point() and not layer.weight.is_meta
+        is_ours = type(layer).__module__ == layers.__name__
+        return is_plain and (is_ours or not (isinstance(layer, layers.Accelerated) or _obstacle(layer, never_called)))
+
+    able = {layer: name for name, layer in model.named_modules() if can_take(layer)}
+    kept = {id(each) for layer in model.modules() if layer not in able for each in layer.parameters(recurse=False)}
+    made: dict[tuple[int, bool], Quantized] = {}
+    found = {}
+    for layer, name in able.items():
+        weight, by_rows = layer.weight, isinstance(layer, nn.Linear)
+        if id(weight) in kept:
+            continue
+        try:
+            if (key := (id(weight), by_rows)) not in made:
+                made[key] = ag.quantize(weight if by_rows else weight.t(), format)
+        except ag.Error as error:
+            raise type(error)(f"the weight of {name or 'the model'} cannot be quantised: {error}") from None
+        found[layer] = made[key]
+    return found
+
+
+def _quantize_layer(layer: nn.Module, codes: Quantized) -> None:
+    own = type(layer).__bases__[1] if isinstance(layer, layers.Accelerated) else type(layer)
+    layer.register_buffer("anygemm_place", torch.empty(0, dtype=torch.uint8, device=layer.weight.device), False)
+    del layer.weight
+    vars(layer).pop("anygemm_frozen", None)
+    layer.__class__ = layers.accelerated_class(
+        own, QuantizedLinear if isinstance(layer, nn.Linear) else QuantizedConv1D
+    )
+    layer.hold(codes)
 
 
 def left_on_pytorch(model: nn.Module) -> dict[str, str]:

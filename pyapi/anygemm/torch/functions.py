@@ -11,14 +11,14 @@ from torch.autograd import forward_ad
 from torch.fx.experimental.symbolic_shapes import has_static_value
 from torch.nn import functional
 
-from anygemm import ArgumentError, ArgumentTypeError, ShapeError
+from anygemm import ArgumentError, ArgumentTypeError, Quantized, ShapeError
 from anygemm.epilogue import ACTIVATION_NAMES
 from anygemm.operations.fused import flag
 from anygemm.operations.linear import linear as linear_product
 from anygemm_builder.operations.gemm import Product
 from anygemm_builder.problem.problem import PRECISION_NAMES
 
-from . import autocast, eager
+from . import autocast, eager, quantized
 from .custom_op import scaled_gemm_operator
 
 _is_autocasting = torch._C._is_any_autocast_enabled
@@ -118,14 +118,17 @@ def gemm(
 
 def linear(
     input: Tensor,
-    weight: Tensor,
+    weight: Tensor | Quantized,
     bias: Tensor | None = None,
     *,
     epilogue: str | None = None,
     precision: str = "ieee",
     batch_invariant: bool = False,
 ) -> Tensor:
-    """Computes `torch.nn.functional.linear`, with the bias and an activation fused."""
+    """Computes `torch.nn.functional.linear`, with the bias and an activation fused.
+
+    A `Quantized` weight has no gradient, but passes one to `input`.
+    """
     if epilogue is not None or precision != "ieee" or batch_invariant is not False:
         _check({}, {}, epilogue)
         epilogue, precision = ACTIVATION_NAMES.find(epilogue), PRECISION_NAMES.read(precision)
@@ -135,6 +138,11 @@ def linear(
 
 def layer(x: Any, weight: Any, bias: Any, epilogue: str | None, by_rows: bool, precision: str, invariant: bool) -> Any:
     """A linear layer, whose settings have been checked. With `by_rows` the weight is (N, K), and otherwise (K, N)."""
+    if isinstance(weight, Quantized):
+        _check({"input": x, "bias": bias}, {}, epilogue)
+        fused = None if torch.is_grad_enabled() else epilogue
+        result = quantized.linear(x, weight, bias, fused, precision, invariant)
+        return _ACTIVATIONS[epilogue](result) if epilogue and not fused else result
     kind = eager.kind_of(x, weight, bias)
     if kind != eager.NOT_PLAIN and x is not None and weight is not None:
         if _is_autocasting():

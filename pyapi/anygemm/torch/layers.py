@@ -27,9 +27,15 @@ class _Frozen(NamedTuple):
     version: int
 
 
+_MIXINS: dict[str, type] = {}
+"""By their `anygemm_kind`."""
+
+
 class Accelerated:
     """The first base class of an accelerated layer. The second is the layer's own class."""
 
+    anygemm_kind: str
+    """What pickles call this kind of layer."""
     anygemm_options: tuple[bool, str, bool] = False, "ieee", False
     """`frozen`, `precision` and `batch_invariant`. Pickles hold it, so its form must not change."""
     anygemm_obstacle: str | None = None
@@ -37,6 +43,10 @@ class Accelerated:
     anygemm_frozen: _Frozen | None = None
     weight: Any
     bias: Any
+
+    def __init_subclass__(cls, **keywords: Any) -> None:
+        super().__init_subclass__(**keywords)
+        _MIXINS.setdefault(cls.anygemm_kind, cls)
 
     def on_pytorch(self, obstacle: str, x: Any) -> Any:
         if not torch.compiler.is_compiling():
@@ -56,11 +66,11 @@ class Accelerated:
         kept = {name: value for name, value in state.items() if name not in ("anygemm_frozen", "anygemm_obstacle")}
         if type(self).__module__ != __name__:  # a subclass of the user's own
             return copyreg.__newobj__, (type(self),), kept  # type: ignore[attr-defined]
-        mixin, own = type(self).__bases__
-        return blank_layer, (own, _KINDS[mixin]), kept
+        return blank_layer, (type(self).__bases__[1], self.anygemm_kind), kept
 
 
 class Linear(Accelerated):
+    anygemm_kind = "linear"
     by_rows = True
     """Whether the weight is (N, K)."""
 
@@ -105,6 +115,7 @@ class Linear(Accelerated):
 class Conv1D(Linear):
     """For Hugging Face's `Conv1D`, which is a linear layer with a weight of (K, N)."""
 
+    anygemm_kind = "conv1d"
     by_rows = False
 
     def forward(self, x: Any) -> Any:
@@ -114,6 +125,7 @@ class Conv1D(Linear):
 class Conv2d(Accelerated):
     """For the convolutions that `is_faster` accepts."""
 
+    anygemm_kind = "conv2d"
     MOST_STEM_CHANNELS, MOST_TERMS = 4, 512 * 9
 
     stride: Any
@@ -145,10 +157,6 @@ class Conv2d(Accelerated):
         return ag.conv(input, weight, bias=bias, channel_axis=1, **steps)
 
 
-_KINDS: dict[type, str] = {Linear: "linear", Conv1D: "conv1d", Conv2d: "conv2d"}
-"""What pickles call each kind of layer."""
-
-
 @cache
 def accelerated_class(own: type, mixin: type) -> type:
     """It has the name of the layer's own class, as libraries tell layers apart by that."""
@@ -157,8 +165,7 @@ def accelerated_class(own: type, mixin: type) -> type:
 
 def blank_layer(own: type, kind: str) -> Any:
     """An accelerated layer for a pickle to fill in."""
-    mixin = next(mixin for mixin, name in _KINDS.items() if name == kind)
-    return object.__new__(accelerated_class(own, mixin))
+    return object.__new__(accelerated_class(own, _MIXINS[kind]))
 
 
 blank_layer.__module__ = "anygemm.torch"  # the name that pickles use

@@ -1,6 +1,7 @@
 """Every CUDA mainloop compiles, uses the instructions that it should, and does not spill. No GPU is needed."""
 
 import re
+from dataclasses import replace
 
 import pytest
 
@@ -9,6 +10,7 @@ from anygemm import epilogue as ep
 from anygemm.bench import suite
 from anygemm.bench.grouped import Experts, Ragged
 from anygemm_builder.model.dtypes import BF16, as_dtype
+from anygemm_builder.model.quantized import FORMATS, QuantizedSpec
 from anygemm_cuda.runtime import nvrtc
 from anygemm_cuda.targets import NAMED
 
@@ -139,3 +141,22 @@ def test_nearest_and_convolution(workload):
     plan = workload.plan(None, "sm90")
     plan.compile()
     assert_compiles_to(plan, "wgmma" if plan.config.mainloop == "sm90" else r"mma\.sync|fma\.rn")
+
+
+def quantized(format, rows, block=None, turned=True):
+    return QuantizedSpec(replace(FORMATS[format], block=block or FORMATS[format].block), (rows, 4096), turned)
+
+
+@pytest.mark.parametrize(
+    ("target", "a", "b", "instruction"),
+    [
+        ("sm90", ag.TensorSpec((1, 4096), "bf16"), quantized("int4", 4096), r"mma\.sync"),
+        ("sm90", ag.TensorSpec((4096, 4096), "f16"), quantized("nvfp4", 4096), r"wgmma.*\}, \{%r"),
+        ("sm90", quantized("e4m3fn", 4096, (1, 128), False), quantized("e4m3fn", 4096, (128, 128)), r"wgmma\S+e4m3"),
+        ("sm80", ag.TensorSpec((512, 4096), "bf16"), quantized("int4", 4096), r"cp\.async\.cg"),
+        ("sm89", quantized("int8", 4096, turned=False), quantized("int8", 4096), r"m16n8k32\S+s8"),
+        ("sm75", ag.TensorSpec((512, 4096), "f16"), quantized("mxfp8", 4096), r"mma\.sync"),
+    ],
+)
+def test_quantized_operands(target, a, b, instruction):
+    assert_compiles_to(ag.Plan(ag.gemm, (a, b), {}, target), instruction)

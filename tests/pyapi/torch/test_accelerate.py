@@ -13,14 +13,6 @@ from anygemm.torch import accelerate, left_on_pytorch  # noqa: E402
 
 
 @pytest.fixture
-def where(device):
-    if device.kind != "cpu" and not torch.cuda.is_available():
-        pytest.skip("this PyTorch was built without CUDA")
-    torch.manual_seed(0)
-    return "cpu" if device.kind == "cpu" else "cuda"
-
-
-@pytest.fixture
 def plain(where):
     """Its two layers share a weight."""
     model = nn.Sequential(nn.Linear(40, 40), nn.Tanh(), nn.Linear(40, 40)).to(where)

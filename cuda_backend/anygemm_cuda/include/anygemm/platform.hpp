@@ -44,7 +44,8 @@ AG_DEVICE T native_opaque(Vec<T, 1> x) {
 template <int N>
 AG_DEVICE Vec<u32, N> native_masked_and_flipped(Vec<u32, N> x, u32 mask, u32 flips) {
   AG_UNROLL
-  for (int i = 0; i < N; ++i) asm("lop3.b32 %0, %0, %1, %2, 0x6a;" : "+r"(x.lanes[i]) : "r"(mask), "r"(flips));
+  for (int i = 0; i < N; ++i)
+    asm("lop3.b32 %0, %0, %1, %2, 0x6a;" : "+r"(x.lanes[i]) : "r"(mask), "r"(flips));
   return x;
 }
 

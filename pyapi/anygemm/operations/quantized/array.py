@@ -90,7 +90,15 @@ class Quantized(QuantizedArray):
     @classmethod
     @untraced
     def from_gptq(
-        cls, qweight: Any, qzeros: Any, scales: Any, g_idx: Any = None, *, bits: int = 4, version: int = 1, block: Any = None
+        cls,
+        qweight: Any,
+        qzeros: Any,
+        scales: Any,
+        g_idx: Any = None,
+        *,
+        bits: int = 4,
+        version: int = 1,
+        block: Any = None,
     ) -> Self:
         """The (N, K) weight of a GPTQ layer, from its arrays of these names.
 
@@ -140,7 +148,9 @@ class Quantized(QuantizedArray):
         return {name: x.copy() if isinstance(x, np.ndarray) else x for name, x in found.items() if x is not None}
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> NoReturn:
-        raise ArgumentTypeError("it is quantised; anygemm.pack moves it to a device, and its dequantize() gives its values")
+        raise ArgumentTypeError(
+            "it is quantised; anygemm.pack moves it to a device, and its dequantize() gives its values"
+        )
 
     def __copy__(self) -> Self:
         return self  # it cannot change

@@ -54,7 +54,9 @@ def _block_length(k: int, blocks: int) -> int:
     raise ShapeError(f"scales has {blocks} blocks, but K is {k}, which no power of two cuts into so many; pass block=")
 
 
-def from_gptq(qweight: Any, qzeros: Any, scales: Any, g_idx: Any, bits: int, version: int, block: Any) -> dict[str, Any]:
+def from_gptq(
+    qweight: Any, qzeros: Any, scales: Any, g_idx: Any, bits: int, version: int, block: Any
+) -> dict[str, Any]:
     if bits not in (4, 8):
         raise ArgumentError(f"bits must be 4 or 8, not {bits!r}")
     if version not in (1, 2):

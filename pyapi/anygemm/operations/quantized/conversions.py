@@ -34,7 +34,9 @@ class _Quantize(_Conversion):
     def pose(self, request: Request, described: Sequence[Described], aliased: bool) -> Posed:
         w = operand("w", described[0])
         if len(w.spec.shape) < 2:
-            raise ShapeError(f"w has shape {w.spec.shape}, but must be a matrix, or a stack of them; for a row, w[None]")
+            raise ShapeError(
+                f"w has shape {w.spec.shape}, but must be a matrix, or a stack of them; for a row, w[None]"
+            )
         if w.spec.dtype.kind == "complex":
             raise ArgumentTypeError(f"w is {w.spec.dtype}, but must be real")
         encoding = replace(self.encoding, block=fitted(self.encoding.block, w.spec.shape))

@@ -25,7 +25,7 @@ def _fields(packed: NumpyArray, run: int, bits: int) -> NumpyArray:
     """The bit fields of some bytes. In each `run` of bytes, all the lowest fields come first, then all the next."""
     shifts = np.arange(0, 8, bits, dtype=np.uint8)[:, None]
     fields = packed.reshape(len(packed), packed.shape[1] // run, 1, run) >> shifts & (1 << bits) - 1
-    return fields.reshape(len(packed), packed.shape[1] * 8 // bits)  # type: ignore[no-any-return]
+    return fields.reshape(len(packed), packed.shape[1] * 8 // bits)
 
 
 def _q4_0(blocks: NumpyArray) -> Fields:
@@ -99,7 +99,7 @@ def _type_named(given: Any) -> str:
     """It may be a name, a member of the gguf package's enum, or that member's number."""
     numbered = {each.number: name for name, each in _TYPES.items()}
     name = getattr(given, "name", given)
-    found = numbered.get(name) if isinstance(name, int | np.integer) else _NAMES.find(name)  # type: ignore[call-overload]
+    found = numbered.get(int(name)) if isinstance(name, int | np.integer) else _NAMES.find(name)
     if found is None:
         raise ArgumentError(f"type is {name!r}, but must be one of the GGUF types {', '.join(_TYPES)}")
     return str(found)

@@ -74,7 +74,9 @@ def read_block(block: Any) -> tuple[int, int]:
     sides = list(block) if isinstance(block, tuple | list) else [1, block]
     is_side = [each is None or (isinstance(each, numbers.Integral) and not isinstance(each, bool)) for each in sides]
     if len(sides) != 2 or not all(is_side) or any(each not in (None, -1) and each < 1 for each in sides):
-        raise ArgumentError(f"block must be a positive length, a pair (rows, columns), or None for a row, not {block!r}")
+        raise ArgumentError(
+            f"block must be a positive length, a pair (rows, columns), or None for a row, not {block!r}"
+        )
     rows, cols = (WHOLE if each in (None, -1) else min(int(each), WHOLE) for each in sides)
     return rows, cols
 
@@ -89,7 +91,7 @@ def fitted(block: tuple[int, int], shape: Shape) -> tuple[int, int]:
 def _read_element(element: Any) -> tuple[Element, NumpyArray | None]:
     """The kind of code, and its 16 values if it has a table."""
     if isinstance(element, Iterable) and not isinstance(element, str | type):
-        table = on_host("element", element).values
+        table = on_host("element", list(element) if isinstance(element, range) else element).values
         if table.shape != (16,) or table.dtype.kind in "cb":
             raise ShapeError(f"element has shape {table.shape}, but a table must hold 16 real values")
         return TABLE, table.astype(np.float32)

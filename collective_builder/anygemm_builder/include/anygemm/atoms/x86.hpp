@@ -45,8 +45,8 @@ struct Quads {
   }
 };
 
-// Quads of signed bytes by quads of 4-bit codes, for `BlockAtom`. A lane holds two 16-bit sums, which have room
-// for eight steps. `vpmaddubsw` saturates, but never with codes so small.
+// Quads of signed bytes by quads of 4-bit codes, for `BlockAtom`. A lane holds two 16-bit sums, which have
+// room for eight steps. `vpmaddubsw` saturates, but never with codes so small.
 struct Nibbles {
   template <int N>
   AG_DEVICE static Vec<i32, N> apply(const Like<u32, N>& a, const Vec<u32, N>& b, Vec<i32, N> sums) {

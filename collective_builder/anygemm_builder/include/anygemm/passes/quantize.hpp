@@ -70,8 +70,9 @@ struct QuantizeMainloop {
       const Matrix to = params.codes.matrix(tile);
       // The tiles also cover the padding, where the source reads as zero.
       const auto source = params.source.matrix(tile);
-      const auto from = source.window({tile.rows.first, int(least<i64>(tile.rows.count, source.lines - tile.rows.first))},
-                                      {tile.cols.first, int(least<i64>(tile.cols.count, source.length - tile.cols.first))});
+      const auto from =
+          source.window({tile.rows.first, int(least<i64>(tile.rows.count, source.lines - tile.rows.first))},
+                        {tile.cols.first, int(least<i64>(tile.cols.count, source.length - tile.cols.first))});
 
       CodeHeader header = params.header;
       if constexpr (Encoding::kHasGlobalScale) {
@@ -112,7 +113,8 @@ struct QuantizeMainloop {
         const u32 at = tile.rows.first + line, index = (tile.cols.first + col) / kBlock;
         store(to.template factor<Scale>(to.scales_at, at, index), scale);
         if constexpr (Encoding::kHasZero)
-          store(to.template factor<u8>(to.zeros_at, at, index), convert<u8>(-divided_by(scale, extremes.low)));
+          store(to.template factor<u8>(to.zeros_at, at, index),
+                convert<u8>(-divided_by(scale, extremes.low)));
       }
     }
   }
@@ -128,7 +130,8 @@ struct QuantizeMainloop {
       const int exponent = __builtin_bit_cast(u32, magnitude) >> 23 & 255;
       return exponent == 255 ? 255 : greatest(0, exponent - kTopExponent);
     } else if constexpr (kSame<Scale, e4m3>) {
-      return convert<e4m3>(Vec<f32, 1>(least(448.0f, magnitude / kLargest / header.global_scale) + extremes.poison));
+      return convert<e4m3>(
+          Vec<f32, 1>(least(448.0f, magnitude / kLargest / header.global_scale) + extremes.poison));
     } else {
       return magnitude / kLargest;
     }
@@ -177,9 +180,8 @@ struct QuantizeMainloop {
   // The nearest codes, for values that have been divided by their scale. A tie goes to the even one.
   AG_DEVICE static Codes encoded(Values values, const Values& zero, const CodeHeader& header) {
     constexpr f32 kLargest = Config::kLargest;
-    const auto clamped = [](const Values& x, f32 low) AG_INLINE {
-      return select(x > low, select(x < kLargest, x, kLargest), low);
-    };
+    const auto clamped = [](const Values& x, f32 low)
+                             AG_INLINE { return select(x > low, select(x < kLargest, x, kLargest), low); };
     if constexpr (Encoding::kIsInteger) {
       // Adding 1.5 * 2^23 rounds a value, and leaves it in the lowest bits.
       constexpr f32 kRounder = 3 << 22;

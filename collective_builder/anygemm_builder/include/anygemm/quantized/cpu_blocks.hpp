@@ -65,9 +65,11 @@ struct RoundRows : NotedSlab<Operand> {
           values[i] = promote<f32>(line.template load_inside<kLanes>(0, k + i * kLanes));
       } else {
         AG_NO_UNROLL
-        for (int i = 0; i < kVectors; ++i) values[i] = promote<f32>(line.template load<kLanes>(0, k + i * kLanes));
+        for (int i = 0; i < kVectors; ++i)
+          values[i] = promote<f32>(line.template load<kLanes>(0, k + i * kLanes));
       }
-      // Magnitudes are compared as integers, so that a NaN or an infinity is the largest, and reaches the sums.
+      // Magnitudes are compared as integers, so that a NaN or an infinity is the largest, and reaches the
+      // sums.
       Vec<i32, kLanes> bits = zeros<i32, kLanes>();
       AG_UNROLL
       for (const auto& each : values) bits = larger(bits, bit_cast<i32>(abs(each)));
@@ -101,14 +103,15 @@ struct RoundRows : NotedSlab<Operand> {
     if constexpr (N == 1) {
       return x[0];
     } else {
-      return largest_lane(larger(lanes_from<0>(x, x, count_to<N / 2>()), lanes_from<N / 2>(x, x, count_to<N / 2>())));
+      return largest_lane(
+          larger(lanes_from<0>(x, x, count_to<N / 2>()), lanes_from<N / 2>(x, x, count_to<N / 2>())));
     }
   }
 };
 
 // The Instruction adds the products of four signed bytes of A and four bytes of B in each lane. B's bytes are
-// unsigned unless it has kSignedB. If it has `total`, it takes only 4-bit values of B, and keeps its sums in a
-// form of its own.
+// unsigned unless it has kSignedB. If it has `total`, it takes only 4-bit values of B, and keeps its sums in
+// a form of its own.
 template <class Config, class Instruction>
 class BlockAtom : public TileInMemory<Config> {
   using Base = TileInMemory<Config>;
@@ -127,7 +130,8 @@ class BlockAtom : public TileInMemory<Config> {
   AG_DEVICE void accumulate(const StageA& stage_a, const StageB& stage_b, int depth, Outlet outlet = {}) {
     this->each_stretch(stage_a, stage_b, outlet, [&](const Round* a, Stretch stretch, Lookaheads&) AG_INLINE {
       this->each_block(stage_b, stretch, [&](const auto b, int col) AG_INLINE {
-        if (stretch.end_col - col > (kVectors - 1) * kLanes) return add_block<kVectors>(a, b, depth, stretch.row, col, 0);
+        if (stretch.end_col - col > (kVectors - 1) * kLanes)
+          return add_block<kVectors>(a, b, depth, stretch.row, col, 0);
         AG_NO_UNROLL
         for (int offset = 0; col + offset < stretch.end_col; offset += kLanes)
           add_block<1>(a, b, depth, stretch.row, col, offset);
@@ -146,8 +150,8 @@ class BlockAtom : public TileInMemory<Config> {
     f32* const corner = this->at(row, col + offset);
     const i64 pitch = this->pitch_;
     if (this->empty_) {
-      each_sum<kBlockM, kWidth>([&](int i, int j)
-                                    AG_INLINE { store(corner + i * pitch + j * kLanes, zeros<f32, kLanes>()); });
+      each_sum<kBlockM, kWidth>(
+          [&](int i, int j) AG_INLINE { store(corner + i * pitch + j * kLanes, zeros<f32, kLanes>()); });
     }
     const u32* streams[kWidth];
     each_sum<1, kWidth>([&](int, int j) AG_INLINE { streams[j] = b.words(offset + j * kLanes, 0); });
@@ -165,7 +169,8 @@ class BlockAtom : public TileInMemory<Config> {
             Vec<f32, kLanes> part = c_cast<f32>(total(sums[i][j]) << 4 * digit), earlier = load<kLanes>(sum);
             if (digit == kDigits - 1) {
               if (Encoding::kHasZero || kBias) part = multiply_add(-zero, a[i].total, part);
-              if (Encoding::kHasOffset) earlier = multiply_add(factors.offset, a[i].scale * a[i].total, earlier);
+              if (Encoding::kHasOffset)
+                earlier = multiply_add(factors.offset, a[i].scale * a[i].total, earlier);
             }
             store(sum, multiply_add(part * factors.scale, a[i].scale, earlier));
           });
@@ -175,8 +180,8 @@ class BlockAtom : public TileInMemory<Config> {
   }
 
   template <class PanelB, int kWidth>
-  AG_DEVICE static void sum_round(Sums (&sums)[kBlockM][kWidth], const Round* a, const u32* (&streams)[kWidth],
-                                  int first_k, int depth, int digit) {
+  AG_DEVICE static void sum_round(Sums (&sums)[kBlockM][kWidth], const Round* a,
+                                  const u32* (&streams)[kWidth], int first_k, int depth, int digit) {
     using Encoding = typename PanelB::Encoding;
     constexpr int kPerWord = Encoding::kPerWord, kPanel = Encoding::kPanel;
     constexpr u32 kFlips = Encoding::kBits == 8 ? (Encoding::kFlip ^ (kSignedB ? 0x80 : 0)) * 0x01010101 : 0;

@@ -17,7 +17,9 @@ struct CodePanel {
   QuantizedMatrix<Encoding> matrix;
   u32 first_row, first_k;
 
-  AG_DEVICE const u32* words(int row, int k) const { return matrix.word(first_row + row, (first_k + k) / kPerWord); }
+  AG_DEVICE const u32* words(int row, int k) const {
+    return matrix.word(first_row + row, (first_k + k) / kPerWord);
+  }
 
   AG_DEVICE Factors<kLanes> factors(int row, int k) const {
     return matrix.template factors<kLanes>(first_row + row, first_k + k).widened(matrix.header());
@@ -26,7 +28,8 @@ struct CodePanel {
   // Each panel is a stream of its own, and the hardware would stop following it at the end of every page.
   AG_DEVICE static void prefetch(const u32* words) { AG_PREFETCH(0, words + kAheadWords); }
 
-  // Calls visit(k, index of k in its word, weights) for each k of the slab, with kWidth vectors from `row` on.
+  // Calls visit(k, index of k in its word, weights) for each k of the slab, with kWidth vectors from `row`
+  // on.
   template <int kWidth, class Visit>
   AG_DEVICE void each_k(int row, int depth, Visit visit) const {
     const u32* streams[kWidth];
@@ -50,7 +53,8 @@ struct CodePanel {
         each_lane(count_to<kWidth>(), [&](int j) AG_INLINE {
           if (j * kLanes % kPanel == 0) prefetch(streams[j] + u64(u32(k)) * (kPanel / kPerWord));
         });
-        each_lane(count_to<kPerWord>(), [&](int index) AG_INLINE { step(k, index, 0, Encoding::shift_of(index)); });
+        each_lane(count_to<kPerWord>(),
+                  [&](int index) AG_INLINE { step(k, index, 0, Encoding::shift_of(index)); });
       }
       AG_NO_UNROLL
       for (int index = 0; k + index < end; ++index) step(k, index, Encoding::shift_of(index), 0);

@@ -104,7 +104,8 @@ struct Encoding {
       if (shift >= 16) words = words >> 16, shift -= 16;
       if (shift + kBits > 23) words = words >> 8, shift -= 8;
       const u32 unit = (127 + 23 - shift) << 23, mask = ((1 << kBits) - 1) << shift;
-      return bit_cast<f32>(masked_and_flipped(words, mask, unit | kFlip << shift)) - (__builtin_bit_cast(f32, unit) + kBias);
+      return bit_cast<f32>(masked_and_flipped(words, mask, unit | kFlip << shift)) -
+             (__builtin_bit_cast(f32, unit) + kBias);
     } else if constexpr (kCode == Code::kTable) {
       return look_up(header->table, words >> shift);
     } else {
@@ -127,7 +128,8 @@ struct Encoding {
       return native_permute(load<N>(table), indices);
     } else if constexpr (kPermutes && N == 8) {
       const Mask<N> is_high = bit_cast<i32>(indices << 28) < 0;
-      return select(is_high, native_permute(load<N>(table + 8), indices), native_permute(load<N>(table), indices));
+      return select(is_high, native_permute(load<N>(table + 8), indices),
+                    native_permute(load<N>(table), indices));
     } else {
       Vec<f32, N> found = zeros<f32, N>();
       each_lane(count_to<N>(), [&](int lane) AG_INLINE { found.set(lane, table[indices[lane] & 15]); });

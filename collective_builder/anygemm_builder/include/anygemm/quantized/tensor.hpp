@@ -12,7 +12,7 @@ struct QuantizedMatrix {
 
   u8* data;
   i64 padded_rows, length;
-  i64 words, blocks;                                          // in a row
+  i64 words, blocks;                                         // in a row
   i64 codes_at, scales_at, zeros_at, offsets_at, places_at;  // in bytes
 
   AG_DEVICE CodeHeader* header() const { return reinterpret_cast<CodeHeader*>(data); }
@@ -25,7 +25,8 @@ struct QuantizedMatrix {
   template <class T>
   AG_DEVICE T* factor(i64 plane_at, u32 row, u32 block) const {
     T* const plane = reinterpret_cast<T*>(data + plane_at);
-    return plane + (kPanel == 1 ? block * padded_rows + row : (row / kPanel * blocks + block) * kPanel + row % kPanel);
+    return plane + (kPanel == 1 ? block * padded_rows + row
+                                : (row / kPanel * blocks + block) * kPanel + row % kPanel);
   }
 
   // For N rows of one panel.
@@ -34,7 +35,8 @@ struct QuantizedMatrix {
     const u32 block = column / Encoding::kBlock;
     StoredFactors<Encoding, N> found{};
     found.scale = load<N>(factor<typename Encoding::Scale>(scales_at, row, block));
-    if constexpr (Encoding::kHasZero) found.zero = load<N>(factor<typename Encoding::Zero>(zeros_at, row, block));
+    if constexpr (Encoding::kHasZero)
+      found.zero = load<N>(factor<typename Encoding::Zero>(zeros_at, row, block));
     if constexpr (Encoding::kHasOffset)
       found.offset = load<N>(factor<typename Encoding::Offset>(offsets_at, row, block));
     return found;
@@ -43,7 +45,8 @@ struct QuantizedMatrix {
   // The slow way, which any element can take.
   AG_DEVICE f32 weight(u32 row, u32 column) const {
     if constexpr (Encoding::kReordered) column = reinterpret_cast<const u32*>(data + places_at)[column];
-    const u32 code = *word(row, column / Encoding::kPerWord) >> Encoding::shift_of(column % Encoding::kPerWord);
+    const u32 code =
+        *word(row, column / Encoding::kPerWord) >> Encoding::shift_of(column % Encoding::kPerWord);
     const auto value = Encoding::values(Vec<u32, 1>(code), 0, header());
     return Encoding::weights(value, factors<1>(row, column).widened(header()))[0];
   }
@@ -125,8 +128,11 @@ struct QuantizedWindow {
       const u32 row = count > 0 ? first_line + line : 0, column = count > 0 ? first + offset : 0;
       constexpr int kPerWord = Encoding::kPerWord, kWords = Held<N>::kWords;
       const u32* const word = matrix.word(row, column / kPerWord);
-      Held<N> run{{}, matrix.template factors<1>(row, column), matrix.header(),
-                  Encoding::shift_of(column % kPerWord), count};
+      Held<N> run{{},
+                  matrix.template factors<1>(row, column),
+                  matrix.header(),
+                  Encoding::shift_of(column % kPerWord),
+                  count};
       if constexpr (Encoding::kPanel == 1) {
         run.words = anygemm::load<kWords, kWords>(word);
       } else {

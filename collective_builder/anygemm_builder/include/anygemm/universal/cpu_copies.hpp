@@ -198,7 +198,8 @@ struct PackRows : NotedSlab<Operand> {
     requires kExpands<Run>
   AG_DEVICE static void copy_run(const Run run, Element* to) {
     AG_NO_UNROLL
-    for (int k = 0; k < run.length; k += kLanes) store(to + k, promote<Element>(run.template load<kLanes>(0, k)));
+    for (int k = 0; k < run.length; k += kLanes)
+      store(to + k, promote<Element>(run.template load<kLanes>(0, k)));
   }
 
   // What overhangs a run is overwritten by the next.

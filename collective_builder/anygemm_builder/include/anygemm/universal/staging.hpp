@@ -85,7 +85,8 @@ class Piece {
         Vec<Element, N> parts[kPacking];
       } converted;
       AG_UNROLL
-      for (int part = 0; part < kPacking; ++part) converted.parts[part] = promote<Element>(parts_[part].elements());
+      for (int part = 0; part < kPacking; ++part)
+        converted.parts[part] = promote<Element>(parts_[part].elements());
       return __builtin_bit_cast(Vec<Word, N>, converted);
     } else {
       Vec<Word, N> words = zeros<Word, N>();

@@ -44,8 +44,8 @@ struct AsyncLoader {
 
   // 16 bytes that take no room in L2 from anything else.
   AG_DEVICE static void stream(u32 to, const void* from, int present) {
-    asm volatile("cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0], [%1], 16, %2, %3;" ::"r"(to), "l"(from),
-                 "r"(present), "l"(evict_first())
+    asm volatile("cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0], [%1], 16, %2, %3;" ::"r"(to),
+                 "l"(from), "r"(present), "l"(evict_first())
                  : "memory");
   }
 

@@ -1,5 +1,5 @@
-// A stage that holds a quantised operand's codes and factors as they are. Each lane expands its own share of a
-// fragment, so the weights never pass through shared memory. Both CUDA mainloops use it.
+// A stage that holds a quantised operand's codes and factors as they are. Each lane expands its own share of
+// a fragment, so the weights never pass through shared memory. Both CUDA mainloops use it.
 #pragma once
 
 #include <anygemm/quantized/tensor.hpp>
@@ -40,7 +40,8 @@ struct alignas(1024) CodeStage {
   static constexpr int kUnits = kDepth / kUnit, kUnitDepth = kUnit;
 
   template <class Factor>
-  using Plane = Packet<Factor, 16 / sizeof(Factor)>[kSame<Factor, Absent> ? 1 : kUnits * kRows * sizeof(Factor) / 16];
+  using Plane =
+      Packet<Factor, 16 / sizeof(Factor)>[kSame<Factor, Absent> ? 1 : kUnits * kRows * sizeof(Factor) / 16];
 
   // The codes are not a member, which would round their size up to 1024 bytes.
   char code_bytes[kRows * Codes::kLineBytes];
@@ -64,7 +65,8 @@ struct alignas(1024) CodeStage {
         if (step * 16 % kUnit == 0) factors = factors_of(row + line, k / kUnit);
         const auto codes = read<2 * kTogether>(row, line, k);
         AG_UNROLL
-        for (int i = 0; i < 2 * kTogether; ++i) words[step + i / 2][half + i % 2 * 2] = pair(codes[i], factors);
+        for (int i = 0; i < 2 * kTogether; ++i)
+          words[step + i / 2][half + i % 2 * 2] = pair(codes[i], factors);
       }
     }
   }
@@ -97,12 +99,14 @@ struct alignas(1024) CodeStage {
     const char* const strip = code_bytes + Codes::plain_offset(row, 0);
     const u32 quad = lane_index() % 4;
     if constexpr (Encoding::kBits == 4) {
-      return load<N, N>(reinterpret_cast<const u32*>(strip + Codes::offset(line, k / 2))) >> Encoding::shift_of(2 * quad);
+      return load<N, N>(reinterpret_cast<const u32*>(strip + Codes::offset(line, k / 2))) >>
+             Encoding::shift_of(2 * quad);
     } else {
       Vec<u32, N> found;
       AG_UNROLL
       for (int i = 0; i < N; ++i)
-        found.set(i, *reinterpret_cast<const u16*>(strip + Codes::offset(line, k + i / 2 * 16) + i % 2 * 8 + 2 * quad));
+        found.set(i, *reinterpret_cast<const u16*>(strip + Codes::offset(line, k + i / 2 * 16) + i % 2 * 8 +
+                                                   2 * quad));
       return found;
     }
   }
@@ -140,7 +144,8 @@ struct CodeLoader : AsyncLoader<Stage, kThreads> {
       copy_factors<typename Encoding::Zero>(matrix, matrix.zeros_at, padded, k, stage.zeros, thread);
       copy_factors<typename Encoding::Offset>(matrix, matrix.offsets_at, padded, k, stage.offsets, thread);
       if (Stage::kHasHeader && thread < sizeof(CodeHeader) / 16)
-        Base::template copy<16, true>(shared_address(&stage.header) + 16 * thread, matrix.data + 16 * thread, 16);
+        Base::template copy<16, true>(shared_address(&stage.header) + 16 * thread, matrix.data + 16 * thread,
+                                      16);
     };
   }
 
@@ -156,14 +161,22 @@ struct CodeLoader : AsyncLoader<Stage, kThreads> {
     const u32 first_line = thread / kAcross, piece = thread % kAcross;
     const int lines = int(piece * kInPiece) < k.count ? rows.count - first_line : 0;
     const u32* from = matrix.word(rows.first + first_line, u32(k.first) / Encoding::kPerWord + 4 * piece);
+    u32 starts[ceil_div(8u, kDown)];  // the swizzle repeats every eight lines
+    AG_UNROLL
+    for (int line = 0; line < 8; line += kDown) {
+      const u32 start = shared_address(&stage) + Codes::offset(first_line + line, 16 * piece);
+      // ptxas 13.0 emits an illegal instruction for a copy with a cache hint if it keeps part of
+      // the address in a uniform register. It cannot take apart what has been through a shuffle.
+      starts[line / kDown] = kStreams ? __shfl_sync(~0u, start, lane_index()) : start;
+    }
     AG_UNROLL
     for (int line = 0; line < kRows; line += kDown, from += kDown * matrix.words) {
       if (line + kDown > kRows && line + first_line >= kRows) break;
-      const u32 to = Codes::offset(first_line + line % 8, 16 * piece) + Codes::plain_offset(line / 8 * 8, 0);
+      const u32 to = starts[line % 8 / kDown] + Codes::plain_offset(line / 8 * 8, 0);
       if constexpr (kStreams) {
-        Base::stream(shared_address(&stage) + to, from, line < lines ? 16 : 0);
+        Base::stream(to, from, line < lines ? 16 : 0);
       } else {
-        Base::template copy<16>(shared_address(&stage) + to, from, line < lines ? 16 : 0);
+        Base::template copy<16>(to, from, line < lines ? 16 : 0);
       }
     }
   }
@@ -171,7 +184,8 @@ struct CodeLoader : AsyncLoader<Stage, kThreads> {
   template <class Factor>
   AG_DEVICE static void copy_factors(const Matrix& matrix, i64 plane_at, Range rows, Range k, void* plane,
                                      u32 thread) {
-    constexpr u32 kInPiece = 16 / sizeof(Factor), kAcross = kRows / kInPiece, kPieces = Stage::kUnits * kAcross;
+    constexpr u32 kInPiece = 16 / sizeof(Factor), kAcross = kRows / kInPiece,
+                  kPieces = Stage::kUnits * kAcross;
     AG_UNROLL
     for (u32 first = 0; !kSame<Factor, Absent> && first < kPieces; first += kThreads) {
       const u32 piece = first + thread;
@@ -179,7 +193,8 @@ struct CodeLoader : AsyncLoader<Stage, kThreads> {
       const Factor* const from =
           matrix.template factor<Factor>(plane_at, rows.first + row, u32(k.first + along) / Encoding::kBlock);
       if (piece < kPieces)
-        Base::template copy<16>(shared_address(plane) + 16 * piece, from, row < rows.count && along < k.count ? 16 : 0);
+        Base::template copy<16>(shared_address(plane) + 16 * piece, from,
+                                row < rows.count && along < k.count ? 16 : 0);
     }
   }
 };

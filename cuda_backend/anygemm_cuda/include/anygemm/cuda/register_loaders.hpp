@@ -44,7 +44,8 @@ struct RegisterLoader : SynchronousLoader<Stage, kThreads> {
       AG_UNROLL
       for (int i = 0; i < kInFlight; ++i) {
         const u32 run = first + i * kThreads;
-        if (run < kRuns) store<kRun>(stage.at(run / kAcross, run % kAcross * kRun), convert<T>(held[i].expanded()));
+        if (run < kRuns)
+          store<kRun>(stage.at(run / kAcross, run % kAcross * kRun), convert<T>(held[i].expanded()));
       }
     }
   }

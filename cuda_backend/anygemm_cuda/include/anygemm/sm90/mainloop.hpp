@@ -21,6 +21,7 @@ struct Mainloop {
   static constexpr bool kThreadsLoad = LoaderA::kUsesThreads || LoaderB::kUsesThreads;
   static constexpr bool kWgmmaReadsWhatThreadsWrote =
       (LoaderA::kUsesThreads && !kHoldsCodes<typename LoaderA::Stage>) || LoaderB::kUsesThreads;
+  static constexpr bool kWarpsShareRows = Config::kTileM < 64;
   static constexpr bool kClearsShortSlabs =
       Config::kRaggedK && !(LoaderA::kUsesThreads && LoaderB::kUsesThreads);
   using StageRing = Ring<kStages, kClusterSize>;
@@ -29,6 +30,7 @@ struct Mainloop {
     typename LoaderA::Stage a[kStages];
     typename LoaderB::Stage b[kStages];
     typename StageRing::Barriers barriers;
+    If<kWarpsShareRows, f32[Config::kTileN / 2][128], Nothing> exchange;
   };
 
   template <class Params, class Sink>
@@ -166,6 +168,7 @@ struct Mainloop {
       atom.finish();
       if (Atom::kOverlapsSlabs) ring.warp_release(previous);
 
+      if constexpr (kWarpsShareRows) atom.add_parts(shared.exchange, thread, barrier);
       drain_strips<Config, 64>(tile, sink, row + 16 * warp, 0, atom.acc);
       sink.end_tile(tile, thread, kWarpsOnTile * 32, barrier);
     }

@@ -90,6 +90,13 @@ AG_DEVICE void store_four_matrices(u32 to, const FourWords& words) {
                : "memory");
 }
 
+// The same, but each line gets a column of its matrix.
+AG_DEVICE void store_four_matrices_turned(u32 to, const FourWords& words) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(to),
+               "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3])
+               : "memory");
+}
+
 // A copy that is not `streamed` takes no hint at all: an explicit evict_normal measures up to 20% slower.
 #define AG_TMA(streamed, instruction, operands, hint, ...)                                               \
   if (streamed) {                                                                                        \
@@ -122,9 +129,10 @@ AG_DEVICE void tma_store(const TensorMap& map, int along, int line, int matrix, 
 
 // Adjacent bytes, with no tensor map. The addresses and the size are multiples of 16.
 AG_DEVICE void bulk_load(u32 to, const void* from, u32 bytes, u32 barrier) {
-  asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(to),
-               "l"(from), "r"(bytes), "r"(barrier)
-               : "memory");
+  asm volatile(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(to),
+      "l"(from), "r"(bytes), "r"(barrier)
+      : "memory");
 }
 
 // Until all but this thread's last kPending stores have read their source.

@@ -39,25 +39,30 @@ struct ExpandingAtom : WgmmaAtom<Config, Wgmma> {
   }
 };
 
-// The same for a tile of few columns. A wgmma takes about 32 cycles to read A from registers, however narrow it
-// is, and an mma.sync far fewer.
+// The same for a tile of few columns. A wgmma takes about 32 cycles to read A from registers, however narrow
+// it is, and an mma.sync far fewer. A tile may be under 64 rows high, so that a small product still has one
+// for each multiprocessor. Several warps then have the same rows, and each takes a part of every slab.
 template <class Config>
 struct WarpAtom {
-  static constexpr int kStrips = Config::kBlockM / 64, kAcross = Config::kTileN / 16;
+  static constexpr int kStrips = ceil_div(Config::kBlockM, 64), kAcross = Config::kTileN / 16,
+                       kCount = 8 * kAcross;
+  static constexpr int kWarpsDown = least(4, Config::kBlockM / 16), kParts = 4 / kWarpsDown;
   static constexpr bool kOverlapsSlabs = false;
 
-  f32 acc[kStrips][8 * kAcross] = {};
+  f32 acc[kStrips][kCount] = {};
 
   template <class StageA, class StageB>
   AG_DEVICE void multiply(const StageA& a, const StageB& b, u32 row, bool) {
     using T = typename StageB::Element;
-    constexpr int kSteps = least(8, Config::kTileK / 16);
+    constexpr int kOwnSteps = Config::kTileK / 16 / kParts, kSteps = least(8, kOwnSteps);
+    const u32 warp = threadIdx.x / 32 % 4;
     AG_UNROLL
     for (int strip = 0; strip < kStrips; ++strip) {
       AG_UNROLL
-      for (int first = 0; first < Config::kTileK / 16; first += kSteps) {
+      for (int done = 0; done < kOwnSteps; done += kSteps) {
+        const int first = warp / kWarpsDown * kOwnSteps + done;
         u32 words[kSteps][4];
-        a.expand(row + 64 * strip + threadIdx.x / 32 % 4 * 16, first, words);
+        a.expand(row + 64 * strip + warp % kWarpsDown * 16, first, words);
         AG_UNROLL
         for (int i = 0; i < kSteps * kAcross; ++i) {
           const int step = i / kAcross, j = i % kAcross;
@@ -73,12 +78,24 @@ struct WarpAtom {
 
   AG_DEVICE void finish() {
     AG_UNROLL
-    for (int i = 0; i < kStrips * 8 * kAcross; ++i)
-      acc[i / (8 * kAcross)][i % (8 * kAcross)] += odd_steps_[i / (8 * kAcross)][i % (8 * kAcross)];
+    for (int i = 0; i < kStrips * kCount; ++i)
+      acc[i / kCount][i % kCount] += odd_steps_[i / kCount][i % kCount];
+  }
+
+  // Leaves the sums of all the parts with the first warps. The others' rows are past the end of the tile.
+  template <class Barrier>
+  AG_DEVICE void add_parts(f32 (&exchange)[kCount][128], u32 thread, Barrier barrier) {
+    AG_UNROLL
+    for (int i = 0; i < kCount; ++i) exchange[i][thread] = acc[0][i];
+    barrier();
+    AG_UNROLL
+    for (int i = kCount; i < kParts * kCount; ++i)
+      acc[0][i % kCount] += exchange[i % kCount][(thread + i / kCount * kWarpsDown * 32) % 128];
+    barrier();
   }
 
  private:
-  f32 odd_steps_[kStrips][8 * kAcross] = {};  // a second chain, as each instruction waits for the one before
+  f32 odd_steps_[kStrips][kCount] = {};  // a second chain, as each instruction waits for the one before
 };
 
 // A stage of 8-bit codes that wgmma multiplies as they are, with each row's scale for the slab.
@@ -115,14 +132,14 @@ struct ScaledLoader : Codes {
       const u32 bytes = (greatest(rows.count, 0) + 15) / 16 * 16 * sizeof(Scale);  // the rows are padded
       arrive_expecting(barrier, bytes);
       if (bytes)
-        bulk_load(shared_address(stage.scales), matrix.template factor<Scale>(matrix.scales_at, rows.first, block),
-                  bytes, barrier);
+        bulk_load(shared_address(stage.scales),
+                  matrix.template factor<Scale>(matrix.scales_at, rows.first, block), bytes, barrier);
     };
   }
 };
 
-// For two ScaledStages. Each slab's sums are scaled as they are added to the total. If all of a tile's columns
-// share one scale, that takes no more instructions than PromotingAtom.
+// For two ScaledStages. Each slab's sums are scaled as they are added to the total. If all of a tile's
+// columns share one scale, that takes no more instructions than PromotingAtom.
 template <class Config, class Wgmma, class Partial>
 struct ScalingAtom {
   static constexpr int kStrips = Config::kBlockM / 64, kCount = Config::kTileN / 2;

@@ -6,11 +6,13 @@
 
 namespace anygemm::sm90 {
 
-// Each warp has buffers of its own, so none waits for another.
+// Each warp has buffers of its own, so none waits for another. With Config::kTurnsStore the output is stored
+// by columns, and so are the buffers.
 template <class Config, class Params, class Epilogue>
 class StagingSink : public PatchSink<Params, Epilogue> {
   using Element = typename decltype(Params::out0)::Element;
-  using Buffer = SwizzledTile<Element, 16, Config::kPatchN>;
+  using Buffer = If<Config::kTurnsStore, SwizzledTile<Element, Config::kPatchN, 16>,
+                    SwizzledTile<Element, 16, Config::kPatchN>>;
 
  public:
   struct Shared {
@@ -45,7 +47,17 @@ class StagingSink : public PatchSink<Params, Epilogue> {
   template <int N>
   AG_DEVICE void stage(int half, const Vec<Element, N>& values) const {
     const u32 lane = lane_index();
-    if constexpr (sizeof(Element) == 2 && N % 8 == 0) {
+    if constexpr (Config::kTurnsStore && sizeof(Element) == 2 && N % 8 == 0) {
+      AG_UNROLL
+      for (int first = 0; first < N; first += 8) {
+        const u32 to = shared_address(&buffer()) + Buffer::offset(first * 4 + lane, half * 8);
+        store_four_matrices_turned(to, __builtin_bit_cast(FourWords, slice<8>(values, first)));
+      }
+    } else if constexpr (Config::kTurnsStore) {
+      AG_UNROLL
+      for (int i = 0; i < N; ++i)
+        store(buffer().at(i / 2 * 8 + lane % 4 * 2 + i % 2, half * 8 + lane / 4), slice<1>(values, i));
+    } else if constexpr (sizeof(Element) == 2 && N % 8 == 0) {
       AG_UNROLL
       for (int first = 0; first < N; first += 8) {
         const u32 to =
@@ -83,7 +95,8 @@ struct TmaStore : StagingSink<Config, Params, Epilogue> {
     if (lane_index() == 0) {
       const auto& out = this->params.out0_map;
       const auto& tile = patch.tile;
-      tma_store(out.map, tile.cols.first + patch.col, tile.rows.first + patch.row, out.matrix(tile),
+      const int row = tile.rows.first + patch.row, col = tile.cols.first + patch.col;
+      tma_store(out.map, Config::kTurnsStore ? row : col, Config::kTurnsStore ? col : row, out.matrix(tile),
                 out.streamed, shared_address(&this->buffer()));
     }
   }

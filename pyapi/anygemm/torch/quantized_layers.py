@@ -1,0 +1,92 @@
+"""What `accelerate(quantize=...)` makes of a linear layer."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from anygemm import Quantized
+
+from . import functions
+from .layers import Accelerated
+
+_SAVED = ("codes", "scale", "global_scale")
+"""The arguments of `Quantized` that a state_dict holds, each as "weight_" and its name. e8m0 and fp8 are bytes there."""
+
+
+class QuantizedLinear(Accelerated):
+    """The first base class of a quantised layer. Its `weight` is a `Quantized`, and no longer a parameter."""
+
+    anygemm_kind = "quantized linear"
+    by_rows = True
+    """Whether the weight is (N, K)."""
+
+    anygemm_place: Tensor
+    """An empty buffer. PyTorch moves it with the layer, and the weight follows it."""
+
+    def forward(self, input: Any) -> Any:
+        _, precision, invariant = self.anygemm_options
+        return functions.layer(input, self._by_rows(), self.bias, None, True, precision, invariant)
+
+    def _by_rows(self) -> Any:
+        return self.weight if self.by_rows else self.weight.T
+
+    def hold(self, weight: Quantized) -> None:
+        """Takes an (N, K) weight."""
+        vars(self)["weight"] = weight if self.by_rows else weight.T
+        self._by_rows()  # it is kept with the weight, so torch.compile finds it there
+
+    def _rebuilt(self, arguments: dict[str, Any]) -> Quantized:
+        codes = torch.as_tensor(arguments["codes"]).to(self.anygemm_place.device)
+        return Quantized(**arguments | {"codes": codes})
+
+    def _follow(self) -> None:
+        if getattr(self.weight._memory, "device", None) != self.anygemm_place.device:
+            self.hold(self._rebuilt(self.weight.arguments()))
+
+    def _apply(self, *args: Any, **keywords: Any) -> Any:
+        """`to`, `cuda` and the like come through here."""
+        applied = super()._apply(*args, **keywords)
+        self._follow()
+        return applied
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)  # type: ignore[misc]
+        self._follow()
+
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)  # type: ignore[misc]
+        for name, array in _saved(self.weight.arguments()).items():
+            destination[f"{prefix}weight_{name}"] = torch.from_numpy(array)
+
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
+        _, _, missing, unexpected, errors = rest
+        super()._load_from_state_dict(state, prefix, *rest)  # type: ignore[misc]
+        arguments = self.weight.arguments()
+        for name, own in _saved(arguments).items():
+            if (key := f"{prefix}weight_{name}") not in state:
+                missing.append(key)
+                continue
+            unexpected[:] = [each for each in unexpected if each != key]
+            given = state[key].cpu()
+            if given.shape != own.shape or given.dtype != torch.from_numpy(own).dtype:
+                errors.append(
+                    f"{key} is {given.dtype} of shape {tuple(given.shape)}, but must be {own.dtype} of {own.shape}"
+                )
+                return
+            arguments[name] = given.numpy().view(arguments[name].dtype)
+        self.hold(self._rebuilt(arguments))
+
+
+class QuantizedConv1D(QuantizedLinear):
+    anygemm_kind = "quantized conv1d"
+    by_rows = False
+
+    def forward(self, x: Any) -> Any:
+        return QuantizedLinear.forward(self, x)
+
+
+def _saved(arguments: dict[str, Any]) -> dict[str, Any]:
+    arrays = {name: arguments[name] for name in _SAVED if name in arguments}
+    return {name: array.view(np.uint8) if array.itemsize == 1 else array for name, array in arrays.items()}

@@ -1,0 +1,111 @@
+import gc
+import pickle
+import weakref
+from copy import deepcopy
+
+import pytest
+
+import anygemm as ag
+
+torch = pytest.importorskip("torch")
+from torch import nn  # noqa: E402
+
+from anygemm.torch import accelerate, left_on_pytorch, linear  # noqa: E402
+
+
+@pytest.fixture
+def q(where):
+    return ag.quantize(nn.Linear(300, 50).to(where).weight, "int4")
+
+
+@pytest.fixture
+def x(where):
+    return torch.randn(2, 9, 300, device=where)
+
+
+@pytest.fixture
+def model(where):
+    return nn.Sequential(nn.Linear(300, 300), nn.Tanh(), nn.Linear(300, 50)).to(where)
+
+
+def test_gradients_reach_the_input_and_the_bias(q, x):
+    bias, found = torch.randn(50, device=x.device), []
+    for product in (
+        lambda *args: linear(args[0], q, args[1], epilogue="tanh"),
+        lambda y, b: (y @ q.dequantize().T + b).tanh(),
+    ):
+        inputs = x.clone().requires_grad_(), bias.clone().requires_grad_()
+        result = product(*inputs)
+        found.append((result, *torch.autograd.grad(result.square().sum(), inputs)))
+    torch.testing.assert_close(*found, atol=1e-4, rtol=1e-4)
+
+
+def test_compile_vmap_and_autocast(q, x):
+    expected = linear(x, q)
+    assert isinstance(expected, torch.Tensor)
+    torch.testing.assert_close(torch.compile(lambda y: linear(y, q), fullgraph=True, backend="aot_eager")(x), expected)
+    torch.testing.assert_close(torch.vmap(lambda y: linear(y, ag.pack(q)), in_dims=1, out_dims=1)(x), expected)
+    with torch.autocast(x.device.type, torch.bfloat16):
+        torch.testing.assert_close(linear(x, q), expected.bfloat16(), atol=0.03, rtol=0.02)
+    with pytest.raises(ag.ShapeError, match="weight must be"):
+        linear(x, q.T)
+
+
+def test_two_quantised_tensors_give_a_tensor(q, x):
+    codes = ag.quantize(x, "int8", block=128)
+    expected = codes.dequantize() @ q.dequantize().T
+    torch.testing.assert_close(ag.gemm(codes, q.T), expected.bfloat16(), atol=0.03, rtol=0.02)
+
+
+def test_a_model_is_converted_and_its_originals_are_freed(model, x):
+    expected, original = deepcopy(model), weakref.ref(model[0].weight)
+    accelerate(model, quantize="INT4")
+    gc.collect()
+    assert original() is None and not left_on_pytorch(model) and isinstance(model[0], nn.Linear)
+    assert [name for name, _ in model.named_parameters()] == ["0.bias", "2.bias"]
+    for layer in (0, 2):
+        expected[layer].weight.data = model[layer].weight.dequantize()
+    torch.testing.assert_close(model(x), expected(x))
+    torch.testing.assert_close(torch.compile(model, fullgraph=True, backend="aot_eager")(x), expected(x))
+
+
+@pytest.mark.parametrize("format", ["int4", "nvfp4"])
+def test_a_converted_model_is_saved_copied_and_moved(model, x, format):
+    blank = accelerate(nn.Sequential(nn.Linear(300, 300), nn.Tanh(), nn.Linear(300, 50)).to(x.device), quantize=format)
+    expected = accelerate(accelerate(model, frozen=True), quantize=format)(x)
+    blank.load_state_dict(model.state_dict())
+    for same in (blank, deepcopy(model), pickle.loads(pickle.dumps(model)), model.cpu().to(x.device)):
+        assert torch.equal(same(x), expected)
+    with pytest.raises(RuntimeError, match="weight_scale is torch"):
+        blank.load_state_dict(model.state_dict() | {"0.weight_scale": torch.ones(3)})
+
+
+def test_shared_weights(where):
+    model = nn.Sequential(nn.Embedding(8, 8), nn.Linear(8, 8), nn.Linear(8, 8), nn.Linear(8, 8)).to(where)
+    model[1].weight, model[3].weight = model[0].weight, model[2].weight
+    accelerate(model, quantize="int4")
+    assert model[1].weight is model[0].weight and model[3].weight is model[2].weight
+    assert isinstance(model[2].weight, ag.Quantized)
+
+
+def test_an_error_leaves_the_model_as_it_was():
+    model = nn.Sequential(nn.Linear(300, 50), nn.Linear(300, 50))
+    model[1].weight.data[4, 5] = torch.inf
+    with pytest.raises(ag.ArgumentError, match=r"weight of 1 cannot be quantised: w\[4, 5\] is inf"):
+        accelerate(model, quantize="int4")
+    assert type(model[0]) is nn.Linear and len(list(model.parameters())) == 4
+
+
+def test_activations_are_quantised_inside_a_cuda_graph(gpu):
+    x, w = (torch.randn(256, 512, device="cuda", dtype=torch.bfloat16) for _ in range(2))
+    weights, graph = ag.quantize(w, "e4m3fn", block=(128, 128)), torch.cuda.CUDAGraph()
+
+    def run():
+        return ag.gemm(ag.quantize(x, "e4m3fn", block=128), weights.T)
+
+    run()
+    with torch.cuda.graph(graph):
+        found = run()
+    x.normal_()
+    graph.replay()
+    assert torch.equal(found, run())
