@@ -33,7 +33,7 @@ def keeps_codes_of_a(problem: Problem) -> bool:
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class BlockAtom(Atom):
-    """A dot-product instruction that multiplies 8-bit rows of A by B's integer codes; see `quantized/cpu_blocks.hpp`."""
+    """An instruction that multiplies 8-bit rows of A by B's integer codes; see `quantized/cpu_blocks.hpp`."""
 
     longest_round: int
     """The most of K that the instruction may sum before its sums are scaled."""

@@ -137,6 +137,7 @@ def demands(
         if loader == "codes":
             lines = side * slab * operand.code_bytes / 128
             received, own, sectors = received + lines, own + lines, sectors + 4 * lines
+            thread_load += (400 + 0.65 * slab) / config.producers
             continue
         width = min(128, slab * size) if operand.along_k else math.gcd(128, side * size)
         lines = (min(side, extent) if operand.along_k else side) * slab * size / width

@@ -51,7 +51,7 @@ class TensorCoreMainloop(Mainloop):
         )
 
     def can_stage_codes(self, problem: Problem, operand: Operand) -> bool:
-        """Past the end of K a stage of codes need not give zeros. So both operands have one only if K is whole slabs."""
+        """Past the end of K such a stage need not give zeros, so both operands have one only if K is whole slabs."""
         if not has_runs_of_codes(operand) or self.stage_type(problem, operand).size != 2:
             return False
         return operand is problem.a or not has_runs_of_codes(problem.a) or problem.k % 64 == 0

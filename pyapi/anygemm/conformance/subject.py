@@ -74,7 +74,7 @@ class Subject:
 
     @property
     def is_first(self) -> bool:
-        """Whether it is its device's first subject, which also tests the kernels that need no mainloop of the back end."""
+        """Whether it is its device's first subject, which also tests the kernels that use no mainloop of its own."""
         return len(self.atoms) > len(self.mainloop.atom_names)
 
     @property

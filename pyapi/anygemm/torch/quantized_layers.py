@@ -12,7 +12,7 @@ from . import functions
 from .layers import Accelerated
 
 _SAVED = ("codes", "scale", "global_scale")
-"""The arguments of `Quantized` that a state_dict holds, each as "weight_" and its name. e8m0 and fp8 are bytes there."""
+"""The arguments of `Quantized` that a state_dict holds, each as "weight_" and its name."""
 
 
 class QuantizedLinear(Accelerated):
