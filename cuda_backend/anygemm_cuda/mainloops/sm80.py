@@ -89,6 +89,8 @@ class Sm80(TensorCoreMainloop):
         depth = 2 * self.atom_named(config.atom, problem).shape[2]  # the two sets of fragments alternate
         if config.block[0] % 16 or config.block[1] % 16 or config.tile[2] % depth:
             return Refusal(f"a warp's block must be a multiple of 16x16, and a slab a multiple of {depth}")
+        if CODES in config.loaders and _threads(config).bit_count() > 1:
+            return Refusal(f"the loader {CODES!r} needs a number of warps that is a power of two")
         return None if config.stages >= 2 else Refusal("needs at least 2 stages")
 
     def _shared_bytes(self, config: Choice, problem: Problem) -> int:

@@ -1,18 +1,19 @@
 """What `accelerate(quantize=...)` makes of a linear layer."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from anygemm import Quantized
+from anygemm import ArgumentError, ArgumentTypeError, Quantized
 
 from . import functions
 from .layers import Accelerated
 
 _SAVED = ("codes", "scale", "global_scale")
-"""The arguments of `Quantized` that a state_dict holds, each as "weight_" and its name."""
+"""The arguments of `Quantized` that a state_dict holds. The key of the codes also names their kind."""
 
 
 class QuantizedLinear(Accelerated):
@@ -29,6 +30,11 @@ class QuantizedLinear(Accelerated):
         _, precision, invariant = self.anygemm_options
         return functions.layer(input, self._by_rows(), self.bias, None, True, precision, invariant)
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "weight" and not isinstance(value, Quantized):
+            raise ArgumentTypeError(f"the weight of a quantised layer must be a Quantized, not {type(value).__name__}")
+        super().__setattr__(name, value)
+
     def _by_rows(self) -> Any:
         return self.weight if self.by_rows else self.weight.T
 
@@ -42,6 +48,8 @@ class QuantizedLinear(Accelerated):
         return Quantized(**arguments | {"codes": codes})
 
     def _follow(self) -> None:
+        if self.anygemm_place.is_meta:
+            raise ArgumentError("a quantised layer holds its values, so it cannot move to the meta device")
         if getattr(self.weight._memory, "device", None) != self.anygemm_place.device:
             self.hold(self._rebuilt(self.weight.arguments()))
 
@@ -57,17 +65,17 @@ class QuantizedLinear(Accelerated):
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)  # type: ignore[misc]
-        for name, array in _saved(self.weight.arguments()).items():
-            destination[f"{prefix}weight_{name}"] = torch.from_numpy(array)
+        for _, key, array in _saved(self.weight.arguments(), prefix):
+            destination[key] = torch.from_numpy(array)
 
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
         _, _, missing, unexpected, errors = rest
         super()._load_from_state_dict(state, prefix, *rest)  # type: ignore[misc]
         arguments = self.weight.arguments()
-        for name, own in _saved(arguments).items():
-            if (key := f"{prefix}weight_{name}") not in state:
+        for name, key, own in _saved(arguments, prefix):
+            if key not in state:
                 missing.append(key)
-                continue
+                return
             unexpected[:] = [each for each in unexpected if each != key]
             given = state[key].cpu()
             if given.shape != own.shape or given.dtype != torch.from_numpy(own).dtype:
@@ -87,6 +95,9 @@ class QuantizedConv1D(QuantizedLinear):
         return QuantizedLinear.forward(self, x)
 
 
-def _saved(arguments: dict[str, Any]) -> dict[str, Any]:
-    arrays = {name: arguments[name] for name in _SAVED if name in arguments}
-    return {name: array.view(np.uint8) if array.itemsize == 1 else array for name, array in arrays.items()}
+def _saved(arguments: dict[str, Any], prefix: str) -> Iterator[tuple[str, str, Any]]:
+    """The name of each argument that is saved, its key, and its array."""
+    for name in _SAVED:
+        if (array := arguments.get(name)) is not None:
+            key = f"{prefix}weight_{arguments['element'] if name == 'codes' else name}"
+            yield name, key, array.view(np.uint8) if array.itemsize == 1 else array

@@ -160,3 +160,9 @@ def quantized(format, rows, block=None, turned=True):
 )
 def test_quantized_operands(target, a, b, instruction):
     assert_compiles_to(ag.Plan(ag.gemm, (a, b), {}, target), instruction)
+
+
+def test_codes_are_loaded_only_by_a_power_of_two_of_warps():
+    config = ag.Config(mainloop="sm80", tile=(96, 64, 128), block=(32, 64), loaders=("cp_async", "codes"), swap=False)
+    with pytest.raises(ag.ConfigError, match="power of two"):
+        ag.plan(ag.gemm, ag.TensorSpec((256, 4096), "bf16"), quantized("int8", 4096), target="sm90", config=config)

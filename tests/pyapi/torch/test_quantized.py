@@ -80,6 +80,16 @@ def test_a_converted_model_is_saved_copied_and_moved(model, x, format):
         blank.load_state_dict(model.state_dict() | {"0.weight_scale": torch.ones(3)})
 
 
+def test_a_converted_layer_refuses_what_it_cannot_hold():
+    fp8, int8 = (accelerate(nn.Linear(64, 32), quantize=format) for format in ("e4m3fn", "int8"))
+    with pytest.raises(RuntimeError, match=r"Missing key.*weight_int8"):
+        int8.load_state_dict(fp8.state_dict())
+    with pytest.raises(ag.ArgumentTypeError, match="must be a Quantized"):
+        int8.weight = nn.Parameter(torch.ones(32, 64))
+    with pytest.raises(ag.ArgumentError, match="meta device"):
+        int8.to("meta")
+
+
 def test_shared_weights(where):
     model = nn.Sequential(nn.Embedding(8, 8), nn.Linear(8, 8), nn.Linear(8, 8), nn.Linear(8, 8)).to(where)
     model[1].weight, model[3].weight = model[0].weight, model[2].weight

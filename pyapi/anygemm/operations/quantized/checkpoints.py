@@ -8,7 +8,7 @@ from anygemm.arrays.transfer import NumpyArray
 from anygemm_builder.model.errors import ArgumentError, ArgumentTypeError, ShapeError
 from anygemm_builder.model.shapes import Shape, ceil_div
 
-from .parts import on_host, unpacked
+from .parts import on_host, read_block, unpacked
 
 _AWQ_NIBBLES = [0, 4, 1, 5, 2, 6, 3, 7]
 """The nibble of a word that holds each of its eight columns."""
@@ -45,13 +45,13 @@ def _zero_words(array: Any, scales: Shape, bits: int) -> NumpyArray:
 
 
 def _block_length(k: int, blocks: int) -> int:
-    """Checkpoints have blocks of a power of two, or else equal ones. Where both fit, the equal ones are meant."""
-    power = 1 << (ceil_div(k, blocks) - 1).bit_length()
-    if k % blocks == 0:
-        return k // blocks
-    if ceil_div(k, power) == blocks:
-        return power
-    raise ShapeError(f"scales has {blocks} blocks, but K is {k}, which no power of two cuts into so many; pass block=")
+    """Checkpoints have blocks of a power of two, or else equal ones."""
+    lengths = {1 << (ceil_div(k, blocks) - 1).bit_length(), *([k // blocks] if k % blocks == 0 else [])}
+    fitting = sorted({min(each, k) for each in lengths if ceil_div(k, each) == blocks})
+    if len(fitting) == 1:
+        return fitting[0]
+    doubt = f"their length may be {fitting[0]} or {fitting[1]}" if fitting else "no usual length gives so many"
+    raise ShapeError(f"scales has {blocks} blocks for K = {k}, and {doubt}; pass the checkpoint's group_size as block=")
 
 
 def from_gptq(
@@ -59,6 +59,7 @@ def from_gptq(
 ) -> dict[str, Any]:
     if bits not in (4, 8):
         raise ArgumentError(f"bits must be 4 or 8, not {bits!r}")
+    bits = int(bits)
     if version not in (1, 2):
         raise ArgumentError(f"version must be 1, or 2 if the checkpoint's format is 'gptq_v2', not {version!r}")
     codes = unpacked(_words("qweight", qweight).swapaxes(-1, -2), bits)
@@ -85,5 +86,7 @@ def from_awq(qweight: Any, qzeros: Any, scales: Any, block: Any) -> dict[str, An
 def _arguments(codes: NumpyArray, scale: NumpyArray, zero: NumpyArray, bits: int, block: Any) -> dict[str, Any]:
     """`codes` is (N, K), with a byte for each. The others are (blocks, N)."""
     block = _block_length(codes.shape[-1], scale.shape[-2]) if block is None else block
+    if ceil_div(codes.shape[-1], read_block(block)[1]) != scale.shape[-2]:
+        raise ShapeError(f"block is {block}, but scales has {scale.shape[-2]} blocks for K = {codes.shape[-1]}")
     planes = {"scale": np.swapaxes(scale, -1, -2), "zero": np.swapaxes(zero, -1, -2)}
     return {"codes": codes, "element": f"uint{bits}", "block": block, "shape": codes.shape} | planes

@@ -101,7 +101,7 @@ def _read_element(element: Any) -> tuple[Element, NumpyArray | None]:
 
 
 def _read_codes(given: Given, element: Element, blocks: int | None, block: int, shape: Shape | None) -> NumpyArray:
-    """A byte for each code. `blocks` is how many scales each row has."""
+    """A byte for each code. `blocks` is how many scales each row has, or None if one scale serves all."""
     values, name = given
     if values.ndim < 2:
         raise ShapeError(f"codes has shape {values.shape}, but must be a matrix, or a stack of them")
@@ -117,13 +117,26 @@ def _read_codes(given: Given, element: Element, blocks: int | None, block: int, 
 
     # Integers are packed, unless only one code in each agrees with the shapes.
     def agrees(length: int) -> bool:
-        return length - each_holds < shape[-1] <= length if shape else ceil_div(length, block) == blocks
+        return length - each_holds < shape[-1] <= length if shape else blocks in (None, ceil_div(length, block))
 
+    is_single = shape[-1] == cols if shape else agrees(cols)
+    if is_single and agrees(cols * each_holds):  # the shapes allow both, and nobody packs in these types
+        is_single = values.dtype in (np.int8, np.int64) and _outside(values, element) is None
+    if not is_single:
+        return unpacked(values, element.bits)
+    if (outside := _outside(values, element)) is not None:
+        raise ShapeError(
+            f"codes holds {outside}, which is no {element.name} code; but if its integers are packed, "
+            f"its rows have {cols * each_holds} codes, which {'shape' if shape else 'scale'} does not fit"
+        )
+    return values.astype(np.uint8) & mask
+
+
+def _outside(values: NumpyArray, element: Element) -> int | None:
+    """A value that is neither a code nor its bits, if there is one."""
     lowest = -(1 << element.bits - 1) if element in (INT4, INT8) else 0
-    is_single = (shape[-1] == cols if shape else agrees(cols)) and not agrees(cols * each_holds)
-    if is_single and lowest <= values.min(initial=0) and values.max(initial=0) <= lowest + mask:
-        return values.astype(np.uint8) & mask
-    return unpacked(values, element.bits)
+    ends = int(values.min(initial=0)), int(values.max(initial=0))
+    return next((each for each in ends if not lowest <= each < 1 << element.bits), None)
 
 
 def _trimmed(codes: NumpyArray, shape: Shape | None) -> NumpyArray:
@@ -210,7 +223,9 @@ def read_parts(
     (kind, table), block = _read_element(element), read_block(block)
     scales = _read_scale(on_host("scale", scale), kind)
     given, shape = on_host("codes", codes), None if shape is None else _read_shape(shape)
-    blocks = scales.values.shape[-1] if scales.values.ndim == given.values.ndim else 1
+    blocks = (
+        scales.values.shape[-1] if scales.values.ndim == given.values.ndim else 1 if scales.values.size > 1 else None
+    )
     values = _trimmed(_read_codes(given, kind, blocks, block[1], shape), shape)
     block = fitted(block, values.shape)
 

@@ -36,6 +36,19 @@ def test_each_way_to_give_the_same_codes(made):
     np.testing.assert_array_equal(made().dequantize(), WEIGHTS)
 
 
+@pytest.mark.parametrize(("element", "dtype"), [("int4", "i1"), ("int4", "i8"), ("int8", "i8")])
+@pytest.mark.parametrize("scale", [1.0, np.ones(20)])
+def test_signed_values_with_one_scale_a_row_are_one_code_each(element, dtype, scale):
+    values = CODES.astype(dtype) - 8
+    np.testing.assert_array_equal(ag.Quantized(values, scale, element=element, block=None).dequantize(), values)
+
+
+def test_signed_codes_may_be_given_as_their_bits():
+    values = CODES.astype(int) - 8
+    found = uint4((values & 15).astype("u1"), np.ones((20, 3)), element="int4", shape=(20, 70))
+    np.testing.assert_array_equal(found.dequantize(), values)
+
+
 def test_every_factor_and_a_stack_survive_a_pickle(device):
     codes, g_idx = RNG.integers(-8, 8, (2, 5, 37), np.int8), RNG.permuted(np.tile(np.arange(37) // 16, (2, 1)), axis=1)
     scale, zero, offset = RNG.integers(1, 9, (3, 2, 3, 3)).astype(np.float16) / 4
@@ -117,9 +130,10 @@ def test_gptq_keeps_its_size():
 @pytest.mark.parametrize(
     ("made", "error", "message"),
     [
-        (lambda: uint4(scale=SCALE[:, :2]), ag.ShapeError, r"scale has shape \(20, 2\).*need \(20, 3\)"),
+        (lambda: uint4(scale=SCALE[:, :2]), ag.ShapeError, "rows have 70 codes, which scale does not fit"),
+        (lambda: uint4(scale=SCALE[:, :1]), ag.ShapeError, r"scale has shape \(20, 1\).*need \(20, 3\)"),
         (lambda: uint4(zero=SCALE.T), ag.ShapeError, "zero has shape.*transpose"),
-        (lambda: uint4(block=16), ag.ShapeError, r"need \(20, 5\)"),
+        (lambda: uint4(block=10), ag.ShapeError, r"need \(20, 7\)"),
         (lambda: uint4(block=0), ag.ArgumentError, "block must be"),
         (lambda: uint4(block=32.0), ag.ArgumentError, "block must be"),
         (lambda: uint4(element="int3"), ag.ArgumentError, "no element 'int3'"),
@@ -135,6 +149,10 @@ def test_gptq_keeps_its_size():
         (lambda: gptq(g_idx=np.zeros(511, int)), ag.ShapeError, "g_idx has shape"),
         (lambda: gptq(g_idx=np.zeros(512)), ag.ArgumentTypeError, "g_idx is float64"),
         (lambda: gptq(bits=8), ag.ShapeError, r"qzeros has shape \(4, 32\).*\(4, 64\)"),
+        (lambda: uint4(CODES + 1), ag.ShapeError, "codes holds 16, which is no uint4"),
+        (lambda: uint4(CODES.astype("i1") - 8, shape=(20, 70)), ag.ShapeError, "codes holds -8"),
+        (lambda: gptq(block=64), ag.ShapeError, "block is 64, but scales has 4 blocks"),
+        (lambda: gptq(qweight=GPTQ["qweight"][:60]), ag.ShapeError, "may be 120 or 128; pass"),
         (lambda: gptq(bits=3), ag.ArgumentError, "bits must be"),
         (lambda: gptq(version=0), ag.ArgumentError, "version must be"),
         (lambda: gptq(scales=GPTQ["scales"].T), ag.ShapeError, "scales has shape"),

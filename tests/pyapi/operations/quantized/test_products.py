@@ -107,11 +107,12 @@ def test_batch_invariance(q, dtype, precision):
 
 def test_rounded_activations_use_the_dot_product_atoms_and_keep_a_nan(cpu):
     x, q = X.copy(), ag.quantize(W, "int4")
-    x[3, 7], x[5] = np.nan, 0
+    x[3, 7], x[4, 9], x[5] = np.nan, np.inf, 0
     plan = ag.plan(ag.gemm, x, q.T, precision="int8")
     found = plan(x, q.T)
     assert plan.config.atom.endswith("_blocks") == bool({"avx2", "asimddp"} & set(cpu.target.features))
-    assert np.isnan(found).all(1).nonzero()[0].tolist() == [3] and not found[5].any()
+    assert (~np.isfinite(found)).all(1).nonzero()[0].tolist() == [3, 4] and not found[5].any()
+    assert np.isnan(found[3]).all() and not (found[4] * q.dequantize()[:, 9] < 0).any()
 
 
 def test_a_plan_is_pickled_and_tuned_and_checks_its_operand(q):

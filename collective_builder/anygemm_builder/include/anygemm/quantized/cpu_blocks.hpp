@@ -68,15 +68,15 @@ struct RoundRows : NotedSlab<Operand> {
         for (int i = 0; i < kVectors; ++i)
           values[i] = promote<f32>(line.template load<kLanes>(0, k + i * kLanes));
       }
-      // Magnitudes are compared as integers, so that a NaN or an infinity is the largest, and reaches the
-      // sums.
+      // Magnitudes are compared as integers, so that a NaN or an infinity is the largest. Either makes the
+      // scale NaN.
       Vec<i32, kLanes> bits = zeros<i32, kLanes>();
       AG_UNROLL
       for (const auto& each : values) bits = larger(bits, bit_cast<i32>(abs(each)));
       const f32 largest = __builtin_bit_cast(f32, largest_lane(bits));
       AG_UNROLL
       for (auto& each : values) each = each / (largest == 0 ? 1 : largest) * 127;
-      return largest / 127;
+      return largest / 127 + 0 * largest;
     }
   }
 

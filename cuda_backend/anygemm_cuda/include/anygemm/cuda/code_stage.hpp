@@ -158,6 +158,7 @@ struct CodeLoader : AsyncLoader<Stage, kThreads> {
 
   AG_DEVICE static void copy_codes(const Matrix& matrix, Range rows, Range k, Stage& stage, u32 thread) {
     constexpr u32 kAcross = Codes::kLength / 16, kDown = kThreads / kAcross, kInPiece = 128 / Encoding::kBits;
+    static_assert(kDown % 8 == 0 || 8 % kDown == 0, "each thread must keep its place in the swizzle");
     const u32 first_line = thread / kAcross, piece = thread % kAcross;
     const int lines = int(piece * kInPiece) < k.count ? rows.count - first_line : 0;
     const u32* from = matrix.word(rows.first + first_line, u32(k.first) / Encoding::kPerWord + 4 * piece);
