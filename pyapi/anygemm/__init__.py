@@ -36,6 +36,7 @@ if TYPE_CHECKING:
     from .operations.gemm import gemm
     from .operations.grouped import grouped_gemm
     from .operations.nearest import Neighbours, nearest
+    from .operations.pairs import Pair
     from .operations.quantized.array import Quantized
     from .operations.quantized.quantize import quantize
     from .planning.collective import CollectiveBuilder
@@ -58,6 +59,7 @@ _MODULES = {
     ".operations.gemm": ["gemm"],
     ".arrays.memory": ["from_pointer", "to_device"],
     ".operations.nearest": ["Neighbours", "nearest"],
+    ".operations.pairs": ["Pair"],
     ".operations.quantized.array": ["Quantized"],
     ".operations.quantized.quantize": ["quantize"],
     ".planning.plans": ["Plan", "plan"],
@@ -82,6 +84,7 @@ __all__ = [
     "OutOfMemoryError",
     "OutOfRangeError",
     "Packed",
+    "Pair",
     "PlacementError",
     "Plan",
     "Quantized",

@@ -8,6 +8,7 @@ Every function here also takes NumPy arrays, and `evaluate` runs a whole epilogu
 
 import builtins
 from collections.abc import Callable, Sequence
+from contextvars import ContextVar
 from copy import deepcopy
 from dataclasses import dataclass
 from itertools import pairwise
@@ -18,15 +19,19 @@ import numpy as np
 from anygemm_builder.epilogue import expression
 from anygemm_builder.epilogue.evaluation import compute, evaluate_expression
 from anygemm_builder.epilogue.expression import MAX_SIZE, Expr
+from anygemm_builder.epilogue.reductions import Reducer
 from anygemm_builder.model.dtypes import as_dtype
 from anygemm_builder.model.errors import ArgumentError, EpilogueError
 from anygemm_builder.model.spelling import Names
 
 __all__ = [
-    "MAX_SIZE", "abs", "batch", "cast", "clip", "col", "erf", "evaluate", "exp", "gelu", "gelu_tanh", "group",
-    "leaky_relu", "log", "maximum", "minimum", "per_group", "regions", "relu", "row", "sigmoid", "silu", "sqrt", "tanh",
-    "where",
+    "MAX_SIZE", "abs", "argmax", "argmin", "batch", "cast", "clip", "col", "erf", "evaluate", "exp", "gelu",
+    "gelu_tanh", "group", "leaky_relu", "log", "logsumexp", "max", "maximum", "min", "minimum", "per_group", "regions",
+    "relu", "row", "sigmoid", "silu", "sqrt", "sum", "tanh", "where",
 ]  # fmt: skip
+
+Axes = int | tuple[int, int]
+_is_evaluating = ContextVar("is_evaluating", default=False)
 
 row = Expr("row")
 """The row of `a` that an element comes from."""
@@ -92,6 +97,43 @@ def erf(x: Any) -> Any:
 def cast(x: Any, dtype: object) -> Any:
     """Converts as a store does: to the nearest value, and for integers saturating, with NaN as 0."""
     return _apply("cast", x, detail=as_dtype(dtype))
+
+
+def _reduce(rule: str, x: Any, axis: Any) -> Any:
+    reducer = Reducer.of(rule, axis)
+    if expression.steps_left.get() is not None or isinstance(x, Expr) or _is_evaluating.get():
+        return Expr("reduce", x, detail=reducer)
+    return reducer.compute(np.asarray(x))
+
+
+def sum(x: Any, axis: Axes = -1) -> Any:
+    """Adds along `axis`, which is -1, -2 or (-2, -1). Like any reduction, it may only be returned."""
+    return _reduce("sum", x, axis)
+
+
+def max(x: Any, axis: Axes = -1) -> Any:
+    """The highest value along `axis`, or NaN if there is one. For the higher of two values, use `maximum`."""
+    return _reduce("max", x, axis)
+
+
+def min(x: Any, axis: Axes = -1) -> Any:
+    """The lowest value along `axis`, or NaN if there is one. For the lower of two values, use `minimum`."""
+    return _reduce("min", x, axis)
+
+
+def argmax(x: Any, axis: Axes = -1) -> Any:
+    """The first index of the highest value, or of a NaN. Over both axes it counts row by row."""
+    return _reduce("argmax", x, axis)
+
+
+def argmin(x: Any, axis: Axes = -1) -> Any:
+    """The first index of the lowest value, or of a NaN. Over both axes it counts row by row."""
+    return _reduce("argmin", x, axis)
+
+
+def logsumexp(x: Any, axis: Axes = -1) -> Any:
+    """Computes `log(sum(exp(x), axis))`, with no overflow on the way."""
+    return _reduce("logsumexp", x, axis)
 
 
 def relu(x: Any) -> Any:
@@ -173,11 +215,18 @@ def regions(
     return evaluate_expression(result, x.shape) if eager else result
 
 
-def evaluate(function: Callable[..., Any] | str, acc: Any, /, **inputs: Any) -> Any:
-    """Runs an epilogue on the accumulators `acc` with NumPy, in their precision. It works on copies of the arrays."""
+def evaluate(function: Callable[..., Any] | str, acc: Any, /, *second: Any, **inputs: Any) -> Any:
+    """Runs an epilogue on the accumulators `acc` with NumPy, in their precision. It works on copies of the arrays.
+
+    The epilogue of a `Pair` takes a `second` array of accumulators.
+    """
     acc = np.array(acc)
     epilogue = ACTIVATIONS[activation_name(function)] if isinstance(function, str) else function
-    result = epilogue(acc, **{name: deepcopy(value) for name, value in inputs.items()})
+    token = _is_evaluating.set(True)  # a reduction must wait for its argument to be broadcast
+    try:
+        result = epilogue(acc, *map(np.array, second), **{name: deepcopy(value) for name, value in inputs.items()})
+    finally:
+        _is_evaluating.reset(token)
 
     def finish(value: Any) -> Any:
         return evaluate_expression(expression.as_expr(value), acc.shape)

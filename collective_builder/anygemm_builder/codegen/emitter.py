@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from importlib.resources import files
 from pathlib import Path
+from typing import cast
 
 from anygemm_builder.epilogue.source import InputKind, epilogue_headers, epilogue_source
 from anygemm_builder.epilogue.tracing import PARAMETER_BYTES, too_many_arrays
@@ -47,6 +48,11 @@ class KernelParts:
     max_groups: int = MAX_GROUPS
     definitions: str = ""
 
+    @property
+    def groups_per_unit(self) -> int:
+        """How many work-groups a compute unit runs at once."""
+        return cast(int, self.constants.get("kGroupsPerUnit", 1))
+
 
 def _member(name: str, value: int | DType) -> str:
     if isinstance(value, DType):
@@ -63,9 +69,13 @@ def _epilogue_fields(problem: Problem, parts: KernelParts) -> list[Field]:
     for index, each in enumerate(problem.inputs):
         name = f"in{index}"
         found.append(each.field(name) if isinstance(each, Scalar) else each.field(name, widest(name, each)))
+    first_reduced = len(problem.outputs) - len(problem.sink.reductions)
     for index, output in enumerate(problem.outputs):
         name = f"out{index}"
-        found.append(problem.sink.output_field(name, output, widest(name, output)))
+        if index < first_reduced:
+            found.append(problem.sink.output_field(name, output, widest(name, output)))
+        else:
+            found.append(problem.sink.reductions[index - first_reduced].field(name, output))
     return found
 
 
@@ -83,13 +93,16 @@ def emit(purpose: str, problem: Problem | None, parts: KernelParts) -> Launch:
     headers = ("entry.hpp", *parts.headers, parts.tiling.header, *(problem.headers if problem else ()), "math.hpp")
     headers += epilogue_headers(problem.epilogue) if problem else ()
     sink = parts.sink or (problem.sink.cpp_type if problem else "NoSink")
+    scheduler = f"{parts.tiling.scheduler}<Config>"
+    if problem and problem.repeats_tiles:
+        scheduler, sink = f"Twice<{scheduler}>", parts.sink or f"PairedSink<Config, Params, Epilogue, {sink}>"
     constants = {
         **parts.constants,
         **parts.tiling.constants(),
         "kItems": parts.items,
         "kSharedBytes": parts.shared_bytes,
     }
-    constants.setdefault("kGroupsPerUnit", 1)
+    constants["kGroupsPerUnit"] = parts.groups_per_unit
     switches = {
         "AG_SIMD": parts.simd,
         "AG_SHARES_MEMORY": parts.shared_bytes > 0,
@@ -103,8 +116,7 @@ def emit(purpose: str, problem: Problem | None, parts: KernelParts) -> Launch:
         params.declaration(),
         epilogue_source(problem.epilogue, tuple(map(_kind, problem.inputs))) if problem else "",
         parts.definitions,
-        f"using Mainloop = {parts.mainloop};\n"
-        f"using Kernel = GemmKernel<Config, {parts.tiling.scheduler}<Config>, Mainloop, {sink}>;",
+        f"using Mainloop = {parts.mainloop};\nusing Kernel = GemmKernel<Config, {scheduler}, Mainloop, {sink}>;",
         "AG_ENTRY_POINT(Kernel, Params, Config)\n",
     ]
     cluster = math.prod(parts.tiling.cut.cluster)

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 
 from anygemm_builder.epilogue.graph import Graph
-from anygemm_builder.model.dtypes import U8, widened
+from anygemm_builder.model.dtypes import U8, DType, widened
 from anygemm_builder.model.shapes import ceil_div, round_up
 from anygemm_builder.model.target import Target
 from anygemm_builder.problem.fields import Field, words
@@ -36,12 +36,12 @@ def copy_pass(copy: Copy, target: Target) -> Launch:
     graph = Graph.converting(source.dtype, destination.dtype)
     a, b = Operand(source), Operand(destination.transposed())  # nothing is multiplied; they give only M and N
     problem = Problem(a, b, batch, source.dtype, graph, inputs=(), outputs=(destination,))
-    return _map_pass(purpose, problem, source, None, target)
+    return emit(purpose, problem, _map_parts(problem, source, None, target))
 
 
-def sum_pass(purpose: str, problem: Problem, partials: Matrix, slices: int, target: Target) -> Launch:
-    """Adds up `slices` partial products, which may be none, and applies the problem's epilogue."""
-    return _map_pass(purpose, problem, replace(partials, dtype=problem.accumulator), slices, target)
+def sum_parts(problem: Problem, partials: Matrix, slices: int, target: Target) -> KernelParts:
+    """The kernel that adds up `slices` partial products, which may be none, and applies the problem's epilogue."""
+    return _map_parts(problem, replace(partials, dtype=problem.accumulator), slices, target)
 
 
 @dataclass(frozen=True)
@@ -80,12 +80,16 @@ def _gpu_shape(problem: Problem, source: Matrix, sums: bool, target: Target) -> 
     return _MapShape(items, down, lanes, run, (down * (4 if crowded else 1), items // down * lanes))
 
 
-def _map_pass(purpose: str, problem: Problem, source: Matrix, slices: int | None, target: Target) -> Launch:
+def _map_parts(problem: Problem, source: Matrix, slices: int | None, target: Target) -> KernelParts:
     simd, sums = target.vector_bytes > 0, slices is not None
     shape = _cpu_shape(source, problem.n, target) if simd else _gpu_shape(problem, source, sums, target)
     access = 1 if simd else shape.run
     tiling = problem.tiling(Cut((*shape.tile, 1)))
-    parts = KernelParts(
+    owners = shape.lanes if simd else shape.items // shape.down
+    for_sink: dict[str, int | DType] = {}
+    if problem.sink.reduces_rows:
+        for_sink = {"kTileM": shape.tile[0], "kTileN": shape.tile[1], "kOwners": owners, "kOwnedWidth": shape.tile[1]}
+    return KernelParts(
         headers=["passes/map.hpp"],
         constants={
             "kLanes": shape.lanes,
@@ -93,6 +97,7 @@ def _map_pass(purpose: str, problem: Problem, source: Matrix, slices: int | None
             "kItemsDown": shape.down,
             "kDownFirst": not source.row_major,
             "kSum": sums,
+            **for_sink,
         },
         fields=[
             source.field("source", min(access, max(1, 16 // source.dtype.size))),
@@ -101,11 +106,13 @@ def _map_pass(purpose: str, problem: Problem, source: Matrix, slices: int | None
         mainloop="MapMainloop<Config>",
         tiling=tiling,
         items=shape.items,
+        shared_bytes=0
+        if simd or not problem.sink.reduces_rows
+        else problem.sink_bytes(shape.tile[0], owners, shape.tile[1]) + 16,
         run=access,
         simd=simd,
         max_groups=tiling.most_groups(16 * target.compute_units),
     )
-    return emit(purpose, problem, parts)
 
 
 def cache_flush(target: Target) -> Schedule:

@@ -77,8 +77,13 @@ def evaluate_expression(output: Recorded, shape: tuple[int, ...] | None = None) 
         "col": np.arange(cols),
     }
 
+    def whole(value: Any) -> Array:
+        return np.broadcast_to(value, (*batch, rows, cols)).reshape(shape)
+
     values: dict[int, Any] = {}
     for step in steps:
+        if step.op == "reduce":  # which can only be the last
+            return np.asarray(step.detail.compute(whole(values[id(step.args[0])])))
         if step.op in ("array", "constant"):
             value = step.detail
         elif step.op in coordinates:
@@ -89,7 +94,7 @@ def evaluate_expression(output: Recorded, shape: tuple[int, ...] | None = None) 
             with np.errstate(all="ignore"):  # the side of a `where` that is not chosen may hold anything
                 value = compute(step.op, *(values[id(arg)] for arg in step.args), detail=step.detail)
         values[id(step)] = value
-    return np.broadcast_to(values[id(output)], (*batch, rows, cols)).reshape(shape).copy()
+    return whole(values[id(output)]).copy()
 
 
 def checked_axis(axis: int, rank: int) -> int:

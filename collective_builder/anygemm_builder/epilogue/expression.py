@@ -27,7 +27,8 @@ _MOST_FACTORS = 16
 VOCABULARY = (
     "an epilogue is written with operators, NumPy's ufuncs, and the functions of `from anygemm import epilogue as ep`: "
     "ep.where, ep.relu, ep.leaky_relu, ep.gelu, ep.gelu_tanh, ep.silu, ep.sigmoid, ep.tanh, ep.exp, ep.log, ep.sqrt, "
-    "ep.erf, ep.abs, ep.minimum, ep.maximum, ep.clip and ep.cast"
+    "ep.erf, ep.abs, ep.minimum, ep.maximum, ep.clip and ep.cast; and it may return ep.sum, ep.max, ep.min, ep.argmax, "
+    "ep.argmin or ep.logsumexp of a value"
 )
 """The way out that an error gives when an epilogue uses something that cannot be traced."""
 
@@ -62,6 +63,12 @@ class Expr(Recorded):
             if countdown[0] < 0:
                 raise too_large()
         self.op, self.args, self.detail = op, tuple(map(as_expr, args)), detail
+        for arg in self.args:
+            if arg.op == "reduce":
+                raise EpilogueError(
+                    f"the result of ep.{arg.detail.rule} is known only when the whole product is, so it may only be "
+                    "returned, alone or in a tuple; do further arithmetic on what the call returns"
+                )
 
     __add__, __radd__ = _operators("add")
     __sub__, __rsub__ = _operators("subtract")

@@ -44,6 +44,9 @@ class Graph:
         nodes = (node._replace(detail=kept.index(node.detail)) if node.op == "input" else node for node in self.nodes)
         return Graph(tuple(nodes), self.outputs)
 
+    def with_outputs(self, order: Sequence[int]) -> "Graph":
+        return Graph(self.nodes, tuple(self.outputs[index] for index in order))
+
     def transposed(self) -> "Graph":
         other = {"row": "col", "col": "row"}
         return Graph(tuple(node._replace(op=other.get(node.op, node.op)) for node in self.nodes), self.outputs)

@@ -155,7 +155,8 @@ class _Writer:
         return None
 
     def value(self, position: int, wide: bool) -> str:
-        name = "acc" if self.nodes[position].op == "acc" else f"v{position}"
+        node = self.nodes[position]
+        name = f"v{position}" if node.op != "acc" else "inputs.second" if node.detail else "acc"
         return f"broadcast<N>({name})" if wide and not self.varies[position] else name
 
     def _expression(self, node: Node, args: list[str]) -> str:
@@ -172,6 +173,10 @@ class _Writer:
             case "add" if self._scales_accumulator(product := self.nodes[node.args[0]]):
                 factors = (self.value(arg, wide=True) for arg in product.args)
                 return f"multiply_add({', '.join(factors)}, {args[1]})"
+            case "equal":
+                for column, index in (node.args, node.args[::-1]):
+                    if self.nodes[column].op == "col" and not self.varies[index]:
+                        return f"span.col_is(v{index})"
         if boundary := self._boundary(node):
             bound, below = boundary
             return f"{'' if below else '~'}span.col_below(v{bound})"
@@ -246,6 +251,10 @@ def epilogue_source(graph: Graph, inputs: tuple[InputKind, ...]) -> str:
             fetch = f"span.fetch_one(params.in{index})"
         fetches.append(fetch if kind.varies_down_columns else f"above ? above->in{index} : {fetch}")
         visits.append(f"visit(params.in{index});")
+    # The second product of a pair is not fetched: the sink fills it in.
+    members += [
+        f"Vec<{node.dtype.cpp}, Span::kLanes> second;" for node in graph.nodes if node.op == "acc" and node.detail
+    ]
 
     def indented(lines: list[str]) -> str:
         return "".join(f"\n    {line}" for line in lines)

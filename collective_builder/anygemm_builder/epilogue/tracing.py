@@ -9,6 +9,7 @@ from anygemm_builder.model.errors import EpilogueError
 from .expression import MAX_SIZE, TRANSCENDENTAL, VOCABULARY, Expr, as_expr, steps_left, too_large
 from .fingerprints import fingerprint
 from .recorded import in_order
+from .reductions import Reducer
 
 PARAMETER_BYTES = 4096
 """The most that a kernel's parameters may take, on any device."""
@@ -41,7 +42,14 @@ class Trace(NamedTuple):
         """Whether any step is one of `ops`."""
         return any(step.op in ops for step in self.steps)
 
+    @property
+    def reducers(self) -> list[Reducer | None]:
+        """For each output, the reduction that it is; or None if it is stored."""
+        steps = (self.steps[output] for output in self.outputs)
+        return [Reducer(*step.detail) if step.op == "reduce" else None for step in steps]
 
+
+SECOND = 1
 IDENTITY = Trace((Step("acc", (), None),), (0,), False)
 
 
@@ -49,25 +57,28 @@ _MOST_KEPT = 512
 _kept: dict[Hashable, Trace] = {}
 
 
-def current_trace(function: Callable[..., Any], names: tuple[str, ...]) -> Trace:
+def current_trace(function: Callable[..., Any], names: tuple[str, ...], paired: bool = False) -> Trace:
     """The function's trace. It is traced only if its code, or some value that it reads, is new."""
     before = fingerprint(function)
-    if before is not None and (kept := _kept.get((before, names))):
+    if before is not None and (kept := _kept.get((before, names, paired))):
         return kept
-    traced = trace(function, names)
+    traced = trace(function, names, paired)
     if before is not None and fingerprint(function) == before:  # or else it changes what it reads
         if len(_kept) >= _MOST_KEPT:
             _kept.clear()
-        _kept[before, names] = traced
+        _kept[before, names, paired] = traced
     return traced
 
 
-def trace(function: Callable[..., Any], names: Sequence[str]) -> Trace:
-    """Calls `function(acc, **inputs)`. An input's steps carry its position in `names`, never the name."""
+def trace(function: Callable[..., Any], names: Sequence[str], paired: bool = False) -> Trace:
+    """Calls `function(acc, **inputs)`. An input's steps carry its position in `names`, never the name.
+
+    With `paired` it is given two accumulators, and the step of the second has the detail `SECOND`.
+    """
     token = steps_left.set([50 * MAX_SIZE])
     try:
         inputs = {name: Expr("input", detail=position) for position, name in enumerate(names)}
-        result = _call(function, inputs)
+        result = _call(function, [Expr("acc"), *[Expr("acc", detail=SECOND)] * paired], inputs)
         returns_tuple = isinstance(result, tuple | list)
         values = tuple(result) if returns_tuple else (result,)
         if len(values) * _SMALLEST_ARRAY_BYTES > PARAMETER_BYTES:  # the emitter makes the exact check
@@ -92,14 +103,14 @@ def trace(function: Callable[..., Any], names: Sequence[str]) -> Trace:
     return Trace(tuple(positions), tuple(position_of[id(output)] for output in outputs), returns_tuple)
 
 
-def _call(function: Callable[..., Any], inputs: Mapping[str, Expr]) -> Any:
+def _call(function: Callable[..., Any], sums: Sequence[Expr], inputs: Mapping[str, Expr]) -> Any:
     try:
-        return function(Expr("acc"), **inputs)
+        return function(*sums, **inputs)
     except (TypeError, ValueError) as error:
         if type(error) not in (TypeError, ValueError):
             raise
         # This is how other libraries refuse an argument that is not one of their arrays.
-        check_signature(function, tuple(inputs))
+        check_signature(function, tuple(inputs), len(sums))
         raise EpilogueError(f"the epilogue could not be traced ({error}); {VOCABULARY}") from error
 
 
@@ -130,15 +141,16 @@ class SignatureMismatch(EpilogueError):
     """The function's parameters do not match its inputs. The caller adds the arrays' shapes to the message."""
 
 
-def check_signature(function: Callable[..., Any], names: Sequence[str]) -> None:
+def check_signature(function: Callable[..., Any], names: Sequence[str], sums: int = 1) -> None:
     try:
         signature = inspect.signature(function)
     except ValueError:  # some built-ins have no signature
         return
     try:
-        signature.bind(None, **dict.fromkeys(names))
+        signature.bind(*[None] * sums, **dict.fromkeys(names))
     except TypeError as mismatch:
+        first = "the accumulator" if sums == 1 else "the two accumulators of a Pair"
         raise SignatureMismatch(
-            f"the epilogue is called with the accumulator and then epilogue_inputs by name, but it takes {signature}: "
+            f"the epilogue is called with {first} and then epilogue_inputs by name, but it takes {signature}: "
             f"{mismatch}"
         ) from None

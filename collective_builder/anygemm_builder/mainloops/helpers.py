@@ -1,6 +1,7 @@
 """Steps that mainloops share as they list, score and compose their kernels."""
 
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from typing import Any, TypeVar
 
 from anygemm_builder.model.config import Config
@@ -56,12 +57,15 @@ def gpu_seconds(cycles: float, problem: Problem, tiling: Tiling, target: Target)
 
 def keeps_more_state(problem: Problem) -> bool:
     """Whether a kernel's scheduler, operands, sink or epilogue need more registers than a plain product's."""
-    return type(problem) is not Problem or problem.count > 1 or problem.epilogue_work > _SHORT_EPILOGUE
+    return not problem.is_plain or problem.count > 1 or problem.epilogue_work > _SHORT_EPILOGUE
 
 
 def tiling_of(config: Choice, problem: Problem, band: int = 1, turns: int = 1) -> Tiling:
     """How the problem's own scheduler cuts it for this config."""
-    return problem.tiling(Cut(config.tile, config.split_k, config.cluster, band, turns))
+    rows, cols, slab = config.tile
+    if problem.b.abreast:  # the scheduler counts the columns of one product
+        problem, cols = replace(problem, b=replace(problem.b, abreast=False)), cols // 2
+    return problem.tiling(Cut((rows, cols, slab), config.split_k, config.cluster, band, turns))
 
 
 def tile_constants(config: Choice, problem: Problem) -> dict[str, int | DType]:

@@ -24,7 +24,7 @@ class Universal(Mainloop):
     """Paths under `anygemm/` in any of the back end's include directories. They define the copy policies."""
     plain_atoms: Sequence[Atom]
     """The shape's atoms that are written in plain arithmetic, and so take every type on every device."""
-    batch_invariant = suits_neighbours = True
+    batch_invariant = suits_neighbours = has_room_for_tiles = True
 
     @property
     def records(self) -> Sequence[Atom]:

@@ -144,7 +144,9 @@ class UniversalCpu(Universal):
         rows, cols = self._compiled_tile(atom, config, problem, target)
         staged_rows = config.block[0] if self._streams_a(atom, config, problem) else rows
         packed = sum(side for side, loader in zip((staged_rows, cols), config.loaders, strict=True) if loader == PACK)
-        size = rows * cols * problem.accumulator.size + packed * config.tile[2] * _staged_size(atom, problem)
+        size = rows * cols * problem.accumulator.size * (1 + problem.is_paired) + packed * config.tile[
+            2
+        ] * _staged_size(atom, problem)
         if size > _PRIVATE_BYTES:
             return Refusal(f"tile {config.tile} needs {size} bytes of private memory; the limit is {_PRIVATE_BYTES}")
         return None

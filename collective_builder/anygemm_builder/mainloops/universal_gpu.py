@@ -80,7 +80,7 @@ class UniversalGpu(Universal):
     def _shared_bytes(self, config: Choice, problem: Problem) -> int:
         rows, cols, depth = config.tile
         stages = depth * (rows + cols + 2 * self._run(config, problem)) * self.staged_type(config, problem, 0).size
-        return stages + problem.sink_bytes(rows, cols // config.block[1]) + 16
+        return stages + problem.sink_bytes(rows, cols // config.block[1], cols) + 16
 
     def refuses_atom(self, atom: Atom, config: Choice, problem: Problem, target: Target) -> Refusal | None:
         run = self._run(config, problem)

@@ -101,7 +101,7 @@ class UniversalMatrix(Universal):
     def _shared_bytes(self, config: Choice, problem: Problem) -> int:
         rows, cols, slab = config.tile
         stages = (rows + cols) * slab * self.staged_type(config, problem, 0).size
-        return stages + problem.sink_bytes(rows, self._owners(config, problem)) + 32
+        return stages + problem.sink_bytes(rows, self._owners(config, problem), cols) + 32
 
     def _block_registers(self, config: Choice, problem: Problem) -> int:
         """What a lane holds for its block: the sums, all of B's shares, and two of A's."""

@@ -1,11 +1,11 @@
 """Builds the typed graph of `epilogue(alpha * acc + beta * c + bias)`, and settles the result's types."""
 
-import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 
 from anygemm_builder.epilogue.graph import BITWISE, COMPARISONS, Graph, GraphBuilder
+from anygemm_builder.epilogue.reductions import POSITIONS, Reducer
 from anygemm_builder.epilogue.tracing import IDENTITY, Trace, constant_value
 from anygemm_builder.epilogue.whole_sums import WholeSumBuilder
 from anygemm_builder.model.dtypes import (
@@ -23,30 +23,15 @@ from anygemm_builder.model.dtypes import (
     product_type,
     widened,
 )
-from anygemm_builder.model.errors import ArgumentTypeError, EpilogueError, OutOfMemoryError, ShapeError
-from anygemm_builder.model.shapes import Shape
+from anygemm_builder.model.errors import ArgumentTypeError, EpilogueError
+from anygemm_builder.model.shapes import Shape, check_broadcasts
 from anygemm_builder.model.tensors import ArrayArgument, ScalarArgument, TensorSpec
 from anygemm_builder.problem.problem import Scalar
 
 from .integer_sums import SumUses, whole_sum_type
+from .results import Out, Reduced, Results, check_outputs, out_name
 
 Input = ArrayArgument | ScalarArgument
-Out = ArrayArgument | int
-"""An output: the caller's array, or the position among the arguments of one that is yet to be allocated."""
-
-
-def out_name(index: int, count: int) -> str:
-    return f"out[{index}]" if count > 1 else "out"
-
-
-def check_outputs(outs: Sequence[Out], shape: Shape) -> None:
-    if math.prod(shape) >= 2**60:
-        raise OutOfMemoryError(f"the result, of shape {shape}, is larger than any memory; compute it in blocks")
-    for index, out in enumerate(outs):
-        if isinstance(out, ArrayArgument) and out.spec.shape != shape:
-            raise ShapeError(
-                f"{out_name(index, len(outs))} has shape {out.spec.shape}, but the result has shape {shape}"
-            )
 
 
 @dataclass(frozen=True)
@@ -58,14 +43,19 @@ class Fusion:
     """A beta of zero is given as None, so that `c` is not read."""
     c: Input | None = None
     bias: Input | None = None
+    second_bias: Input | None = None
+    """For the second product of a pair, if that has one of its own."""
     trace: Trace = IDENTITY
     inputs: Mapping[str, Input] = field(default_factory=dict)
     out_dtypes: Sequence[DType | None] = (None,)
+    reduced_dtypes: Sequence[DType | None] = ()
+    """Once it is settled, these are the types asked for, and a reduction's `out_dtypes` is what it combines in."""
     scales: tuple[ArrayArgument, ...] = ()
     """Those of two quantised operands whose codes are multiplied as plain arrays. They come before all else."""
 
     def named_arrays(self) -> dict[str, ArrayArgument]:
-        named = {"c": self.c, "bias": self.bias} | {f"epilogue input {k!r}": v for k, v in self.inputs.items()}
+        named = {"c": self.c, "bias": self.bias, "the second bias": self.second_bias}
+        named |= {f"epilogue input {k!r}": v for k, v in self.inputs.items()}
         return {name: each for name, each in named.items() if isinstance(each, ArrayArgument)}
 
     def settled(self, outs: Sequence[Out], shape: object) -> "Fusion":
@@ -87,7 +77,26 @@ class Fusion:
                         "give only one"
                     )
                 out_dtypes[index] = out.spec.dtype
-        return replace(self, out_dtypes=out_dtypes)
+        combined = [_combined_in(*each) for each in zip(self.trace.reducers, out_dtypes, strict=True)]
+        return replace(self, out_dtypes=combined, reduced_dtypes=out_dtypes)
+
+    def shapes(self, shape: Shape) -> list[Shape]:
+        """The shape of each output."""
+        return [each.over(shape).remaining(shape) if each else shape for each in self.trace.reducers]
+
+    def check(self, outs: Sequence[Out], shape: Shape) -> None:
+        for name, array in self.named_arrays().items():
+            check_broadcasts(name, array.spec.shape, shape)
+        check_outputs(outs, self.shapes(shape))
+
+
+def _combined_in(reducer: Reducer | None, asked: DType | None) -> DType | None:
+    """The type that an output's values leave the graph in, if the caller's choice of a type decides that."""
+    if reducer is None or asked is None:
+        return asked
+    if reducer.rule in POSITIONS and asked not in (I32, I64):
+        raise ArgumentTypeError(f"ep.{reducer.rule} gives indices, which must be int64 or int32, not {asked}")
+    return asked if asked.needs_f64 and reducer.rule == "sum" else None
 
 
 @dataclass(frozen=True)
@@ -96,14 +105,27 @@ class Fused:
 
     accumulator: DType
     graph: Graph
+    """Its stored outputs come first, and then the values that are reduced."""
     inputs: tuple[ArrayArgument | Scalar, ...]
     out_dtypes: tuple[DType, ...]
+    """What the graph gives for each output, in the epilogue's own order, as in the other two."""
+    result_dtypes: tuple[DType, ...]
+    reducers: tuple[Reducer | None, ...]
 
-    def results(self, outs: Sequence[Out], shape: Shape) -> list[ArrayArgument]:
-        return [
-            out if isinstance(out, ArrayArgument) else ArrayArgument(out, TensorSpec(shape, dtype))
-            for out, dtype in zip(outs, self.out_dtypes, strict=True)
-        ]
+    def results(self, outs: Sequence[Out], shape: Shape) -> Results:
+        found = Results([], [], [])
+        for out, dtype, result_dtype, traced in zip(
+            outs, self.out_dtypes, self.result_dtypes, self.reducers, strict=True
+        ):
+            reducer = traced.over(shape) if traced else None
+            spec = TensorSpec(reducer.remaining(shape) if reducer else shape, result_dtype)
+            array = out if isinstance(out, ArrayArgument) else ArrayArgument(out, spec)
+            found.arrays.append(array)
+            if reducer:
+                found.reduced.append(Reduced.of(reducer, dtype, array, shape))
+            else:
+                found.stored.append(array)
+        return found
 
 
 Coordinate = Callable[[GraphBuilder, str | int], int]
@@ -156,32 +178,31 @@ class _Fuser:
     ) -> None:
         """With `whole`, the integers that are computed from the sum do not wrap at 32 bits."""
         casts = [step.detail for step in fusion.trace.steps if step.op in ("cast", "astype")]
-        asked = [accumulator, *casts, *filter(None, fusion.out_dtypes)]
+        asked = [accumulator, *casts, *filter(None, (*fusion.out_dtypes, *fusion.reduced_dtypes))]
         builder = WholeSumBuilder if whole else GraphBuilder
         self.graph = builder(double=any(dtype.needs_f64 for dtype in asked))
         self.product, self.accumulator, self.fusion, self.coordinate = product, accumulator, fusion, coordinate
         self.inputs: list[ArrayArgument | Scalar] = []
         self.step_types: list[DType] = []
-        self.sum_is_logical = product is BOOL and all(_is_bool(each) for each in (fusion.c, fusion.bias) if each)
+        self.sum_is_logical = product is BOOL and all(
+            _is_bool(each) for each in (fusion.c, fusion.bias, fusion.second_bias) if each
+        )
         self._counts: set[int] = set()
         """The values that NumPy would hold as bools, and that are held here as counts of true terms."""
 
     def build(self, narrow_sum: bool = False) -> Fused:
         """With `narrow_sum`, the sum takes the product's own type before the epilogue, as it does in NumPy."""
         graph, trace = self.graph, self.fusion.trace
-        total = self._scaled_sum()
-        if narrow_sum and graph.dtype(total).is_integer:
-            total = graph.convert(total, MASK) if self.product is BOOL else graph.wrap(total, self.product)
-        if self.sum_is_logical and graph.dtype(total).is_integer:
-            self._counts.add(total)
-
         inputs = list(self.fusion.inputs.values())
+        self._sum(None, narrow_sum)  # so that c and bias are inputs, and come first, whatever the epilogue uses
         values: list[int] = []
         for step in trace.steps:
             args = [values[arg] for arg in step.args]
             match step.op:
                 case "acc":
-                    values.append(total)
+                    values.append(self._sum(step.detail, narrow_sum))
+                case "reduce":
+                    values.append(self._combined(step.detail[0], args[0]))
                 case "input":
                     values.append(self._input(inputs[step.detail]))
                 case "constant":
@@ -203,15 +224,53 @@ class _Fuser:
             for asked, output in zip(self.fusion.out_dtypes, trace.outputs, strict=True)
         )
         stored = [graph.convert(values[output], dtype) for output, dtype in zip(trace.outputs, out_dtypes, strict=True)]
-        finished = graph.finish(stored)
+        reducers = tuple(trace.reducers)
+        finished = graph.finish(stored).with_outputs(sorted(range(len(stored)), key=lambda at: bool(reducers[at])))
         read = {node.detail for node in finished.nodes if node.op == "input"}
         kept = [at for at, each in enumerate(self.inputs) if at in read or isinstance(each, ArrayArgument)]
-        return Fused(self.accumulator, finished.with_inputs(kept), tuple(self.inputs[at] for at in kept), out_dtypes)
+        result_dtypes = tuple(
+            self._reduced_type(index, values, dtype) if reducers[index] else dtype
+            for index, dtype in enumerate(out_dtypes)
+        )
+        used = tuple(self.inputs[at] for at in kept)
+        return Fused(self.accumulator, finished.with_inputs(kept), used, out_dtypes, result_dtypes, reducers)
+
+    def _sum(self, which: int | None, narrow_sum: bool) -> int:
+        """The value that the epilogue is given: the accumulator, or with `which` the second of a pair."""
+        graph, total = self.graph, self._scaled_sum(which)
+        if narrow_sum and graph.dtype(total).is_integer:
+            total = graph.convert(total, MASK) if self.product is BOOL else graph.wrap(total, self.product)
+        if self.sum_is_logical and graph.dtype(total).is_integer:
+            self._counts.add(total)
+        return total
+
+    def _is_logical(self, value: int) -> bool:
+        return value in self._counts or self.graph.dtype(value).kind == "bool"
+
+    def _combined(self, rule: str, value: int) -> int:
+        """A value in the type that a reduction combines it in."""
+        graph = self.graph
+        value = graph.convert(graph.convert(value, MASK), I32) if self._is_logical(value) else graph.to_register(value)
+        dtype = graph.dtype(value)
+        if dtype.kind == "complex" and rule != "sum":
+            raise EpilogueError(f"complex values have no {rule}; apply ep.{rule} to .real, .imag or abs()")
+        if rule == "sum" and dtype.is_integer:
+            return graph.convert(value, U64 if dtype.kind == "uint" else I64)
+        return graph.convert(value, graph.real) if rule == "logsumexp" else value
+
+    def _reduced_type(self, index: int, values: list[int], combined: DType) -> DType:
+        trace, asked = self.fusion.trace, self.fusion.reduced_dtypes[index]
+        step = trace.steps[trace.outputs[index]]
+        rule = step.detail[0]
+        if combined.kind == "complex" and asked and asked.kind != "complex":
+            raise EpilogueError(f"a complex sum cannot be stored as {asked}; choose a complex type, or take .real")
+        is_logical = rule in ("max", "min") and self._is_logical(values[step.args[0]])
+        return asked or (I64 if rule in POSITIONS else BOOL if is_logical else combined)
 
     def _apply(self, op: str, args: list[int]) -> int:
         """Applies an operation. A bool product is a count to arithmetic, but a bool to logical operators."""
         graph, operands = self.graph, args[1:] if op == "where" else args
-        all_bools = all(value in self._counts or graph.dtype(value).kind == "bool" for value in operands)
+        all_bools = all(map(self._is_logical, operands))
         if op in BITWISE or (op in COMPARISONS and all_bools):
             args = [graph.convert(value, MASK) if value in self._counts else value for value in args]
         result = graph.apply(op, *args)
@@ -219,9 +278,9 @@ class _Fuser:
             self._counts.add(result)
         return result
 
-    def _scaled_sum(self) -> int:
+    def _scaled_sum(self, which: int | None) -> int:
         graph, fusion = self.graph, self.fusion
-        total = graph.add("acc", self.accumulator)
+        total = graph.add("acc", self.accumulator, detail=which)
         for scale in fusion.scales:
             total = graph.apply("multiply", graph.convert(total, F32), self._input(scale))
         # Nothing that ends up as a float may wrap on the way.
@@ -233,8 +292,8 @@ class _Fuser:
             if graph.dtype(total).is_inexact or not isinstance(graph, WholeSumBuilder):
                 _, c = graph.alike(total, c, wrap=True)
             total = graph.apply("add", total, self._scaled(fusion.beta, c))
-        if fusion.bias:
-            total = graph.apply("add", total, self._input(fusion.bias))
+        if bias := (which and fusion.second_bias) or fusion.bias:
+            total = graph.apply("add", total, self._input(bias))
         return total
 
     def _scaled(self, factor: ScalarArgument, value: int) -> int:
@@ -253,22 +312,25 @@ class _Fuser:
     def _input(self, given: Input) -> int:
         graph = self.graph
         if isinstance(given, ArrayArgument):
-            self.inputs.append(given)
-            return graph.add("input", given.spec.dtype, detail=len(self.inputs) - 1)
+            return graph.add("input", given.spec.dtype, detail=self._place_of(given))
         types: dict[type, DType] = {float: graph.real, complex: graph.complex}
         value = self._scalar(given, types.get(given.kind, I64))
         return graph.convert(value, MASK) if given.kind is bool else value
 
     def _scalar(self, given: ScalarArgument, dtype: DType) -> int:
-        self.inputs.append(Scalar(given.position, dtype))
-        return self.graph.add("input", dtype, detail=len(self.inputs) - 1)
+        return self.graph.add("input", dtype, detail=self._place_of(Scalar(given.position, dtype)))
+
+    def _place_of(self, given: ArrayArgument | Scalar) -> int:
+        if given not in self.inputs:
+            self.inputs.append(given)
+        return self.inputs.index(given)
 
     def _natural_type(self, op: str, value: int) -> DType:
         """Chooses the type of an output for which the caller asked for none."""
         dtype = self.graph.dtype(value)
         if dtype is MASK:
             return BOOL
-        if op in ("cast", "astype"):
+        if op in ("cast", "astype", "reduce"):
             return dtype
         if dtype.kind == "complex" or self.product.kind == "complex":
             return dtype if dtype.is_inexact else self.graph.real

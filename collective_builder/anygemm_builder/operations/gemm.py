@@ -8,16 +8,19 @@ from anygemm_builder.epilogue.evaluation import checked_axis
 from anygemm_builder.epilogue.graph import GraphBuilder
 from anygemm_builder.model.dtypes import I64
 from anygemm_builder.model.errors import ShapeError
-from anygemm_builder.model.quantized import QuantizedArgument, as_multiplied
-from anygemm_builder.model.shapes import Shape, broadcast, check_broadcasts, merged
+from anygemm_builder.model.quantized import QuantizedArgument
+from anygemm_builder.model.shapes import Shape, broadcast, merged
 from anygemm_builder.model.tensors import ArrayArgument, TensorSpec
 from anygemm_builder.problem.matrix import Matrix
 from anygemm_builder.problem.operands import Operand
 from anygemm_builder.problem.problem import Problem
 from anygemm_builder.problem.quantized import Codes
+from anygemm_builder.problem.reductions import Reduction
 
-from .fusion import Fusion, Out, check_outputs, fuse
+from .fusion import Fusion, fuse
+from .pairs import common_type, multiplied_pair, with_one_layout
 from .quantized import in_stored_order, with_scales_apart
+from .results import Out
 
 
 @dataclass(frozen=True)
@@ -75,6 +78,10 @@ class Product:
         shape = rows, self.k, along_rows, along_k
         return Operand(Matrix(array.position, array.spec.dtype, *shape, tuple(batch), array.alignment, array.offset))
 
+    def right_operand(self, b: ArrayArgument, second: ArrayArgument | None) -> Operand:
+        first, *others = (self.operand(each, self.n, k_is_last=False).matrix for each in (b, second) if each)
+        return Operand(first, second=others[0] if others else None)
+
     def elementwise(self, array: ArrayArgument) -> Matrix:
         """An array that broadcasts against the result."""
         strides = array.strides(len(self.shape))
@@ -92,59 +99,60 @@ def gemm_problem(
     precision: str = "ieee",
     aliased: bool = False,
     batch_invariant: bool = False,
-) -> tuple[Problem, tuple[TensorSpec, ...]]:
-    """Poses the problem of a `gemm` call. Also returns the layout of each result."""
-    a, b = as_multiplied(a, b)
+    second: ArrayArgument | None = None,
+) -> tuple[Problem, list[TensorSpec]]:
+    """Poses the problem of a `gemm` call. Also returns the layout of each result. `second` makes `b` half of a pair."""
+    a, b, second = multiplied_pair(a, b, second)
     product = Product.of(a.spec.shape, b.spec.shape)
-    if apart := with_scales_apart(a, b):
+    if not second and (apart := with_scales_apart(a, b)):
         (a, scale_a), (b, scale_b) = apart
         fusion = replace(fusion, scales=(scale_a, scale_b))
     shape = product.shape
-    for name, array in fusion.named_arrays().items():
-        check_broadcasts(name, array.spec.shape, shape)
-    check_outputs(outs, shape)
-    fused = fuse(a.spec.dtype, b.spec.dtype, product.k, fusion.settled(outs, shape), product.coordinate)
+    fusion.check(outs, shape)
+    fused = fuse(a.spec.dtype, common_type(b, second), product.k, fusion.settled(outs, shape), product.coordinate)
     results = fused.results(outs, shape)
     problem = Problem(
         a=product.operand(a, product.m, k_is_last=True),
-        b=product.operand(b, product.n, k_is_last=False),
+        b=product.right_operand(b, second),
         batch=product.batch,
         accumulator=fused.accumulator,
         epilogue=fused.graph,
         inputs=tuple(product.elementwise(each) if isinstance(each, ArrayArgument) else each for each in fused.inputs),
-        outputs=tuple(map(product.elementwise, results)),
+        outputs=tuple(map(product.elementwise, results.stored)),
         precision=precision,
         aliased=aliased,
         batch_invariant=batch_invariant,
     )
-    return in_stored_order(_with_simplest_batch(problem)), tuple(result.spec for result in results)
+    problem = _with_simplest_batch(problem, [each.seen(product.elementwise) for each in results.reduced])
+    return with_one_layout(problem) if second else in_stored_order(problem), results.specs
 
 
-def _with_simplest_batch(problem: Problem) -> Problem:
+def _with_simplest_batch(problem: Problem, reductions: Sequence[Reduction]) -> Problem:
     """Merges batch axes that memory does not tell apart, and turns the last into more rows if it shares one `b`."""
     inputs = [each for each in problem.inputs if isinstance(each, Matrix)]
-    b, *others = problem.b.matrix, problem.a.matrix, *problem.outputs, *inputs
-    axes = merged((extent, [x.batch_strides[axis] for x in (b, *others)]) for axis, extent in enumerate(problem.batch))
+    reduced = [matrix for each in reductions for matrix in (each.destination, each.positions)]
+    bs = [each for each in (problem.b.matrix, problem.b.second) if each]
+    others = [problem.a.matrix, *problem.outputs, *inputs, *reduced]
+    axes = merged((extent, [x.batch_strides[axis] for x in bs + others]) for axis, extent in enumerate(problem.batch))
 
     if axes and not problem.epilogue.uses("row", "batch") and not problem.a.codes:
-        extent, (b_stride, *strides) = axes[-1]
+        extent, b_strides, strides = axes[-1][0], axes[-1][1][: len(bs)], list(axes[-1][1][len(bs) :])
         rows_carry_on = problem.m == 1 or strides == [matrix.row_stride * problem.m for matrix in others]
-        if b_stride == 0 and rows_carry_on:
+        if not any(b_strides) and rows_carry_on:
             axes.pop()
             others = [
                 replace(matrix, rows=problem.m * extent, row_stride=stride if problem.m == 1 else matrix.row_stride)
                 for matrix, stride in zip(others, strides, strict=True)
             ]
 
-    axes = axes or [(1, [0] * (1 + len(others)))]
+    axes = axes or [(1, [0] * len(bs + others))]
     new_strides = zip(*(strides for _, strides in axes), strict=True)
-    b, a, *rest = (replace(x, batch_strides=strides) for x, strides in zip((b, *others), new_strides, strict=True))
-    outputs, new_inputs = rest[: len(problem.outputs)], iter(rest[len(problem.outputs) :])
+    new = (replace(x, batch_strides=strides) for x, strides in zip(bs + others, new_strides, strict=True))
     return replace(
         problem,
-        a=Operand(a),
-        b=Operand(b),
+        b=Operand(next(new), second=next(new) if problem.b.second else None),
+        a=Operand(next(new)),
         batch=tuple(extent for extent, _ in axes),
-        outputs=tuple(outputs),
-        inputs=tuple(next(new_inputs) if isinstance(each, Matrix) else each for each in problem.inputs),
-    )
+        outputs=tuple(next(new) for _ in problem.outputs),
+        inputs=tuple(next(new) if isinstance(each, Matrix) else each for each in problem.inputs),
+    ).reducing([replace(each, destination=next(new), positions=next(new)) for each in reductions])

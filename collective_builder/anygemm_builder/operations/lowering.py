@@ -2,8 +2,8 @@
 
 from dataclasses import replace
 
-from anygemm_builder.codegen.emitter import emit
-from anygemm_builder.codegen.passes import copy_pass, sum_pass
+from anygemm_builder.codegen.emitter import KernelParts, emit
+from anygemm_builder.codegen.passes import copy_pass, sum_parts
 from anygemm_builder.codegen.schedule import Launch, Schedule
 from anygemm_builder.mainloops.contract import Choice, Mainloop
 from anygemm_builder.mainloops.helpers import tiling_of
@@ -11,6 +11,8 @@ from anygemm_builder.model.target import Target
 from anygemm_builder.problem.matrix import KEPT, Matrix
 from anygemm_builder.problem.problem import Copy, Problem
 from anygemm_builder.problem.workspace import Workspace
+
+from .reductions import combine_passes, walked
 
 
 class Lowering:
@@ -48,11 +50,38 @@ class Lowering:
         room = self._partial_sums = self._partial_sums or problem.room_for_partial_sums(slices, self.workspace)
         self._add_mainloop(problem.partial_sums(room))
         purpose = f"add {slices} slices of K, then the epilogue"
-        self.launches.append(sum_pass(purpose, problem, room, slices, self.target))
+        self.feed_sink(purpose, problem, sum_parts(problem, room, slices, self.target))
+
+    def parts(self, problem: Problem) -> KernelParts:
+        return self.mainloop.parts(self.config, problem, self.target)
+
+    def add_main(self, problem: Problem, parts: KernelParts) -> None:
+        self._main = len(self.launches)
+        self.launches.append(emit("multiply", problem, parts))
 
     def _add_mainloop(self, problem: Problem) -> None:
         self._main = len(self.launches)
-        self.launches.append(emit("multiply", problem, self.mainloop.parts(self.config, problem, self.target)))
+        self.feed_sink("multiply", problem, self.parts(problem))
+
+    def feed_sink(self, purpose: str, problem: Problem, parts: KernelParts) -> None:
+        """Adds the kernel that runs the problem's epilogue, and the passes that end its reductions."""
+        if not problem.sink.reductions:
+            self.launches.append(emit(purpose, problem, parts))
+            return
+        if not any(problem.ragged):
+            parts = replace(parts, tiling=walked(problem, parts, self.target))
+        reductions = [replace(each, tile_cols=parts.tiling.cut.tile[1]) for each in problem.sink.reductions]
+        states = [problem.room_for_states(each, parts.tiling, self.workspace) for each in reductions]
+        outputs = (*problem.stored, *(each.partials for each in states))
+        sink = replace(problem.sink, reductions=tuple(reductions))
+        self.launches.append(emit(purpose, replace(problem, outputs=outputs, sink=sink), parts))
+        for each in zip(reductions, states, strict=True):
+            self.launches += combine_passes(problem, *each, self.workspace, self.target)
+
+    def reduce_nothing(self, problem: Problem) -> None:
+        """For an empty product. A sum over an empty axis still has a value."""
+        for each in problem.sink.reductions:
+            self.launches += combine_passes(problem, each, None, self.workspace, self.target)
 
     def schedule(self) -> Schedule:
         workspace = self.workspace
@@ -63,12 +92,13 @@ class Lowering:
 def lower_product(problem: Problem, lowering: Lowering) -> None:
     """The launches of a product that is written straight to its outputs: `gemm`, or a convolution."""
     if problem.aliased:
-        temporaries = tuple(lowering.workspace.matrix(x, x.dtype, problem.batch, x.row_major) for x in problem.outputs)
-        lower_product(replace(problem, outputs=temporaries, aliased=False), lowering)
-        for temporary, out in zip(temporaries, problem.outputs, strict=True):
+        temporaries = tuple(lowering.workspace.matrix(x, x.dtype, problem.batch, x.row_major) for x in problem.stored)
+        lower_product(replace(problem.storing_to(temporaries), aliased=False), lowering)
+        for temporary, out in zip(temporaries, problem.stored, strict=True):
             lowering.copy(Copy("copy to an output that overlaps an input", temporary, out, problem.batch))
     elif problem.k == 0:
+        problem = problem.unpaired()
         unread = problem.room_for_partial_sums(1, Workspace())
-        lowering.launches.append(sum_pass("epilogue of an empty sum", problem, unread, 0, lowering.target))
+        lowering.feed_sink("epilogue of an empty sum", problem, sum_parts(problem, unread, 0, lowering.target))
     else:
         lowering.multiply(lowering.repack(problem))

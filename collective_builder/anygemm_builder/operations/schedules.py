@@ -25,7 +25,9 @@ _LOWERINGS: dict[type[Problem], Callable[[Any, Lowering], None]] = {
 def schedule_of(problem: Problem, mainloop: Mainloop, config: Choice, target: Target) -> Schedule:
     problem = mainloop.view(config, problem)
     lowering = Lowering(mainloop, config, target, problem)
-    if not problem.empty:
+    if problem.empty:
+        lowering.reduce_nothing(problem)
+    else:
         lower = _LOWERINGS.get(type(problem), lower_product)
         lower(problem.transposed() if config.swap else problem, lowering)
     return lowering.schedule()

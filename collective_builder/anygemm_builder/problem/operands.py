@@ -1,7 +1,7 @@
 """The Operand record: where element (row, k) of A or B lives, and how it may be loaded."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from anygemm_builder.model.dtypes import DType
@@ -20,6 +20,10 @@ class Operand:
 
     matrix: Matrix
     """The tensor that holds the elements."""
+    second: Matrix | None = field(default=None, kw_only=True)
+    """The other half of a pair, which differs only in its address. Each tile is multiplied by both; see `pairs.hpp`."""
+    abreast: bool = field(default=False, kw_only=True)
+    """Whether the mainloop has both halves side by side in one tile, so that it sees twice the rows."""
 
     header: ClassVar[str] = ""
     indirect: ClassVar[bool] = False
@@ -42,7 +46,7 @@ class Operand:
 
     @property
     def rows(self) -> int:
-        return self.matrix.rows
+        return self.matrix.rows * (2 if self.abreast else 1)
 
     @property
     def cols(self) -> int:
@@ -84,7 +88,17 @@ class Operand:
 
     def operand_field(self, name: str, along_k: bool, widest: int) -> Field:
         """The C++ operand, whose lines run along K or across the rows, and are loaded up to `widest` at a time."""
-        return composite(name, "StridedOperand", [self.matrix.lines(along_k).field(name, widest)], along_k)
+        return self.of_halves(
+            lambda x: composite(name, "StridedOperand", [x.lines(along_k).field(name, widest)], along_k)
+        )
+
+    def of_halves(self, describe: Callable[[Matrix], Field]) -> Field:
+        """The field for its matrix; or for a pair, one that holds those of both."""
+        first = describe(self.matrix)
+        if self.second is None:
+            return first
+        both = composite(first.name, "Both", [first, describe(self.second)])
+        return replace(both, cpp_type=f"Both<{first.cpp_type}>", alignment=first.alignment)
 
     if not TYPE_CHECKING:
 

@@ -4,21 +4,27 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, ClassVar, NamedTuple, Self
+from typing import Any, ClassVar, NamedTuple, Self, cast
 
 from anygemm_builder.epilogue.graph import Graph
 from anygemm_builder.model.config import Config
 from anygemm_builder.model.dtypes import DType
-from anygemm_builder.model.shapes import ceil_div
+from anygemm_builder.model.errors import ArgumentError
+from anygemm_builder.model.shapes import ceil_div, round_up
 from anygemm_builder.model.spelling import Names
 from anygemm_builder.model.target import Target
 
 from .fields import Field, Slot
 from .matrix import KEPT, WORKSPACE, Matrix
 from .operands import Operand
+from .reductions import COLUMNS, ELEMENTS, ROWS, Reduction, States
 from .sinks import DIRECT, Sink
 from .tiling import Cut, Tiling
+from .walking import Walking
 from .workspace import Workspace
+
+_TILE_PADDING = 8
+"""What `KeptTile` adds to each row."""
 
 PRECISIONS = ("ieee", "tf32", "tf32x3", "int8")
 PRECISION_NAMES = Names("precision", PRECISIONS, {"highest": "ieee", "tensorfloat32": "tf32", "3xtf32": "tf32x3"})
@@ -84,7 +90,11 @@ class Problem:
     @property
     def kind(self) -> str:
         """The operation's name in the tuning store. It includes any option that bears on speed."""
-        return "gemm"
+        return "gemm" + self.fused_traits
+
+    @property
+    def fused_traits(self) -> str:
+        return " pair" * self.is_paired + "".join(f" {each.rule} {each.kept}" for each in self.sink.reductions)
 
     @property
     def empty(self) -> bool:
@@ -120,12 +130,48 @@ class Problem:
     def element_bytes(self) -> int:
         """The bytes that the epilogue reads and writes for each element of the product."""
         whole = [m for m in self.inputs if isinstance(m, Matrix) and m.row_stride and m.col_stride]
-        written = () if self.sink.reduces_rows else self.outputs
-        return sum(matrix.dtype.size for matrix in (*whole, *written))
+        states = sum(each.state_bytes for each in self.sink.reductions if each.kept == ELEMENTS)
+        return sum(matrix.dtype.size for matrix in (*whole, *self.stored)) + states
+
+    @property
+    def stored(self) -> tuple[Matrix, ...]:
+        """The outputs that have an element for each of the product's. They come first."""
+        return self.outputs[: len(self.outputs) - len(self.sink.reductions)] if self.sink.stores else ()
+
+    def storing_to(self, stored: Sequence[Matrix]) -> Self:
+        return replace(self, outputs=(*stored, *self.outputs[len(stored) :]))
+
+    def reducing(self, reductions: Sequence[Reduction]) -> Self:
+        """The problem with these reductions after its stored outputs, in place of any that it has."""
+        if self.batch_invariant and any(each.is_rounded for each in reductions):
+            raise ArgumentError(
+                "the order in which ep.sum and ep.logsumexp add depends on M, so they do not offer "
+                "batch_invariant=True; return the values, and reduce them afterwards"
+            )
+        outputs = (*self.stored, *(each.stand_in() for each in reductions))
+        return replace(self, outputs=outputs, sink=self.sink.reducing(reductions, len(self.stored)))
+
+    @property
+    def is_paired(self) -> bool:
+        return bool(self.a.second or self.b.second)
+
+    def unpaired(self) -> Self:
+        """For a pass that multiplies nothing."""
+        return replace(self, a=replace(self.a, second=None), b=replace(self.b, second=None, abreast=False))
+
+    @property
+    def repeats_tiles(self) -> bool:
+        """Whether each tile is multiplied twice, once by each half of a pair."""
+        return self.is_paired and not self.b.abreast
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether it is one product of two arrays, whose results are all stored."""
+        return type(self) is Problem and not (self.sink.reduces_rows or self.is_paired)
 
     @cached_property
     def epilogue_work(self) -> int:
-        return self.epilogue.work
+        return self.epilogue.work + sum(each.work for each in self.sink.reductions)
 
     @property
     def needs_f64(self) -> bool:
@@ -135,7 +181,8 @@ class Problem:
     @property
     def headers(self) -> tuple[str, ...]:
         """What its kernels include for its operands and its sink."""
-        return tuple(part.header for part in (self.a, self.b, self.a.matrix, self.b.matrix, self.sink) if part.header)
+        own = [part.header for part in (self.a, self.b, self.a.matrix, self.b.matrix, self.sink) if part.header]
+        return (*own, *["sinks/reduce.hpp"] * bool(self.sink.reductions), *["pairs.hpp"] * self.is_paired)
 
     @property
     def keeps_outputs(self) -> bool:
@@ -145,9 +192,14 @@ class Problem:
     def reduces_rows(self) -> bool:
         return self.sink.reduces_rows
 
-    def sink_bytes(self, rows: int, owners: int) -> int:
+    @property
+    def tile_bytes(self) -> int:
+        """The work-group memory that the sink keeps for each element of a tile."""
+        return self.sink.tile_bytes + self.repeats_tiles * self.accumulator.size
+
+    def sink_bytes(self, rows: int, owners: int, cols: int = 0) -> int:
         """The work-group memory that the sink takes for so many rows, each shared between so many work-items."""
-        return rows * owners * self.sink.owner_bytes
+        return round_up(rows, 4) * (owners * self.sink.owner_bytes + (cols + _TILE_PADDING) * self.tile_bytes)
 
     def pieces(self, side: int, extent: int, size: int) -> float:
         """How many pieces of `size` cover `extent` rows (side 0) or columns (side 1), on average."""
@@ -158,8 +210,10 @@ class Problem:
 
     def constrain(self, request: Config, target: Target) -> Config:
         """The request, with the fields filled in that the operation or its sink leaves no choice about."""
-        if self.sink.reduces_rows:
-            request = request.fixed("where rows are reduced", swap=False, store=DIRECT)
+        if not self.sink.stores:
+            request = request.fixed("where rows are reduced", store=DIRECT)
+        if self.is_paired:
+            request = request.fixed("with a Pair", split_k=1)
         if self.batch_invariant:
             request = request.fixed("with batch_invariant=True", split_k=1)
         if not self.sink.takes_partial_sums:
@@ -173,6 +227,25 @@ class Problem:
     def room_for_partial_sums(self, slices: int, workspace: Workspace) -> Matrix:
         """Where the slices of a split K wait to be added."""
         return workspace.matrix(self.outputs[0], self.accumulator, self.batch, True, slices)
+
+    def room_for_states(self, reduction: Reduction, tiling: Tiling, workspace: Workspace) -> States:
+        """Where the partial results of a reduction wait to be merged."""
+        down, across = cast(Walking, tiling).patches.shape[:2]
+        return reduction.room(self.batch, {ROWS: across, COLUMNS: down}.get(reduction.kept, 1), workspace)
+
+    def combining(self, reduction: Reduction, count: int, height: int, workspace: Workspace) -> "Problem":
+        """The problem whose sink takes a reduction's results, in tiles of up to `height` rows.
+
+        Nothing is multiplied. Its K is the `count` partial results of each element.
+        """
+        positions, dtype = reduction.positions, reduction.result_type
+        extents = 1 if positions.row_stride else positions.rows, 1 if positions.col_stride else positions.cols
+        a, b = (Operand(Matrix(WORKSPACE, dtype, extent, count, 0, 0, ())) for extent in extents)
+        batch = tuple(
+            1 if weight else extent for extent, weight in zip(self.batch, positions.batch_strides, strict=True)
+        )
+        graph = Graph.converting(dtype, reduction.destination.dtype)
+        return Problem(a, b, batch, dtype, graph, inputs=(), outputs=(reduction.destination,))
 
     def partial_sums(self, room: Matrix) -> Self:
         """The first half of a split K: the same product, with its plain sums written to `room`."""
@@ -191,7 +264,7 @@ class Problem:
     def of_one_array(self) -> Self:
         """The same problem, knowing that A and B start at one address."""
         is_one = replace(self.b.matrix, argument=self.a.matrix.argument) == self.a.matrix
-        return replace(self, symmetric=type(self) is Problem and is_one and self.m > 1 and not self.a.codes)
+        return replace(self, symmetric=self.is_plain and is_one and self.m > 1 and not self.a.codes)
 
     def room_for(self, side: int, workspace: Workspace) -> Workspace:
         """Where a copy of A (side 0) or B (side 1) goes."""
@@ -203,18 +276,19 @@ class Problem:
 
     def repacked(self, layouts: Sequence[Layout | None], workspace: Workspace) -> tuple["Problem", list[Copy]]:
         """The problem on copies of those operands that are given a layout, and how to make the copies."""
-        operands, copies = [self.a, self.b], []
+        operands = [self.a, self.b]
+        copies: list[Copy] = []
         for side, layout in enumerate(layouts):
             if layout and not operands[side].codes:
-                source = operands[side].matrix
-                copy = self.room_for(side, workspace).matrix(source, layout[0], self.batch, layout[1])
-                copies.append(Copy(f"repack {'AB'[side]}", source, copy, self.batch))
-                operands[side] = replace(operands[side], matrix=copy)
+                sources = [each for each in (operands[side].matrix, operands[side].second) if each]
+                rooms = [self.room_for(side, workspace).matrix(x, layout[0], self.batch, layout[1]) for x in sources]
+                copies += (Copy(f"repack {'AB'[side]}", *each, self.batch) for each in zip(sources, rooms, strict=True))
+                operands[side] = replace(operands[side], matrix=rooms[0], second=rooms[1] if rooms[1:] else None)
         return replace(self, a=operands[0], b=operands[1]), copies
 
     def transposed(self) -> "Problem":
         """The same problem with the operands' roles swapped, so that rows become columns."""
-        return replace(
+        turned = replace(
             self,
             a=self.b,
             b=self.a,
@@ -223,14 +297,16 @@ class Problem:
             inputs=tuple(each.transposed() if isinstance(each, Matrix) else each for each in self.inputs),
             outputs=tuple(output.transposed() for output in self.outputs),
         )
+        return turned.reducing([each.transposed() for each in self.sink.reductions]) if self.sink.reductions else turned
 
     def __str__(self) -> str:
         batch = f"{self.count} of " if self.count != 1 else ""
         a, b = "A" if self.a.row_major else "A.T", "B.T" if self.b.row_major else "B"
-        outputs = ", ".join(str(output.dtype) for output in self.outputs)
+        reduced = [f"{each.rule} as {each.destination.dtype}" for each in self.sink.reductions]
+        outputs = ", ".join([*(str(output.dtype) for output in self.stored), *reduced])
         types = (str(x.codes.storage.encoding if x.codes else x.dtype) for x in (self.a, self.b))
         precision = "" if self.precision == "ieee" else f", {self.precision} allowed"
         return (
-            f"{batch}{self.m}x{self.n}x{self.k} as {a} @ {b}: "
+            f"{batch}{self.m}x{self.n}x{self.k} as {a} @ {'a pair of ' * self.is_paired}{b}: "
             f"{' x '.join(types)}, summed in {self.accumulator}, to {outputs}{precision}"
         )

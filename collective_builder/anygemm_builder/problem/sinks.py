@@ -1,9 +1,12 @@
 """The Sink record: what becomes of the epilogue's values, and what that asks of a mainloop."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Self
 
-from .fields import Field
+from .fields import Field, instance
 from .matrix import Matrix
+from .reductions import COLUMNS, ROWS, Reduction
 
 DIRECT = "direct"
 """The store that hands values straight from the registers to the portable sink. It suits every sink."""
@@ -17,11 +20,37 @@ class Sink:
     """The portable form. A store other than "direct" replaces it with the mainloop's own."""
     header: str = ""
     reduces_rows: bool = False
-    """Whether it combines each row into a few values, so that the M x N matrix is never written."""
+    """Whether it combines the values of a row, or of a column, into a few. It must be told who shares a row."""
+    stores_too: bool = False
+    """Whether, although it does, its first output is a whole matrix."""
+    reductions: tuple[Reduction, ...] = ()
+    """What becomes of the last outputs."""
     owner_bytes: int = 0
     """The work-group memory that it keeps for each row of a tile, and each work-item that holds part of that row."""
+    tile_bytes: int = 0
+    """The work-group memory that it keeps for each element of a tile."""
     takes_partial_sums: bool = True
     """Whether K may be split, so that a second pass adds the slices and feeds this sink."""
+
+    def reducing(self, reductions: Sequence[Reduction], stored: int) -> Self:
+        """The same sink for so many outputs, followed by these reductions; see `sinks/reduce.hpp`."""
+        if not reductions:
+            return self
+        members = (f"&Params::out{stored + index}" for index in range(len(reductions)))
+        return replace(
+            self,
+            cpp_type=instance("Reduce", "Config", "Params", "Epilogue", *members),
+            reduces_rows=True,
+            stores_too=stored > 0,
+            reductions=tuple(reductions),
+            owner_bytes=sum(each.state_bytes for each in reductions if each.kept == ROWS),
+            tile_bytes=sum(each.dtype.size for each in reductions if each.kept == COLUMNS),
+        )
+
+    @property
+    def stores(self) -> bool:
+        """Whether its first output has an element for each of the product's."""
+        return self.stores_too or not self.reduces_rows
 
     @property
     def keeps_outputs(self) -> bool:
@@ -35,7 +64,7 @@ class Sink:
 
     def refuses_store(self, store: str) -> str | None:
         """Why this value of `Config.store` does not suit it, or None if it does."""
-        if self.reduces_rows and store != DIRECT:
+        if not self.stores and store != DIRECT:
             return "the sink reduces rows, so there is no tile of results to store"
         return None
 

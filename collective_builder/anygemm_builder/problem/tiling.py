@@ -111,6 +111,7 @@ class Tiling:
             "kClusterN": self.cut.cluster[1],
             "kWideTileIndex": self.clusters >= 2**31,
             "kRaggedK": self.ragged_k,
+            "kTurns": self.cut.turns,
         }
 
 

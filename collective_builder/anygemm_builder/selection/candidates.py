@@ -115,7 +115,8 @@ class _Arrangement:
         refusal, problem, helper_seconds = self.cost(choice)
         if refusal:
             return Candidate(config, self.mainloop, refusal=refusal.reason)
-        return Candidate(config, self.mainloop, helper_seconds + self.mainloop.seconds(choice, problem, self.target))
+        seconds = self.mainloop.seconds(choice, problem, self.target) * (2 if problem.repeats_tiles else 1)
+        return Candidate(config, self.mainloop, helper_seconds + seconds)
 
     def cost(self, config: Choice) -> tuple[Refusal | None, Problem, float]:
         """Why the config is refused, if it is; what its mainloop computes; and the time of its helper passes."""
@@ -132,6 +133,8 @@ class _Arrangement:
         mainloop, target = self.mainloop, self.target
         if reason := problem.sink.refuses_store(config.store):
             return Refusal(f"store is {config.store!r}, but {reason}")
+        if problem.tile_bytes and not mainloop.has_room_for_tiles:
+            return Refusal("it has no room for a Pair's second product, or for a reduction down the columns")
         if refusal := mainloop.refuses_atom(mainloop.atom_named(config.atom, problem), config, problem, target):
             return refusal
         for rule in mainloop.rules:

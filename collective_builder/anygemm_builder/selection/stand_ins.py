@@ -29,6 +29,8 @@ def order_of(candidate: Candidate, problem: Problem) -> Hashable:
     slices = (depth, config.tile[2]) if depth < problem.k and all(problem.ragged) else depth
     padding = config.repack if problem.a.indirect else None  # a repack may put zeros between the terms
     own = candidate.mainloop.sum_order(config, problem)
+    if any(each.is_rounded for each in problem.sink.reductions):  # which every field has a say in
+        return candidate.config
     return config.mainloop, config.atom, config.extra, config.accumulation, slices, padding, own
 
 

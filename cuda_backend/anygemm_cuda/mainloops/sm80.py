@@ -35,9 +35,10 @@ from .tensor_cores import (
     THREAD_LOADERS,
     TensorCoreMainloop,
     code_stages,
-    direct_sink,
     patch_columns,
+    patch_sink,
     rolls_epilogue,
+    sink_headers,
 )
 
 _TILES = ((128, 256), (256, 128), (128, 128), (128, 64), (64, 128), (64, 64), (32, 64), (16, 64), (64, 32), (32, 32))
@@ -63,7 +64,7 @@ def _owners(tile: tuple[int, int, int], block: tuple[int, int]) -> int:
 
 
 def _sink_bytes(tile: tuple[int, int, int], block: tuple[int, int], problem: Problem) -> int:
-    return round_up(problem.sink_bytes(tile[0], _owners(tile, block)), 1024)
+    return round_up(problem.sink_bytes(tile[0], _owners(tile, block), tile[1]), 1024)
 
 
 class Sm80(TensorCoreMainloop):
@@ -200,7 +201,12 @@ class Sm80(TensorCoreMainloop):
         )
         atom = self.atom_named(config.atom, problem)
         return KernelParts(
-            headers=["sm80/mainloop.hpp", atom.header, *["cuda/code_stage.hpp"] * (CODES in config.loaders)],
+            headers=[
+                "sm80/mainloop.hpp",
+                atom.header,
+                *["cuda/code_stage.hpp"] * (CODES in config.loaders),
+                *sink_headers(problem),
+            ],
             constants=tile_constants(config, problem)
             | owner_constants(problem, _owners(config.tile, config.block), config.block[1])
             | {
@@ -215,6 +221,6 @@ class Sm80(TensorCoreMainloop):
             max_groups=tiling.most_groups(resident * target.compute_units),
             items=threads,
             shared_bytes=self._shared_bytes(config, problem),
-            sink=direct_sink(problem),
+            sink=patch_sink(problem),
             run=2,
         )

@@ -10,6 +10,7 @@ from typing import cast
 from anygemm import Config, Target
 from anygemm.plugin import (
     Choice,
+    Copy,
     Field,
     KernelParts,
     Matrix,
@@ -17,6 +18,7 @@ from anygemm.plugin import (
     Problem,
     Refusal,
     Tiling,
+    Workspace,
     blocks_divide_tile,
     ceil_div,
     composed,
@@ -55,15 +57,16 @@ from .tensor_cores import (
     TensorCoreMainloop,
     chunks_in_flight,
     code_stages,
-    direct_sink,
     patch_columns,
+    patch_sink,
     rolls_epilogue,
+    sink_headers,
 )
 from .tensor_map import tma_field, unreachable, unwritable
 from .wgmma import wgmma_source
 
 STAGED, DIRECT = "staged", "direct"
-_SINKS = {TMA: "sm90::TmaStore", STAGED: "sm90::StagedStore"}
+_SINKS = {TMA: "sm90::TmaStore<Config, ", STAGED: "sm90::StagedStore<Config, ", DIRECT: "DirectStore<"}
 _HEIGHTS = (64, 128, 192, 256)
 _LOW_HEIGHTS = (16, 32)
 """For the warp_mma atom alone."""
@@ -96,6 +99,10 @@ def _patch_bytes(config: Choice, problem: Problem) -> int:
     return 4 * consumer_count(config) * round_up(patch, 1024)
 
 
+def _sink_bytes(rows: int, cols: int, problem: Problem) -> int:
+    return round_up(problem.sink_bytes(rows, SUMS.lanes_in_a_row, cols), 1024)
+
+
 def _turns_store(problem: Problem) -> bool:
     """Quantised weights must be the kernel's A, so the result's rows are its columns. TMA then stores by columns."""
     return bool(problem.a.codes and not problem.outputs[0].access)
@@ -121,7 +128,7 @@ class Sm90(TensorCoreMainloop):
     def __init__(self) -> None:
         self.rules = (
             one_of("schedule", COOPERATIVE, PINGPONG),
-            one_of("store", *_SINKS, DIRECT),
+            one_of("store", *_SINKS),
             one_of("loaders", TMA, *THREAD_LOADERS),
             one_of("producers", 1, 2),
             one_of("cluster", *_CLUSTERS),
@@ -132,6 +139,7 @@ class Sm90(TensorCoreMainloop):
             self._tma_reaches,
             self._rounds_alike_at_every_m,
             self._atom_suits_codes,
+            self._suits_pair,
         )
 
     def refuses(self, problem: Problem, target: Target) -> Refusal | None:
@@ -226,6 +234,23 @@ class Sm90(TensorCoreMainloop):
             return Refusal(f"the {config.atom} atom needs the loader {CODES!r}, and at most {_WIDEST_WARP_MMA} columns")
         return None
 
+    def prepared(
+        self, problem: Problem, repack: tuple[bool, bool], workspace: Workspace, target: Target
+    ) -> tuple[Problem, list[Copy]]:
+        """A pair that TMA can load goes side by side into one tile."""
+        problem, copies = super().prepared(problem, repack, workspace, target)
+        if problem.b.second and not (problem.a.codes or problem.b.codes or self._tma_obstacle(problem, problem.b)):
+            problem = replace(problem, b=replace(problem.b, abreast=True))
+        return problem, copies
+
+    def _suits_pair(self, config: Choice, problem: Problem, target: Target) -> Refusal | None:
+        if problem.repeats_tiles and config.schedule == PINGPONG:
+            return Refusal("one warp group must multiply a tile by both halves of this Pair, so they cannot take turns")
+        multiple = 32 if self.along_k(problem, problem.b) else 128
+        if problem.b.abreast and (config.loaders[1] != TMA or config.tile[1] % multiple):
+            return Refusal(f"TMA loads both halves of this Pair into one tile, of a multiple of {multiple} columns")
+        return None
+
     def sum_order(self, config: Choice, problem: Problem) -> Hashable:
         """One chain of instructions runs through all of K, except for fp8, whose sums are promoted after each slab."""
         if config.tile[0] < 64:  # its warps each take a part of every slab
@@ -244,6 +269,8 @@ class Sm90(TensorCoreMainloop):
         if problem.a.codes or problem.b.codes:
             return self._general_for_codes(problem)
         widest = 128 if promotes(self.atom_for(problem)) else 256
+        if problem.is_paired:  # a tile has the columns of both halves
+            problem = replace(problem, b=replace(problem.b, abreast=True))
         found = []
         for rows, cols in _GENERAL_TILES:
             is_tall, fits = rows > 2 * cols > 64, rows < problem.m + 64 and cols < 2 * problem.n
@@ -251,6 +278,9 @@ class Sm90(TensorCoreMainloop):
                 found.append(Config(tile=self._tile(rows, cols, problem), schedule=COOPERATIVE, cluster=(1, 1)))
         if problem.m > 128 and not all(problem.ragged):  # lists have no clusters
             found.append(found[0].completed(cluster=(2, 1)))
+        if (problem.is_paired or problem.sink.reduces_rows) and min(problem.m, problem.n) > 128:  # a long epilogue
+            tile, cluster = self._tile(128, 128, problem), (1, 1) if all(problem.ragged) else None
+            found.append(Config(tile=tile, schedule=PINGPONG, cluster=cluster))
         return found
 
     def _general_for_codes(self, problem: Problem) -> list[Config]:
@@ -269,7 +299,7 @@ class Sm90(TensorCoreMainloop):
 
     def _shared_bytes(self, config: Choice, problem: Problem, store_buffers: int) -> int:
         stages = config.stages * self.stage_bytes(config.tile, config.loaders, problem)
-        sink = round_up(problem.sink_bytes(consumer_count(config) * config.block[0], SUMS.lanes_in_a_row), 1024)
+        sink = _sink_bytes(consumer_count(config) * config.block[0], config.tile[1], problem)
         exchange = 256 * config.tile[1] if config.tile[0] < 64 else 0
         return stages + _BARRIER_BYTES + exchange + sink + store_buffers * _patch_bytes(config, problem)
 
@@ -312,18 +342,16 @@ class Sm90(TensorCoreMainloop):
             is_narrow = loaders[0] == CODES and (tile[1] <= 16 or tile[0] < 64)
             atom = request.atom or (WARP_MMA.name if is_narrow else "wgmma")
             tiles = problem.count * ceil_div(problem.m, tile[0]) * ceil_div(problem.n, tile[1])
-            room = target.shared_bytes - _BARRIER_BYTES - 4 * (3 if tile[0] == 192 else 2) * 2048
-            fitting = max(
-                2,
-                min(
-                    4 if is_narrow and tile[2] >= 256 else most_stages, room // self.stage_bytes(tile, loaders, problem)
-                ),
-            )
+            deepest = 4 if is_narrow and tile[2] >= 256 else most_stages
+            stage_bytes = self.stage_bytes(tile, loaders, problem)
+            patches = 4 * (3 if tile[0] == 192 else 2) * 2048 if problem.sink.stores else 0
             for split_k in split_options(request, problem.k, tile[2], tiles, target.compute_units, 2):
                 store = request.store or (split_store if slice_count(problem.k, tile[2], split_k) > 1 else whole_store)
                 schedules = [COOPERATIVE, PINGPONG] if tiles * split_k > target.compute_units else [COOPERATIVE]
                 for schedule, producers in product(options(request.schedule, schedules), teams):
-                    stages = request.stages or fitting // producers * producers
+                    sink = _sink_bytes(tile[0] * (2 if schedule == PINGPONG else 1), tile[1], problem)
+                    fitting = (target.shared_bytes - _BARRIER_BYTES - patches - sink) // stage_bytes
+                    stages = request.stages or max(2, min(deepest, fitting)) // producers * producers
                     height = (
                         tile[0] if schedule == PINGPONG else tile[0] // 2 if tile[0] % 128 == 0 else min(64, tile[0])
                     )
@@ -417,8 +445,10 @@ class Sm90(TensorCoreMainloop):
             constants["kExpandedSteps"] = expanded_steps(config)
         elif atom.takes_codes:
             constants["kColumnsShareScale"] = _columns_share_scale(config, problem)
+        if problem.b.abreast:
+            constants["kAbreast"] = True
         return KernelParts(
-            headers=["sm90/mainloop.hpp", atom.header],
+            headers=["sm90/mainloop.hpp", atom.header, *sink_headers(problem)],
             constants=constants
             | owner_constants(problem, SUMS.lanes_in_a_row, config.tile[1])
             | {
@@ -439,12 +469,10 @@ class Sm90(TensorCoreMainloop):
             tiling=tiling,
             items=128 * warp_groups(config),
             shared_bytes=self._shared_bytes(config, problem, buffers),
-            sink=direct_sink(problem)
-            if config.store == DIRECT
-            else f"{_SINKS[config.store]}<Config, Params, Epilogue>",
+            sink=patch_sink(problem, _SINKS[config.store]),
             run=2,
             store_run=16 if config.store == STAGED else 0,
-            max_groups=_groups(tiling, target),
+            max_groups=target.compute_units if problem.sink.reduces_rows else _groups(tiling, target),
         )
 
     def _tma_parts(self, side: int, config: Choice, problem: Problem, streamed: bool) -> tuple[Field, str]:
@@ -452,17 +480,24 @@ class Sm90(TensorCoreMainloop):
         name, operand, stage = "ab"[side], (problem.a, problem.b)[side], self.stage_cpp(problem, side)
         # A cluster's members are numbered down its columns. Those in a row share A, and those in a column B.
         sharers, spacing = (config.cluster[0], 1) if side else config.cluster[::-1]
-        along_k, rows, slab = self.along_k(problem, operand), config.tile[side], config.tile[2]
+        products = 2 if operand.abreast else 1
+        along_k, rows, slab = self.along_k(problem, operand), config.tile[side] // products, config.tile[2]
         lines, length = (rows, slab) if along_k else (slab, rows)
         if along_k and sharers == 1:
-            lines = min(lines, operand.rows)
-        matrix = plain_codes(operand) if operand.codes else operand.matrix.lines(along_k)
-        field = tma_field(name, matrix, problem.batch, (lines // sharers, length), streamed, multiplied=True)
-        loader = f"sm90::TmaLoader<{stage}, {sharers}, {spacing}>"
-        if not operand.codes:
-            return field, loader
-        field = replace(composite(name, "sm90::ScaledTensor", [field, operand.codes.field("")]), alignment=128)
-        return field, f"sm90::ScaledLoader<{loader}, {encoding_of(operand).scale.cpp}>"
+            lines = min(lines, operand.matrix.rows)
+
+        def field(matrix: Matrix) -> Field:
+            half = Operand(matrix)
+            loaded = plain_codes(half) if half.codes else matrix.lines(along_k)
+            plain = tma_field(name, loaded, problem.batch, (lines // sharers, length), streamed, multiplied=True)
+            if not half.codes:
+                return plain
+            return replace(composite(name, "sm90::ScaledTensor", [plain, half.codes.field("")]), alignment=128)
+
+        loader = f"sm90::TmaLoader<{stage}, {sharers}, {spacing}, {products}>"
+        if operand.codes:
+            loader = f"sm90::ScaledLoader<{loader}, {encoding_of(operand).scale.cpp}>"
+        return operand.of_halves(field), loader
 
 
 def _columns_share_scale(config: Choice, problem: Problem) -> bool:

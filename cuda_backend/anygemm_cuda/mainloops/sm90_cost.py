@@ -110,9 +110,11 @@ def _store_work(config: Choice, problem: Problem) -> int:
     """The instructions that the store adds for each element."""
     if config.store == "staged":
         return 6 if problem.outputs[0].access * problem.outputs[0].dtype.size < 16 else 1
+    if not problem.sink.stores:
+        return 0
     if config.store == "direct" and problem.a.codes and not problem.outputs[0].access:
         return 24
-    return 12 if config.store == "direct" and not problem.sink.reduces_rows else 0
+    return 12 if config.store == "direct" else 0
 
 
 def demands(
@@ -152,7 +154,7 @@ def demands(
             thread_load += side * slab * each / (1 + 0.7 * (config.producers - 1))
 
     out, strips, steps = problem.outputs[0], rows / 64, slab * size / 32
-    consumers = rows // config.block[0]
+    consumers, products = rows // config.block[0], 2 if problem.is_paired else 1
     stalls = 1 + 0.5 / consumers**2 if promotes(atom) else 1
     step = 16 + cols / 4
     if config.loaders[0] == "codes":  # expanding them takes the place of reading A
@@ -178,14 +180,14 @@ def demands(
         own_sectors=sectors,
         received_lines=received,
         thread_load=thread_load,
-        patches=strips / consumers * cols / min(64, 128 // out.dtype.size, cols & -cols),
-        elements=min(rows, m) * cols,
+        patches=strips / consumers * cols / products / min(64, 128 // out.dtype.size, cols & -cols),
+        elements=min(rows, m) * cols / products,
         work=problem.epilogue_work + _store_work(config, problem),
-        stored_bytes=min(rows, m) * min(cols, n) * problem.element_bytes,
+        stored_bytes=min(rows, m) * min(cols, n) * problem.element_bytes / products,
         ragged=out.line_alignment < 32,
         read_cycles=problem.read_bytes / bytes_a_cycle,
         reread_cycles=(problem.read_bytes > target.cache_bytes) * (waves - 1) * wave_bytes / bytes_a_cycle,
-        write_cycles=problem.count * m * n * problem.element_bytes * slices / bytes_a_cycle,
+        write_cycles=problem.count * m * n * problem.element_bytes * slices / products / bytes_a_cycle,
     )
 
 

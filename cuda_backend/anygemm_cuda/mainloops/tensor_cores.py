@@ -15,7 +15,7 @@ _LONG_EPILOGUE = 80
 
 
 class TensorCoreMainloop(Mainloop):
-    batch_invariant = suits_neighbours = True
+    batch_invariant = suits_neighbours = has_room_for_tiles = True
     streams_codes = False
     """Whether a narrow tile, whose codes few others will read, has them leave L2 first."""
 
@@ -134,15 +134,22 @@ def chunks_in_flight(spare_registers: int) -> int:
 
 def patch_columns(block_n: int, problem: Problem) -> int:
     """How much of a warp's strip goes through the epilogue at once: up to a 128-byte line of the output."""
+    block_n //= 2 if problem.b.abreast else 1
     if problem.epilogue_work > _LONG_EPILOGUE:
         return min(16, block_n & -block_n)
-    return min(64, 128 // (1 if problem.sink.reduces_rows else problem.outputs[0].dtype.size), block_n & -block_n)
+    return min(64, 128 // (problem.outputs[0].dtype.size if problem.sink.stores else 1), block_n & -block_n)
 
 
 def rolls_epilogue(problem: Problem) -> bool:
     """Whether the epilogue is long enough to be compiled as a loop over patches."""
-    return problem.epilogue_work > 40 or len(problem.epilogue.outputs) > 1
+    return problem.epilogue_work > 40 or len(problem.stored) > 1
 
 
-def direct_sink(problem: Problem) -> str:
-    return f"DirectStore<Params, Epilogue, {problem.sink.cpp_type}>"
+def patch_sink(problem: Problem, template: str = "DirectStore<") -> str:
+    """The C++ sink. `template` is the start of one that hands on to a portable sink."""
+    sink = f"{template}Params, Epilogue, {problem.sink.cpp_type}>"
+    return f"PairedPatches<Config, {sink}>" if problem.repeats_tiles else sink
+
+
+def sink_headers(problem: Problem) -> list[str]:
+    return ["cuda/paired_patches.hpp"] if problem.repeats_tiles else []

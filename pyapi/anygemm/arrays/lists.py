@@ -17,7 +17,7 @@ from anygemm.backends.protocol import HOST, Device, Lender, Library, Memory, Sho
 from anygemm_builder.model.dtypes import BY_CODE, F32
 from anygemm_builder.model.errors import ArgumentError, ArgumentTypeError, ShapeError
 from anygemm_builder.operations.grouped.lists import Layouts, first
-from anygemm_builder.operations.grouped.problem import Integers
+from anygemm_builder.operations.grouped.tilings import Integers
 
 from . import outputs, transfer
 from .libraries import NUMPY, is_committed, library_of, rank

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 
 from anygemm_builder.operations.grouped.lists import first
-from anygemm_builder.operations.grouped.problem import Integers
+from anygemm_builder.operations.grouped.tilings import Integers
 
 from .lists import ArrayList
 

@@ -1,16 +1,16 @@
 """Checks of nearest-neighbour searches, against brute force in float64."""
 
-from dataclasses import replace
 from itertools import product
 from typing import Any
 
 import numpy as np
 
-from anygemm import ConfigError, nearest
+from anygemm import nearest
 from anygemm_builder.model.dtypes import BF16, F16, F32, F64, I64, DType, widened
 
 from .accuracy import Array, Failure, limits, require, require_equal, wide
 from .guarded import COLUMNS, DENSE, ODD, ROWS
+from .reductions import with_room
 from .subject import Subject, sample
 
 
@@ -38,19 +38,23 @@ def check_distances(found: Array, x: Array, winners: Array, metric: str, dtype: 
 
 
 def _search(
-    subject: Subject, x: Any, y: Any, metric: str, dtype: Any = None, layouts: Any = (ROWS, ROWS), **keywords: Any
+    subject: Subject,
+    x: Any,
+    y: Any,
+    metric: str,
+    dtype: Any = None,
+    layouts: Any = (ROWS, ROWS),
+    k: Any = None,
+    **keywords: Any,
 ) -> tuple[Array, Array, str]:
     """Returns the indices, the distances, and a description of the search."""
     dtype = dtype or subject.dtype
     what = f"{metric} for {np.shape(x)} among {np.shape(y)} in {dtype}"
-    indices, measured = subject.room((len(x),), I64), subject.room((len(x),), widened(dtype))
+    shape = (len(x), k) if k else (len(x),)
+    indices, measured = subject.room(shape, I64), subject.room(shape, widened(dtype))
     x, y = subject.put(x, dtype, layouts[0]), subject.put(y, dtype, layouts[1])
     config = subject.config(dtype, **keywords)
-    keywords |= {"metric": metric, "out": (indices.array, measured.array)}
-    try:
-        nearest(x, y, config=config, **keywords)
-    except ConfigError:  # the pinned tile may leave no work-group memory for the sink
-        nearest(x, y, config=replace(config, tile=None, block=None), **keywords)
+    with_room(nearest, config, x, y, k=k, metric=metric, out=(indices.array, measured.array), **keywords)
     return indices.read(what), measured.read(what), what
 
 
@@ -110,3 +114,16 @@ def metrics(subject: Subject) -> None:
         excess = every[np.arange(150), found] - every.min(1)
         require((found >= 0) & (excess <= 1000 * limits(widened(dtype))[0]), found, every.argmin(1), what)
         check_distances(measured, x, y[found], metric, dtype, what)
+
+
+def several(subject: Subject) -> None:
+    """The k nearest. Scores are exact and tie often, also where the candidates run from the worst to the best."""
+    generator = np.random.default_rng(11)
+    for m, n, k in ((259, 3000, 10), (2, 40000, 100), (70, 1500, 1024), (3, 5, 7), (140, 4000, 2)):
+        x, y = sample(generator, (m, 8), subject.dtype), sample(generator, (n, 8), subject.dtype)
+        y = y[np.argsort(-distances(x[0], y, "sqeuclidean"))]
+        y[1::7, 0] = x[-1, 3] = np.nan
+        every = np.pad(distances(x[:, None], y, "sqeuclidean"), [(0, 0), (0, k)], constant_values=np.nan)
+        order = every.argsort(1, kind="stable")[:, :k]
+        expected = np.take_along_axis(every, order, 1)
+        _expect(subject, x, y, np.where(np.isnan(expected), -1, order), expected, "sqeuclidean", k=k)

@@ -7,7 +7,20 @@ from functools import partial
 from anygemm import Device, Error
 from anygemm_builder.mainloops.universal_matrix import software_mainloops
 
-from . import atoms, convolution, epilogues, grouped, known_cases, nearest, platform, products, quantized, repeatability
+from . import (
+    atoms,
+    convolution,
+    epilogues,
+    grouped,
+    known_cases,
+    nearest,
+    pairs,
+    platform,
+    products,
+    quantized,
+    reductions,
+    repeatability,
+)
 from .accuracy import Failure
 from .outcome import Outcome
 from .subject import Skipped, Subject
@@ -41,8 +54,18 @@ STAGES: dict[str, Sequence[Callable[..., None]]] = {
         quantized.stacks,
         quantized.conversions,
     ],
-    "nearest": [nearest.known_cases, nearest.shapes, nearest.metrics],
+    "nearest": [nearest.known_cases, nearest.shapes, nearest.metrics, nearest.several],
     "convolution": [convolution.implicit, convolution.stencil],
+    "reductions": [
+        reductions.rows,
+        reductions.columns,
+        reductions.special_values,
+        reductions.split_and_empty,
+        reductions.groups,
+        reductions.convolutions,
+        reductions.stencils,
+    ],
+    "pairs": [pairs.layouts, pairs.with_reductions, pairs.quantized, pairs.groups],
 }
 """Each stage relies only on those before it."""
 

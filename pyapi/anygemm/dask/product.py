@@ -134,6 +134,8 @@ def gemm(
     a, b = chunked("a", a), chunked("b", b)
     product = Product.of(a.shape, b.shape)
     trace = traced(epilogue, epilogue_inputs, lambda: product.shape) or IDENTITY
+    if trace.uses("reduce"):
+        raise ag.EpilogueError("anygemm.dask.gemm does not take reductions; reduce the Dask array that it returns")
     given = [("c", c), ("bias", bias), *(epilogue_inputs or {}).items()]
     extras = [each if each is None or np.isscalar(each) else chunked(name, each) for name, each in given]
     specs = [spec_of(name, x) if isinstance(x, da.Array) else x for (name, _), x in zip(given, extras, strict=True)]

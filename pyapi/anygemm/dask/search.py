@@ -9,32 +9,34 @@ import numpy as np
 import anygemm as ag
 from anygemm.arrays.memory import to_host
 from anygemm.arrays.placement import DeviceLike
-from anygemm.operations.nearest import METRIC_NAMES
+from anygemm.operations.nearest import METRIC_NAMES, read_k
 
 from .chunks import ANY_DEVICE, matrix, spec_of, starts
 
+_FAN_IN = 8
+
 
 def _search(x: Any, y: Any, start: Any, *, winner: Any, keywords: dict[str, Any]) -> Any:
-    found = np.empty((len(x), 1), winner)
+    found = np.empty((len(x), keywords["k"]), winner)
     found[...] = -1, np.nan
     if len(y):
         indices, distances = map(to_host, ag.nearest(x, y, **keywords))
-        found["distance"][:, 0] = distances
-        found["index"][:, 0] = np.where(indices < 0, -1, indices + start[0])
+        found["distance"] = distances
+        found["index"] = np.where(indices < 0, -1, indices + start[0])
     return found
 
 
-def _best(found: Any, axis: Any, keepdims: bool, *, sign: int) -> Any:
-    """Picks each row's best winner. The sort is stable and puts NaN last, so a tie goes to the first row of y."""
-    order = np.lexsort((sign * found["distance"], found["index"] < 0))
-    best = np.take_along_axis(found, order[:, :1], 1)
-    return best if keepdims else best[:, 0]
+def _best(found: Any, *, sign: int, k: int) -> Any:
+    """Picks each row's best winners. NaN comes last, and a tie goes to the first row of y."""
+    order = np.lexsort((found["index"], sign * found["distance"], found["index"] < 0))
+    return np.take_along_axis(found, order[:, :k], 1)
 
 
 def nearest(
     x: Any,
     y: Any,
     *,
+    k: int | None = None,
     metric: str = "euclidean",
     backend: str = "auto",
     device: DeviceLike = None,
@@ -44,7 +46,7 @@ def nearest(
     """Computes `anygemm.nearest` lazily. Results are chunked as `x`'s rows are, and indices count over all of `y`."""
     x, y = matrix("x", x), matrix("y", y)
     metric = METRIC_NAMES.read(metric)
-    options = {"metric": metric, "precision": precision}
+    options: dict[str, Any] = {"k": 1 if k is None else read_k(k), "metric": metric, "precision": precision}
     problem = ag.Plan(ag.nearest, (spec_of("x", x), spec_of("y", y)), options, ANY_DEVICE).problem
     winner = np.dtype([("index", np.int64), ("distance", problem.accumulator.numpy)])
 
@@ -52,9 +54,14 @@ def nearest(
     search = partial(_search, winner=winner, keywords=keywords)
     operands = (x.rechunk({1: -1}), "ik", y.rechunk({1: -1}), "jk", starts(y.chunks[0]), "j")
     meta = np.empty((0, 0), winner)
+    width = options["k"]
     found = da.blockwise(
-        search, "ij", *operands, concatenate=True, align_arrays=False, adjust_chunks={"j": 1}, meta=meta
+        search, "ij", *operands, concatenate=True, align_arrays=False, adjust_chunks={"j": width}, meta=meta
     )
-    best = partial(_best, sign=-1 if metric == "inner_product" else 1)
-    winners = da.reduction(found, best, best, axis=1, dtype=winner, name="nearest", meta=np.empty(0, winner))
+    # A few chunks' winners meet at a time, so that no task holds those of all of y.
+    best = partial(_best, sign=-1 if metric == "inner_product" else 1, k=width)
+    while found.numblocks[1] > 1:
+        joined = found.rechunk({1: _FAN_IN * width})
+        found = joined.map_blocks(best, chunks=(found.chunks[0], (width,) * joined.numblocks[1]), meta=meta)
+    winners = found[:, 0] if k is None else found
     return ag.Neighbours(winners["index"], winners["distance"])

@@ -9,12 +9,16 @@ import numpy as np
 from anygemm.arrays.placement import DeviceLike
 from anygemm.epilogue import ACTIVATIONS, activation_name, per_group
 from anygemm.planning.request import Described, Objects, Operation, Parsed, Request, named_arguments
+from anygemm_builder.epilogue.reductions import POSITIONS
 from anygemm_builder.epilogue.tracing import IDENTITY, SignatureMismatch, Trace, current_trace, trace
 from anygemm_builder.model.config import Config
 from anygemm_builder.model.dtypes import as_dtype
 from anygemm_builder.model.errors import ArgumentTypeError, EpilogueError
 from anygemm_builder.model.tensors import ArrayArgument
-from anygemm_builder.operations.fusion import Fusion, Out
+from anygemm_builder.operations.fusion import Fusion
+from anygemm_builder.operations.results import Out
+
+from .pairs import Paired, seconds_of
 
 Epilogue = str | Callable[..., Any] | None
 
@@ -24,13 +28,19 @@ def named_trace(name: str) -> Trace:
     return trace(ACTIVATIONS[name], ())
 
 
-def traced(epilogue: Epilogue, inputs: Mapping[str, object] | None, shape: Callable[[], object]) -> Trace | None:
+def traced(
+    epilogue: Epilogue, inputs: Mapping[str, object] | None, shape: Callable[[], object], paired: bool = False
+) -> Trace | None:
     """The trace of an epilogue as it stands now, with the present values of the variables that it captured."""
     if inputs is None:
         inputs = {}
     elif not isinstance(inputs, (dict, Mapping)) or not all(isinstance(name, str) for name in inputs):
         raise ArgumentTypeError(
             "epilogue_inputs must be a dict from the function's parameter names to arrays or numbers"
+        )
+    if paired and (epilogue is None or isinstance(epilogue, str)):
+        raise EpilogueError(
+            "with a Pair, the epilogue must be a function of both products, such as lambda g, u: ep.silu(g) * u"
         )
     if isinstance(epilogue, str):
         name = epilogue if epilogue in ACTIVATIONS else activation_name(epilogue)
@@ -46,7 +56,7 @@ def traced(epilogue: Epilogue, inputs: Mapping[str, object] | None, shape: Calla
     try:
         if epilogue is None:
             raise SignatureMismatch("there is no epilogue to take epilogue_inputs")
-        return current_trace(epilogue, tuple(inputs))
+        return current_trace(epilogue, tuple(inputs), paired)
     except SignatureMismatch as mismatch:
         given = ", ".join(f"{name!r} of shape {shape_of(value)}" for name, value in inputs.items()) or "nothing"
         raise EpilogueError(f"{mismatch}. The result has shape {shape()}, and epilogue_inputs holds {given}") from None
@@ -75,13 +85,22 @@ def per_output(name: str, value: Any, epilogue: Trace | None) -> tuple[Any, ...]
             )
         return (value,)
     count = len(epilogue.outputs)
-    if not isinstance(value, tuple | list) and (value is None or name == "out_dtype"):
-        return (value,) * count
+    if value is None:
+        return (None,) * count
+    if not isinstance(value, tuple | list) and name == "out_dtype":
+        return _one_type_for_all(value, epilogue)
     if not isinstance(value, tuple | list) or len(value) != count:
         raise EpilogueError(
             f"the epilogue returns {count} values, so {name} must be a tuple of {count}; an entry may be None"
         )
     return tuple(value)
+
+
+def _one_type_for_all(dtype: object, epilogue: Trace) -> tuple[object, ...]:
+    """It is for the stored results. If there are none, it is for the reductions that do not give indices."""
+    reducers = epilogue.reducers
+    stores = not all(reducers)
+    return tuple(None if each and (stores or each.rule in POSITIONS) else dtype for each in reducers)
 
 
 def fusion_of(request: Request, described: Sequence[Described], bias: Described) -> tuple[Fusion, list[Out]]:
@@ -93,7 +112,10 @@ def fusion_of(request: Request, described: Sequence[Described], bias: Described)
             raise EpilogueError(f"epilogue input {name!r} is None; it must be an array or a number")
         inputs[name] = given
     out_dtypes = [None if dtype is None else as_dtype(dtype, "out_dtype") for dtype in request.out_dtypes]
-    fusion = Fusion(bias=bias, trace=request.trace or IDENTITY, inputs=inputs, out_dtypes=out_dtypes)
+    second_bias = seconds_of(request.operation, described)[1]
+    fusion = Fusion(
+        bias=bias, second_bias=second_bias, trace=request.trace or IDENTITY, inputs=inputs, out_dtypes=out_dtypes
+    )
     return fusion, outs_of(described, first_out)
 
 
@@ -115,7 +137,7 @@ def parsed(
     `fusion` is (epilogue, epilogue_inputs, out, out_dtype), and `settings` is (backend, device, config, precision).
     """
     epilogue, inputs, out, out_dtype = fusion
-    trace, inputs = traced(epilogue, inputs, shape), inputs or {}
+    trace, inputs = traced(epilogue, inputs, shape, isinstance(operation, Paired)), inputs or {}
     fields = (operation, trace, tuple(inputs), per_output("out_dtype", out_dtype, trace), *settings)
     return fields, (*own, *inputs.values(), *per_output("out", out, trace)), stream
 

@@ -3,19 +3,21 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cache, partial
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
 from anygemm.arrays.placement import DeviceLike
 from anygemm.planning.dispatch import public_operation
 from anygemm.planning.request import OPERANDS, Described, Objects, Parsed, Posed, Request, operand
+from anygemm.planning.stored import Halves
 from anygemm_builder.model.config import Config
 from anygemm_builder.model.errors import ArgumentError, ArgumentTypeError, ShapeError
 from anygemm_builder.model.tensors import ArrayArgument, ScalarArgument
 from anygemm_builder.operations.gemm import Product, gemm_problem
 
 from .fused import Epilogue, FusedOperation, flag, fusion_of, parsed, shape_of
+from .pairs import SECONDS, Paired, halves, seconds_of
 
 
 @public_operation
@@ -42,6 +44,7 @@ def gemm(
 
     Args:
         a, b: Arrays of any supported library and type, with any strides. Either or both may be `Quantized`.
+            `b` may be a `Pair`, and then `bias` too.
         c, bias: Arrays that broadcast against the result.
         alpha, beta: Numbers. `beta` defaults to 1 if `c` is given; if it is 0, `c` is not read.
         epilogue: The name of an activation, or a function of the accumulator; see `anygemm.epilogue`.
@@ -59,6 +62,12 @@ def gemm(
     """
     if c is not None or beta is not None:
         beta = _nonzero_beta(c, beta)
+    if isinstance(b, Halves):
+        (b, second), (bias, second_bias) = halves(b), halves(bias)
+        own = a, b, alpha, beta, c, bias, second, second_bias
+        fusion, settings = (epilogue, epilogue_inputs, out, out_dtype), (backend, device, config, precision)
+        paired = gemm_operation(flag("batch_invariant", batch_invariant), PairedGemm)
+        return parsed(paired, own, partial(_result_shape, a, b), fusion, settings, stream)
     operation = GEMM if batch_invariant is False else gemm_operation(flag("batch_invariant", batch_invariant))
     if epilogue is None and epilogue_inputs is None and type(out) is not tuple:  # the commonest call, kept quick
         fields = (operation, None, (), (out_dtype,), backend, device, config, precision)
@@ -83,8 +92,8 @@ def _nonzero_beta(c: object, beta: Any) -> Any:
 
 
 class Gemm(FusedOperation):
-    names = ("a", "b", "alpha", "beta", "c", "bias")
-    quantized_operands = (0, 1)
+    names: ClassVar[tuple[str, ...]] = ("a", "b", "alpha", "beta", "c", "bias")
+    quantized_operands: ClassVar[tuple[int, ...]] = (0, 1)
     rows_may_vary = same_when_bare = True
 
     def __init__(self, batch_invariant: bool) -> None:
@@ -103,7 +112,9 @@ class Gemm(FusedOperation):
         fusion, outs = fusion_of(request, described, bias)
         fusion = replace(fusion, alpha=alpha, beta=beta, c=c)
         operands = self.as_multiplied(operand("a", a), operand("b", b))
-        return Posed(*gemm_problem(*operands, fusion, outs, request.precision, aliased, self.batch_invariant))
+        if second := seconds_of(self, described)[0]:
+            second = self.as_multiplied(operand("a", a), second)[1]
+        return Posed(*gemm_problem(*operands, fusion, outs, request.precision, aliased, self.batch_invariant, second))
 
     def as_multiplied(self, a: ArrayArgument, b: ArrayArgument) -> tuple[ArrayArgument, ArrayArgument]:
         return a, b
@@ -125,10 +136,15 @@ class Gemm(FusedOperation):
         return keywords | {"beta": 0} if keywords["beta"] is None else keywords
 
 
+class PairedGemm(Paired, Gemm):
+    names = (*Gemm.names, *SECONDS)
+    quantized_operands = (*Gemm.quantized_operands, len(Gemm.names))
+
+
 @cache
-def gemm_operation(batch_invariant: bool) -> Gemm:
+def gemm_operation(batch_invariant: bool, kind: type[Gemm] = Gemm) -> Gemm:
     """Operations are compared by identity, which is quick, so there is one of each kind."""
-    return Gemm(batch_invariant)
+    return kind(batch_invariant)
 
 
 GEMM = gemm_operation(False)

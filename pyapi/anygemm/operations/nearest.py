@@ -1,5 +1,6 @@
 """`nearest`: for each row of one matrix, the nearest row of another."""
 
+import numbers
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -18,9 +19,9 @@ from anygemm.planning.request import (
     operand,
 )
 from anygemm_builder.model.config import Config
-from anygemm_builder.model.errors import ArgumentTypeError
+from anygemm_builder.model.errors import ArgumentError, ArgumentTypeError
 from anygemm_builder.model.spelling import Names
-from anygemm_builder.operations.nearest.problem import METRICS, nearest_problem
+from anygemm_builder.operations.nearest.problem import METRICS, MOST_NEIGHBOURS, nearest_problem
 
 from .fused import outs_of
 
@@ -41,6 +42,7 @@ def nearest(
     x: Any,
     y: Any,
     *,
+    k: int | None = None,
     metric: str = "euclidean",
     out: Any = None,
     backend: str = "auto",
@@ -49,19 +51,38 @@ def nearest(
     config: Config | None = None,
     precision: str = "ieee",
 ) -> Parsed:
-    """For each row of `x`, finds the nearest row of `y`. The matrix of all distances is never stored.
+    """For each row of `x`, finds the nearest row of `y`, or the `k` nearest. It stores no matrix of distances.
 
     Args:
         x, y: (M, K) and (N, K) arrays, with any strides.
+        k: How many neighbours to find, from 1 to 1024. The results then have shape (M, k), with the best first.
         metric: "euclidean", "sqeuclidean", "cosine", or "inner_product" for the largest.
-        out: A tuple of two arrays of length M, for the indices and the distances. Either may be None.
+        out: A tuple of two arrays, for the indices and the distances. Either may be None.
         backend, device, stream, config, precision: As for `gemm`.
 
     Returns:
-        `Neighbours`: int64 indices, and distances in f32 or f64. A row with no valid candidate gives -1 and NaN.
+        `Neighbours`: int64 indices, and distances in f32 or f64. Where valid candidates run out, -1 and NaN.
     """
-    fields = (Nearest(METRIC_NAMES.read(metric)), None, (), (None, None), backend, device, config, precision)
+    fields = (
+        Nearest(METRIC_NAMES.read(metric), None if k is None else read_k(k)),
+        None,
+        (),
+        (None, None),
+        backend,
+        device,
+        config,
+        precision,
+    )
     return fields, (x, y, *_pair(out)), stream
+
+
+def read_k(k: Any) -> int:
+    if isinstance(k, bool) or not isinstance(k, numbers.Integral):
+        raise ArgumentTypeError(f"k must be a whole number from 1 to {MOST_NEIGHBOURS}, not {k!r}")
+    if not 1 <= int(k) <= MOST_NEIGHBOURS:
+        hint = "; for more, compute the distances with gemm, and sort them" if int(k) > 1 else ""
+        raise ArgumentError(f"k is {k}, but must be from 1 to {MOST_NEIGHBOURS}{hint}")
+    return int(k)
 
 
 def _pair(out: Any) -> Sequence[object]:
@@ -75,13 +96,15 @@ def _pair(out: Any) -> Sequence[object]:
 @dataclass(frozen=True)
 class Nearest(Operation):
     metric: str
+    k: int | None = None
 
     names = ("x", "y")
     result_type = Neighbours
 
     def pose(self, request: Request, described: Sequence[Described], aliased: bool) -> Posed:
         x, y = map(operand, self.names, described)
-        return Posed(*nearest_problem(x, y, self.metric, outs_of(described, OPERANDS), request.precision, aliased))
+        outs = outs_of(described, OPERANDS)
+        return Posed(*nearest_problem(x, y, self.metric, outs, request.precision, aliased, self.k))
 
     def rebind(self, request: Request, planned: Objects, *args: Any, **keywords: Any) -> Objects:
         operands = named_arguments(self.names, planned, args, keywords)
@@ -90,4 +113,4 @@ class Nearest(Operation):
         return (*operands, *_pair(keywords.get("out")))
 
     def keywords(self, request: Request, objects: Objects) -> dict[str, Any]:
-        return {"x": objects[0], "y": objects[1], "metric": self.metric, "out": objects[OPERANDS:]}
+        return {"x": objects[0], "y": objects[1], "k": self.k, "metric": self.metric, "out": objects[OPERANDS:]}

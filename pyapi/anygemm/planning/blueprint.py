@@ -59,7 +59,7 @@ class Blueprint:
         self.on_device = [position for position, found in memories.items() if set(found.values()) - {HOST}]
         real = {name: memory for found in memories.values() for name, memory in found.items() if memory != NOWHERE}
         packed = objects[1] if isinstance(objects[1], Packed) else None
-        quantized = [each for each in objects[:2] if isinstance(each, QuantizedArray)]
+        quantized = [each for each in objects if isinstance(each, QuantizedArray)]
         homes = [each.device for each in (packed, *quantized) if each and each.device]
         self.device = _device_for(request, real, target, homes) if runnable or target is None else None
         reads_host = self.device is None or self.device.reads_host_memory
@@ -74,7 +74,7 @@ class Blueprint:
         all_able = all(library_for(each).allocates_channels_last for each in arrays)
         operation = request.operation if all_able else request.operation.with_row_major_results()
         self.posed = operation.pose(request, self.described, aliased)
-        keeps = packed and 1 not in self.staged and not self.posed.problem.a.codes
+        keeps = packed and 1 not in self.staged and not (self.posed.problem.a.codes or self.posed.problem.is_paired)
         self.problem = self.posed.problem.with_constant_b() if keeps else self.posed.problem
         if runnable:  # before the schedule, whose tables grow with the results
             room.require(self.new_results(), self.device if self.on_device else None, "compute it in blocks")

@@ -93,7 +93,7 @@ def schedules_for_every_m(builder: CollectiveBuilder, problem: Problem) -> list[
 
 
 def _neighbourhood(builder: CollectiveBuilder, problem: Problem) -> Neighbourhood | None:
-    is_plain = type(problem) is Problem and not (problem.symmetric or problem.a.codes or problem.preparation)
+    is_plain = problem.is_plain and not (problem.symmetric or problem.a.codes or problem.preparation)
     return Neighbourhood.of(problem) if is_plain and builder.rounds_extents else None
 
 
@@ -122,7 +122,7 @@ def _family(problem: Problem, device: Device) -> Hashable:
     layouts = problem.a.row_major, problem.b.row_major, problem.outputs[0].row_major
     types = problem.a.dtype, problem.b.dtype, problem.precision
     encodings = tuple(each.codes.storage.encoding if each.codes else None for each in (problem.a, problem.b))
-    operation = type(problem).__name__
+    operation = type(problem).__name__ + problem.fused_traits
     return (
         device,
         operation,

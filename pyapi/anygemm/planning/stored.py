@@ -3,9 +3,11 @@
     {"format": 1, "operation": anygemm.gemm, "keywords": {...}, "target": {...}, "config": "JSON", "tuned": False}
 
 `keywords` are the operation's own arguments by name. Among their values, each dict has one key, which says what the
-value stands for: an "array", a "quantized" one, a "per_group" mark, a "config", an "epilogue", or "named" values.
+value stands for: an "array", a "quantized" one, a "pair", a "per_group" mark, a "config", an "epilogue", or
+"named" values.
 """
 
+from dataclasses import dataclass
 from typing import Any
 
 from anygemm.epilogue import per_group
@@ -19,8 +21,18 @@ FORMAT = 1
 _NUMBER_TYPES = {kind.__name__: kind for kind in (bool, int, float, complex)}
 
 
+@dataclass(frozen=True, eq=False)
+class Halves:
+    """What `anygemm.Pair` holds."""
+
+    first: Any
+    second: Any
+
+
 def to_plain(value: Any) -> Any:
     match value:
+        case Halves():
+            return {"pair": to_plain([value.first, value.second])}
         case TensorSpec():
             return {"array": [value.shape, value.dtype.name, value.byte_strides]}
         case QuantizedSpec():
@@ -52,6 +64,8 @@ def from_plain(value: Any) -> Any:
             return QuantizedSpec.from_plain(plain)
         case {"per_group": values}:
             return per_group(from_plain(values))
+        case {"pair": values}:
+            return Halves(*from_plain(values))
         case {"config": text}:
             return Config.from_json(text)
         case {"epilogue": [steps, outputs, returns_tuple]}:

@@ -37,6 +37,14 @@ AG_DEVICE bool stopped(const AnyGroup& group) {
   }
 }
 
+// Tells the sink that the whole work-group has finished a tile.
+template <class Config, class Sink, class Tile>
+AG_DEVICE void end_tile(Sink& sink, const Tile& tile, const Group& group) {
+  sink.end_tile(tile, group.item(), Config::kItems, [&]() AG_INLINE {
+    if constexpr (Config::kItems > 1) group.barrier();
+  });
+}
+
 template <class Config, class Scheduler, class Mainloop, class Sink>
 struct GemmKernel {
   struct Shared {

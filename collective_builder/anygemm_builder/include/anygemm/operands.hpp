@@ -37,6 +37,16 @@ struct StridedOperand {
   }
 };
 
+// The operand that a tile reads. That is the one given, unless it holds the two of a pair.
+template <class Operand, class Tile>
+AG_DEVICE const auto& operand_for(const Operand& operand, const Tile& tile) {
+  if constexpr (requires { operand.pick(tile); }) {
+    return operand.pick(tile);
+  } else {
+    return operand;
+  }
+}
+
 // What an indirect operand, whose rows have to be looked up, finds at one (row, k). Its lines run along K,
 // and besides `window` it has these, so that a loader can look each row up once for a whole tile:
 //   Row row(tile, index in the tile);  Column column(tile, k);  Located locate(row, column)

@@ -77,7 +77,7 @@ class TiledScheduler {
         index_(group.id() / kClusterSize),
         stride_(group.count() / kClusterSize),
         member_(group.id() % kClusterSize),
-        tile_(decode(index_)) {}
+        tile_(decode(tiling_, index_, member_)) {}
 
   AG_DEVICE bool done() const { return index_ >= tiling_.count; }
   AG_DEVICE const Tile& tile() const { return tile_; }
@@ -85,31 +85,36 @@ class TiledScheduler {
   // The next tile is worked out here, so that a mainloop can have that done early.
   AG_DEVICE void advance() {
     index_ += stride_;
-    if (!done()) tile_ = decode(index_);
+    if (!done()) tile_ = decode(tiling_, index_, member_);
   }
 
- private:
   using Index = If<Config::kWideTileIndex, u64, u32>;
 
-  AG_DEVICE Tile decode(Index index) const {
-    Index band = tiling_.per_matrix.take_digit(index);
-    Index col = tiling_.per_band.take_digit(band);
-    const Divisor whole = tiling_.band_height, last = tiling_.last_band_height;
+  // The tile that one member of a cluster takes.
+  AG_DEVICE static Tile decode(const Tiling<kRank>& tiling, Index index, u32 member) {
+    Index band = tiling.per_matrix.take_digit(index);
+    Index col = tiling.per_band.take_digit(band);
+    const Divisor whole = tiling.band_height, last = tiling.last_band_height;
     const Index row = band * Index(whole.value) +
-                      (band < Index(tiling_.whole_bands) ? whole.take_digit(col) : last.take_digit(col));
-    if (band % 2) col = Index(tiling_.across) - 1 - col;  // turn round: the last of B is still cached
+                      (band < Index(tiling.whole_bands) ? whole.take_digit(col) : last.take_digit(col));
+    if (band % 2) col = Index(tiling.across) - 1 - col;  // turn round: the last of B is still cached
 
     Tile tile;
-    tile.rows = cut(i64(row) * Config::kClusterM + member_ % Config::kClusterM, tiling_.tile_m, tiling_.m);
-    tile.cols = cut(i64(col) * Config::kClusterN + member_ / Config::kClusterM, tiling_.tile_n, tiling_.n);
-    tiling_.cut_of_k.assign(tile, tiling_.cut_of_k.slices.take_digit(index), tiling_.k);
-    tile.flat_batch = index;
-    AG_UNROLL
-    for (int axis = kRank - 1; axis > 0; --axis) tile.batch[axis] = tiling_.batch[axis].take_digit(index);
-    tile.batch[0] = index;
+    tile.rows = cut(i64(row) * Config::kClusterM + member % Config::kClusterM, tiling.tile_m, tiling.m);
+    tile.cols = cut(i64(col) * Config::kClusterN + member / Config::kClusterM, tiling.tile_n, tiling.n);
+    tiling.cut_of_k.assign(tile, tiling.cut_of_k.slices.take_digit(index), tiling.k);
+    set_batch(tiling, tile, index);
     return tile;
   }
 
+  AG_DEVICE static void set_batch(const Tiling<kRank>& tiling, Tile& tile, Index index) {
+    tile.flat_batch = index;
+    AG_UNROLL
+    for (int axis = kRank - 1; axis > 0; --axis) tile.batch[axis] = tiling.batch[axis].take_digit(index);
+    tile.batch[0] = index;
+  }
+
+ private:
   const Tiling<kRank>& tiling_;
   u64 index_;
   u32 stride_, member_;

@@ -44,6 +44,12 @@ struct Span {
     return offsets() < i32(bound[0] <= first ? 0 : least<i64>(bound[0] - first, offset(kLanes)));
   }
 
+  // col_index() == index, likewise.
+  AG_DEVICE Mask<kLanes> col_is(const Vec<i64, 1>& index) const {
+    const u64 distance = u64(index[0]) - (tile.cols.first + col);
+    return equal(offsets(), i32(least<u64>(distance, offset(kLanes))));
+  }
+
   // Whether any of the columns is below the bound; and whether any is not.
   AG_DEVICE bool starts_below(const Vec<i64, 1>& bound) const { return tile.cols.first + col < bound[0]; }
   AG_DEVICE bool reaches(const Vec<i64, 1>& bound) const {
@@ -119,6 +125,12 @@ class Store : public NoSink {
   template <class Group>
   AG_DEVICE Store(const Params& params, const Group&, Shared&) : params_(params) {}
 
+  // Takes the values of one output.
+  template <class Span, class Tensor, class Values>
+  AG_DEVICE void put(const Span& span, const Tensor& tensor, const Values& values) const {
+    span.store(tensor, values);
+  }
+
   // `inputs` may have been fetched well before.
   template <class Span, class Acc, class Inputs>
   AG_DEVICE void take(const Span& span, const Vec<Acc, Span::kLanes>& acc, const Inputs& inputs) const {
@@ -134,11 +146,14 @@ class Store : public NoSink {
 
   // Where the first output of a tile goes, for a mainloop that prefetches it.
   template <class Tile>
+    requires requires(Params params, Tile tile) { params.out0.window(tile); }
   AG_DEVICE auto destination(const Tile& tile) const {
     return params_.out0.window(tile);
   }
 
- private:
+ protected:
+  AG_DEVICE explicit Store(const Params& params) : params_(params) {}
+
   const Params& params_;
 };
 

@@ -18,6 +18,7 @@ struct Tile {
   Range rows, cols;
   i64 k_begin, k_end;
   bool vacant = false;  // its rows belong to no group
+  int turn = 0;         // which part of a work-group takes it, if its parts take tiles in turn
 
   AG_DEVICE int depth_at(i64 k, int limit) const { return least<i64>(limit, k_end - k); }
 };

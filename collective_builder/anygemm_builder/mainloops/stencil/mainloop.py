@@ -5,7 +5,14 @@ from typing import cast
 
 from anygemm_builder.codegen.emitter import KernelParts
 from anygemm_builder.mainloops.contract import Choice, Mainloop, Refusal
-from anygemm_builder.mainloops.helpers import GPU_LAUNCH_SECONDS, options, overlapped, tile_constants, with_defaults
+from anygemm_builder.mainloops.helpers import (
+    GPU_LAUNCH_SECONDS,
+    options,
+    overlapped,
+    owner_constants,
+    tile_constants,
+    with_defaults,
+)
 from anygemm_builder.mainloops.rules import blocks_divide_tile, fixed_rules, within_limits
 from anygemm_builder.model.config import Config
 from anygemm_builder.model.shapes import ceil_div, round_up
@@ -16,7 +23,7 @@ from anygemm_builder.problem.tiling import MAX_GROUPS, Cut
 
 from .channels import Channels
 from .planes import Planes
-from .planner import Planner
+from .planner import Parts, Planner
 from .views import CHANNELS, PLANES, View
 
 _PLANNERS: dict[str, type[Planner]] = {PLANES: Planes, CHANNELS: Channels}
@@ -38,10 +45,21 @@ def _items(config: Choice, target: Target) -> int:
     return 1 if target.vector_bytes else config.tile[0] // config.block[0] * (config.tile[1] // config.block[1])
 
 
+def _owners(config: Choice, planner: Planner, parts: Parts) -> int:
+    """How many running results a sink that reduces needs for a row: one for each lane, or else for each span."""
+    return parts.run if planner.simd else config.tile[1] // parts.run
+
+
+def _shared_bytes(config: Choice, planner: Planner, parts: Parts) -> int:
+    for_sink = planner.view.sink_bytes(config.tile[0], _owners(config, planner, parts), config.tile[1])
+    return 0 if planner.simd else parts.shared_bytes + (for_sink + 32 if planner.view.sink.reductions else 0)
+
+
 class Stencil(Mainloop):
     """The mainloop for one convolution. In its configs, a tile's third side is the most taps that are unrolled."""
 
     name = "stencil"
+    has_room_for_tiles = True
     atoms = tuple(each.atom for each in _PLANNERS.values())
 
     def __init__(self, views: Mapping[str, Problem]) -> None:
@@ -65,7 +83,11 @@ class Stencil(Mainloop):
             return Refusal("the channels atom needs one filter for each channel, and the channels of x adjacent")
         if config.tile[2] > 256:
             return Refusal("at most 256 taps are unrolled")
-        return self._planner(config.atom, target).refuses(config) or within_limits(_items(config, target), 0, target)
+        planner = self._planner(config.atom, target)
+        if refusal := planner.refuses(config):
+            return refusal
+        shared_bytes = _shared_bytes(config, planner, planner.parts(config)) if planner.view.sink.reductions else 0
+        return within_limits(_items(config, target), shared_bytes, target)
 
     def configs(self, problem: Problem, target: Target, request: Config) -> Iterator[Config]:
         base = with_defaults(request, _FIXED)
@@ -94,12 +116,14 @@ class Stencil(Mainloop):
         parts = planner.parts(config)
         return KernelParts(
             headers=[planner.atom.header],
-            constants=tile_constants(config, view) | parts.constants,
+            constants=tile_constants(config, view)
+            | parts.constants
+            | owner_constants(view, _owners(config, planner, parts), parts.run),
             fields=parts.fields,
             mainloop=planner.atom.cpp_type,
             tiling=view.tiling(Cut(config.tile)),
             items=_items(config, target),
-            shared_bytes=0 if planner.simd else parts.shared_bytes,
+            shared_bytes=_shared_bytes(config, planner, parts),
             run=1 if planner.simd else parts.run,
             simd=planner.simd,
             max_groups=64 * target.compute_units if planner.simd else MAX_GROUPS,

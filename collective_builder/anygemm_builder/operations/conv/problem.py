@@ -9,7 +9,8 @@ from anygemm_builder.model.config import Config
 from anygemm_builder.model.shapes import round_up
 from anygemm_builder.model.target import Target
 from anygemm_builder.model.tensors import TensorSpec
-from anygemm_builder.operations.fusion import Fusion, Out
+from anygemm_builder.operations.fusion import Fusion
+from anygemm_builder.operations.results import Out
 from anygemm_builder.problem.geometry import Geometry
 from anygemm_builder.problem.problem import Copy, Layout, Problem
 from anygemm_builder.problem.windows import Windows
@@ -29,7 +30,7 @@ class ConvProblem(Problem):
 
     @property
     def kind(self) -> str:
-        return f"conv {self.geometry}:"
+        return f"conv {self.geometry}{self.fused_traits}:"
 
     def own_mainloops(self) -> Sequence[Mainloop]:
         return [Stencil(dict(self.direct))]

@@ -10,12 +10,14 @@ from anygemm_builder.epilogue.evaluation import checked_axis
 from anygemm_builder.epilogue.graph import GraphBuilder
 from anygemm_builder.model.dtypes import I64
 from anygemm_builder.model.errors import ShapeError
-from anygemm_builder.model.shapes import Shape, check_broadcasts, merged
+from anygemm_builder.model.shapes import Shape, merged
 from anygemm_builder.model.tensors import ArrayArgument, TensorSpec, channels_last_strides
-from anygemm_builder.operations.fusion import Fused, Fusion, Out, check_outputs, fuse
+from anygemm_builder.operations.fusion import Fused, Fusion, fuse
+from anygemm_builder.operations.results import Out
 from anygemm_builder.problem.geometry import Geometry
 from anygemm_builder.problem.matrix import Matrix
 from anygemm_builder.problem.problem import Scalar
+from anygemm_builder.problem.sinks import Sink
 
 Order = Sequence[int]
 """Some of the result's logical axes, the slowest first: image, each axis of space, group, and filter."""
@@ -57,15 +59,16 @@ class Result:
         self.shape: Shape = shapes[order]
 
         fusion = replace(fusion, bias=self._per_channel(fusion.bias, channels))
-        for name, array in fusion.named_arrays().items():
-            check_broadcasts(name, array.spec.shape, self.shape)
-        check_outputs(outs, self.shape)
+        fusion.check(outs, self.shape)
         self._fusion = fusion.settled(outs, self.shape)
         any_way = self._fuse(Arrangement((), self.pixel_axes, [self.group, self.filter]))
-        self.outputs = any_way.results(outs, self.shape)
+        results = any_way.results(outs, self.shape)
         if channels_last:
-            self.outputs = [each if each in outs else _with_channels_last(each) for each in self.outputs]
-        self._arrays = [*fusion.named_arrays().values(), *self.outputs]
+            outs = [_with_channels_last(x) if x in results.stored and x not in outs else x for x in results.arrays]
+            results = any_way.results(outs, self.shape)
+        self.outputs, self._stored, self._reduced = results
+        reduced = [array for each in self._reduced for array in (each.destination, each.positions)]
+        self._arrays = [*fusion.named_arrays().values(), *self._stored, *reduced]
 
     def _per_channel(self, bias: Any, channels: int) -> Any:
         if not isinstance(bias, ArrayArgument) or len(bias.spec.shape) != 1:
@@ -105,7 +108,7 @@ class Result:
         strides = self._strides(array)
 
         def stride(axes: Order) -> int:
-            return next((strides[axis] for axis in reversed(axes) if self.extents[axis] > 1), 0)
+            return next((strides[axis] for axis in reversed(axes) if self.extents[axis] != 1), 0)
 
         shape = self.extent(way.rows), self.extent(way.cols)
         batch = tuple(map(stride, way.batch))
@@ -142,11 +145,13 @@ class Result:
 
     def arranged(self, way: Arrangement) -> dict[str, Any]:
         """The fields of a `Problem` that have to do with its result."""
-        fused = self._fuse(way)
+        fused, as_matrix = self._fuse(way), partial(self._matrix, way=way)
+        reductions = [each.seen(as_matrix) for each in self._reduced]
         return {
             "batch": tuple(map(self.extent, way.batch)),
             "accumulator": fused.accumulator,
             "epilogue": fused.graph,
             "inputs": tuple(each if isinstance(each, Scalar) else self._matrix(each, way) for each in fused.inputs),
-            "outputs": tuple(self._matrix(each, way) for each in self.outputs),
+            "outputs": (*map(as_matrix, self._stored), *(each.stand_in() for each in reductions)),
+            "sink": Sink().reducing(reductions, len(self._stored)),
         }

@@ -7,19 +7,23 @@ from typing import Any
 
 import numpy as np
 
+from anygemm_builder.epilogue.reductions import Reducer
 from anygemm_builder.model.dtypes import I64, DType
 from anygemm_builder.model.errors import ArgumentTypeError, ShapeError
 from anygemm_builder.model.shapes import check_broadcasts
 from anygemm_builder.model.tensors import ArrayArgument, TensorSpec
-from anygemm_builder.operations.fusion import Fusion, Out, fuse, out_name
+from anygemm_builder.operations.fusion import Fusion, fuse
 from anygemm_builder.operations.gemm import Product
-from anygemm_builder.problem.matrix import Matrix
+from anygemm_builder.operations.results import Out, out_name
+from anygemm_builder.problem.matrix import WORKSPACE, Matrix
 from anygemm_builder.problem.operands import Operand
 from anygemm_builder.problem.problem import Scalar
+from anygemm_builder.problem.reductions import Reduction
 
-from .problem import Integers, Listing
+from .problem import Listing
 from .stacked import Options
 from .tensors import Gathered, Listed, Scatter
+from .tilings import Integers
 
 ENTRY_BYTES = 40
 """The size of `ListedTensor::Entry`."""
@@ -121,6 +125,8 @@ class Lists:
     gather: int
     rows: int
     cols: int
+    second: int | None = None
+    """That of the other half of `b`, if that is a pair."""
 
 
 def _shared_stride(strides: Integers) -> int:
@@ -155,6 +161,10 @@ def _sizes(lists: Lists) -> Integers:
             f"in group {group}, {a.about(group)}, so K is {a.cols[group]}, "
             f"but {b.about(group)}, so K is {b.rows[group]}"
         )
+    if lists.second:
+        second = lists.layouts[lists.second]
+        if (group := first((second.numbers() != b.numbers())[:3].any(0))) is not None:
+            raise ShapeError(f"{b.about(group)}, but {second.about(group)}; the halves of a Pair must have one shape")
     gather = lists.layouts.get(lists.gather)
     sizes = np.stack([gather.cols if gather else a.rows, b.cols, a.cols])
     if (group := first((sizes > _LARGEST).any(0))) is not None:
@@ -171,6 +181,25 @@ def _check_destination(out: Layouts, like: Layouts, sizes: Integers, lists: List
         raise ShapeError(f"{out.about(group)}, but group {group}'s product has shape ({m[group]}, {n[group]})")
     if rows and not cols and (group := first(out.cols < n)) is not None:
         raise ShapeError(f"{out.about(group)}, too few columns for the {n[group]} of group {group}'s product")
+
+
+def _check_reduced(out: Layouts, reducer: Reducer, sizes: Integers) -> None:
+    m, n, _ = sizes
+    out.require_rank(1)
+    if (group := first(out.cols != m)) is not None:
+        raise ShapeError(f"{out.about(group)}, but needs an entry for each of the {m[group]} rows of group {group}")
+    if (group := first((n == 0) & (m > 0))) is not None:
+        reducer.over((int(m[group]), 0))
+
+
+def _read_alike(first_half: Matrix, second: Matrix) -> Operand:
+    """A pair of lists. One kernel reads both, so it counts only on what their layouts have in common."""
+    if first_half.dtype is not second.dtype:
+        raise ArgumentTypeError(f"the lists of a Pair must have one type, not {first_half.dtype} and {second.dtype}")
+    strides = np.array([[each.row_stride, each.col_stride] for each in (first_half, second)])
+    shared: dict[str, Any] = {"alignment": min(first_half.alignment, second.alignment)}
+    shared |= {"row_stride": _shared_stride(strides[:, 0]), "col_stride": _shared_stride(strides[:, 1])}
+    return Operand(replace(first_half, **shared), second=replace(second, **shared))
 
 
 def listed_problem(
@@ -203,7 +232,7 @@ def listed_problem(
             raise ShapeError(f"{given[position].about(group)}, but group {group}'s product has {needed[group]} {noun}")
         return whole(position, layouts, typical_m, 2)
 
-    writing = options.writing(lists.rows in given, all(isinstance(out, ArrayArgument) for out in outs))
+    writing = options.writing(lists.rows in given, all(isinstance(out, ArrayArgument) for out in outs), fusion)
     product = Product((), typical_m, typical_n, typical_k, has_rows=True, has_cols=True)
     a, b = given[lists.a], given[lists.b]
     fused = fuse(a.dtype, b.dtype, int(k.max(initial=0)), fusion.settled(outs, "(M, N)"), product.coordinate)
@@ -217,16 +246,21 @@ def listed_problem(
             )
         inputs[position] = listed(position, each, (m, n), (typical_m, typical_n))
 
-    results = {}
-    for index, (out, dtype) in enumerate(zip(outs, fused.out_dtypes, strict=True)):
-        if isinstance(out, ArrayArgument):
-            results[out.position] = given[out.position]
+    stored, reduced = {}, []
+    for index, (out, dtype, reducer) in enumerate(zip(outs, fused.result_dtypes, fused.reducers, strict=True)):
+        name, ones = out_name(index, len(outs)) + "[{}]", np.ones_like(m)
+        new = (ones, ones, m, 0 * m, ones) if reducer else (2 * ones, m, n, n, ones)
+        position = out.position if isinstance(out, ArrayArgument) else out
+        layouts = given.get(position) or Layouts(name, dtype, *new, 16)
+        if reducer:
+            _check_reduced(layouts, reducer, sizes)
+            destination = whole(position, layouts, 1, typical_m).transposed()
+            positions = Matrix(WORKSPACE, I64, typical_m, typical_n, 0, 1, (0,))
+            reduced.append(Reduction(reducer.rule, fused.out_dtypes[index], destination, positions))
         else:
-            results[out] = Layouts(
-                out_name(index, len(outs)) + "[{}]", dtype, np.full_like(m, 2), m, n, n, np.ones_like(m), 16
-            )
-    like = next(iter(results.values()))
-    for each in results.values():
+            stored[position] = layouts
+    like = next(iter(stored.values()), a)
+    for each in stored.values():
         _check_destination(each, like, sizes, lists)
 
     picks = indices(lists.gather, a.rows, m, "rows")
@@ -234,14 +268,15 @@ def listed_problem(
     source = whole(lists.a, a, typical_m, typical_k)
     if picks:  # a gathered run must end where K does
         source = replace(source, alignment=int(np.gcd.reduce(k * a.dtype.size, initial=source.alignment)))
+    weights = [whole(at, given[at], typical_k, typical_n).transposed() for at in (lists.b, lists.second) if at]
     problem = Listing(
         a=Gathered.of(source, picks),
-        b=Operand(whole(lists.b, b, typical_k, typical_n).transposed()),
+        b=_read_alike(*weights) if lists.second else Operand(*weights),
         batch=(count,),
         accumulator=fused.accumulator,
         epilogue=fused.graph,
         inputs=tuple(each if isinstance(each, Scalar) else inputs[each.position] for each in fused.inputs),
-        outputs=tuple(whole(at, each, typical_m, typical_n) for at, each in results.items()),
+        outputs=tuple(whole(at, each, typical_m, typical_n) for at, each in stored.items()),
         sink=Scatter(picks=picks, rows=rows, cols=cols, writing=writing),
         precision=options.precision,
         aliased=options.aliased,
@@ -250,4 +285,4 @@ def listed_problem(
         tangled=tangled,
         sizes=sizes,
     )
-    return problem, table
+    return problem.reducing(reduced), table

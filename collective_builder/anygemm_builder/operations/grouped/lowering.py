@@ -15,7 +15,6 @@ from anygemm_builder.codegen.emitter import KernelParts, emit
 from anygemm_builder.codegen.passes import group_size
 from anygemm_builder.epilogue.graph import Graph
 from anygemm_builder.model.dtypes import widened
-from anygemm_builder.model.errors import OutOfMemoryError
 from anygemm_builder.model.shapes import round_up
 from anygemm_builder.model.target import Target
 from anygemm_builder.operations.lowering import Lowering
@@ -24,9 +23,9 @@ from anygemm_builder.problem.matrix import WORKSPACE, Matrix
 from anygemm_builder.problem.problem import Copy
 from anygemm_builder.problem.tiling import Cut
 
-from .problem import ORDERED, PADDING, GroupedProblem, Integers, Listing, Stacked
+from .problem import ORDERED, PADDING, GroupedProblem, Listing, Stacked
 from .tensors import Scatter, Writing
-from .tilings import RaggedTiling
+from .tilings import Integers, RaggedTiling, cut_into_tiles
 
 _WHOLE = 2**31 - 1
 """A tile side that covers everything."""
@@ -34,8 +33,6 @@ _STRIP_BYTES = 96
 """The work-group memory that `PlaceMainloop` needs for each team of eight work-items."""
 _OWNERS = 6
 """The work-groups of `PlaceMainloop` on a GPU's compute unit. Each looks at every row, so all must run at once."""
-_MOST_TILES = 2**23
-"""Of a list call. Sorting more would take gigabytes."""
 _GROUP, _ROW, _COL, _ROWS, _COLS, _K = range(6)
 """The columns of a list of tiles, as in `ListedTile`."""
 
@@ -51,17 +48,19 @@ def _in_two_steps(problem: GroupedProblem, lowering: Lowering) -> bool:
 
 
 def _multiply_into(products: list[Matrix], problem: GroupedProblem, lowering: Lowering) -> None:
-    lowering.multiply(replace(problem, outputs=tuple(products), sink=Scatter()))
+    sink = problem.sink if problem.sink.reductions else Scatter()  # reductions are never scattered
+    lowering.multiply(replace(problem.storing_to(products), sink=sink))
 
 
 def _place(products: list[Matrix], problem: GroupedProblem, lowering: Lowering) -> None:
     """Adds a pass for each output, which takes its products from the workspace to their destinations."""
-    target, placement = lowering.target, problem.placement
+    target, given, problem = lowering.target, problem.placement, problem.unpaired()
+    placement = Scatter(picks=given.picks, rows=given.rows, cols=given.cols, writing=given.writing)
     placement = replace(placement, writing=Writing.OWNED_ADD) if placement.atomic else placement
     simd = target.vector_bytes > 0
     items, owners = (1, target.compute_units) if simd else (group_size(128, target), _OWNERS * target.compute_units)
     tiling = cast(RaggedTiling, problem.tiling(Cut((2**30, _WHOLE, 1))))
-    for source, destination in zip(products, problem.outputs, strict=True):
+    for source, destination in zip(products, problem.stored, strict=True):
         dtype = source.dtype
         lanes = max(2, target.vector_bytes // widened(dtype).size) if simd else 16 // dtype.size
         run = 1 if simd else lanes
@@ -108,31 +107,15 @@ def lower_stacked(problem: Stacked, lowering: Lowering) -> None:
         problem = _with_own_indices(problem, lowering)
     total, pitch, tile_rows = problem.a.rows, round_up(problem.n, PADDING), lowering.config.tile[0]
     height = min(total, round_up(max(1, _wave_elements(problem, lowering.target) // pitch), tile_rows))
-    rooms = {i: lowering.workspace.reserve(height * pitch * x.dtype.size) for i, x in enumerate(problem.outputs)}
+    rooms = {i: lowering.workspace.reserve(height * pitch * x.dtype.size) for i, x in enumerate(problem.stored)}
     for first in range(0, total, height):
         wave = replace(problem, first_row=first, end_row=min(total, first + height))
         products = [
             Matrix(WORKSPACE, x.dtype, total, problem.n, pitch, 1, (0,), offset=rooms[i] - first * pitch * x.dtype.size)
-            for i, x in enumerate(problem.outputs)
+            for i, x in enumerate(problem.stored)
         ]
         _multiply_into(products, wave, lowering)
         _place(products, wave, lowering)
-
-
-def _cut(sizes: Integers, rows: int, cols: int) -> Integers:
-    """A row for each tile, in the order of group, row and column."""
-    m, n, k = sizes
-    across = -(-n // cols)
-    counts = -(-m // rows) * across
-    if (total := counts.sum(dtype=float)) > _MOST_TILES:
-        raise OutOfMemoryError(
-            f"the lists' products have {total:,.0f} tiles of {rows} x {cols}, but the limit is {_MOST_TILES:,}; "
-            "make several calls, or use the stacked form"
-        )
-    group = np.repeat(np.arange(len(m)), counts)
-    down, along = np.divmod(np.arange(len(group)) - (np.cumsum(counts) - counts)[group], across[group])
-    row, col = down * rows, along * cols
-    return np.stack([group, row, col, np.minimum(rows, m[group] - row), np.minimum(cols, n[group] - col), k[group]], 1)
 
 
 def _balanced(tiles: Integers, tile_rows: int) -> Integers:
@@ -151,10 +134,10 @@ def _runs(keys: Integers) -> Iterator[slice]:
 
 def lower_listed(problem: Listing, lowering: Lowering) -> None:
     def limited_to(tiles: Integers) -> Listing:
-        return replace(problem, tiles=(lowering.workspace.table(tiles.astype(np.int32).tobytes()), len(tiles)))
+        return problem.limited_to(tiles, lowering.workspace)
 
     tile_rows, tile_cols, _ = lowering.config.tile
-    tiles = _cut(problem.sizes, tile_rows, tile_cols)
+    tiles = cut_into_tiles(problem.sizes, tile_rows, tile_cols)
     if not _in_two_steps(problem, lowering):
         lowering.multiply(limited_to(_balanced(tiles, tile_rows)))
         return
@@ -167,7 +150,7 @@ def lower_listed(problem: Listing, lowering: Lowering) -> None:
     room = max(int(bottoms[wave][-1] - tops[wave][0]) for wave in waves)
 
     wholes = []
-    for dtype in (each.dtype for each in problem.outputs):
+    for dtype in (each.dtype for each in problem.stored):
         matrix = problem.listed_products(dtype, lowering.workspace)
         wholes.append((matrix, lowering.workspace.reserve(room * dtype.size)))
 

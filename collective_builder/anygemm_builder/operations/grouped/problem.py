@@ -4,27 +4,30 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, cast
+from typing import Self, cast
 
 import numpy as np
 
+from anygemm_builder.epilogue.graph import Graph
 from anygemm_builder.model.config import Config
-from anygemm_builder.model.dtypes import DType
+from anygemm_builder.model.dtypes import U32, DType
 from anygemm_builder.model.errors import ConfigError
+from anygemm_builder.model.shapes import ceil_div
 from anygemm_builder.model.target import Target
 from anygemm_builder.problem.fields import Slot
 from anygemm_builder.problem.matrix import TABLES, WORKSPACE, Matrix
+from anygemm_builder.problem.operands import Operand
 from anygemm_builder.problem.problem import Copy, Layout, Problem
+from anygemm_builder.problem.reductions import Reduction, States
 from anygemm_builder.problem.tiling import Cut, Tiling
 from anygemm_builder.problem.workspace import Workspace
 
 from .tensors import Listed, Scatter
-from .tilings import ListedTiling, Stack, StackedTiling
+from .tilings import Integers, ListedTiling, Stack, StackedTiling, cut_into_tiles
 
 PADDING = 16
 """A product's rows in the workspace are whole multiples of so many elements, and so of any vector."""
 ATOMIC, ORDERED = "atomic", "ordered"
-Integers = np.ndarray[Any, np.dtype[np.int64]]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -59,6 +62,19 @@ class GroupedProblem(Problem):
         usual = ORDERED if target.kind == "cpu" and not self.tangled else ATOMIC
         return request.completed(accumulation=request.accumulation or usual)
 
+    def _writing_reduction(self, reduction: Reduction, count: int) -> Self:
+        """What `combining` is in both forms: the same groups, with one column and a K of `count`."""
+        dtype = reduction.result_type
+        return replace(
+            self,
+            a=replace(self.a, matrix=replace(self.a.matrix, cols=count)),
+            b=Operand(Matrix(WORKSPACE, dtype, 1, count, 0, 0, ())),
+            epilogue=Graph.converting(dtype, reduction.destination.dtype),
+            inputs=(),
+            outputs=(reduction.destination,),
+            sink=Scatter(picks=self.placement.picks),
+        )
+
     def _expected_clusters(self, cut: Cut) -> int:
         down = self.pieces(0, self.m, cut.tile[0] * cut.cluster[0])
         across = self.pieces(1, self.n, cut.tile[1] * cut.cluster[1])
@@ -73,7 +89,7 @@ class GroupedProblem(Problem):
             "accumulate": place.atomic,
             "deterministic": place.atomic and self.deterministic,
         }
-        return "".join(f" {name}" for name, holds in traits.items() if holds)
+        return "".join(f" {name}" for name, holds in traits.items() if holds) + self.fused_traits
 
     def _atomic_obstacle(self, target: Target) -> str | None:
         if self.deterministic:
@@ -129,6 +145,12 @@ class Stacked(GroupedProblem):
         products = Matrix(WORKSPACE, self.accumulator, self.a.rows, self.n, self.n, 1, (0,))
         return workspace.matrix(products, self.accumulator, self.batch, True, slices)
 
+    def room_for_states(self, reduction: Reduction, tiling: Tiling, workspace: Workspace) -> States:
+        return reduction.room((1,), tiling.grid[1], workspace)
+
+    def combining(self, reduction: Reduction, count: int, height: int, workspace: Workspace) -> Problem:
+        return self._writing_reduction(reduction, count)
+
     def tiling(self, cut: Cut) -> Tiling:
         stack = Stack(self.ends, self.first_row, self.end_row, self.b.rows, self.a.cols, self.with_vacant)
         return StackedTiling((self.m, self.n, self.k), self.batch, cut, self._expected_clusters(cut), stack)
@@ -176,6 +198,26 @@ class Listing(GroupedProblem):
         elements = int(self.sizes[0] @ pitches) + PADDING  # a vector may start anywhere in the last row
         base = Slot(WORKSPACE, workspace.reserve(slices * elements * self.accumulator.size))
         return replace(self.listed_products(self.accumulator, workspace), base=base, slice_stride=elements)
+
+    def room_for_states(self, reduction: Reduction, tiling: Tiling, workspace: Workspace) -> States:
+        """The groups' rows lie end to end, once for each tile across the widest group."""
+        (m, n, _), size = self.sizes, reduction.state_bytes
+        rows, count = int(m.sum()), ceil_div(int(n.max(initial=0)), tiling.cut.tile[1])
+        entries = np.stack([(np.cumsum(m) - m) * size, np.full_like(m, size // 4), np.zeros_like(m), m, n], 1)
+        base, table = Slot(WORKSPACE, workspace.reserve(count * rows * size)), workspace.table(entries.tobytes())
+        partials = Listed(
+            TABLES, U32, self.m, self.n, 1, 0, (1,), offset=table, slice_stride=rows * size // 4, base=base
+        )
+        return States(partials, count, rows)
+
+    def combining(self, reduction: Reduction, count: int, height: int, workspace: Workspace) -> Problem:
+        m, n, _ = self.sizes
+        sizes = np.stack([m, np.ones_like(m), -(-n // max(1, reduction.tile_cols))])
+        problem = replace(self._writing_reduction(reduction, count), sizes=sizes)
+        return problem.limited_to(cut_into_tiles(sizes, height, 1), workspace)
+
+    def limited_to(self, tiles: Integers, workspace: Workspace) -> "Listing":
+        return replace(self, tiles=(workspace.table(tiles.astype(np.int32).tobytes()), len(tiles)))
 
     @cached_property
     def _longest_k(self) -> int:

@@ -5,12 +5,13 @@ from dataclasses import dataclass, replace
 
 from anygemm_builder.epilogue.graph import Graph
 from anygemm_builder.model.dtypes import I64
-from anygemm_builder.model.errors import ArgumentError, ArgumentTypeError, ShapeError
-from anygemm_builder.model.quantized import as_multiplied
+from anygemm_builder.model.errors import ArgumentError, ArgumentTypeError, EpilogueError, ShapeError
 from anygemm_builder.model.shapes import broadcast, check_broadcasts
 from anygemm_builder.model.tensors import ArrayArgument, TensorSpec
-from anygemm_builder.operations.fusion import Fusion, Out, check_outputs, fuse, out_name
+from anygemm_builder.operations.fusion import Fusion, fuse
 from anygemm_builder.operations.gemm import Product
+from anygemm_builder.operations.pairs import common_type, multiplied_pair, with_one_layout
+from anygemm_builder.operations.results import Out, check_outputs, out_name
 from anygemm_builder.problem.matrix import Matrix
 from anygemm_builder.problem.operands import Operand
 from anygemm_builder.problem.problem import Scalar
@@ -27,7 +28,15 @@ class Options:
     aliased: bool = False
     batch_invariant: bool = False
 
-    def writing(self, scatters: bool, has_every_out: bool) -> Writing:
+    def writing(self, scatters: bool, has_every_out: bool, fusion: Fusion) -> Writing:
+        for reducer in filter(None, fusion.trace.reducers):
+            if reducer.axes not in ((-1,), (1,)):
+                raise EpilogueError(f"grouped_gemm reduces only along rows, so ep.{reducer.rule} needs axis=-1")
+            if scatters or self.accumulate:
+                raise EpilogueError(
+                    f"ep.{reducer.rule} gives one value for each row of the product, and does not go with scatter or "
+                    "accumulate=True; place its result afterwards"
+                )
         if (scatters or self.accumulate) and not has_every_out:
             name = "scatter" if scatters else "accumulate=True"
             raise ArgumentError(
@@ -83,11 +92,11 @@ def _product(a: ArrayArgument, b: ArrayArgument) -> tuple[int, int, int, int]:
     return groups, rows, n, k
 
 
-def _check_destinations(outs: Sequence[Out], product: Product, indices: Indices) -> tuple[int, ...]:
+def _check_destinations(outs: Sequence[Out], product: Product, indices: Indices, fusion: Fusion) -> tuple[int, ...]:
     """Checks the outputs, and returns the shape that they share."""
     first = outs[0]
     if not indices.rows or not isinstance(first, ArrayArgument):
-        check_outputs(outs, product.shape)
+        check_outputs(outs, fusion.shapes(product.shape))
         return product.shape
     shape = first.spec.shape
     if len(shape) != 2 or (shape[1] != product.n and not indices.cols):
@@ -95,7 +104,7 @@ def _check_destinations(outs: Sequence[Out], product: Product, indices: Indices)
             f"{out_name(0, len(outs))} has shape {shape}, but must be a matrix, and with only its rows scattered "
             f"have the product's {product.n} columns; pass a slice of it, or scatter=(rows, cols)"
         )
-    check_outputs(outs, shape)
+    check_outputs(outs, [shape] * len(outs))
     return shape
 
 
@@ -123,12 +132,13 @@ def stacked_problem(
     per_group: Collection[int],
     outs: Sequence[Out],
     options: Options,
+    second: ArrayArgument | None = None,
 ) -> tuple[Stacked, list[TensorSpec]]:
     """Poses the problem, and also returns the layout of each result.
 
-    `per_group` holds the positions of the inputs that have an entry for each group.
+    `per_group` holds the positions of the inputs that have an entry for each group. `second` makes `b` half of a pair.
     """
-    a, b = as_multiplied(a, b)
+    a, b, second = multiplied_pair(a, b, second)
     groups, a_rows, n, k = _product(a, b)
     picks = _indices("gather", indices.gather, a_rows)
     product = Product((), picks.rows if picks else a_rows, n, k, has_rows=True, has_cols=True)
@@ -136,31 +146,33 @@ def stacked_problem(
         "offsets", indices.offsets, product.m, (groups, f"the {groups} matrices of b: the row where its group ends")
     )
     assert ends is not None
-    writing = options.writing(indices.rows is not None, all(isinstance(out, ArrayArgument) for out in outs))
-    shape = _check_destinations(outs, product, indices)
+    writing = options.writing(indices.rows is not None, all(isinstance(out, ArrayArgument) for out in outs), fusion)
+    shape = _check_destinations(outs, product, indices, fusion)
     rows = _indices("scatter", indices.rows, shape[0], (product.m, f"the product's {product.m} rows"))
     cols = _indices("scatter[1]", indices.cols, shape[1], (n, f"the product's {n} columns"))
 
     matrices = {}
     for name, array in fusion.named_arrays().items():
-        bias_for_each = array is fusion.bias and len(array.spec.shape) > 1 and array.spec.shape[0] != 1
+        bias_for_each = (
+            array in (fusion.bias, fusion.second_bias) and len(array.spec.shape) > 1 and array.spec.shape[0] != 1
+        )
         matrices[array.position] = _input(name, array, bias_for_each or array.position in per_group, groups, product)
-    fused = fuse(a.spec.dtype, b.spec.dtype, k, fusion.settled(outs, product.shape), product.coordinate)
+    fused = fuse(a.spec.dtype, common_type(b, second), k, fusion.settled(outs, product.shape), product.coordinate)
     results = fused.results(outs, shape)
 
     depth = k if groups else 0
-    weights = replace(product, batch=(groups,)).operand(b, n, k_is_last=False).matrix
+    weights = replace(product, batch=(groups,)).right_operand(b, second)
     source = replace(_matrix(a), cols=depth)
     if not source.row_major:  # it is read down its columns, from whichever row a group starts at
         source = replace(source, alignment=source.dtype.size)
     problem = Stacked(
         a=Gathered.of(source, picks),
-        b=Operand(replace(weights, cols=depth)),
+        b=Operand(replace(weights.matrix, cols=depth), second=weights.second and replace(weights.second, cols=depth)),
         batch=(groups,),
         accumulator=fused.accumulator,
         epilogue=fused.graph,
         inputs=tuple(each if isinstance(each, Scalar) else matrices[each.position] for each in fused.inputs),
-        outputs=tuple(map(_matrix, results)),
+        outputs=tuple(map(_matrix, results.stored)),
         sink=Scatter(picks=picks, rows=rows, cols=cols, writing=writing),
         precision=options.precision,
         aliased=options.aliased,
@@ -170,6 +182,9 @@ def stacked_problem(
         end_row=product.m,
         with_vacant=writing is Writing.FILL,
     )
+    as_matrix = replace(product, batch=(1,)).elementwise
+    problem = with_one_layout(problem.reducing([each.seen(as_matrix) for each in results.reduced]))
     if not groups:  # every row is vacant, and a per-group input has no entry to read
-        problem = replace(problem, epilogue=Graph.converting(fused.accumulator, *fused.out_dtypes), inputs=())
-    return problem, [result.spec for result in results]
+        types = (fused.graph.nodes[output].dtype for output in fused.graph.outputs)
+        problem = replace(problem.unpaired(), epilogue=Graph.converting(fused.accumulator, *types), inputs=())
+    return problem, results.specs

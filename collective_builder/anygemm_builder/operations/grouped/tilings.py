@@ -1,12 +1,19 @@
 """The Python halves of the two schedulers for grouped products."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from anygemm_builder.model.dtypes import DType
+from anygemm_builder.model.errors import OutOfMemoryError
 from anygemm_builder.problem.fields import Field, Slot, composite, words
 from anygemm_builder.problem.matrix import TABLES, Matrix
 from anygemm_builder.problem.tiling import Tiling, divisor
+
+Integers = np.ndarray[Any, np.dtype[np.int64]]
+_MOST_TILES = 2**23
+"""Of a list call. Sorting more would take gigabytes."""
 
 
 @dataclass(frozen=True)
@@ -71,3 +78,19 @@ class ListedTiling(RaggedTiling):
     def field(self) -> Field:
         data = words(0, self.listed * self.slices) + self.cut_of_k(self.longest_k)
         return Field("listing", "Listing", data, slots=(Slot(TABLES, self.offset),))
+
+
+def cut_into_tiles(sizes: Integers, rows: int, cols: int) -> Integers:
+    """A row for each tile, in the order of group, row and column."""
+    m, n, k = sizes
+    across = -(-n // cols)
+    counts = -(-m // rows) * across
+    if (total := counts.sum(dtype=float)) > _MOST_TILES:
+        raise OutOfMemoryError(
+            f"the lists' products have {total:,.0f} tiles of {rows} x {cols}, but the limit is {_MOST_TILES:,}; "
+            "make several calls, or use the stacked form"
+        )
+    group = np.repeat(np.arange(len(m)), counts)
+    down, along = np.divmod(np.arange(len(group)) - (np.cumsum(counts) - counts)[group], across[group])
+    row, col = down * rows, along * cols
+    return np.stack([group, row, col, np.minimum(rows, m[group] - row), np.minimum(cols, n[group] - col), k[group]], 1)

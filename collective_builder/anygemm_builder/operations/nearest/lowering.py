@@ -1,93 +1,125 @@
 """The launches of a nearest-neighbour search."""
 
 from dataclasses import replace
-from functools import partial
-from typing import cast
+from typing import Any, cast
 
+from anygemm_builder.codegen.schedule import Launch
 from anygemm_builder.codegen.teams import team_pass
-from anygemm_builder.model.dtypes import I32, DType
-from anygemm_builder.model.shapes import ceil_div, round_up
+from anygemm_builder.model.dtypes import I32, I64, DType
+from anygemm_builder.model.shapes import ceil_div
 from anygemm_builder.operations.lowering import Lowering
-from anygemm_builder.problem.fields import Field, words
-from anygemm_builder.problem.matrix import Matrix
+from anygemm_builder.operations.reductions import walked
+from anygemm_builder.problem.fields import Field, Slot, words
+from anygemm_builder.problem.matrix import WORKSPACE, Matrix
 from anygemm_builder.problem.problem import Copy
 from anygemm_builder.problem.workspace import Workspace
 
 from .problem import METRICS, NearestProblem
+from .shortlists import Shortlists, entry_bytes
 
 _SAMPLES = 32
 """The centre of y is the median of so many rows. That lies close enough to the median of them all."""
 _WIDEST_SPAN, _WIDEST_TILE = 16, 2**14
+_LIST_BYTES = 2**25
+"""Past this, y is cut into no more patches than it takes to keep every compute unit busy."""
 
 
-def _slices(problem: NearestProblem, lowering: Lowering) -> int:
-    """Into how many parts to cut y, so that few rows of x still fill the device."""
-    target, tile = lowering.target, lowering.config.tile
-    slots = target.compute_units * (1 if target.kind == "cpu" else 2)
-    bands, across = ceil_div(problem.m, tile[0]), ceil_div(problem.n, tile[1])
-    counts = range(1, min(across, max(1, 4 * slots // bands)) + 1)
-    best = min(counts, key=lambda count: ceil_div(bands * count, slots) * (ceil_div(across, count) + 0.3))
-    return ceil_div(across, ceil_div(across, best))
+class _Search:
+    """Adds the launches of one search, stage by stage."""
+
+    def __init__(self, problem: NearestProblem, lowering: Lowering) -> None:
+        self.problem, self.lowering = problem, lowering
+        self.metric = f"nearest::Metric::{METRICS[problem.metric]}"
+
+    def job(self, purpose: str, job: str, shape: tuple[int, int], tensors: dict[str, Matrix], **more: Any) -> Launch:
+        accumulator, target = self.problem.accumulator, self.lowering.target
+        return team_pass(purpose, "passes/nearest.hpp", f"nearest::{job}", shape, accumulator, tensors, target, **more)
+
+    def entries(self, name: str, offset: int) -> Field:
+        return Field(name, f"Entry<{self.problem.accumulator.cpp}>*", words(0), slots=(Slot(WORKSPACE, offset),))
+
+    def weigh(self) -> Matrix:
+        """Derives what depends on y alone, which happens only once if y is constant. Returns each row's term."""
+        problem, lowering, y = self.problem, self.lowering, self.problem.y
+        is_constant, room = problem.constant_side is not None, problem.room_for(1, lowering.workspace)
+        launches = lowering.setup if is_constant else lowering.launches
+        centring = {}
+        if problem.centred:
+            samples, centre = _dense(1, min(_SAMPLES, y.rows), I32, room), _dense(1, y.cols, problem.accumulator, room)
+            tensors, centring = {"y": y, "samples": samples}, {"centre": centre, "centred": problem.b.matrix}
+            launches += [
+                self.job("pick valid rows of y", "PickSample", (samples.cols, y.cols), tensors, whole_groups=True),
+                self.job(
+                    "find their centre", f"FindCentre<{_SAMPLES}>", (y.cols, _SAMPLES), tensors | {"centre": centre}
+                ),
+            ]
+        # A walk may take an empty tile past the last. A constant y must do for the tiles of any other call too.
+        width = max(lowering.config.tile[1], _WIDEST_TILE * is_constant)
+        terms = _dense(1, y.rows + 2 * width + _WIDEST_SPAN, problem.accumulator, room)
+        weigh = f"Weigh<{self.metric}, {str(problem.centred).lower()}>"
+        launches.append(
+            self.job("take the norms of y", weigh, (terms.cols, y.cols), {"y": y, "terms": terms} | centring)
+        )
+        return terms
+
+    def score(self, terms: Matrix) -> tuple[int, int]:
+        """Adds the product. Returns where its lists are, and how many each row has."""
+        lowering, k = self.lowering, self.problem.neighbours
+        padded = replace(cast(Matrix, self.problem.inputs[0]), argument=terms.argument, offset=terms.offset)
+        problem = lowering.repack(replace(self.problem, inputs=(padded,)))
+        parts = lowering.parts(problem)
+        if k == 1:
+            walking = walked(problem, parts, lowering.target)
+            states = problem.room_for_states(problem.sink.reductions[0], walking, lowering.workspace)
+            lowering.add_main(replace(problem, outputs=(states.partials,)), replace(parts, tiling=walking))
+            return states.partials.offset, states.number
+
+        # Each patch fills lists of its own, which takes time and memory.
+        fitting = _LIST_BYTES // (problem.m * k * entry_bytes(problem.accumulator))
+        most = max(1, min(max(fitting, parts.tiling.cut.turns), problem.n // (4 * k)))
+        parts = replace(parts, tiling=replace(walked(problem, parts, lowering.target, 2 + k, most), jumps=True))
+        lists = Shortlists.of(problem.outputs[0], parts, lowering.workspace)
+        lowering.add_main(replace(problem, outputs=(lists,)), parts)
+        return self.merge(lists), 1
+
+    def merge(self, lists: Shortlists) -> int:
+        """Merges each row's lists into one, and returns where that is."""
+        count, source, destination = lists.count, lists.offset, lists.spare
+        while count > 1:
+            fan_in = 4 if count <= 4 or self.lowering.target.vector_bytes else 17
+            extents = Field("extents", "nearest::ListExtents", words(count, lists.rows, lists.cols))
+            fields = [self.entries("source", source), self.entries("destination", destination), extents]
+            shape, tensors = (count * lists.rows * lists.cols, 1), {"y": self.problem.y}
+            self.lowering.launches.append(
+                self.job(f"merge {count} lists", f"MergeLists<{fan_in}>", shape, tensors, fields=fields)
+            )
+            count, source, destination = ceil_div(count, fan_in), destination, source
+        return source
+
+    def finish(self, lists: int, count: int) -> None:
+        problem, lowering, x, k = self.problem, self.lowering, self.problem.a.matrix, self.problem.neighbours
+        (indices, distances), measured = problem.results, list(problem.results)
+        if k > 1 or problem.aliased:
+            types = I64, problem.accumulator if k > 1 else distances.dtype
+            measured = [_dense(x.rows * k, 1, dtype, lowering.workspace) for dtype in types]
+        tensors = {"x": x, "y": problem.y, "indices": measured[0], "distances": measured[1]}
+        fields = [self.entries("lists", lists), Field("extents", "nearest::ListExtents", words(count, x.rows, k))]
+        job = f"Measure<{self.metric}, {str(k > 1).lower()}>"
+        lowering.launches.append(self.job("measure the winners", job, (x.rows * k, x.cols), tensors, fields=fields))
+        if k > 1:
+            found, lengths = (replace(each, rows=x.rows, cols=k, row_stride=k) for each in measured)
+            tensors = {"lengths": lengths, "found": found, "indices": indices, "distances": distances}
+            lowering.launches.append(self.job("put them in order", f"Rank<{self.metric}>", (x.rows * k, k), tensors))
+        elif problem.aliased:
+            for temporary, out in zip(measured, problem.results, strict=True):
+                lowering.copy(Copy("copy to an output that overlaps an input", temporary, out, (1,)))
+
+
+def _dense(rows: int, cols: int, dtype: DType, room: Workspace) -> Matrix:
+    offset = room.reserve(rows * cols * dtype.size)
+    return Matrix(room.argument, dtype, rows, cols, cols if rows > 1 else 0, 1, (0,), offset=offset)
 
 
 def lower_nearest(problem: NearestProblem, lowering: Lowering) -> None:
-    workspace, x, y = lowering.workspace, problem.a.matrix, problem.y
-    job = partial(team_pass, header="passes/nearest.hpp", accumulator=problem.accumulator, target=lowering.target)
-    metric = f"nearest::Metric::{METRICS[problem.metric]}"
-
-    # What depends on y alone is derived once, if y is constant.
-    is_constant, for_y = problem.constant_side is not None, problem.room_for(1, workspace)
-    y_launches = lowering.setup if is_constant else lowering.launches
-
-    def line(length: int, dtype: DType, room: Workspace = workspace) -> Matrix:
-        return Matrix(room.argument, dtype, 1, length, 0, 1, (0,), offset=room.reserve(length * dtype.size))
-
-    centring = {}
-    if problem.centred:
-        samples, centre = line(min(_SAMPLES, y.rows), I32, for_y), line(y.cols, problem.accumulator, for_y)
-        tensors, centring = {"y": y, "samples": samples}, {"centre": centre, "centred": problem.b.matrix}
-        y_launches += [
-            job(
-                "pick valid rows of y",
-                job="nearest::PickSample",
-                shape=(samples.cols, y.cols),
-                tensors=tensors,
-                whole_groups=True,
-            ),
-            job(
-                "find their centre",
-                job=f"nearest::FindCentre<{_SAMPLES}>",
-                shape=(y.cols, _SAMPLES),
-                tensors=tensors | {"centre": centre},
-            ),
-        ]
-    slices, tile_cols = _slices(problem, lowering), lowering.config.tile[1]
-    reach = round_up(y.rows, slices * tile_cols)
-    if is_constant:  # far enough for the tiles and slices of any other call too
-        reach = max(reach, 2 * (y.rows + _WIDEST_TILE))
-    terms = line(reach + _WIDEST_SPAN, problem.accumulator, for_y)
-    weigh, tensors = f"nearest::Weigh<{metric}, {str(problem.centred).lower()}>", {"y": y, "terms": terms} | centring
-    y_launches.append(job("take the norms of y", job=weigh, shape=(terms.cols, y.cols), tensors=tensors))
-
-    padded = replace(cast(Matrix, problem.inputs[0]), argument=terms.argument, offset=terms.offset)
-    problem = replace(problem, inputs=(padded,))
-    scores, cols = (
-        replace(each, offset=line(slices * x.rows, each.dtype).offset, slice_stride=x.rows) for each in problem.outputs
-    )
-    lowering.multiply(lowering.repack(replace(problem, outputs=(scores, cols), slices=slices)))
-
-    results = problem.results
-    indices, distances = (line(x.rows, each.dtype).transposed() if problem.aliased else each for each in results)
-    tensors = {"x": x, "y": y, "scores": scores, "cols": cols, "indices": indices, "distances": distances}
-    lowering.launches.append(
-        job(
-            "measure the winners",
-            job=f"nearest::Finish<{metric}>",
-            shape=(x.rows, x.cols),
-            tensors=tensors,
-            fields=[Field("slices", "i64", words(slices))],
-        )
-    )
-    if problem.aliased:
-        for temporary, out in zip((indices, distances), results, strict=True):
-            lowering.copy(Copy("copy to an output that overlaps an input", temporary, out, (1,)))
+    search = _Search(problem, lowering)
+    search.finish(*search.score(search.weigh()))

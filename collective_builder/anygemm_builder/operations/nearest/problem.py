@@ -1,24 +1,25 @@
 """From the arguments of `nearest` to a problem."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from anygemm_builder.epilogue.graph import Graph, GraphBuilder
 from anygemm_builder.model.config import Config
 from anygemm_builder.model.dtypes import BF16, F16, F32, F64, FP8, I32, I64, DType, promote
 from anygemm_builder.model.errors import ArgumentError, ArgumentTypeError, ShapeError
-from anygemm_builder.model.shapes import ceil_div
 from anygemm_builder.model.target import Target
 from anygemm_builder.model.tensors import ArrayArgument, TensorSpec
-from anygemm_builder.operations.fusion import Out, check_outputs
+from anygemm_builder.operations.results import Out, check_outputs
 from anygemm_builder.problem.fields import Field, Slot, words
 from anygemm_builder.problem.matrix import KEPT, WORKSPACE, Matrix
 from anygemm_builder.problem.operands import Operand
 from anygemm_builder.problem.problem import Problem
+from anygemm_builder.problem.reductions import NEAREST, Reduction
 from anygemm_builder.problem.sinks import Sink
-from anygemm_builder.problem.tiling import Cut, Tiling, divisor
 from anygemm_builder.problem.workspace import Workspace
+
+from .shortlists import shortlist_sink
 
 METRICS = {
     "euclidean": "kEuclidean",
@@ -26,17 +27,8 @@ METRICS = {
     "cosine": "kCosine",
     "inner_product": "kInnerProduct",
 }
+MOST_NEIGHBOURS = 1024
 _LARGEST = 2**31 - 2**20
-
-
-def _row_minimum(accumulator: DType) -> Sink:
-    return Sink(
-        cpp_type="RowMinimum<Config, Params, Epilogue>",
-        header="sinks/row_minimum.hpp",
-        reduces_rows=True,
-        owner_bytes=2 * accumulator.size,  # the best score so far, and its column
-        takes_partial_sums=False,
-    )
 
 
 class PaddedLine(Matrix):
@@ -48,18 +40,21 @@ class PaddedLine(Matrix):
 
 @dataclass(frozen=True, kw_only=True)
 class NearestProblem(Problem):
-    """`a` is x, and `b` is y or its centred copy. The outputs are each slice's best score and column for each row."""
+    """`a` is x, and `b` is y or its centred copy. The output is each row's best candidates in each patch of y."""
 
     metric: str
     y: Matrix
     results: tuple[Matrix, Matrix]
     """The caller's indices and distances."""
-    slices: int = 1
-    """Into how many parts y is cut, each for another work-group to search."""
+    neighbours: int = 1
 
     @property
     def kind(self) -> str:
-        return f"nearest by {self.metric}"
+        return f"nearest by {self.metric}" if self.neighbours == 1 else f"{self.neighbours} nearest by {self.metric}"
+
+    @property
+    def headers(self) -> tuple[str, ...]:
+        return *super().headers, "operands/padded_line.hpp"
 
     @property
     def k(self) -> int:
@@ -74,14 +69,11 @@ class NearestProblem(Problem):
         return 4
 
     def constrain(self, request: Config, target: Target) -> Config:
-        request = super().constrain(request, target)
+        request = super().constrain(request, target).fixed("where rows are reduced", swap=False)
         return request if self.a.cols else request.completed(repack=(False, False))
 
     def may_repack(self, side: int) -> bool:
         return side == 1  # a copy of x would take memory in proportion to M x K
-
-    def tiling(self, cut: Cut) -> Tiling:
-        return Banding((self.m, self.n, self.k), self.batch, cut, self.slices, self.a.cols)
 
     def __str__(self) -> str:
         precision = "" if self.precision == "ieee" else f", {self.precision} allowed"
@@ -89,33 +81,6 @@ class NearestProblem(Problem):
             f"{self.kind} for {self.m} rows of {self.a.dtype} among {self.n} of {self.y.dtype}, "
             f"with {self.a.cols} features, scored in {self.accumulator}{precision}"
         )
-
-
-@dataclass(frozen=True)
-class Banding(Tiling):
-    """A work-group keeps to one band of rows, and walks through one slice of the columns."""
-
-    column_slices: int
-    depth: int
-
-    scheduler = "RowBandScheduler"
-    header = "schedulers/row_bands.hpp"
-
-    @property
-    def walks(self) -> int:
-        return self.grid[0] * self.column_slices
-
-    @property
-    def groups(self) -> int:
-        return ceil_div(self.walks, self.cut.turns) * self.cut.cluster[0]
-
-    def field(self) -> Field:
-        steps = ceil_div(self.grid[1], self.column_slices)
-        data = words(*self.shape[:2], self.depth, *self.cut.tile[:2], steps, self.walks) + divisor(self.column_slices)
-        return Field("banding", "Banding", data)
-
-    def constants(self) -> dict[str, int | DType]:
-        return super().constants() | {"kWideTileIndex": self.walks >= 2**30, "kTurns": self.cut.turns}
 
 
 def _points(name: str, array: ArrayArgument) -> Matrix:
@@ -141,10 +106,10 @@ def _score(metric: str, accumulator: DType) -> Graph:
     return graph.finish([graph.apply("subtract", term, dot)])
 
 
-def _results(outs: Sequence[Out], rows: int, accumulator: DType) -> list[ArrayArgument]:
-    check_outputs(outs, (rows,))
+def _results(outs: Sequence[Out], shape: tuple[int, ...], accumulator: DType) -> list[ArrayArgument]:
+    check_outputs(outs, [shape, shape])
     indices, distances = (
-        out if isinstance(out, ArrayArgument) else ArrayArgument(out, TensorSpec(rows, dtype))
+        out if isinstance(out, ArrayArgument) else ArrayArgument(out, TensorSpec(shape, dtype))
         for out, dtype in zip(outs, (I64, accumulator), strict=True)
     )
     if indices.spec.dtype is not I64 or distances.spec.dtype.kind != "float":
@@ -155,7 +120,13 @@ def _results(outs: Sequence[Out], rows: int, accumulator: DType) -> list[ArrayAr
 
 
 def nearest_problem(
-    x_array: ArrayArgument, y_array: ArrayArgument, metric: str, outs: Sequence[Out], precision: str, aliased: bool
+    x_array: ArrayArgument,
+    y_array: ArrayArgument,
+    metric: str,
+    outs: Sequence[Out],
+    precision: str,
+    aliased: bool,
+    k: int | None = None,
 ) -> tuple[NearestProblem, list[TensorSpec]]:
     x, y = _points("x", x_array), _points("y", y_array)
     if x.cols != y.cols:
@@ -173,12 +144,15 @@ def nearest_problem(
 
     common = promote(x.dtype, y.dtype)
     accumulator = F64 if common is F64 or (common.is_integer and common.size > 2) else F32
-    results, workspace = _results(outs, x.rows, accumulator), Workspace()
+    results, workspace = _results(outs, (x.rows, k) if k else (x.rows,), accumulator), Workspace()
     # A difference of narrow floats would have to be rounded, and their products are exact as they are.
     centred = metric.endswith("euclidean") and common not in (F16, BF16, *FP8) and x.cols > 0
     b = workspace.matrix(y, accumulator, (1,), row_major=True) if centred else y
     indices, distances = (
-        Matrix(r.position, r.spec.dtype, x.rows, 1, r.strides(1)[0], 1, (0,), r.alignment) for r in results
+        Matrix(
+            r.position, r.spec.dtype, x.rows, k or 1, r.strides(1)[0], r.strides(1)[-1] if k else 1, (0,), r.alignment
+        )
+        for r in results
     )
     problem = NearestProblem(
         a=Operand(x),
@@ -187,13 +161,19 @@ def nearest_problem(
         accumulator=accumulator,
         epilogue=_score(metric, accumulator),
         inputs=(PaddedLine(WORKSPACE, accumulator, x.rows, y.rows, 0, 1, (0,)),),
-        outputs=tuple(Matrix(WORKSPACE, dtype, x.rows, 1, 1, 1, (0,)) for dtype in (accumulator, I32)),
+        outputs=(),
         precision=precision,
         aliased=aliased,
-        sink=_row_minimum(accumulator),
+        sink=Sink(takes_partial_sums=False),
         metric=metric,
         y=y,
         results=(indices, distances),
         reserved=workspace.size,
     )
+    if k and k > 1:
+        lists = Matrix(WORKSPACE, accumulator, x.rows, k, k, 1, (0,))
+        problem = replace(problem, outputs=(lists,), sink=shortlist_sink(accumulator), neighbours=k)
+    else:
+        positions = Matrix(WORKSPACE, I32, x.rows, y.rows, 0, 1, (0,))
+        problem = problem.reducing([Reduction(NEAREST, accumulator, indices, positions)])
     return problem, [each.spec for each in results]

@@ -6,13 +6,14 @@ from typing import Any
 
 from anygemm.arrays.placement import DeviceLike
 from anygemm.operations.fused import Epilogue, flag, parsed
+from anygemm.operations.pairs import halves
 from anygemm.planning.dispatch import public_operation
 from anygemm.planning.request import Parsed
 from anygemm_builder.model.config import Config
 from anygemm_builder.model.errors import ArgumentTypeError
 
-from .listed import GroupedLists
-from .stacked import Grouped, rows_and_cols, unmarked
+from .listed import GroupedLists, PairedLists
+from .stacked import Grouped, PairedGrouped, rows_and_cols, unmarked
 
 
 @public_operation
@@ -41,7 +42,7 @@ def grouped_gemm(
 
     Args:
         a, b: Two lists of matrices of any sizes. Or, with `offsets`, one (T, K) and one (G, K, N) array, which
-            may be `Quantized`.
+            may be `Quantized`. `b` may be a `Pair`, and then `bias` too.
         offsets: For each of the G groups, the row of the product where it ends.
         gather: The row of `a` for each row of the product.
         scatter: The row of `out` for each row of the product, or a tuple (rows, cols) as for `numpy.ix_`.
@@ -59,7 +60,12 @@ def grouped_gemm(
     Returns:
         `out`; or else a new (T, N) array, or a list of new arrays.
     """
-    form = GroupedLists if offsets is None else Grouped
+    form: type[Grouped] = GroupedLists if offsets is None else Grouped
+    (b, second), seconds = halves(b), []
+    if second is not None:
+        form = PairedLists if form.lists else PairedGrouped
+        bias, second_bias = halves(bias)
+        seconds = [second, second_bias]
     if form.lists and not (isinstance(a, list | tuple) and isinstance(b, list | tuple)):
         raise ArgumentTypeError(
             "without offsets, a and b must be lists of matrices; for one (T, K) and one (G, K, N) array, pass offsets, "
@@ -68,7 +74,7 @@ def grouped_gemm(
     operation = form(
         flag("accumulate", accumulate), flag("deterministic", deterministic), flag("batch_invariant", batch_invariant)
     )
-    own = (a, b, offsets, gather, *rows_and_cols(scatter, form.lists), bias)
+    own = (a, b, offsets, gather, *rows_and_cols(scatter, form.lists), bias, *seconds)
     fusion, settings = (epilogue, epilogue_inputs, out, out_dtype), (backend, device, config, precision)
     fields, objects, stream = parsed(operation, own, lambda: "(rows, N)", fusion, settings, stream)
     objects, marked = unmarked(objects)

@@ -15,6 +15,7 @@ from anygemm.arrays.placement import device_holding
 from anygemm.arrays.untraced import untraced
 from anygemm.backends.protocol import HOST
 from anygemm.operations.fused import fusion_of
+from anygemm.operations.pairs import SECONDS, Paired, seconds_of
 from anygemm.planning.request import Described, Objects, Posed, Request
 from anygemm_builder.model.errors import ArgumentError, ArgumentTypeError, ShapeError
 from anygemm_builder.operations.grouped.lists import ListArgument, Lists, first, listed_problem
@@ -46,7 +47,7 @@ class GroupedLists(Grouped):
                 raise ArgumentTypeError(f"without offsets, {name} must be a list with an entry for each group")
             marked = position in self.per_group
             shape: tuple[int, ...] = getattr(given, "shape", ())
-            if position == BIAS and len(shape) == 2 and shape[0] != 1:
+            if name in ("bias", SECONDS[1]) and len(shape) == 2 and shape[0] != 1:
                 marked = True  # (G, N), as in the stacked form
             if position >= len(objects) - outputs:
                 outs[position] = _as_list(name, given, groups, marked)
@@ -71,7 +72,16 @@ class GroupedLists(Grouped):
 
     def pose(self, request: Request, described: Sequence[Described], aliased: bool) -> Posed:
         given = [each for each in described if isinstance(each, ListArgument)]
-        lists = Lists({each.position: each.layouts for each in given}, A, B, GATHER, ROWS, COLS)
+        second = seconds_of(self, described)[0]
+        lists = Lists(
+            {each.position: each.layouts for each in given},
+            A,
+            B,
+            GATHER,
+            ROWS,
+            COLS,
+            second.position if second else None,
+        )
         fusion, outs = fusion_of(request, described, described[BIAS])
         tangled = any(each.tangled for each in given)
         problem, table = listed_problem(lists, fusion, outs, self.options(request, aliased), tangled)
@@ -102,6 +112,10 @@ class GroupedLists(Grouped):
     def typical_contents(self, posed: Posed) -> Mapping[int, Any]:
         indices = {position: each for position, each in (posed.table or {}).items() if position in _INDICES}
         return {at: list(map(typical, each.rows.tolist(), each.cols.tolist())) for at, each in indices.items()}
+
+
+class PairedLists(Paired, GroupedLists):
+    names = (*Grouped.names, *SECONDS)
 
 
 def _as_list(name: str, given: Any, groups: int, per_group: bool) -> ArrayList:

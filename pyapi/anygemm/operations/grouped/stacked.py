@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, cast
+from typing import Any, ClassVar, cast
 
 import numpy as np
 
@@ -12,6 +12,7 @@ from anygemm.arrays.transfer import host_array
 from anygemm.backends.protocol import HOST
 from anygemm.epilogue import per_group
 from anygemm.operations.fused import FusedOperation, fusion_of
+from anygemm.operations.pairs import SECONDS, Paired, seconds_of
 from anygemm.planning.request import Described, Objects, Posed, Request, operand
 from anygemm_builder.model.errors import ArgumentError, ArgumentTypeError
 from anygemm_builder.operations.grouped.problem import Stacked
@@ -19,7 +20,7 @@ from anygemm_builder.operations.grouped.stacked import Indices, Options, stacked
 
 from . import indices
 
-A, B, OFFSETS, GATHER, ROWS, COLS, BIAS = range(7)
+A, B, OFFSETS, GATHER, ROWS, COLS, BIAS, SECOND_B, SECOND_BIAS = range(9)
 
 
 @dataclass(frozen=True)
@@ -31,9 +32,9 @@ class Grouped(FusedOperation):
     """The positions of the arguments that were wrapped in `per_group`."""
 
     lists = False
-    names = ("a", "b", "offsets", "gather", "scatter", "scatter[1]", "bias")
+    names: ClassVar[tuple[str, ...]] = ("a", "b", "offsets", "gather", "scatter", "scatter[1]", "bias")
     read_anywhere = sys.maxsize
-    quantized_operands = (B,)
+    quantized_operands: ClassVar[tuple[int, ...]] = (B,)
     inspected = (OFFSETS, GATHER, ROWS, COLS)
 
     def options(self, request: Request, aliased: bool) -> Options:
@@ -46,7 +47,8 @@ class Grouped(FusedOperation):
         )
         fusion, outs = fusion_of(request, described, described[BIAS])
         given = Indices(offsets, gather, rows, cols)
-        return Posed(*stacked_problem(a, b, given, fusion, self.per_group, outs, self.options(request, aliased)))
+        options, second = self.options(request, aliased), seconds_of(self, described)[0]
+        return Posed(*stacked_problem(a, b, given, fusion, self.per_group, outs, options, second))
 
     def rebind(self, request: Request, planned: Objects, *args: Any, **keywords: Any) -> Objects:
         keywords["scatter"], keywords["scatter[1]"] = rows_and_cols(keywords.get("scatter"), self.lists)
@@ -91,6 +93,11 @@ class Grouped(FusedOperation):
         given = {GATHER: place.picks, ROWS: place.rows, COLS: place.cols}
         contents = {position: indices.typical(each.rows, each.cols) for position, each in given.items() if each}
         return contents | {OFFSETS: np.arange(1, groups + 1) * problem.a.rows // max(1, groups)}
+
+
+class PairedGrouped(Paired, Grouped):
+    names = (*Grouped.names, *SECONDS)
+    quantized_operands = (B, SECOND_B)
 
 
 def unmarked(objects: Objects) -> tuple[Objects, tuple[int, ...]]:

@@ -36,6 +36,7 @@ struct MapMainloop {
           }
         }
       }
+      end_tile<Config>(sink, tile, group);
     }
   }
 

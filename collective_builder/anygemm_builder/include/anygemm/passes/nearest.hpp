@@ -2,7 +2,7 @@
 #pragma once
 
 #include "../math.hpp"
-#include "../sinks/row_minimum.hpp"
+#include "../sinks/shortlists.hpp"
 #include "teams.hpp"
 
 namespace anygemm::nearest {
@@ -30,7 +30,7 @@ struct PickSample {
     for (i64 step = start; step < start + length && found < 0; ++step) {
       const i64 row = first + (step < length ? step : step - length);
       const auto y = line_of(params.y, row);
-      if (dot(team, y, y) < Best<typename Team::Acc>::none().score) found = row;
+      if (dot(team, y, y) < rules::highest<typename Team::Acc>()) found = row;
     }
     if (team.writes()) params.samples.first.data[team.row] = found;
   }
@@ -43,7 +43,7 @@ struct FindCentre {
   template <class Params, class Team>
   AG_DEVICE static void run(const Params& params, const Team& team) {
     using Acc = typename Team::Acc;
-    constexpr Acc kAbsent = Best<Acc>::none().score;
+    constexpr Acc kAbsent = rules::highest<Acc>();
     const auto sample = [&](int i) AG_INLINE {
       const i32 row = i < params.samples.first.length ? params.samples.first.data[i] : -1;
       return row < 0 ? kAbsent : convert<Acc>(line_of(params.y, row).template load_inside<1>(0, team.row))[0];
@@ -99,22 +99,53 @@ struct Weigh {
   }
 };
 
-// Picks the best of a row's slices, and computes its distance afresh from x and y.
-template <Metric kMetric>
-struct Finish {
+// The lists of entries that a search has left: `count` of them for each row, each of length k.
+struct ListExtents {
+  i64 count, rows, k;
+};
+
+// Makes one list of every kFanIn. Each entry finds its place by a search in each of the other lists.
+template <int kFanIn>
+struct MergeLists {
+  template <class Params, class Team>
+  AG_DEVICE static void run(const Params& params, const Team& team) {
+    const auto [count, rows, k] = params.extents;
+    const i64 spacing = rows * k, within = team.row % spacing, own_place = within % k;
+    const int own = team.row / spacing, first = own / kFanIn * kFanIn;
+    const auto entry = params.source[team.row];
+    const auto* const lists = params.source + within - own_place;
+
+    int places[kFanIn];
+    count_passing(k, places, [&, count = count](int i, int at) AG_INLINE {
+      const auto other = lists[least<i64>(first + i, count - 1) * spacing + at];
+      const bool comes_first = first + i < own ? !entry.before(other) : other.before(entry);
+      return comes_first & (first + i < count) & (first + i != own);
+    });
+    i64 place = own_place;
+    for (const int each : places) place += each;
+    if (place < k && team.writes())
+      params.destination[own / kFanIn * spacing + within - own_place + place] = entry;
+  }
+};
+
+// Computes the distance of each entry afresh from x and y. With a k of 1, it first picks the best of a row's.
+template <Metric kMetric, bool kIsList>
+struct Measure {
   template <class Params, class Team>
   AG_DEVICE static void run(const Params& params, const Team& team) {
     using Acc = typename Team::Acc;
-    Best<Acc> best = Best<Acc>::none();
+    const auto keep_better = [](Entry<Acc>& one, const Entry<Acc>& other) AG_INLINE {
+      if (other.before(one)) one = other;
+    };
+    const ListExtents& extents = params.extents;
+    Entry<Acc> best = Entry<Acc>::none();
     AG_NO_UNROLL
-    for (i64 slice = params.slices > 1 ? team.member() : 0; slice < params.slices; slice += Team::kSize) {
-      const i64 at = slice * params.scores.slice_stride + team.row;
-      best.consider({params.scores.first.data[at], params.cols.first.data[at]});
-    }
-    if (params.slices > 1)
-      best = team.combine(best, [](auto& one, const auto& other) AG_INLINE { one.consider(other); });
+    for (i64 list = extents.count > 1 ? team.member() : 0; list < extents.count; list += Team::kSize)
+      keep_better(best, params.lists[list * extents.rows + team.row]);
+    if (extents.count > 1) best = team.combine(best, keep_better);
 
-    const Acc distance = between(team, line_of(params.x, team.row), line_of(params.y, greatest(best.col, 0)));
+    const auto x = line_of(params.x, kIsList ? team.row / extents.k : team.row);
+    const Acc distance = between(team, x, line_of(params.y, greatest(best.col, 0)));
     if (!team.writes()) return;
     using Distance = typename decltype(params.distances)::Element;
     const Vec<Acc, 1> reported = best.col < 0 ? not_a_number() : distance;
@@ -151,9 +182,41 @@ struct Finish {
     team.along(project, x, y);
     const Acc rr = team.sum(square), ry = team.sum(leftover), cosine = xy / native_sqrt(xx) / native_sqrt(yy);
     if (xx == 0 || yy == 0) return Acc(1);
-    if (xx == Best<Acc>::none().score) return Acc(not_a_number());
+    if (xx == rules::highest<Acc>()) return Acc(not_a_number());
     return cosine > Acc(0.5f) ? greatest<Acc>(rr - ry * (ry / yy), 0) / xx / (1 + cosine)
                               : least<Acc>(2, 1 - cosine);
+  }
+};
+
+// Scores are rounded, so the measured distances may be in a slightly different order. Each counts those that
+// come before it. Equal ones stay as they are.
+template <Metric kMetric>
+struct Rank {
+  template <class Params, class Team>
+  AG_DEVICE static void run(const Params& params, const Team& team) {
+    using Acc = typename Team::Acc;
+    const auto key = [](const auto& distances) AG_INLINE {
+      return select(~is_nan(distances), kMetric == Metric::kInnerProduct ? -distances : distances,
+                    rules::highest<Acc>());
+    };
+    const int k = params.lengths.first.length, own = team.row % k;
+    const i64 row = team.row / k;
+    const Vec<Acc, 1> distance = params.lengths.first.data[team.row];
+    const Acc own_key = key(distance)[0];
+
+    typename Team::Values before = 0;
+    const auto count = [&](int at, auto distances) AG_INLINE {
+      const auto places = lane_numbers<Team::kLanes>() + at;
+      const auto keys = key(distances);
+      const auto comes_first = ((keys < own_key) & (places < k)) | (equal(keys, own_key) & (places < own));
+      before = select(comes_first, before + 1, before);
+    };
+    team.along(count, line_of(params.lengths, row));
+    const int place = team.sum(before);
+    if (!team.writes()) return;
+    using Distance = typename decltype(params.distances)::Element;
+    line_of(params.indices, row).store(0, place, Vec<i64, 1>(params.found.first.data[team.row]));
+    line_of(params.distances, row).store(0, place, convert<Distance>(distance));
   }
 };
 

@@ -38,20 +38,21 @@ struct Channels {
         for (int col = group.item() % kAcross * kLanes; col < tile.cols.count; col += kAcross * kLanes) {
           Run sums[kRows];
           filter(params, tile, pixel, col, sums);
-          if constexpr (AG_SIMD) prefetch(params, sink.destination(tile), tile, pixel, row, col);
+          if constexpr (AG_SIMD) prefetch(params, sink, tile, pixel, row, col);
           AG_UNROLL
           for (int i = 0; i < kRows; ++i) {
             if (i < count) sink.take(Span<decltype(tile), kLanes>{tile, row + i, col}, sums[i]);
           }
         }
       }
+      end_tile<Config>(sink, tile, group);
     }
   }
 
  private:
   // A CPU's prefetcher cannot follow a block's strides. This fetches what is new to the block after the next.
-  template <class Params, class Results, class Tile, class Pixel>
-  AG_DEVICE static void prefetch(const Params& params, Results results, const Tile& tile, Pixel pixel,
+  template <class Params, class Sink, class Tile, class Pixel>
+  AG_DEVICE static void prefetch(const Params& params, const Sink& sink, const Tile& tile, Pixel pixel,
                                  int row, int col) {
     const auto& along = params.x.last_axis();
     const auto* const last_tap =
@@ -59,7 +60,8 @@ struct Channels {
     AG_UNROLL
     for (int i = 2 * kRows; i < 3 * kRows; ++i) {
       AG_PREFETCH(1, last_tap + i * along.stride * along.pitch);
-      AG_PREFETCH(1, results.address(row + i, col));
+      if constexpr (requires { sink.destination(tile); })
+        AG_PREFETCH(1, sink.destination(tile).address(row + i, col));
     }
   }
 

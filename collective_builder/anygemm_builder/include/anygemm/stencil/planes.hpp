@@ -71,6 +71,7 @@ struct Planes {
           sink.take(Span<decltype(tile), kLanes>{tile, row + i, col + j * kAcross * kLanes}, sums[i][j]);
         });
       });
+      end_tile<Config>(sink, tile, group);
     }
   }
 

@@ -75,7 +75,7 @@ struct Mainloop {
         }
       } while ((k += Config::kTileK) < tile.k_end);
       atom.drain(tile, sink);
-      sink.end_tile(tile, group.item(), Config::kItems, [&]() AG_INLINE { barrier(group); });
+      end_tile<Config>(sink, tile, group);
     }
   }
 

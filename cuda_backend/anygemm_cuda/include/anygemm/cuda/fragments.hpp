@@ -51,19 +51,29 @@ AG_DEVICE void move_register(f64& to, f64 from) { asm volatile("mov.b64 %0, %1;"
 // Hands a warp's kStrips strips, kStripPitch rows apart, to the sink. While one patch is sent off, the
 // epilogue's inputs for the next are on their way: with the matrix units busy, either takes hundreds of
 // cycles.
+//
+// With Config::kAbreast, the right half of each strip holds the second product of a pair.
 template <class Config, int kStripPitch, class Tile, class Sink, class Acc, int kStrips, int kCount>
 AG_DEVICE void drain_strips(const Tile& tile, Sink& sink, int row, int col,
                             const Acc (&strips)[kStrips][kCount]) {
-  constexpr int kFragments = Config::kPatchN / 2, kAcross = kCount / kFragments, kPatches = kStrips * kAcross;
-  const auto fragments_of = [&](int index) { return &strips[index / kAcross][index % kAcross * kFragments]; };
+  constexpr int kProducts = requires { requires Config::kAbreast; } ? 2 : 1, kOfProduct = kCount / kProducts;
+  constexpr int kFragments = Config::kPatchN / 2, kAcross = kOfProduct / kFragments,
+                kPatches = kStrips * kAcross;
+  const auto fragments_of = [&](int index, int product) {
+    return &strips[index / kAcross][product * kOfProduct + index % kAcross * kFragments];
+  };
   const auto patch_at = [&](int index) {
     return Patch<Tile, Config::kPatchN>{tile, row + index / kAcross * kStripPitch,
                                         col + index % kAcross * Config::kPatchN};
   };
 
   auto inputs = sink.fetch(patch_at(0));
-  const auto hand_on = [&](int index, const Acc* fragments) {
+  const auto hand_on = [&](int index, const Acc* fragments, const Acc* second) {
     const auto patch = patch_at(index);
+    if constexpr (kProducts == 2) {
+      AG_UNROLL
+      for (int half = 0; half < 2; ++half) inputs.halves[half].second = patch.values(second, half);
+    }
     if (patch.exists()) sink.take(patch, fragments, inputs);
     if (index + 1 < kPatches) inputs = sink.fetch(patch_at(index + 1));
     if (patch.exists()) sink.send(patch);
@@ -74,16 +84,19 @@ AG_DEVICE void drain_strips(const Tile& tile, Sink& sink, int row, int col,
     // it.
     AG_NO_UNROLL
     for (int index = 0; index < kPatches; ++index) {
-      Acc fragments[kFragments];
+      Acc fragments[kProducts][kFragments];
       with_constant<0, kPatches>(index, [&](int chosen) {
         AG_UNROLL
-        for (int i = 0; i < kFragments; ++i) move_register(fragments[i], fragments_of(chosen)[i]);
+        for (int i = 0; i < kProducts * kFragments; ++i)
+          move_register(fragments[i / kFragments][i % kFragments],
+                        fragments_of(chosen, i / kFragments)[i % kFragments]);
       });
-      hand_on(index, fragments);
+      hand_on(index, fragments[0], fragments[kProducts - 1]);
     }
   } else {
     AG_UNROLL
-    for (int index = 0; index < kPatches; ++index) hand_on(index, fragments_of(index));
+    for (int index = 0; index < kPatches; ++index)
+      hand_on(index, fragments_of(index, 0), fragments_of(index, kProducts - 1));
   }
 }
 

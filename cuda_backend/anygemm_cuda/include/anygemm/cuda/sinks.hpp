@@ -7,9 +7,10 @@
 
 namespace anygemm {
 
-template <class Params, class Epilogue>
+template <class Params, class Epilogue, class Portable>
 struct PatchSink {
   const Params& params;
+  Portable portable;
 
   // Called before a tile is multiplied. It brings the epilogue's inputs as near as they fit.
   template <class Tile>
@@ -39,35 +40,29 @@ struct PatchSink {
 
   template <class Patch>
   AG_DEVICE void send(const Patch&) const {}
-  template <class... Args>
-  AG_DEVICE void end_tile(const Args&...) const {}
   AG_DEVICE void start() const {}
   AG_DEVICE void finish() const {}
+
+  template <class... Args>
+  AG_DEVICE void end_tile(const Args&... args) const {
+    portable.end_tile(args...);
+  }
 };
 
 // Straight from the registers, through any portable sink.
 template <class Params, class Epilogue, class Portable>
-class DirectStore : public PatchSink<Params, Epilogue> {
- public:
+struct DirectStore : PatchSink<Params, Epilogue, Portable> {
   using Shared = typename Portable::Shared;
 
   AG_DEVICE DirectStore(const Params& params, const Group& group, Shared& shared)
-      : PatchSink<Params, Epilogue>{params}, sink_(params, group, shared) {}
+      : PatchSink<Params, Epilogue, Portable>{params, Portable(params, group, shared)} {}
 
   template <class Patch, class Acc, class Inputs>
   AG_DEVICE void take(const Patch& patch, const Acc* fragments, const Inputs& inputs) {
     AG_UNROLL
     for (int half = 0; half < 2; ++half)
-      sink_.take(patch.span(half), patch.values(fragments, half), inputs.halves[half]);
+      this->portable.take(patch.span(half), patch.values(fragments, half), inputs.halves[half]);
   }
-
-  template <class... Args>
-  AG_DEVICE void end_tile(const Args&... args) const {
-    sink_.end_tile(args...);
-  }
-
- private:
-  Portable sink_;
 };
 
 }  // namespace anygemm

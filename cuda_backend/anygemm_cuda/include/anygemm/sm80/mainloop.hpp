@@ -30,8 +30,8 @@ struct Mainloop {
     group.await_inputs();
     for (; !scheduler.done(); scheduler.advance()) {
       const auto tile = scheduler.tile();
-      const auto load_a = LoaderA::open(params.a, tile, tile.rows, group.item());
-      const auto load_b = LoaderB::open(params.b, tile, tile.cols, group.item());
+      const auto load_a = LoaderA::open(operand_for(params.a, tile), tile, tile.rows, group.item());
+      const auto load_b = LoaderB::open(operand_for(params.b, tile), tile, tile.cols, group.item());
       i64 next_k = tile.k_begin;
       const auto start_load = [&](int stage) {
         if (next_k < tile.k_end) {
@@ -71,7 +71,7 @@ struct Mainloop {
         }
       }
       drain_strips<Config, 16>(tile, sink, row, col, acc);
-      sink.end_tile(tile, group.item(), Config::kItems, [&] { group.barrier(); });
+      end_tile<Config>(sink, tile, group);
       group.barrier();  // the next tile's loads overwrite what a slower warp may still be reading
     }
     sink.finish();

@@ -86,8 +86,8 @@ struct Mainloop {
     while (!scheduler.done()) {
       const auto tile = scheduler.tile();
       if constexpr (kThreadsLoad) scheduler.advance();  // early, as it may read memory
-      const auto load_a = LoaderA::open(params.a, tile, tile.rows, thread);
-      const auto load_b = LoaderB::open(params.b, tile, tile.cols, thread);
+      const auto load_a = LoaderA::open(operand_for(params.a, tile), tile, tile.rows, thread);
+      const auto load_b = LoaderB::open(operand_for(params.b, tile), tile, tile.cols, thread);
       i64 k = tile.k_begin;
       AG_NO_UNROLL
       do {
@@ -138,7 +138,8 @@ struct Mainloop {
     const u32 thread = (row / Config::kBlockM * 4 + warp) * 32 + lane_index();
     const auto barrier = [&] { named_barrier_wait(3 + Config::kPingPong * consumer, kWarpsOnTile * 32); };
     for (u32 turn = 0; !scheduler.done(); ++turn) {
-      const auto tile = scheduler.tile();
+      auto tile = scheduler.tile();
+      if constexpr (Config::kPingPong) tile.turn = consumer;
       const u32 slabs = slabs_of(tile);
       scheduler.advance();
       if (Config::kPingPong && turn % 2 != consumer) {

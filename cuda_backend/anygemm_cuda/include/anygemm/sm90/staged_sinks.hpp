@@ -7,20 +7,21 @@
 namespace anygemm::sm90 {
 
 // Each warp has buffers of its own, so none waits for another. With Config::kTurnsStore the output is stored
-// by columns, and so are the buffers.
-template <class Config, class Params, class Epilogue>
-class StagingSink : public PatchSink<Params, Epilogue> {
+// by columns, and so are the buffers. The other outputs go to the portable sink.
+template <class Config, class Params, class Epilogue, class Portable>
+class StagingSink : public PatchSink<Params, Epilogue, Portable> {
   using Element = typename decltype(Params::out0)::Element;
   using Buffer = If<Config::kTurnsStore, SwizzledTile<Element, Config::kPatchN, 16>,
                     SwizzledTile<Element, 16, Config::kPatchN>>;
 
  public:
-  struct Shared {
+  struct Shared : Portable::Shared {
     Buffer buffers[Config::kStoringWarps][Config::kStoreBuffers];
   };
 
-  AG_DEVICE StagingSink(const Params& params, const Group&, Shared& shared)
-      : PatchSink<Params, Epilogue>{params}, buffers_(shared.buffers[warp_index() % Config::kStoringWarps]) {}
+  AG_DEVICE StagingSink(const Params& params, const Group& group, Shared& shared)
+      : PatchSink<Params, Epilogue, Portable>{params, Portable(params, group, shared)},
+        buffers_(shared.buffers[warp_index() % Config::kStoringWarps]) {}
 
   template <class Patch, class Acc, class Inputs>
   AG_DEVICE void take(const Patch& patch, const Acc* fragments, const Inputs& inputs) {
@@ -34,7 +35,7 @@ class StagingSink : public PatchSink<Params, Epilogue> {
                         if constexpr (decltype(output)::value == 0) {
                           stage(half, values);
                         } else {
-                          span.store(tensor, values);
+                          this->portable.put(span, tensor, values);
                         }
                       });
     }
@@ -77,9 +78,9 @@ class StagingSink : public PatchSink<Params, Epilogue> {
 };
 
 // The writes drain behind the next tile's multiply.
-template <class Config, class Params, class Epilogue>
-struct TmaStore : StagingSink<Config, Params, Epilogue> {
-  using Base = StagingSink<Config, Params, Epilogue>;
+template <class Config, class Params, class Epilogue, class Portable>
+struct TmaStore : StagingSink<Config, Params, Epilogue, Portable> {
+  using Base = StagingSink<Config, Params, Epilogue, Portable>;
   using Base::Base;
 
   template <class... Args>
@@ -109,9 +110,9 @@ struct TmaStore : StagingSink<Config, Params, Epilogue> {
 
 // For an output that TMA cannot write. From the registers, one instruction would touch eight rows; from here,
 // one.
-template <class Config, class Params, class Epilogue>
-struct StagedStore : StagingSink<Config, Params, Epilogue> {
-  using StagingSink<Config, Params, Epilogue>::StagingSink;
+template <class Config, class Params, class Epilogue, class Portable>
+struct StagedStore : StagingSink<Config, Params, Epilogue, Portable> {
+  using StagingSink<Config, Params, Epilogue, Portable>::StagingSink;
 
   template <class Patch>
   AG_DEVICE void send(const Patch& patch) const {

@@ -23,8 +23,8 @@ struct TmaTensor {
 };
 
 // kSharers blocks of the cluster, kSpacing apart, need the same stage. Each loads a share of its lines for
-// all.
-template <class Stage_, int kSharers, int kSpacing>
+// all. With two products, the stage's first rows come from the tensor, and its others from `tensor.second`.
+template <class Stage_, int kSharers, int kSpacing, int kProducts = 1>
 struct TmaLoader {
   using Stage = Stage_;
   static constexpr int kArrivals = 1;
@@ -54,20 +54,35 @@ struct TmaLoader {
   }
 
  private:
+  // One product's part of the stage.
+  static constexpr int kLines = Stage::kLines / (Stage::kAlongK ? kProducts : 1);
+  static constexpr int kLength = Stage::kLength / (Stage::kAlongK ? 1 : kProducts);
+
   template <class Tensor, class Tile>
   AG_DEVICE static void load(const Tensor& tensor, const Tile& tile, Range rows, Range k, Stage& stage,
                              u32 barrier) {
-    const u32 share = kSharers == 1 ? 0 : cluster_member() / kSpacing % kSharers;
-    const u32 first_line = share * (Stage::kLines / kSharers);
-    const int along = Stage::kAlongK ? k.first : rows.first;
-    const int line = (Stage::kAlongK ? rows.first : k.first) + first_line;
-
     // A matrix with fewer rows than the tile has a shorter box. The rest of the stage reaches no stored
     // result.
-    arrive_expecting(barrier, u32(tensor.box_lines) * kSharers * Stage::kLineBytes);
+    arrive_expecting(
+        barrier, u32(tensor.box_lines) * kSharers * kLength * kProducts * sizeof(typename Stage::Element));
+    load_product(tensor, tile, rows, k, shared_address(&stage), barrier);
+    if constexpr (kProducts == 2) {
+      constexpr u32 kSecond =
+          Stage::kAlongK ? Stage::plain_offset(kLines, 0) : Stage::plain_offset(0, kLength);
+      load_product(tensor.second, tile, rows, k, shared_address(&stage) + kSecond, barrier);
+    }
+  }
+
+  template <class Tensor, class Tile>
+  AG_DEVICE static void load_product(const Tensor& tensor, const Tile& tile, Range rows, Range k, u32 start,
+                                     u32 barrier) {
+    const u32 share = kSharers == 1 ? 0 : cluster_member() / kSpacing % kSharers;
+    const u32 first_line = share * (kLines / kSharers);
+    const int along = Stage::kAlongK ? k.first : rows.first;
+    const int line = (Stage::kAlongK ? rows.first : k.first) + first_line;
     AG_UNROLL
-    for (int block = 0; block < Stage::kLength; block += Stage::kBlockLength) {
-      const u32 to = shared_address(&stage) + Stage::plain_offset(first_line, block);
+    for (int block = 0; block < kLength; block += Stage::kBlockLength) {
+      const u32 to = start + Stage::plain_offset(first_line, block);
       if constexpr (kSharers == 1) {
         tma_load(to, tensor.map, along + block, line, tensor.matrix(tile), tensor.streamed, barrier);
       } else {
