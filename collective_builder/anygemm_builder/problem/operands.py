@@ -46,7 +46,7 @@ class Operand:
 
     @property
     def rows(self) -> int:
-        return self.matrix.rows * (2 if self.abreast else 1)
+        return 2 * self.matrix.rows if self.abreast else self.matrix.rows
 
     @property
     def cols(self) -> int:

@@ -11,6 +11,7 @@ from anygemm_builder.model.dtypes import BF16, C64, C128, E4M3, F16, F32, F64, I
 
 from .contest import Workload
 from .convolution import Filter, Layer
+from .fused import Gated
 from .grouped import Experts, Ragged
 from .nearest import Search
 from .products import EPILOGUES, Product
@@ -112,6 +113,18 @@ def _nearest(gpu: bool) -> Sequence[Workload]:
     return [replace(usual, dtype=F16), usual, replace(usual, precision="tf32x3"), *extremes]
 
 
+def _neighbours(gpu: bool) -> Sequence[Workload]:
+    base = Search(16384, 100_000, 128, F16) if gpu else Search(2048, 100_000, 128, F32)
+    several = [replace(base, neighbours=k, worst_first=flag) for k, flag in product((10, 100), (False, True))]
+    return [base, *several, replace(base, m=1, n=10**6, neighbours=10, packed=True)]
+
+
+def _gated(gpu: bool) -> Sequence[Workload]:
+    if gpu:
+        return [Gated(8192, 14336, 4096, BF16), Gated(16384, 2048, 1024, BF16)]
+    return [Gated(512, 2048, 1024, F32), Gated(1, 4096, 2048, F32)]
+
+
 def _convolutions(gpu: bool) -> Sequence[Workload]:
     images, dtype = (64, BF16) if gpu else (8, F32)
     return [
@@ -145,6 +158,8 @@ SUITES: dict[str, Callable[[bool], Sequence[Workload]]] = {
     "grouped": _grouped,
     "groups": _groups,
     "nearest": _nearest,
+    "neighbours": _neighbours,
+    "gated": _gated,
     "conv": _convolutions,
     "gram": _gram,
     "quantized": _quantized,

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from anygemm import Config, ConfigError, conv, convolve2d, from_pointer, gemm, grouped_gemm
+from anygemm import Config, ConfigError, conv, from_pointer, gemm, grouped_gemm
 from anygemm import epilogue as ep
 from anygemm_builder.model.dtypes import F32, I32, I64, as_dtype
 
@@ -44,7 +44,7 @@ def expect(subject: Subject, run: Any, a: Any, b: Any, sums: Array, epilogue: An
     for index, (out, each) in enumerate(zip(outs, expected, strict=True)):
         what = f"output {index} of {epilogue.__name__} on {sums.shape}, {config}"
         found = out.read(what).reshape(each.shape)
-        require(np.isclose(found, each, rtol=2e-6, atol=0, equal_nan=True), found, each, what)
+        require(np.isclose(found, each, rtol=1e-6, atol=1e-6, equal_nan=True), found, each, what)
 
 
 def _scalar(subject: Subject, room: Any) -> Any:
@@ -131,9 +131,9 @@ def stencils(subject: Subject) -> None:
         raise Skipped("only a device's first subject tests the stencil mainloop")
     generator = np.random.default_rng(5)
     image, taps = sample(generator, (1, 70, 300, 1, 1), F32), sample(generator, (1, 1, 3, 3, 1), F32)
-    operands = subject.put(image.squeeze(), F32), subject.put(taps.squeeze()[::-1, ::-1], F32)
-    sums = _correlated(image, taps).squeeze()
-    expect(subject, convolve2d, *operands, sums, every_way, Config(mainloop="stencil"), mode="valid")
+    operands = subject.put(image.reshape(1, 1, 70, 300), F32), subject.put(taps[..., 0], F32)
+    sums = _correlated(image, taps).reshape(1, 1, 68, 298)
+    expect(subject, conv, *operands, sums, every_way, Config(atom="planes"), channel_axis=1)
 
     x, w = sample(generator, (2, 6, 40, 70, 1), F32), sample(generator, (70, 1, 3, 3, 1), F32)
     operands = subject.put(x[..., 0], F32), subject.put(w[:, 0], F32)

@@ -40,7 +40,7 @@ def _is_inside_func_grad(tensor: Tensor) -> bool:
     return bool(torch._C._functorch.is_gradtrackingtensor(tensor))
 
 
-def _check(tensors: dict[str, Tensor | None], numbers: dict[str, object], epilogue: object) -> None:
+def check_tensors(tensors: dict[str, Tensor | None], epilogue: object = None) -> None:
     is_plain = eager.kind_of(*tensors.values()) != eager.NOT_PLAIN
     for name, given in tensors.items():
         if is_plain and given is not None:
@@ -56,6 +56,10 @@ def _check(tensors: dict[str, Tensor | None], numbers: dict[str, object], epilog
             raise ArgumentError(f"{name} is inside torch.func.grad or vjp; use backward() or torch.autograd.grad")
         elif given.is_complex() and epilogue is not None:
             raise ArgumentError(f"{name} is complex, and activations are not; apply one to the result")
+
+
+def _check(tensors: dict[str, Tensor | None], numbers: dict[str, object], epilogue: object) -> None:
+    check_tensors(tensors, epilogue)
     for name, number in numbers.items():
         if not isinstance(number, (int, float, np.integer, np.floating)):
             raise ArgumentTypeError(f"{name} must be a real number; to scale by a tensor, multiply the result or c")

@@ -13,7 +13,7 @@ from rich.table import Table
 
 from anygemm import Device
 
-from . import models, products
+from . import loss, models, products
 from .timing import Stage, Timing
 
 
@@ -30,6 +30,7 @@ PROGRAMS = {
     "lengths": Program(products.lengths, ("cpu", "gpu"), again=True),
     "host-time": Program(products.host_time, ("gpu",)),
     "mlp": Program(models.mlp, ("gpu",)),
+    "loss": Program(loss.loss, ("gpu",)),
     "decoder": Program(models.decoder, ("gpu",), ("transformers",)),
     "encoder": Program(models.encoder, ("cpu",), ("torch", "transformers")),
     "bf16-encoder": Program(partial(models.encoder, dtype="bf16"), ("cpu",), ("torch", "transformers")),

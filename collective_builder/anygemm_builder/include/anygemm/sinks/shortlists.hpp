@@ -67,12 +67,32 @@ class HeapShortlists {
   template <class Span, int N>
   AG_DEVICE void take(const Span& span, const Vec<Acc, N>& acc) const {
     const auto visit = [&](auto, const auto&, const Vec<Acc, N>& scores) AG_INLINE {
-      if (!any(scores <= shared_.limits[span.row]) || span.row >= span.tile.rows.count) return;
+      const Mask<N> passes = scores <= shared_.limits[span.row];
+      if (!any(passes) || span.row >= span.tile.rows.count) return;
       Acc found[N];
       store(found, scores);
-      offer(span.tile, span.row, span.col, found, least(N, span.tile.cols.count - span.col));
+      const u32 lanes = sum_lanes(bit_cast<i32>(passes) & (Vec<i32, N>(1) << lane_numbers<N>()))[0];
+      offer(span.tile, span.row, span.col, found, lanes & ((1 << least(N, span.tile.cols.count - span.col)) - 1));
     };
     Epilogue::apply(params_, span, acc, Epilogue::fetch(params_, span), visit);
+  }
+
+  // Most rows of a tile hold nothing for the list, and one test shows that.
+  template <class Tile>
+  AG_DEVICE void take_row(const Tile& tile, int row, const Acc* acc) const {
+    constexpr int kLanes = Config::kOwners;
+    const auto each_span = [&](auto visit) AG_INLINE {
+      for (int col = 0; col < tile.cols.count; col += kLanes)
+        visit(Span<Tile, kLanes>{tile, row, col}, load<kLanes>(acc + col));
+    };
+    Vec<Acc, kLanes> lowest(Entry<Acc>::none().score);
+    each_span([&](const auto& span, const auto& sums) AG_INLINE {
+      Epilogue::apply(params_, span, sums, Epilogue::fetch(params_, span), [&](auto, const auto&, auto scores) AG_INLINE {
+        lowest = select(scores < lowest, scores, lowest);
+      });
+    });
+    if (any(lowest <= shared_.limits[row]))
+      each_span([&](const auto& span, const auto& sums) AG_INLINE { take(span, sums); });
   }
 
   template <class Tile, class Barrier>
@@ -101,11 +121,13 @@ class HeapShortlists {
     return heap;
   }
 
+  // `lanes` has a bit for each score that may belong in the list.
   template <class Tile>
-  AG_DEVICE void offer(const Tile& tile, int row, int col, const Acc* scores, int count) const {
+  AG_DEVICE void offer(const Tile& tile, int row, int col, const Acc* scores, u32 lanes) const {
     Entry<Acc>* const heap = heap_of(tile, row);
     AG_NO_UNROLL
-    for (int i = 0; i < count; ++i) {
+    for (; lanes; lanes &= lanes - 1) {
+      const int i = __builtin_ctz(lanes);
       const Entry<Acc> entry{scores[i], i32(tile.cols.first + col + i)};
       if (entry.before(heap[0])) replace_top(heap, params_.out0.k, entry);
     }

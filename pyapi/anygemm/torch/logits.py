@@ -1,0 +1,100 @@
+"""The products behind `linear_cross_entropy`. No more than a block of the logits' rows ever exists."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+import anygemm as ag
+from anygemm import epilogue as ep
+from anygemm_builder.model.shapes import ceil_div, round_up
+
+_SMALLEST_BLOCK_BYTES = 2**24
+_MOST_NARROW_SUMS = 8
+"""A 16-bit gradient is rounded once for each block. With more blocks than this, it is added up in f32."""
+
+
+class Layer(NamedTuple):
+    """The rows of the input, and the class that each should give."""
+
+    input: Tensor
+    weight: Tensor
+    bias: Tensor | None
+    target: Tensor
+
+    @property
+    def real(self) -> torch.dtype:
+        return torch.float64 if self.input.dtype is torch.float64 else torch.float32
+
+    def multiply(self, epilogue: Any, out: Any = None, **rows: Tensor) -> Any:
+        inputs = {name: each[:, None] for name, each in (rows | {"target": self.target}).items()}
+        return ag.gemm(self.input, self.weight.T, bias=self.bias, epilogue=epilogue, epilogue_inputs=inputs, out=out)
+
+
+def _normaliser_and_pick(logits: Any, target: Any) -> Any:
+    return ep.logsumexp(logits), ep.sum(ep.where(ep.col == target, logits, 0))
+
+
+def _with_logits(logits: Any, target: Any) -> Any:
+    return logits, *_normaliser_and_pick(logits, target)
+
+
+def _slope(logits: Any, normaliser: Any, at_target: Any, scale: Any, target: Any) -> Any:
+    """The target's own slope comes from its unrounded logit, as it cancels where the model is sure."""
+    return ep.where(ep.col == target, at_target, ep.exp(logits - normaliser) * scale)
+
+
+def _stored_slope(_: Any, logits: Any, normaliser: Any, at_target: Any, scale: Any, target: Any) -> Any:
+    return _slope(logits, normaliser, at_target, scale, target)
+
+
+def normalisers(layer: Layer) -> tuple[Tensor, Tensor]:
+    """For each row, the logsumexp of its logits, and the logit of its target."""
+    return layer.multiply(_normaliser_and_pick)  # type: ignore[no-any-return]
+
+
+def _block_height(layer: Layer) -> int:
+    """A block is a quarter of the logits at most, and no larger than it must be to hide adding up the gradient."""
+    (rows, features), classes = layer.input.shape, len(layer.weight)
+    fewest = _SMALLEST_BLOCK_BYTES // max(1, classes * layer.input.element_size())
+    height = max(1, fewest, min(ceil_div(rows, 4), max(features, 1024)))
+    return min(max(1, rows), round_up(ceil_div(rows, max(1, ceil_div(rows, height))), 16)) or 1
+
+
+def gradients(layer: Layer, scale: Tensor, needs: list[bool], known: tuple[Tensor, Tensor] | None) -> list[Tensor]:
+    """The results of `normalisers`, and then the gradients of `sum(scale * losses)` for the input, weight and bias.
+
+    If the first two are not `known`, the product that finds them also keeps its logits, which saves making it twice.
+    A gradient that is not needed is empty.
+    """
+    x, weight, bias, target = layer
+    height, (needs_x, needs_weight, needs_bias) = _block_height(layer), needs
+    normaliser, pick = known or [x.new_empty(len(x), dtype=layer.real) for _ in range(2)]
+    sum_type = layer.real if len(x) > _MOST_NARROW_SUMS * height else weight.dtype
+    grad_x = x.new_empty(x.shape if needs_x else 0)
+    grad_weight = weight.new_empty(weight.shape if needs_weight else 0, dtype=sum_type)
+    grad_bias = x.new_zeros(len(weight) if needs_bias else 0, dtype=layer.real)
+    room = x.new_empty(height, round_up(len(weight), 64))[:, : len(weight)]
+
+    for first in range(0, max(1, len(x)), height):
+        rows = slice(first, first + height)
+        block = Layer(x[rows], weight, bias, target[rows])
+        slopes = room[: len(block.input)]
+        if not known:
+            block.multiply(_with_logits, (slopes, normaliser[rows], pick[rows]))
+        at_target = torch.expm1(pick[rows] - normaliser[rows]) * scale[rows]
+        for_rows = {"normaliser": normaliser[rows], "at_target": at_target, "scale": scale[rows]}
+        if known:
+            block.multiply(_slope, slopes, **for_rows)
+        else:  # a product with no terms is a pass over its epilogue's inputs
+            inputs = {name: each[:, None] for name, each in (for_rows | {"target": block.target}).items()}
+            empty = block.input[:, :0], weight.T[:0]
+            ag.gemm(*empty, epilogue=_stored_slope, epilogue_inputs=inputs | {"logits": slopes}, out=slopes)
+        if needs_x:
+            ag.gemm(slopes, weight, out=grad_x[rows])
+        if needs_weight:
+            ag.gemm(slopes.T, block.input, c=grad_weight if first else None, out=grad_weight)
+        if needs_bias:
+            grad_bias += slopes.sum(0, dtype=layer.real)
+    del room, slopes
+    return [normaliser, pick, grad_x, grad_weight.to(weight.dtype), grad_bias]
