@@ -28,8 +28,9 @@ def walked(
     units = target.compute_units
     slots = units if target.kind == "cpu" else min(parts.max_groups, max(2, parts.groups_per_unit) * units)
     # A wave reads its rows of A again at every step, so it must not have more of them than the cache holds.
-    wave_rows = min(problem.m, slots * parts.tiling.cut.turns * parts.tiling.cut.tile[0])
-    crowding = 0 if target.kind == "cpu" else 4 * wave_rows * problem.k * problem.a.dtype.size // target.cache_bytes
+    row_bytes, room, cut = problem.k * problem.a.dtype.size, target.cache_bytes // 4, parts.tiling.cut
+    is_crowded = target.kind != "cpu" and problem.m * row_bytes > room
+    crowding = ceil_div(slots * cut.turns * cut.tile[0] * row_bytes, room) if is_crowded else 1
     walks_down = any(each.kept == COLUMNS for each in problem.sink.reductions)
     across = range(max(1, min(crowding, math.isqrt(slots), most_across)), most_across + 1)
     return Walking.over(parts.tiling, slots, overhead, across, walks_down)

@@ -278,9 +278,11 @@ class Sm90(TensorCoreMainloop):
                 found.append(Config(tile=self._tile(rows, cols, problem), schedule=COOPERATIVE, cluster=(1, 1)))
         if problem.m > 128 and not all(problem.ragged):  # lists have no clusters
             found.append(found[0].completed(cluster=(2, 1)))
-        if (problem.is_paired or problem.sink.reduces_rows) and min(problem.m, problem.n) > 128:  # a long epilogue
-            tile, cluster = self._tile(128, 128, problem), (1, 1) if all(problem.ragged) else None
-            found.append(Config(tile=tile, schedule=PINGPONG, cluster=cluster))
+        if (problem.is_paired or problem.sink.reduces_rows) and min(problem.m, problem.n) > 128:
+            # Their epilogues are long, and are best hidden under the other consumer's multiply.
+            cluster = (1, 1) if all(problem.ragged) else None
+            for sides in ((128, 128), (192, 128) if problem.is_paired else (128, 192)):
+                found.append(Config(tile=self._tile(*sides, problem), schedule=PINGPONG, cluster=cluster))
         return found
 
     def _general_for_codes(self, problem: Problem) -> list[Config]:
@@ -337,10 +339,11 @@ class Sm90(TensorCoreMainloop):
         base = request.completed(loaders=loaders, cluster=request.cluster or (1, 1))
         # Loads that pass through L1 need the room that more stages would take from it.
         most_stages = _MAX_STAGES if set(loaders) <= {TMA, CP_ASYNC} else 6 if loaders == (CODES, TMA) else 4
-        teams = options(request.producers, [1] if set(loaders) <= {TMA, CODES} else [1, 2])
         for tile in options(request.tile, self._tiles(problem)):
             is_narrow = loaders[0] == CODES and (tile[1] <= 16 or tile[0] < 64)
             atom = request.atom or (WARP_MMA.name if is_narrow else "wgmma")
+            needs_threads = not set(loaders) <= {TMA, CODES}
+            teams = options(request.producers, [1, 2] if needs_threads or tile[0] < 64 else [1])
             tiles = problem.count * ceil_div(problem.m, tile[0]) * ceil_div(problem.n, tile[1])
             deepest = 4 if is_narrow and tile[2] >= 256 else most_stages
             stage_bytes = self.stage_bytes(tile, loaders, problem)

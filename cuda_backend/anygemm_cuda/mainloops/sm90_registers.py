@@ -24,11 +24,6 @@ def expanded_steps(config: Choice) -> int:
     return min(config.tile[2] // 32, 2 if config.block[0] > 64 else 8 if config.tile[1] <= 64 else 4)
 
 
-def _schedules_more(problem: Problem) -> bool:
-    """Whether its scheduler keeps more than a plain product's."""
-    return any(problem.ragged) or problem.sink.reduces_rows
-
-
 def needed_registers(config: Choice, atom: Atom, problem: Problem) -> int:
     """An estimate for one thread of a consumer."""
     block = config.block
@@ -38,7 +33,7 @@ def needed_registers(config: Choice, atom: Atom, problem: Problem) -> int:
     # One activation needs few registers, but whole patches of several arrays need many.
     lean = problem.epilogue_work <= 24 and problem.element_bytes <= problem.outputs[0].dtype.size
     epilogue = min(20, problem.epilogue_work) if lean else 40
-    return block[0] * block[1] // 128 + max(partial, epilogue) + (36 if _schedules_more(problem) else 28)
+    return block[0] * block[1] // 128 + max(partial, epilogue) + (36 if any(problem.ragged) else 28)
 
 
 def register_budget(config: Choice, atom: Atom, problem: Problem) -> tuple[int, int]:
@@ -48,7 +43,7 @@ def register_budget(config: Choice, atom: Atom, problem: Problem) -> tuple[int, 
         return at_launch, at_launch
     total = at_launch * warp_groups(config)
     if config.loaders == (TMA, TMA):
-        producer = 40 if _schedules_more(problem) else 24
+        producer = 40 if any(problem.ragged) else 24
     elif config.loaders == (CODES, TMA):
         producer = 56
     else:  # threads that load can use all that the consumers leave

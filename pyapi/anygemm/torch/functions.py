@@ -11,14 +11,14 @@ from torch.autograd import forward_ad
 from torch.fx.experimental.symbolic_shapes import has_static_value
 from torch.nn import functional
 
-from anygemm import ArgumentError, ArgumentTypeError, Quantized, ShapeError
+from anygemm import ArgumentError, ArgumentTypeError, Pair, Quantized, ShapeError
 from anygemm.epilogue import ACTIVATION_NAMES
-from anygemm.operations.fused import flag
+from anygemm.operations.fused import Epilogue, flag
 from anygemm.operations.linear import linear as linear_product
 from anygemm_builder.operations.gemm import Product
 from anygemm_builder.problem.problem import PRECISION_NAMES
 
-from . import autocast, eager, quantized
+from . import autocast, eager, pairs, quantized
 from .custom_op import scaled_gemm_operator
 
 _is_autocasting = torch._C._is_any_autocast_enabled
@@ -74,20 +74,27 @@ def _varies(number: float) -> bool:
 
 def gemm(
     a: Tensor,
-    b: Tensor,
+    b: Tensor | Pair,
     *,
     c: Tensor | None = None,
     alpha: float = 1.0,
     beta: float | None = None,
-    bias: Tensor | None = None,
-    epilogue: str | None = None,
+    bias: Tensor | Pair | None = None,
+    epilogue: Epilogue = None,
     precision: str = "ieee",
     batch_invariant: bool = False,
 ) -> Tensor:
     """Computes `epilogue(alpha * a @ b + beta * c + bias)` as `anygemm.gemm` does, with gradients for each tensor.
 
     `epilogue` is the name of an activation. It is fused only where gradients are off, as they need its input.
+    If `b` is a `Pair`, it is a function of both products, and `bias` may be a Pair too.
     """
+    if isinstance(b, Pair):
+        shared: dict[str, Any] = {"c": c, "alpha": alpha, "beta": beta, "precision": precision}
+        shared["batch_invariant"] = batch_invariant
+        if pairs.is_fusable(a, b, c, bias):
+            return pairs.fused(a, b, bias=bias, epilogue=epilogue, **shared)
+        return pairs.unfused(lambda b, bias: gemm(a, b, bias=bias, **shared), b, bias, epilogue, a.ndim > 1)
     beta = float(c is not None) if beta is None else beta
     _check({"a": a, "b": b, "c": c, "bias": bias}, {"alpha": alpha, "beta": beta}, epilogue)
     epilogue, precision = ACTIVATION_NAMES.find(epilogue), PRECISION_NAMES.read(precision)
@@ -122,22 +129,31 @@ def gemm(
 
 def linear(
     input: Tensor,
-    weight: Tensor | Quantized,
-    bias: Tensor | None = None,
+    weight: Tensor | Quantized | Pair,
+    bias: Tensor | Pair | None = None,
     *,
-    epilogue: str | None = None,
+    epilogue: Epilogue = None,
     precision: str = "ieee",
     batch_invariant: bool = False,
 ) -> Tensor:
     """Computes `torch.nn.functional.linear`, with the bias and an activation fused.
 
-    A `Quantized` weight has no gradient, but passes one to `input`.
+    A `Quantized` weight has no gradient, but passes one to `input`. With a `Pair` of weights, `epilogue` is a
+    function of both products.
     """
-    if epilogue is not None or precision != "ieee" or batch_invariant is not False:
+    if epilogue is not None or isinstance(weight, Pair) or precision != "ieee" or batch_invariant is not False:
+        if isinstance(weight, Pair):
+            return _paired_layer(input, weight, bias, epilogue, precision=precision, batch_invariant=batch_invariant)
         _check({}, {}, epilogue)
         epilogue, precision = ACTIVATION_NAMES.find(epilogue), PRECISION_NAMES.read(precision)
         batch_invariant = flag("batch_invariant", batch_invariant)
     return layer(input, weight, bias, epilogue, True, precision, batch_invariant)
+
+
+def _paired_layer(x: Tensor, weight: Pair, bias: Any, epilogue: Any, **settings: Any) -> Any:
+    if pairs.is_fusable(x, weight, bias) and weight.first.ndim == 2 and weight.shape[-1:] == x.shape[-1:]:
+        return pairs.fused(x, weight.T, bias=bias, epilogue=epilogue, **settings)
+    return pairs.unfused(lambda weight, bias: linear(x, weight, bias, **settings), weight, bias, epilogue, x.ndim > 1)
 
 
 def layer(x: Any, weight: Any, bias: Any, epilogue: str | None, by_rows: bool, precision: str, invariant: bool) -> Any:

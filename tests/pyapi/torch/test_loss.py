@@ -12,7 +12,9 @@ from anygemm.torch import linear_cross_entropy, logits  # noqa: E402
 def layer(where):
     """The input, the weight, the target and the bias."""
     torch.manual_seed(0)
-    x, weight, bias = (torch.randn(shape, device=where).div(3).requires_grad_() for shape in ((3, 50, 40), (301, 40), 301))
+    x, weight, bias = (
+        torch.randn(shape, device=where).div(3).requires_grad_() for shape in ((3, 50, 40), (301, 40), 301)
+    )
     target = torch.randint(301, (3, 50), device=where)
     target[1, ::3] = -100
     return x, weight, target, bias

@@ -20,7 +20,7 @@ from .shortlists import Shortlists, entry_bytes
 _SAMPLES = 32
 """The centre of y is the median of so many rows. That lies close enough to the median of them all."""
 _WIDEST_SPAN, _WIDEST_TILE = 16, 2**14
-_LIST_BYTES = 2**25
+_LIST_BYTES = 2**26
 """Past this, y is cut into no more patches than it takes to keep every compute unit busy."""
 
 
@@ -80,20 +80,19 @@ class _Search:
         parts = replace(parts, tiling=replace(walked(problem, parts, lowering.target, 2 + k, most), jumps=True))
         lists = Shortlists.of(problem.outputs[0], parts, lowering.workspace)
         lowering.add_main(replace(problem, outputs=(lists,)), parts)
-        return self.merge(lists), 1
+        return self.merge(lists, is_sorted=parts.simd), 1
 
-    def merge(self, lists: Shortlists) -> int:
-        """Merges each row's lists into one, and returns where that is."""
+    def merge(self, lists: Shortlists, is_sorted: bool) -> int:
+        """Makes one sorted list for each row, and returns where that is."""
         count, source, destination = lists.count, lists.offset, lists.spare
-        while count > 1:
-            fan_in = 4 if count <= 4 or self.lowering.target.vector_bytes else 17
+        while count > 1 or not is_sorted:
+            fan_in = 1 if not is_sorted else 4 if count <= 4 or self.lowering.target.vector_bytes else 17
+            purpose, job = (f"merge {count} lists", f"MergeLists<{fan_in}>") if is_sorted else ("sort", "SortLists")
             extents = Field("extents", "nearest::ListExtents", words(count, lists.rows, lists.cols))
             fields = [self.entries("source", source), self.entries("destination", destination), extents]
-            shape, tensors = (count * lists.rows * lists.cols, 1), {"y": self.problem.y}
-            self.lowering.launches.append(
-                self.job(f"merge {count} lists", f"MergeLists<{fan_in}>", shape, tensors, fields=fields)
-            )
-            count, source, destination = ceil_div(count, fan_in), destination, source
+            shape = count * lists.rows * lists.cols, 1
+            self.lowering.launches.append(self.job(purpose, job, shape, {"y": self.problem.y}, fields=fields))
+            count, source, destination, is_sorted = ceil_div(count, fan_in), destination, source, True
         return source
 
     def finish(self, lists: int, count: int) -> None:

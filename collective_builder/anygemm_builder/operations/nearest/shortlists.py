@@ -23,7 +23,7 @@ def shortlist_sink(accumulator: DType) -> Sink:
         cpp_type="KeepShortlists<Config, Params, Epilogue>",
         header="sinks/shortlists.hpp",
         reduces_rows=True,
-        owner_bytes=entry_bytes(accumulator) + 4,  # at most a row's last entry, and how many are waiting
+        owner_bytes=entry_bytes(accumulator) * 2,  # enough for a row's limit, and for how many entries it has
         takes_partial_sums=False,
     )
 
@@ -36,9 +36,9 @@ class Shortlists(Matrix):
     """The patches."""
     spare: int
     """The offset of as much room again."""
-    waiting: int = 0
-    waiting_sizes: tuple[int, int, int] = (0, 0, 0)
-    """The rows that a work-group sets entries aside for, the room of each owner, and how many it may leave there."""
+    pools: int = 0
+    pool_sizes: tuple[int, int, int] = (0, 0, 0)
+    """On a GPU: the rows that a work-group has pools for, the room of each owner, and how much of it is slack."""
 
     @staticmethod
     def of(like: Matrix, parts: KernelParts, workspace: Workspace) -> "Shortlists":
@@ -50,15 +50,14 @@ class Shortlists(Matrix):
         lists = Shortlists(**vars(replace(like, offset=offset)), count=count, spare=spare)
         if parts.simd:
             return lists
-        # Merging k entries is worth more waiting for, but each entry that waits is compared with all the others.
+        # Cutting a pool down takes time in proportion to k, so it waits for about as many new entries.
         owners, (height, width, _) = cast(int, parts.constants["kOwners"]), walking.cut.tile
-        slack = max(4, (64 if like.cols <= 32 else 128) // owners)
+        slack = max(8, max(64, 2 * like.cols) // owners)
         rows, room = min(height, like.rows), slack + ceil_div(width, owners)
-        waiting = workspace.reserve(walking.groups * walking.cut.turns * rows * owners * room * size)
-        return replace(lists, waiting=waiting, waiting_sizes=(rows, room, slack))
+        pools = workspace.reserve(walking.groups * walking.cut.turns * rows * (like.cols + owners * room) * size)
+        return replace(lists, pools=pools, pool_sizes=(rows, room, slack))
 
     def field(self, name: str, widest: int = 1) -> Field:
-        to_spare = (self.spare - self.offset) // entry_bytes(self.dtype)
-        data = words(0, 0, self.cols, self.rows, to_spare, *self.waiting_sizes)
-        slots = Slot(WORKSPACE, self.offset), Slot(WORKSPACE, self.waiting, offset=8)
+        slots = Slot(WORKSPACE, self.offset), Slot(WORKSPACE, self.pools, offset=24)
+        data = words(0, self.cols, self.rows, 0, *self.pool_sizes)
         return Field(name, f"Shortlists<{self.dtype.cpp}>", data, slots=slots)

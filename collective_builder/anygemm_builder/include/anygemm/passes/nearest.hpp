@@ -104,6 +104,34 @@ struct ListExtents {
   i64 count, rows, k;
 };
 
+// Puts each list in order. An entry's place is the number of those that come before it.
+struct SortLists {
+  template <class Params, class Team>
+  AG_DEVICE static void run(const Params& params, const Team& team) {
+    const int k = params.extents.k, own = team.row % k;
+    const auto* const list = params.source + team.row - own;
+    const auto entry = list[own];
+    int place = 0;
+    AG_UNROLL_BY_8
+    for (int i = 0; i < k; ++i) place += list[i].before(entry);
+    // The entries that only fill a list are at its end already.
+    if (team.writes()) params.destination[team.row - own + (entry.col < 0 ? own : place)] = entry;
+  }
+};
+
+// How many entries of each of some sorted lists pass a test. The searches' loads are in flight together.
+template <int N, class Passes>
+AG_DEVICE void count_passing(int length, int (&counts)[N], Passes passes) {
+  AG_UNROLL
+  for (int& count : counts) count = 0;
+  AG_NO_UNROLL
+  for (; length > 0; length /= 2) {
+    const int step = (length + 1) / 2;
+    AG_UNROLL
+    for (int i = 0; i < N; ++i) counts[i] += passes(i, counts[i] + step - 1) ? step : 0;
+  }
+}
+
 // Makes one list of every kFanIn. Each entry finds its place by a search in each of the other lists.
 template <int kFanIn>
 struct MergeLists {

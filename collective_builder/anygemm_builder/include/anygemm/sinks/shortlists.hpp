@@ -1,4 +1,4 @@
-// The sink that keeps each row's k lowest scores, and where they were. A walk leaves them in order.
+// The sink that keeps each row's k lowest scores, and where they were.
 //
 // Almost every score is above the k-th so far, and costs one comparison. The scheduler jumps about among the
 // columns, so that this also holds if they are sorted.
@@ -21,33 +21,22 @@ struct alignas(2 * sizeof(Acc)) Entry {
   }
 };
 
-// How many entries of each of some sorted lists pass a test. The searches' loads are in flight together.
-template <int N, class Passes>
-AG_DEVICE void count_passing(int length, int (&counts)[N], Passes passes) {
-  AG_UNROLL
-  for (int& count : counts) count = 0;
-  AG_NO_UNROLL
-  for (; length > 0; length /= 2) {
-    const int step = (length + 1) / 2;
-    AG_UNROLL
-    for (int i = 0; i < N; ++i) counts[i] += passes(i, counts[i] + step - 1) ? step : 0;
-  }
-}
-
 template <class Acc>
 struct Shortlists {
-  Entry<Acc>* lists;    // k for each row, in each patch across; and on a GPU a spare copy of them all
-  Entry<Acc>* waiting;  // on a GPU, `room` for each work-item and each row that it has a share of
-  i64 k, rows, to_spare;
-  i64 waiting_rows, room, slack;
+  Entry<Acc>* lists;  // k for each row, in each patch across
+  i64 k, rows;
+  // On a GPU, each row of a work-group has a pool of k entries, and then `room` for each of its owners. The
+  // pools of `pool_rows` rows are interleaved.
+  Entry<Acc>* pools;
+  i64 pool_rows, room, slack;
 
   template <class Tile>
-  AG_DEVICE Entry<Acc>* list(const Tile& tile, int row, bool spare = false) const {
-    return lists + (tile.progress.across * rows + tile.rows.first + row) * k + (spare ? to_spare : 0);
+  AG_DEVICE Entry<Acc>* list(const Tile& tile, int row) const {
+    return lists + (tile.progress.across * rows + tile.rows.first + row) * k;
   }
 };
 
-// For a lone work-item. Until its walk ends, a list is a heap with the worst entry on top.
+// For a lone work-item. Until its walk ends, a list is a heap with the worst entry on top. Then it is sorted.
 template <class Config, class Params, class Epilogue>
 class HeapShortlists {
   using Acc = typename Config::Accumulator;
@@ -72,7 +61,8 @@ class HeapShortlists {
       Acc found[N];
       store(found, scores);
       const u32 lanes = sum_lanes(bit_cast<i32>(passes) & (Vec<i32, N>(1) << lane_numbers<N>()))[0];
-      offer(span.tile, span.row, span.col, found, lanes & ((1 << least(N, span.tile.cols.count - span.col)) - 1));
+      offer(span.tile, span.row, span.col, found,
+            lanes & ((1 << least(N, span.tile.cols.count - span.col)) - 1));
     };
     Epilogue::apply(params_, span, acc, Epilogue::fetch(params_, span), visit);
   }
@@ -87,9 +77,9 @@ class HeapShortlists {
     };
     Vec<Acc, kLanes> lowest(Entry<Acc>::none().score);
     each_span([&](const auto& span, const auto& sums) AG_INLINE {
-      Epilogue::apply(params_, span, sums, Epilogue::fetch(params_, span), [&](auto, const auto&, auto scores) AG_INLINE {
-        lowest = select(scores < lowest, scores, lowest);
-      });
+      Epilogue::apply(params_, span, sums, Epilogue::fetch(params_, span),
+                      [&](auto, const auto&, auto scores)
+                          AG_INLINE { lowest = select(scores < lowest, scores, lowest); });
     });
     if (any(lowest <= shared_.limits[row]))
       each_span([&](const auto& span, const auto& sums) AG_INLINE { take(span, sums); });
@@ -149,52 +139,55 @@ class HeapShortlists {
   Shared& shared_;
 };
 
-// For many work-items. Each sets aside the scores that pass. Once any has more than `slack` waiting, all of
-// them merge those into the sorted lists: an entry's new place is the number of entries that come before it.
+// For many work-items. Each adds the scores that pass to its part of the row's pool. Once any has added more
+// than `slack`, each row's pool is cut down to its k best by one work-item. The lists are left unsorted.
 template <class Config, class Params, class Epilogue>
-class MergedShortlists {
+class PooledShortlists {
   using Acc = typename Config::Accumulator;
   using Found = Entry<Acc>;
-  static constexpr int kOwners = Config::kOwners, kRows = Config::kTileM;
-  static constexpr int kTogether = 4;  // the entries that a work-item places at a time
+  static constexpr int kOwners = Config::kOwners, kPivots = 8, kInFlight = 32 / sizeof(Acc);
 
-  struct Turn {
-    Found limits[kRows];  // the last of each list
-    int counts[kRows][kOwners];
-    int is_full[2];  // for even and odd tiles, so that none is set while it is still being read
-    int in_spare, unused;
+  struct Row {
+    Found limit;
+    int counts[1 + kOwners];  // of those that were kept, and then of what each owner has added
   };
 
  public:
   struct Shared {
-    Turn turns[Config::kTurns];
+    Row rows[Config::kTurns][Config::kTileM];
+    // The number of a tile that filled a pool. Even and odd ones are apart, so none is set while it is read.
+    u32 filled_by[Config::kTurns][2];
   };
 
-  AG_DEVICE MergedShortlists(const Params& params, const Group& group, Shared& shared)
+  AG_DEVICE PooledShortlists(const Params& params, const Group& group, Shared& shared)
       : params_(params), shared_(shared), group_(group.id()) {
-    for (Turn& turn : shared.turns) clear(turn, group.item(), Config::kItems, true, false);
+    for (int i = group.item(); i < Config::kTurns * Config::kTileM; i += Config::kItems)
+      shared.rows[i / Config::kTileM][i % Config::kTileM] = {Found::none()};
+    if (group.item() < 2 * Config::kTurns) shared.filled_by[group.item() / 2][group.item() % 2] = 0;
     group.barrier();
   }
 
   template <class Span, int N, class Inputs>
   AG_DEVICE void take(const Span& span, const Vec<Acc, N>& acc, const Inputs& inputs) const {
     Epilogue::apply(params_, span, acc, inputs, [&](auto, const auto&, const Vec<Acc, N>& scores) AG_INLINE {
-      Turn& turn = shared_.turns[span.tile.turn];
-      const Found limit = turn.limits[span.row];
+      Row& row = shared_.rows[span.tile.turn][span.row];
+      const Found limit = row.limit;
+      const Acc lowest = rules::extreme_lane<false>(scores)[0];
       const i32 first = span.tile.cols.first + span.col;
       // A score that equals the limit passes only if its column may be the lower.
-      const Acc bound = first < limit.col ? just_above(limit.score) : limit.score;
-      if (!(rules::extreme_lane<false>(scores)[0] < bound) || span.row >= span.tile.rows.count) return;
+      if (!Found{lowest, first}.before(limit) || span.row >= span.tile.rows.count) return;
 
-      const u32 owner = owner_of<Config>(span);
-      Found* const waiting = waiting_of(span.tile, span.row, owner);
-      u32 count = turn.counts[span.row][owner];
+      const u32 owner = owner_of<Config>(span), pitch = params_.out0.pool_rows;
+      const u32 start = start_of(1 + owner);
+      Found* const pool = pool_of(span.tile, span.row);
+      u32 end = start + row.counts[1 + owner];
+      const Acc bound = limit.col < 0 ? kLargest : limit.score;
       AG_UNROLL
       for (int lane = 0; lane < N; ++lane) {
-        if (scores[lane] < bound) waiting[count++] = {scores[lane], first + Span::offset(lane)};
+        if (scores[lane] <= bound) pool[end++ * pitch] = {scores[lane], first + Span::offset(lane)};
       }
-      turn.counts[span.row][owner] = count;
-      if (count > u32(params_.out0.slack)) turn.is_full[span.tile.progress.step % 2] = true;
+      row.counts[1 + owner] = end - start;
+      if (end - start > u32(params_.out0.slack)) shared_.filled_by[span.tile.turn][tile_ % 2] = tile_;
     });
   }
 
@@ -205,130 +198,104 @@ class MergedShortlists {
 
   template <class Tile, class Barrier>
   AG_DEVICE void end_tile(const Tile& tile, u32 item, u32 items, Barrier barrier) const {
-    Turn& turn = shared_.turns[tile.turn];
-    const int k = params_.out0.k, rows = greatest(0, tile.rows.count);
-    if (tile.progress.step == 0) {
-      AG_NO_UNROLL
-      for (int i = item; i < rows * k; i += items) params_.out0.list(tile, 0)[i] = Found::none();
-    }
     barrier();
-    if (!turn.is_full[tile.progress.step % 2] && !tile.progress.ends_row) return;
-
-    // Each merge goes from one copy to the other, so a walk may end with one that only brings the lists back.
-    bool in_spare = turn.in_spare;
+    const bool is_full = shared_.filled_by[tile.turn][tile_ % 2] == tile_;
+    ++tile_;
+    if (!is_full && !tile.progress.ends_row) return;
     AG_NO_UNROLL
-    do {
-      move_listed(tile, turn, in_spare, item, items);
-      place_waiting(tile, turn, in_spare, item, items);
-      in_spare = !in_spare;
-      barrier();
-      clear(turn, item, items, tile.progress.ends_row, in_spare);
-      barrier();
-    } while (tile.progress.ends_row && in_spare);
+    for (int row = item; row < tile.rows.count; row += items) cut_down(tile, row);
+    barrier();
   }
 
  private:
-  AG_DEVICE static Acc just_above(Acc x) {
-    constexpr Acc kTiny = 1e-30f, kHuge = __builtin_bit_cast(
-                                      Acc, Unsigned<Acc>(-1) - (Unsigned<Acc>(1) << kMantissaBits<Acc>));
-    return x > kHuge ? x + ((x < 0 ? -x : x) * Acc(2e-7f) + kTiny) : kHuge / 2;
-  }
+  static constexpr Acc kLargest =
+      __builtin_bit_cast(Acc, __builtin_bit_cast(Unsigned<Acc>, rules::highest<Acc>()) - 1);
 
-  AG_DEVICE static void clear(Turn& turn, u32 item, u32 items, bool limits_too, bool in_spare) {
-    AG_NO_UNROLL
-    for (u32 i = item; i < kRows * kOwners; i += items) {
-      turn.counts[i / kOwners][i % kOwners] = 0;
-      if (limits_too && i < kRows) turn.limits[i] = Found::none();
-    }
-    if (item == 0) turn.is_full[0] = turn.is_full[1] = false, turn.in_spare = in_spare;
+  AG_DEVICE u32 start_of(u32 part) const {
+    return part ? u32(params_.out0.k) + (part - 1) * u32(params_.out0.room) : 0;
   }
 
   template <class Tile>
-  AG_DEVICE Found* waiting_of(const Tile& tile, u32 row, u32 owner) const {
-    const auto& lists = params_.out0;
-    const u32 line = (group_ * Config::kTurns + tile.turn) * u32(lists.waiting_rows) + row;
-    return lists.waiting + (line * kOwners + owner) * u32(lists.room);
+  AG_DEVICE Found* pool_of(const Tile& tile, u32 row) const {
+    const u32 size = start_of(1 + kOwners) * u32(params_.out0.pool_rows);
+    return params_.out0.pools + u64(group_ * Config::kTurns + tile.turn) * size + row;
   }
 
-  // Adds to each place the number of the row's waiting entries that come before that entry.
-  template <class Tile>
-  AG_DEVICE void count_waiting(const Tile& tile, const Turn& turn, int row, const Found (&entries)[kTogether],
-                               int (&places)[kTogether]) const {
-    constexpr int kInFlight = 4;
+  // It may also visit `none`.
+  template <class Visit>
+  AG_DEVICE void each_entry(const Found* pool, const Row& row, Visit visit) const {
+    const u32 pitch = params_.out0.pool_rows;
     AG_NO_UNROLL
-    for (int owner = 0; owner < kOwners; ++owner) {
-      const Found* const waiting = waiting_of(tile, row, owner);
-      const int count = turn.counts[row][owner];
+    for (int part = 0; part <= kOwners; ++part) {
+      const Found* from = pool + start_of(part) * pitch;
       AG_NO_UNROLL
-      for (int first = 0; first < count; first += kInFlight) {
-        Found others[kInFlight];
+      for (int left = row.counts[part]; left > 0; left -= kInFlight, from += kInFlight * pitch) {
+        Found entries[kInFlight];
         AG_UNROLL
-        for (int i = 0; i < kInFlight; ++i)
-          others[i] = first + i < count ? waiting[first + i] : Found::none();
+        for (int i = 0; i < kInFlight; ++i) entries[i] = i < left ? from[i * pitch] : Found::none();
         AG_UNROLL
-        for (int i = 0; i < kInFlight * kTogether; ++i)
-          places[i % kTogether] += others[i / kTogether].before(entries[i % kTogether]);
+        for (const Found& entry : entries) visit(entry);
       }
     }
   }
 
-  // Takes up to kTogether of `count` entries, and puts each at its new place, if that is within the list.
-  template <class Tile, class Listed>
-  AG_DEVICE void move(const Tile& tile, Turn& turn, int row, bool in_spare, const Found* from, int count,
-                      Listed count_listed) const {
-    Found entries[kTogether];
-    int places[kTogether];
-    AG_UNROLL
-    for (int i = 0; i < kTogether; ++i) entries[i] = from[least(i, count - 1)];
-    count_listed(entries, places);
-    count_waiting(tile, turn, row, entries, places);
-    AG_UNROLL
-    for (int i = 0; i < kTogether; ++i) {
-      if (i < count && places[i] < params_.out0.k)
-        params_.out0.list(tile, row, !in_spare)[places[i]] = entries[i];
-      if (i < count && places[i] == params_.out0.k - 1) turn.limits[row] = entries[i];
-    }
-  }
-
-  template <class Tile>
-  AG_DEVICE void move_listed(const Tile& tile, Turn& turn, bool in_spare, u32 item, u32 items) const {
-    const int k = params_.out0.k, pieces = ceil_div(k, kTogether);
-    AG_NO_UNROLL
-    for (int i = item; i < tile.rows.count * pieces; i += items) {
-      const int row = i / pieces, first = i % pieces * kTogether;
-      move(tile, turn, row, in_spare, params_.out0.list(tile, row, in_spare) + first, k - first,
-           [&](const auto&, int (&places)[kTogether]) AG_INLINE {
-             each_lane(count_to<kTogether>(), [&](int j) AG_INLINE { places[j] = first + j; });
-           });
-    }
-  }
-
-  // With few rows, several work-items share what one owner has set aside.
-  template <class Tile>
-  AG_DEVICE void place_waiting(const Tile& tile, Turn& turn, bool in_spare, u32 item, u32 items) const {
-    const int lines = tile.rows.count * kOwners, hands = greatest<int>(1, items / greatest(1, lines));
-    AG_NO_UNROLL
-    for (int i = item; i < lines * hands; i += items) {
-      const int row = i / hands / kOwners, owner = i / hands % kOwners, count = turn.counts[row][owner];
-      const Found* const list = params_.out0.list(tile, row, in_spare);
-      AG_NO_UNROLL
-      for (int first = i % hands * kTogether; first < count; first += hands * kTogether) {
-        move(tile, turn, row, in_spare, waiting_of(tile, row, owner) + first, count - first,
-             [&](const Found(&entries)[kTogether], int (&places)[kTogether]) AG_INLINE {
-               count_passing(params_.out0.k, places,
-                             [&](int j, int at) AG_INLINE { return list[at].before(entries[j]); });
-             });
+  // The k-th of more than k entries. Each round ranks an even sample of those that it may still be.
+  AG_DEVICE Found find_limit(const Found* pool, const Row& row, int total) const {
+    const int k = params_.out0.k;
+    Found low{rules::lowest<Acc>(), -1}, high = Found::none();
+    int up_to_low = 0, below_high = total;
+    while (true) {
+      Found pivots[kPivots];
+      AG_UNROLL
+      for (Found& pivot : pivots) pivot = low;
+      const int step = ceil_div(below_high - up_to_low, kPivots);
+      int countdown = step / 2, ranks[kPivots] = {};
+      each_entry(pool, row, [&](const Found& entry) AG_INLINE {
+        if (!(low.before(entry) & entry.before(high)) || countdown--) return;
+        AG_UNROLL
+        for (int i = kPivots - 1; i > 0; --i) pivots[i] = pivots[i - 1];
+        pivots[0] = entry, countdown = step - 1;
+      });
+      each_entry(pool, row, [&](const Found& entry) AG_INLINE {
+        AG_UNROLL
+        for (int i = 0; i < kPivots; ++i) ranks[i] += !pivots[i].before(entry);
+      });
+      AG_UNROLL
+      for (int i = 0; i < kPivots; ++i) {
+        if (ranks[i] <= k && ranks[i] > up_to_low) low = pivots[i], up_to_low = ranks[i];
+        if (ranks[i] > k && ranks[i] <= below_high) high = pivots[i], below_high = ranks[i] - 1;
       }
+      if (up_to_low == k) return low;
     }
+  }
+
+  // The best go to the front of the pool, or at the end of a walk to the row's list.
+  template <class Tile>
+  AG_DEVICE void cut_down(const Tile& tile, int index) const {
+    Row& row = shared_.rows[tile.turn][index];
+    Found* const pool = pool_of(tile, index);
+    const bool is_last = tile.progress.ends_row;
+    int total = 0, kept = 0;
+    for (const int count : row.counts) total += count;
+    const Found limit = total > params_.out0.k ? find_limit(pool, row, total) : row.limit;
+
+    Found* const to = is_last ? params_.out0.list(tile, index) : pool;
+    const u32 pitch = is_last ? 1 : params_.out0.pool_rows;
+    each_entry(pool, row, [&](const Found& entry) AG_INLINE {
+      if (entry.col >= 0 && !limit.before(entry)) to[kept++ * pitch] = entry;
+    });
+    for (int i = kept; is_last && i < params_.out0.k; ++i) to[i] = Found::none();
+    row = is_last ? Row{Found::none()} : Row{limit, {kept}};
   }
 
   const Params& params_;
   Shared& shared_;
   u32 group_;
+  mutable u32 tile_ = 1;
 };
 
 template <class Config, class Params, class Epilogue>
 using KeepShortlists =
-    If<AG_SIMD, HeapShortlists<Config, Params, Epilogue>, MergedShortlists<Config, Params, Epilogue>>;
+    If<AG_SIMD, HeapShortlists<Config, Params, Epilogue>, PooledShortlists<Config, Params, Epilogue>>;
 
 }  // namespace anygemm
