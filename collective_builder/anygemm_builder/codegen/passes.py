@@ -64,6 +64,7 @@ def _cpu_shape(source: Matrix, width: int, target: Target) -> _MapShape:
 
 
 def _gpu_shape(problem: Problem, source: Matrix, sums: bool, target: Target) -> _MapShape:
+    """With `sums` a work-item takes few elements, as it needs the room for their slices or for its sink."""
     items = group_size(128 if sums else 256, target)
     run = lanes = max(1, 16 // (source.dtype if sums else problem.outputs[0].dtype).size)
     down = max(1, items // 32) if source.row_major else min(32, items)
@@ -82,7 +83,8 @@ def _gpu_shape(problem: Problem, source: Matrix, sums: bool, target: Target) -> 
 
 def _map_parts(problem: Problem, source: Matrix, slices: int | None, target: Target) -> KernelParts:
     simd, sums = target.vector_bytes > 0, slices is not None
-    shape = _cpu_shape(source, problem.n, target) if simd else _gpu_shape(problem, source, sums, target)
+    is_narrow = sums and (slices != 0 or problem.sink.reduces_rows)
+    shape = _cpu_shape(source, problem.n, target) if simd else _gpu_shape(problem, source, is_narrow, target)
     access = 1 if simd else shape.run
     tiling = problem.tiling(Cut((*shape.tile, 1)))
     owners = shape.lanes if simd else shape.items // shape.down
@@ -97,6 +99,7 @@ def _map_parts(problem: Problem, source: Matrix, slices: int | None, target: Tar
             "kItemsDown": shape.down,
             "kDownFirst": not source.row_major,
             "kSum": sums,
+            "kEmpty": slices == 0,
             **for_sink,
         },
         fields=[

@@ -29,6 +29,8 @@ class Sink:
     """The work-group memory that it keeps for each row of a tile, and each work-item that holds part of that row."""
     tile_bytes: int = 0
     """The work-group memory that it keeps for each element of a tile."""
+    row_cycles: float = 0
+    """What each row costs a GPU each time that it walks through some of the columns, beside the epilogue's work."""
     takes_partial_sums: bool = True
     """Whether K may be split, so that a second pass adds the slices and feeds this sink."""
 

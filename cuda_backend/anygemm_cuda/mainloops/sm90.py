@@ -322,7 +322,8 @@ class Sm90(TensorCoreMainloop):
 
         def estimate(cut: Config) -> float:
             second_pass = pass_seconds(0, target) * target.clock_hz if cut.split_k != 1 else 0
-            return sm90_cost.cycles(self.demands(cast(Choice, cut), problem, target, traffic)) + second_pass
+            cycles = sm90_cost.cycles(self.demands(cast(Choice, cut), problem, target, traffic))
+            return sm90_cost.with_walks(cycles, cast(Choice, cut), problem, target) + second_pass
 
         # If every cut is refused, some are kept so that the user learns why.
         valid = [each for each in cuts if not self._fits_target(cast(Choice, each), problem, target)]
@@ -417,7 +418,8 @@ class Sm90(TensorCoreMainloop):
         )
 
     def seconds(self, config: Choice, problem: Problem, target: Target) -> float:
-        return sm90_cost.cycles(self.demands(config, problem, target)) / target.clock_hz
+        cycles = sm90_cost.cycles(self.demands(config, problem, target))
+        return sm90_cost.with_walks(cycles, config, problem, target) / target.clock_hz
 
     def parts(self, config: Choice, problem: Problem, target: Target) -> KernelParts:
         atom, consumers = self.atom_for(problem), consumer_count(config)

@@ -110,8 +110,8 @@ def _store_work(config: Choice, problem: Problem) -> int:
     """The instructions that the store adds for each element."""
     if config.store == "staged":
         return 6 if problem.outputs[0].access * problem.outputs[0].dtype.size < 16 else 1
-    if not problem.sink.stores:
-        return 0
+    if not problem.sink.stores:  # a reduction is a long chain, and only a second strip has work to put beside it
+        return 0 if config.block[0] > 64 or config.tile[1] < 64 else 1
     if config.store == "direct" and problem.a.codes and not problem.outputs[0].access:
         return 24
     return 12 if config.store == "direct" else 0
@@ -226,3 +226,15 @@ def cycles(need: Demands, c: Coefficients = Coefficients()) -> float:  # noqa: B
         c.launch + (c.cluster_launch + c.cluster_split * need.split) * (need.cluster > 1) + c.fill * need.received_lines
     )
     return start + slowest(c.overlap, busy, memory)
+
+
+def with_walks(plain: float, config: Choice, problem: Problem, target: Target) -> float:
+    """The cycles for a sink whose walks are costly, so that it takes as few as keep the multiprocessors busy."""
+    if not problem.sink.row_cycles:
+        return plain
+    turns = 2 if config.schedule == "pingpong" else 1
+    walkers, bands = turns * target.compute_units, ceil_div(problem.m, config.tile[0])
+    walks = bands * max(1, walkers // bands)
+    waves, rows = ceil_div(walks, walkers), max(16, min(problem.m, config.tile[0]))
+    # Consumers that take turns also wait for each other's selection.
+    return plain * waves * walkers / walks + waves * rows * turns * turns * problem.sink.row_cycles

@@ -79,7 +79,7 @@ def gemm(
     c: Tensor | None = None,
     alpha: float = 1.0,
     beta: float | None = None,
-    bias: Tensor | Pair | None = None,
+    bias: Any = None,
     epilogue: Epilogue = None,
     precision: str = "ieee",
     batch_invariant: bool = False,

@@ -53,6 +53,19 @@ def normalisers(layer: Layer) -> tuple[Tensor, Tensor]:
     return layer.multiply(_normaliser_and_pick)  # type: ignore[no-any-return]
 
 
+def _in_one_pass(epilogue: Any, out: Tensor, **inputs: Tensor) -> Tensor:
+    """A product with no terms is a pass over its epilogue's inputs."""
+    empty = out.new_empty(len(out), 0), out.new_empty(0, out.shape[1])
+    return ag.gemm(*empty, epilogue=epilogue, epilogue_inputs=inputs, out=out)
+
+
+def scaled(gradient: Tensor, factor: Tensor) -> Tensor:
+    """PyTorch takes over twice as long to multiply a 16-bit matrix by an f32 on its device."""
+    if gradient.ndim != 2:
+        return gradient * factor
+    return _in_one_pass(lambda _, x, factor: x * factor, torch.empty_like(gradient), x=gradient, factor=factor)
+
+
 def _block_height(layer: Layer) -> int:
     """A block is a quarter of the logits at most, and no larger than it must be to hide adding up the gradient."""
     (rows, features), classes = layer.input.shape, len(layer.weight)
@@ -86,10 +99,9 @@ def gradients(layer: Layer, scale: Tensor, needs: list[bool], known: tuple[Tenso
         for_rows = {"normaliser": normaliser[rows], "at_target": at_target, "scale": scale[rows]}
         if known:
             block.multiply(_slope, slopes, **for_rows)
-        else:  # a product with no terms is a pass over its epilogue's inputs
+        else:
             inputs = {name: each[:, None] for name, each in (for_rows | {"target": block.target}).items()}
-            empty = block.input[:, :0], weight.T[:0]
-            ag.gemm(*empty, epilogue=_stored_slope, epilogue_inputs=inputs | {"logits": slopes}, out=slopes)
+            _in_one_pass(_stored_slope, slopes, logits=slopes, **inputs)
         if needs_x:
             ag.gemm(slopes, weight, out=grad_x[rows])
         if needs_weight:

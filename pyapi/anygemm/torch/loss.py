@@ -45,15 +45,16 @@ def linear_cross_entropy(
     layer = input.reshape(target.numel(), input.shape[-1]).to(dtype), weight.to(dtype), bias
     classes = target.reshape(-1).long()
     if classes.device.type == "cpu":
-        classes = _checked_targets(classes, len(weight), ignore_index).to(input.device)
+        classes = checked_targets(classes, len(weight), ignore_index).to(input.device)
     is_counted = classes != ignore_index
 
     # Unless f16 needs the loss's own gradient to keep the others in range, those can be found at once.
     needs = [torch.is_grad_enabled() and each is not None and each.requires_grad for each in layer]
     if any(needs) and reduction != "none" and dtype is not torch.float16:
-        total = _loss_and_gradients(*layer, classes, is_counted, reduction == "mean", needs)
+        total = loss_and_gradients(*layer, classes, is_counted, reduction == "mean", needs)
         return total[0]
-    losses = _row_losses(*_normalisers(*layer, classes), classes, is_counted, len(weight))
+    normaliser, pick = normalisers(*layer, classes)
+    losses = _row_losses(normaliser, pick, classes, is_counted, len(weight))
     if reduction == "none":
         return losses.reshape(target.shape)
     return losses.sum() / is_counted.sum() if reduction == "mean" else losses.sum()
@@ -88,11 +89,17 @@ def _row_losses(normaliser: Tensor, pick: Tensor, target: Tensor, is_counted: Te
     return torch.where(is_counted, losses, 0)
 
 
-def _operator(name: str) -> Any:
-    return torch.library.custom_op(f"anygemm::{name}", mutates_args=())
+def _operator(function: Any, fake: Any) -> Any:
+    operator = torch.library.custom_op(f"anygemm::loss{function.__name__}", function, mutates_args=())
+    operator.register_fake(fake)
+    return operator
 
 
-@_operator("checked_targets")
+def _scaled(gradient: Tensor, factor: Tensor) -> Tensor:
+    with torch.no_grad():
+        return logits.scaled(gradient, factor)
+
+
 def _checked_targets(target: Tensor, classes: int, ignore_index: int) -> Tensor:
     outside = ((target < 0) | (target >= classes)) & (target != ignore_index)
     if outside.any():
@@ -104,13 +111,11 @@ def _checked_targets(target: Tensor, classes: int, ignore_index: int) -> Tensor:
     return target.clone()
 
 
-@_operator("normalisers")
 def _normalisers(input: Tensor, weight: Tensor, bias: Tensor | None, target: Tensor) -> tuple[Tensor, Tensor]:
     with torch.no_grad():
         return logits.normalisers(logits.Layer(input, weight, bias, target))
 
 
-@_operator("loss_gradients")
 def _late_gradients(
     input: Tensor,
     weight: Tensor,
@@ -125,7 +130,6 @@ def _late_gradients(
         return logits.gradients(logits.Layer(input, weight, bias, target), scale, needs, (normaliser, pick))[2:]
 
 
-@_operator("loss_and_gradients")
 def _loss_and_gradients(
     input: Tensor,
     weight: Tensor,
@@ -171,7 +175,7 @@ def _save_layer(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]
 
 def _from_layer(ctx: Any, scale: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
     """Only the difference of the two results is ever used, so the second gradient is minus the first."""
-    return *_wanted(ctx, _late_gradients(*ctx.saved_tensors, scale, list(ctx.needs_input_grad[:3]))), None
+    return *_wanted(ctx, late_gradients(*ctx.saved_tensors, scale, list(ctx.needs_input_grad[:3]))), None
 
 
 def _save_gradients(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
@@ -180,12 +184,13 @@ def _save_gradients(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...
 
 
 def _from_gradients(ctx: Any, scale: Tensor, *_: Any) -> tuple[Tensor | None, ...]:
-    return *_wanted(ctx, [each * scale for each in ctx.saved_tensors]), None, None, None, None
+    return *_wanted(ctx, [scaled(each, scale) for each in ctx.saved_tensors]), None, None, None, None
 
 
-_checked_targets.register_fake(lambda target, *_: torch.empty_like(target))
-_normalisers.register_fake(_empty_normalisers)
-_normalisers.register_autograd(_from_layer, setup_context=_save_layer)
-_late_gradients.register_fake(_empty_gradients)
-_loss_and_gradients.register_fake(_empty_loss)
-_loss_and_gradients.register_autograd(_from_gradients, setup_context=_save_gradients)
+checked_targets = _operator(_checked_targets, lambda target, *_: torch.empty_like(target))
+scaled = _operator(_scaled, lambda gradient, _: torch.empty_like(gradient))
+late_gradients = _operator(_late_gradients, _empty_gradients)
+normalisers = _operator(_normalisers, _empty_normalisers)
+normalisers.register_autograd(_from_layer, setup_context=_save_layer)
+loss_and_gradients = _operator(_loss_and_gradients, _empty_loss)
+loss_and_gradients.register_autograd(_from_gradients, setup_context=_save_gradients)

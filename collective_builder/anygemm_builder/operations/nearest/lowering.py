@@ -77,7 +77,8 @@ class _Search:
         # Each patch fills lists of its own, which takes time and memory.
         fitting = _LIST_BYTES // (problem.m * k * entry_bytes(problem.accumulator))
         most = max(1, min(max(fitting, parts.tiling.cut.turns), problem.n // (4 * k)))
-        parts = replace(parts, tiling=replace(walked(problem, parts, lowering.target, 2 + k, most), jumps=True))
+        tiles_a_walk = k * (1 if parts.simd else max(1, 1024 // problem.k))
+        parts = replace(parts, tiling=replace(walked(problem, parts, lowering.target, tiles_a_walk, most), jumps=True))
         lists = Shortlists.of(problem.outputs[0], parts, lowering.workspace)
         lowering.add_main(replace(problem, outputs=(lists,)), parts)
         return self.merge(lists, is_sorted=parts.simd), 1

@@ -66,7 +66,7 @@ class NearestProblem(Problem):
 
     @cached_property
     def epilogue_work(self) -> int:
-        return 4
+        return 4 if self.neighbours == 1 else 8
 
     def constrain(self, request: Config, target: Target) -> Config:
         request = super().constrain(request, target).fixed("where rows are reduced", swap=False)
@@ -172,7 +172,7 @@ def nearest_problem(
     )
     if k and k > 1:
         lists = Matrix(WORKSPACE, accumulator, x.rows, k, k, 1, (0,))
-        problem = replace(problem, outputs=(lists,), sink=shortlist_sink(accumulator), neighbours=k)
+        problem = replace(problem, outputs=(lists,), sink=shortlist_sink(accumulator, k), neighbours=k)
     else:
         positions = Matrix(WORKSPACE, I32, x.rows, y.rows, 0, 1, (0,))
         problem = problem.reducing([Reduction(NEAREST, accumulator, indices, positions)])

@@ -18,12 +18,13 @@ def entry_bytes(accumulator: DType) -> int:
     return 2 * accumulator.size
 
 
-def shortlist_sink(accumulator: DType) -> Sink:
+def shortlist_sink(accumulator: DType, k: int) -> Sink:
     return Sink(
         cpp_type="KeepShortlists<Config, Params, Epilogue>",
         header="sinks/shortlists.hpp",
         reduces_rows=True,
         owner_bytes=entry_bytes(accumulator) * 2,  # enough for a row's limit, and for how many entries it has
+        row_cycles=230 * k,
         takes_partial_sums=False,
     )
 

@@ -1,5 +1,5 @@
 // The mainloop of helper passes, which multiplies nothing: it hands the sink the elements of `source`.
-// That is a copy or a repack; with kSum, the end of a split K, or all of an empty one.
+// That is a copy or a repack; with kSum, the end of a split K; and with kEmpty, all of an empty one.
 #pragma once
 
 #include "../kernel.hpp"
@@ -27,7 +27,9 @@ struct MapMainloop {
         AG_NO_UNROLL
         for (int col = first_col * kRun; col < tile.cols.count; col += kAcross * kLanes) {
           const Span<decltype(tile), kLanes, kRun, kAcross * kRun> span{tile, row, col};
-          if constexpr (Config::kSum) {
+          if constexpr (Config::kEmpty) {
+            sink.take(span, zeros<typename decltype(params.source)::Element, kLanes>());
+          } else if constexpr (Config::kSum) {
             sink.take(span, sum_slices(params, span));
           } else {
             auto stored = tile;  // a copy may be wider than its source, and is padded with zeros

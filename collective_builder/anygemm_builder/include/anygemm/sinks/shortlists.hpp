@@ -150,6 +150,12 @@ class PooledShortlists {
   struct Row {
     Found limit;
     int counts[1 + kOwners];  // of those that were kept, and then of what each owner has added
+
+    AG_DEVICE int total() const {
+      int sum = 0;
+      for (const int count : counts) sum += count;
+      return sum;
+    }
   };
 
  public:
@@ -202,8 +208,13 @@ class PooledShortlists {
     const bool is_full = shared_.filled_by[tile.turn][tile_ % 2] == tile_;
     ++tile_;
     if (!is_full && !tile.progress.ends_row) return;
+    const int hands = items / greatest(1, tile.rows.count);  // for each row
+    if (hands > 1) {
+      if (item < tile.rows.count * hands) rank_all(tile, item / hands, item % hands, hands);
+      barrier();
+    }
     AG_NO_UNROLL
-    for (int row = item; row < tile.rows.count; row += items) cut_down(tile, row);
+    for (int row = item; row < tile.rows.count; row += items) cut_down(tile, row, hands);
     barrier();
   }
 
@@ -269,16 +280,35 @@ class PooledShortlists {
     }
   }
 
+  // Whether it is quicker for several work-items to rank every entry than for one to search.
+  AG_DEVICE static bool suits_ranking(int total, int hands) { return hands > 1 && total < 16 * hands; }
+
+  template <class Tile>
+  AG_DEVICE void rank_all(const Tile& tile, int index, int hand, int hands) const {
+    Row& row = shared_.rows[tile.turn][index];
+    const Found* const pool = pool_of(tile, index);
+    const int total = row.total();
+    AG_NO_UNROLL
+    for (int i = hand; i < total && total > params_.out0.k && suits_ranking(total, hands); i += hands) {
+      int part = 0, place = i, rank = 0;
+      while (place >= row.counts[part]) place -= row.counts[part++];
+      const Found own = pool[(start_of(part) + place) * u32(params_.out0.pool_rows)];
+      each_entry(pool, row, [&](const Found& entry) AG_INLINE { rank += !own.before(entry); });
+      if (rank == params_.out0.k) row.limit = own;
+    }
+  }
+
   // The best go to the front of the pool, or at the end of a walk to the row's list.
   template <class Tile>
-  AG_DEVICE void cut_down(const Tile& tile, int index) const {
+  AG_DEVICE void cut_down(const Tile& tile, int index, int hands) const {
     Row& row = shared_.rows[tile.turn][index];
     Found* const pool = pool_of(tile, index);
     const bool is_last = tile.progress.ends_row;
-    int total = 0, kept = 0;
-    for (const int count : row.counts) total += count;
-    const Found limit = total > params_.out0.k ? find_limit(pool, row, total) : row.limit;
+    const int total = row.total();
+    const bool has_limit = total <= params_.out0.k || suits_ranking(total, hands);
+    const Found limit = has_limit ? row.limit : find_limit(pool, row, total);
 
+    int kept = 0;
     Found* const to = is_last ? params_.out0.list(tile, index) : pool;
     const u32 pitch = is_last ? 1 : params_.out0.pool_rows;
     each_entry(pool, row, [&](const Found& entry) AG_INLINE {
