@@ -66,6 +66,23 @@ def others(device: ag.Device, dtype: Any, config: dict[str, Any], m: int, n: int
     np.testing.assert_array_equal(found[0, 0], expected[0])
 
 
+def fused(device: ag.Device, config: dict[str, Any]) -> None:
+    """A pair with reductions each way, and a search whose pools fill."""
+    generator = np.random.default_rng(5)
+    a, b = (generator.integers(-2, 3, each).astype(np.float16) for each in ((137, 24), (2, 24, 648)))
+    where: dict[str, Any] = {"device": device, "config": ag.Config(**config)}
+
+    def epilogue(first: Any, second: Any) -> Any:
+        return first - second, ag.epilogue.sum(first * second), ag.epilogue.argmax(second, -2)
+
+    expected = ag.epilogue.evaluate(epilogue, *(a.astype(float) @ b))
+    for found, each in zip(ag.gemm(a, ag.Pair(*b), epilogue=epilogue, **where), expected, strict=True):
+        np.testing.assert_array_equal(found, each)
+    for x in (a, a[:2]):
+        best = np.sort(x.astype(float) @ b[0])[:, ::-1][:, :9]
+        np.testing.assert_array_equal(ag.nearest(x, b[0].T, k=9, metric="inner_product", **where).distances, best)
+
+
 def stencils(device: ag.Device) -> None:
     x = np.random.default_rng(2).integers(-2, 3, (1, 37, 45, 21)).astype(np.float32)
     found = ag.convolve2d(x[0, 0].copy(), np.ones((2, 5), np.float32), device=device)
@@ -108,8 +125,10 @@ def sweep(name: str, threads: int | None = 1) -> None:
         ]
         shapes = CUDA_SHAPES
     jobs = [partial(stencils, device), partial(new_lengths, device), partial(quantized, device, "int4", 32, 5, {})]
+    jobs.append(partial(fused, device, {"mainloop": "universal"}))
     if device.target.architecture == "sm90":
         jobs += [partial(quantized, device, *each) for each in SM90_QUANTIZED]
+        jobs += [partial(fused, device, {"mainloop": "sm90", "schedule": each}) for each in ("cooperative", "pingpong")]
     for (dtype, config), shape in product(kernels, shapes):
         arguments = (device, as_dtype(dtype).numpy, config, *shape)
         jobs.append(partial(plain, *arguments))

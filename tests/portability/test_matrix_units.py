@@ -17,6 +17,13 @@ def call(operation, dtype):
         rows, out = Spec(16384, "int64"), Spec((4096, 2048), "f32")
         keywords = {"offsets": Spec(16, "int32"), "gather": rows, "scatter": rows, "accumulate": True, "out": out}
         return ag.grouped_gemm, (Spec((4096, 4096), dtype), Spec((16, 4096, 2048), dtype)), keywords
+    square = Spec((4096, 4096), dtype)
+    if operation == "pair":
+        return ag.gemm, (square, ag.Pair(square, square)), {"epilogue": lambda g, u: ag.epilogue.silu(g) * u}
+    if operation == "reductions":
+        return ag.gemm, (square, square), {"epilogue": lambda x: (ag.epilogue.logsumexp(x), ag.epilogue.argmax(x, -2))}
+    if operation == "k nearest":
+        return ag.nearest, (square, square), {"k": 10}
     shapes = {
         "nearest": ((100_000, 128), (1024, 128)),
         "conv": ((8, 56, 56, 64), (64, 3, 3, 64)),
@@ -28,6 +35,7 @@ def call(operation, dtype):
 OPERATIONS = ["gemm", "grouped_gemm", "nearest", "conv", "convolve2d"]
 CALLS = [(each, dtype) for each in OPERATIONS for dtype in ("f16", "f32")]
 CALLS += [("gemm", dtype) for dtype in ("bf16", "int8", "uint8")]
+CALLS += [(each, "f16") for each in ("pair", "reductions", "k nearest")]
 
 
 @pytest.mark.parametrize(("operation", "dtype"), [*CALLS, ("gemm", "f64")])

@@ -44,6 +44,8 @@ class Coefficients(NamedTuple):
     cluster_stall: float = 37.4
     power: float = 0.169
     """In a long run, power limits the clock, and traffic from L2 costs power."""
+    drift: float = 4.0
+    """In a long run multiprocessors also fall out of step, and L2 must then serve each one's lines separately."""
     tile: float = 92.5
     patch: float = 299
     element: float = 0.00028
@@ -155,6 +157,8 @@ def demands(
 
     out, strips, steps = problem.outputs[0], rows / 64, slab * size / 32
     consumers, products = rows // config.block[0], 2 if problem.is_paired else 1
+    # A patch that is reduced takes as long as two that are stored.
+    patch = min(64, 128 // out.dtype.size, cols & -cols) if problem.sink.stores else min(64, cols & -cols) / 2
     stalls = 1 + 0.5 / consumers**2 if promotes(atom) else 1
     step = 16 + cols / 4
     if config.loaders[0] == "codes":  # expanding them takes the place of reading A
@@ -180,7 +184,7 @@ def demands(
         own_sectors=sectors,
         received_lines=received,
         thread_load=thread_load,
-        patches=strips / consumers * cols / products / min(64, 128 // out.dtype.size, cols & -cols),
+        patches=strips / consumers * cols / products / patch,
         elements=min(rows, m) * cols / products,
         work=problem.epilogue_work + _store_work(config, problem),
         stored_bytes=min(rows, m) * min(cols, n) * problem.element_bytes / products,
@@ -201,10 +205,9 @@ def cycles(need: Demands, c: Coefficients = Coefficients()) -> float:  # noqa: B
     l2 = need.active * (
         c.l2_line * need.own_lines + c.l2_straddle * need.own_straddles + c.l2_sector * need.own_sectors
     )
-    slab = slowest(
-        c.sharpness, matrix_units, tma, l2, c.received_line * need.received_lines, c.slab, c.latency / need.stages
-    )
     sustained = 1 - 1 / (1 + need.waves * need.slabs * need.multiply / _POWER_CYCLES)
+    lines = c.received_line * need.received_lines, c.drift * sustained**2 * need.own_lines
+    slab = slowest(c.sharpness, matrix_units, tma, l2, *lines, c.slab, c.latency / need.stages)
     traffic = c.interference * l2 + c.power * sustained * need.own_lines
     main = need.slabs * (slab + traffic + c.cluster_stall * (need.cluster - 1))
 
@@ -235,6 +238,8 @@ def with_walks(plain: float, config: Choice, problem: Problem, target: Target) -
     turns = 2 if config.schedule == "pingpong" else 1
     walkers, bands = turns * target.compute_units, ceil_div(problem.m, config.tile[0])
     walks = bands * max(1, walkers // bands)
-    waves, rows = ceil_div(walks, walkers), max(16, min(problem.m, config.tile[0]))
-    # Consumers that take turns also wait for each other's selection.
-    return plain * waves * walkers / walks + waves * rows * turns * turns * problem.sink.row_cycles
+    waves, rows = ceil_div(walks, walkers), min(problem.m, config.tile[0])
+    # Consumers that take turns also wait for each other's selection, as do the blocks of a cluster. That
+    # of a few rows is so short that it ends under the other's multiply.
+    waits = turns * turns * config.cluster[0] if rows > 8 else 1 / turns
+    return plain * waves * walkers / walks + waves * rows * waits * problem.sink.row_cycles

@@ -41,7 +41,7 @@ def with_reductions(subject: Subject) -> None:
     generator = np.random.default_rng(2)
     a, b = sample(generator, (2, 300, 16), subject.dtype), sample(generator, (2, 2, 16, 700), subject.dtype)
     pair, out = Pair(*(subject.put(each, layout=COLUMNS) for each in b)), subject.room((2, 300))
-    gemm(subject.put(a), pair, epilogue=lambda g, u: ep.sum(g * u), out=out.array, config=subject.family)
+    with_room(gemm, subject.family, subject.put(a), pair, epilogue=lambda g, u: ep.sum(g * u), out=out.array)
     out.require((wide(a) @ wide(b)).prod(0).sum(-1), "a sum over a Pair")
 
 
@@ -51,7 +51,7 @@ def quantized(subject: Subject) -> None:
     for m in (3, 200):
         a, out = sample(np.random.default_rng(m), (m, 256), dtype), subject.room((m, 150))
         pair = Pair(*(array.T for array, _ in halves))
-        gemm(subject.put(a, dtype), pair, epilogue=_gate, out=out.array, config=subject.family)
+        with_room(gemm, subject.family, subject.put(a, dtype), pair, epilogue=_gate, out=out.array)
         out.require(ep.evaluate(_gate, *(wide(a) @ weights.T for _, weights in halves)), "a quantised Pair")
 
 

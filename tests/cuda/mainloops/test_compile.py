@@ -143,6 +143,30 @@ def test_nearest_and_convolution(workload):
     assert_compiles_to(plan, "wgmma" if plan.config.mainloop == "sm90" else r"mma\.sync|fma\.rn")
 
 
+def gated(first, second):
+    return ag.epilogue.silu(first) * second
+
+
+def reduced(acc):
+    return acc, ag.epilogue.logsumexp(acc), ag.epilogue.argmax(acc, -2)
+
+
+SQUARE = ag.TensorSpec((4096, 4096), "bf16")
+
+
+@pytest.mark.parametrize(("target", "instruction"), [("sm90", "wgmma"), ("sm80", r"mma\.sync")])
+@pytest.mark.parametrize(
+    ("operation", "b", "keywords"),
+    [
+        (ag.gemm, ag.Pair(SQUARE, SQUARE), {"epilogue": gated}),
+        (ag.gemm, SQUARE, {"epilogue": reduced}),
+        (ag.nearest, SQUARE, {"k": 10}),
+    ],
+)
+def test_pairs_reductions_and_shortlists(target, instruction, operation, b, keywords):
+    assert_compiles_to(ag.Plan(operation, (SQUARE, b), keywords, target), instruction)
+
+
 def quantized(format, rows, block=None, turned=True):
     return QuantizedSpec(replace(FORMATS[format], block=block or FORMATS[format].block), (rows, 4096), turned)
 

@@ -154,3 +154,15 @@ def test_a_packed_operand_and_batch_invariance():
     a, b = np.random.default_rng(0).standard_normal((2, 50, 50), np.float32)
     found = agd.gemm(da.from_array(a, (49, 50)), ag.pack(b), batch_invariant=True).compute()
     np.testing.assert_array_equal(found, ag.gemm(a, b, batch_invariant=True))
+
+
+def test_the_k_nearest_over_many_chunks():
+    x, y = small(0, 20, 6), small(1, 90, 6)
+    found = agd.nearest(da.from_array(x, 12), da.from_array(y, (4, 3)), k=7, metric="inner_product")
+    for lazy, expected in zip(found, ag.nearest(x, y, k=7, metric="inner_product"), strict=True):
+        np.testing.assert_array_equal(lazy.compute(), expected, strict=True)
+
+
+def test_a_reduction_is_refused():
+    with pytest.raises(ag.EpilogueError, match="reduce the Dask array"):
+        agd.gemm(da.ones((4, 4)), da.ones((4, 4)), epilogue=ep.sum)

@@ -103,3 +103,40 @@ def test_mistakes(device, changes, error, message):
     with pytest.raises(error, match=message) as caught:
         ag.nearest(**{"x": normal(0, 2, 3), "y": normal(0, 4, 3), "device": device} | changes)
     assert isinstance(caught.value, ag.Error)
+
+
+@pytest.mark.parametrize("metric", ["euclidean", "cosine", "inner_product"])
+def test_the_k_nearest_agree_with_scikit_learn(device, metric):
+    neighbors = pytest.importorskip("sklearn.neighbors")
+    x, y = normal(0, 90, 24), normal(1, 3333, 24)
+    if metric == "inner_product":
+        best = (-(x.astype(float) @ y.T)).argsort(1)[:, :20]
+        expected = np.take_along_axis(x @ y.T, best, 1)
+    else:
+        search = neighbors.NearestNeighbors(n_neighbors=20, algorithm="brute", metric=metric).fit(y.astype(float))
+        expected, best = search.kneighbors(x.astype(float))
+    found = ag.nearest(x, ag.pack(y, device), k=20, metric=metric)
+    np.testing.assert_array_equal(found.indices, best, strict=True)
+    np.testing.assert_allclose(found.distances, expected, rtol=1e-5)
+
+
+def test_a_k_of_one_keeps_its_axis_and_identical_rows_come_in_order(device):
+    x, y = normal(0, 5, 24), np.tile(normal(1, 1, 24), (3000, 1))
+    assert ag.nearest(x, y, k=np.int64(1), device=device).indices.tolist() == [[0]] * 5
+    assert ag.nearest(x, y, k=20, device=device).indices.tolist() == [list(range(20))] * 5
+    assert ag.nearest(x[:0], y, k=20, device=device).distances.shape == (0, 20)
+
+
+@pytest.mark.parametrize("k", [0, -1, 1025, 2.0, True, "3"])
+def test_a_bad_k(k):
+    with pytest.raises(ag.Error, match="from 1 to 1024"):
+        ag.nearest(normal(0, 5, 4), normal(1, 5, 4), k=k)
+
+
+@pytest.mark.parametrize("target", ["cpu", "sm90"])
+def test_the_lists_do_not_grow_with_the_candidates(target):
+    def workspace(n):
+        x, y = ag.TensorSpec((16384, 128), "f16"), ag.TensorSpec((n, 128), "f16")
+        return ag.Plan(ag.nearest, (x, y), {"k": 10}, target).explain().facts["workspace_bytes"]
+
+    assert workspace(10**6) < 1.5 * workspace(10**5) + 4 * 10**6 < 2**27
