@@ -54,7 +54,7 @@ class Reducer(NamedTuple):
             values = values.astype(np.float32)
         if self.rule == "logsumexp":
             with np.errstate(invalid="ignore"):
-                return np.logaddexp.reduce(values * 1.0, axes)
+                return np.logaddexp.reduce(values, axes, np.float64).astype((values * 1.0).dtype)
         if self.rule in POSITIONS and len(axes) == 2:
             return getattr(values.reshape(*values.shape[:-2], values.shape[-2] * values.shape[-1]), self.rule)(-1)
         return getattr(values, self.rule)(axes[0] if len(axes) == 1 else axes)

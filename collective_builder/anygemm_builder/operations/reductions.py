@@ -17,6 +17,8 @@ from anygemm_builder.problem.tiling import Cut
 from anygemm_builder.problem.walking import Walking
 from anygemm_builder.problem.workspace import Workspace
 
+_STATE_BYTES = 2**23
+"""The most memory that partial results may take for the sake of the cache."""
 _FAN_IN = 64
 """The most partial results that one work-item of a GPU merges."""
 
@@ -31,6 +33,7 @@ def walked(
     row_bytes, room, cut = problem.k * problem.a.dtype.size, target.cache_bytes // 4, parts.tiling.cut
     is_crowded = target.kind != "cpu" and problem.m * row_bytes > room
     crowding = ceil_div(slots * cut.turns * cut.tile[0] * row_bytes, room) if is_crowded else 1
+    crowding = min(crowding, _STATE_BYTES // max(1, problem.count * problem.m * problem.sink.owner_bytes))
     walks_down = any(each.kept == COLUMNS for each in problem.sink.reductions)
     across = range(max(1, min(crowding, math.isqrt(slots), most_across)), most_across + 1)
     return Walking.over(parts.tiling, slots, overhead, across, walks_down)

@@ -75,6 +75,7 @@ class Paired(Operation):
     """The first base class of an operation whose `b` is a Pair. Its names end with `SECONDS`."""
 
     read_anywhere = sys.maxsize
+    splits_operands = True
     rows_may_vary = same_when_bare = False
 
     def rebind(self, request: Request, planned: Objects, *args: Any, **keywords: Any) -> Objects:

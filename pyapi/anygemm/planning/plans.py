@@ -70,6 +70,7 @@ class Plan:
         _check_target(target, self._request)
         self._expected = Expected(self._request, objects, target)
         self._blueprint, self._after_operands = self._expected.blueprint, self._expected.numbers[OPERANDS:]
+        self._takes_operands_whole = not self._request.operation.splits_operands
         self._rebind = partial(self._request.operation.rebind, self._request, self._expected.numbers)
         self._dispatcher = dispatch.dispatcher_for(self._request, self._expected.build)
 
@@ -165,7 +166,7 @@ class Plan:
     @untraced
     def __call__(self, *args: Any, stream: Any = None, **keywords: Any) -> Any:
         # With the operands alone, everything else is as planned.
-        plain = not keywords and len(args) == OPERANDS
+        plain = not keywords and len(args) == OPERANDS and self._takes_operands_whole
         objects = args + self._after_operands if plain else self._rebind(*args, **keywords)
         return self._dispatcher.call(objects, self._stream if stream is None else stream)
 

@@ -96,6 +96,8 @@ class Operation(ABC):
     """Whether M is all the leading axes of the first operand, and of each result; see `Arguments.key_without_rows`."""
     same_when_bare: ClassVar[bool] = False
     """Whether all calls that give only the operands have one request, whatever those are."""
+    splits_operands: ClassVar[bool] = False
+    """Whether an operand, as the caller gives it, stands for several objects."""
     cached: ClassVar[tuple[int, int]] = (256, 1024)
     """How many requests are kept, and how many variants of each."""
 

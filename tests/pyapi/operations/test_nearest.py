@@ -133,10 +133,11 @@ def test_a_bad_k(k):
         ag.nearest(normal(0, 5, 4), normal(1, 5, 4), k=k)
 
 
-@pytest.mark.parametrize("target", ["cpu", "sm90"])
+@pytest.mark.parametrize("target", ["avx2", "sm90"])
 def test_the_lists_do_not_grow_with_the_candidates(target):
     def workspace(n):
         x, y = ag.TensorSpec((16384, 128), "f16"), ag.TensorSpec((n, 128), "f16")
         return ag.Plan(ag.nearest, (x, y), {"k": 10}, target).explain().facts["workspace_bytes"]
 
-    assert workspace(10**6) < 1.5 * workspace(10**5) + 4 * 10**6 < 2**27
+    for n in (10**5, 10**6, 10**7):  # each candidate has its norm
+        assert workspace(n) - 4 * n < 2**27

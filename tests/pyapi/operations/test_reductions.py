@@ -68,7 +68,7 @@ def test_a_plan_is_pickled_and_repeats_its_bits(device):
     assert plan(x, w) == pickle.loads(pickle.dumps(plan))(x, w) == pytest.approx(ep.logsumexp(x @ w, (-2, -1)))
 
 
-@pytest.mark.parametrize("target", ["cpu", "sm90", "gfx942"])
+@pytest.mark.parametrize("target", ["avx2", "sm90", "gfx942"])
 def test_the_workspace_does_not_grow_with_the_product(target):
     def workspace(side):
         a, b = ag.TensorSpec((side, 64), "f16"), ag.TensorSpec((64, side), "f16")
