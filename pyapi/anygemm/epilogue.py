@@ -8,7 +8,6 @@ Every function here also takes NumPy arrays, and `evaluate` runs a whole epilogu
 
 import builtins
 from collections.abc import Callable, Sequence
-from contextvars import ContextVar
 from copy import deepcopy
 from dataclasses import dataclass
 from itertools import pairwise
@@ -18,7 +17,7 @@ import numpy as np
 
 from anygemm_builder.epilogue import expression
 from anygemm_builder.epilogue.evaluation import compute, evaluate_expression
-from anygemm_builder.epilogue.expression import MAX_SIZE, Expr
+from anygemm_builder.epilogue.expression import MAX_SIZE, Expr, tracing
 from anygemm_builder.epilogue.reductions import Reducer
 from anygemm_builder.model.dtypes import as_dtype
 from anygemm_builder.model.errors import ArgumentError, EpilogueError
@@ -31,7 +30,6 @@ __all__ = [
 ]  # fmt: skip
 
 Axes = int | tuple[int, int]
-_is_evaluating = ContextVar("is_evaluating", default=False)
 
 row = Expr("row")
 """The row of `a` that an element comes from."""
@@ -51,7 +49,7 @@ class per_group:
 
 
 def _apply(op: str, *args: Any, detail: Any = None) -> Any:
-    if expression.steps_left.get() is not None or any(isinstance(arg, Expr) for arg in args):
+    if tracing.steps_left is not None or any(isinstance(arg, Expr) for arg in args):
         return Expr(op, *args, detail=detail)
     return compute(op, *args, detail=detail)
 
@@ -101,7 +99,7 @@ def cast(x: Any, dtype: object) -> Any:
 
 def _reduce(rule: str, x: Any, axis: Any) -> Any:
     reducer = Reducer.of(rule, axis)
-    if expression.steps_left.get() is not None or isinstance(x, Expr) or _is_evaluating.get():
+    if tracing.steps_left is not None or isinstance(x, Expr) or tracing.is_evaluating:
         return Expr("reduce", x, detail=reducer)
     return reducer.compute(np.asarray(x))
 
@@ -205,7 +203,7 @@ def regions(
             raise EpilogueError(f"a region takes a function, None or one of {list(ACTIVATIONS)}, not {function!r}")
         return x if function is None else function(x if isinstance(x, Expr) else deepcopy(x))
 
-    if not isinstance(axis, int | np.integer):
+    if not isinstance(axis, (int, np.integer)):
         raise EpilogueError(f"the axis of regions must be an integer, not {axis!r}")
     index = Expr("axis", detail=int(axis))
     result = value(functions[-1])
@@ -222,11 +220,11 @@ def evaluate(function: Callable[..., Any] | str, acc: Any, /, *second: Any, **in
     """
     acc = np.array(acc)
     epilogue = ACTIVATIONS[activation_name(function)] if isinstance(function, str) else function
-    token = _is_evaluating.set(True)  # a reduction must wait for its argument to be broadcast
+    outer, tracing.is_evaluating = tracing.is_evaluating, True  # a reduction must wait for its argument to be broadcast
     try:
         result = epilogue(acc, *map(np.array, second), **{name: deepcopy(value) for name, value in inputs.items()})
     finally:
-        _is_evaluating.reset(token)
+        tracing.is_evaluating = outer
 
     def finish(value: Any) -> Any:
         return evaluate_expression(expression.as_expr(value), acc.shape)

@@ -85,6 +85,11 @@ def _kind(given: Matrix | Scalar) -> InputKind:
     return InputKind(given.dtype, False, given.col_stride != 0 or given.cols == 1, bool(given.row_stride))
 
 
+def _epilogue(problem: Problem) -> str:
+    paired = problem.accumulator if problem.is_paired else None
+    return epilogue_source(problem.epilogue, tuple(map(_kind, problem.inputs)), paired)
+
+
 def emit(purpose: str, problem: Problem | None, parts: KernelParts) -> Launch:
     """Writes one launch. A helper pass may have no problem: it then has no epilogue, and does its own writing."""
     params = Params([parts.tiling.field(), *parts.fields, *(_epilogue_fields(problem, parts) if problem else ())])
@@ -114,7 +119,7 @@ def emit(purpose: str, problem: Problem | None, parts: KernelParts) -> Launch:
         "using namespace anygemm;",
         "\n".join(["struct Config {", *(_member(name, value) for name, value in constants.items()), "};"]),
         params.declaration(),
-        epilogue_source(problem.epilogue, tuple(map(_kind, problem.inputs))) if problem else "",
+        _epilogue(problem) if problem else "",
         parts.definitions,
         f"using Mainloop = {parts.mainloop};\nusing Kernel = GemmKernel<Config, {scheduler}, Mainloop, {sink}>;",
         "AG_ENTRY_POINT(Kernel, Params, Config)\n",

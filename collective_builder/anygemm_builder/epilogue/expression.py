@@ -1,7 +1,7 @@
 """Traced values: operators on an `Expr` record what was asked for instead of computing it."""
 
+import threading
 from collections.abc import Callable
-from contextvars import ContextVar
 from functools import partial
 from math import inf
 from typing import Any, NoReturn
@@ -32,8 +32,17 @@ VOCABULARY = (
 )
 """The way out that an error gives when an epilogue uses something that cannot be traced."""
 
-steps_left: ContextVar[list[int] | None] = ContextVar("steps_left", default=None)
-"""Holds one counter: how many more values the function being traced may make. It is None outside a trace."""
+
+class _Tracing(threading.local):
+    """What this thread is doing. Unlike a context variable, it can be read under `torch.compile`."""
+
+    steps_left: int | None = None
+    """How many more values the function being traced may make. It is None outside a trace."""
+    is_evaluating = False
+    """Whether `epilogue.evaluate` is running a function on arrays."""
+
+
+tracing = _Tracing()
 
 
 class _NoSuchMethod(Error, AttributeError):
@@ -58,9 +67,9 @@ class Expr(Recorded):
     __slots__ = ()
 
     def __init__(self, op: str, *args: object, detail: Any = None) -> None:
-        if (countdown := steps_left.get()) is not None:
-            countdown[0] -= 1
-            if countdown[0] < 0:
+        if tracing.steps_left is not None:
+            tracing.steps_left -= 1
+            if tracing.steps_left < 0:
                 raise too_large()
         self.op, self.args, self.detail = op, tuple(map(as_expr, args)), detail
         for arg in self.args:
@@ -182,13 +191,13 @@ class Expr(Recorded):
     def __array_function__(
         self, function: Any, types: object, args: tuple[object, ...], options: dict[str, object]
     ) -> Any:
-        if steps_left.get() is None and function.__name__ not in _NUMPY:
+        if tracing.steps_left is None and function.__name__ not in _NUMPY:
             return function(*(np.asarray(arg) if isinstance(arg, Expr) else arg for arg in args), **options)
         return _numpy_call(function.__name__, args, options)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray[Any, Any]:
         """Computes an expression that was built from NumPy arrays and the coordinates."""
-        if steps_left.get() is not None:
+        if tracing.steps_left is not None:
             raise EpilogueError(f"a traced value has no contents, so it cannot become an array; {VOCABULARY}")
         return np.asarray(evaluate_expression(self), dtype)
 
@@ -197,14 +206,15 @@ class Expr(Recorded):
 
 
 def as_expr(value: object) -> Expr:
+    """`torch.compile` follows this too, and takes no union of types."""
     if isinstance(value, Expr):
         return value
-    if isinstance(value, np.generic | np.ndarray) and value.ndim == 0:
+    if isinstance(value, (np.generic, np.ndarray)) and value.ndim == 0:
         value = value.item()
-    if isinstance(value, int | float | complex):
+    if isinstance(value, (int, float, complex)):
         plain_type: type = next(kind for kind in (bool, int, float, complex) if isinstance(value, kind))
         return Expr("constant", detail=plain_type(value))
-    if isinstance(value, np.ndarray) and steps_left.get() is None:
+    if isinstance(value, np.ndarray) and tracing.steps_left is None:
         return Expr("array", detail=value)
     raise EpilogueError(
         f"an epilogue works with traced values and numbers, not with {type(value).__name__}; "

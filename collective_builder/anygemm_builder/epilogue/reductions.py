@@ -23,7 +23,7 @@ class Reducer(NamedTuple):
     @staticmethod
     def of(rule: str, axis: Any) -> "Reducer":
         try:
-            axes = tuple(sorted(map(operator.index, axis if isinstance(axis, tuple | list) else [axis])))
+            axes = tuple(sorted(map(operator.index, axis if isinstance(axis, (tuple, list)) else [axis])))
         except TypeError:
             axes = ()
         if len(axes) not in (1, 2) or len(set(axes)) != len(axes) or min(axes) < -2:

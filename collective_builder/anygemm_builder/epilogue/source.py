@@ -233,7 +233,8 @@ def epilogue_headers(graph: Graph) -> tuple[str, ...]:
 
 
 @lru_cache(maxsize=64)
-def epilogue_source(graph: Graph, inputs: tuple[InputKind, ...]) -> str:
+def epilogue_source(graph: Graph, inputs: tuple[InputKind, ...], paired: DType | None = None) -> str:
+    """`paired` is the accumulator's type, if the sink has a second product to fill in."""
     writer = _Writer(graph, inputs)
     body = writer.body() + [
         f"put(Constant<{index}>{{}}, params.out{index}, {writer.value(output, wide=True)});"
@@ -251,10 +252,8 @@ def epilogue_source(graph: Graph, inputs: tuple[InputKind, ...]) -> str:
             fetch = f"span.fetch_one(params.in{index})"
         fetches.append(fetch if kind.varies_down_columns else f"above ? above->in{index} : {fetch}")
         visits.append(f"visit(params.in{index});")
-    # The second product of a pair is not fetched: the sink fills it in.
-    members += [
-        f"Vec<{node.dtype.cpp}, Span::kLanes> second;" for node in graph.nodes if node.op == "acc" and node.detail
-    ]
+    if second := paired or next((node.dtype for node in graph.nodes if node.op == "acc" and node.detail), None):
+        members.append(f"Vec<{second.cpp}, Span::kLanes> second;")
 
     def indented(lines: list[str]) -> str:
         return "".join(f"\n    {line}" for line in lines)

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from anygemm_builder.model.errors import EpilogueError
 
-from .expression import MAX_SIZE, TRANSCENDENTAL, VOCABULARY, Expr, as_expr, steps_left, too_large
+from .expression import MAX_SIZE, TRANSCENDENTAL, VOCABULARY, Expr, as_expr, too_large, tracing
 from .fingerprints import fingerprint
 from .recorded import in_order
 from .reductions import Reducer
@@ -75,7 +75,7 @@ def trace(function: Callable[..., Any], names: Sequence[str], paired: bool = Fal
 
     With `paired` it is given two accumulators, and the step of the second has the detail `SECOND`.
     """
-    token = steps_left.set([50 * MAX_SIZE])
+    outer, tracing.steps_left = tracing.steps_left, 50 * MAX_SIZE
     try:
         inputs = {name: Expr("input", detail=position) for position, name in enumerate(names)}
         result = _call(function, [Expr("acc"), *[Expr("acc", detail=SECOND)] * paired], inputs)
@@ -87,7 +87,7 @@ def trace(function: Callable[..., Any], names: Sequence[str], paired: bool = Fal
             raise EpilogueError("the epilogue returned nothing; it must return a value, or a tuple of them")
         outputs = tuple(map(as_expr, values))
     finally:
-        steps_left.reset(token)
+        tracing.steps_left = outer
 
     positions: dict[Step, int] = {}
     position_of: dict[int, int] = {}

@@ -93,6 +93,11 @@ class Problem:
         return "gemm" + self.fused_traits
 
     @property
+    def keyed_outputs(self) -> Sequence[Matrix]:
+        """The outputs whose layouts are part of its key in the tuning store."""
+        return self.outputs
+
+    @property
     def fused_traits(self) -> str:
         return " pair" * self.is_paired + "".join(f" {each.rule} {each.kept}" for each in self.sink.reductions)
 

@@ -131,6 +131,8 @@ def gemm(
     Its chunks are of the operands' kind of array. An epilogue's coordinates count over the whole result. The last five
     arguments apply on each worker.
     """
+    if isinstance(b, ag.Pair):
+        raise ag.ArgumentTypeError("anygemm.dask.gemm takes no Pair; multiply by each half, and combine the results")
     a, b = chunked("a", a), chunked("b", b)
     product = Product.of(a.shape, b.shape)
     trace = traced(epilogue, epilogue_inputs, lambda: product.shape) or IDENTITY

@@ -5,6 +5,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
+import numpy as np
+
 from anygemm.planning.request import OPERANDS, Described, Objects, Operation, Request, operand
 from anygemm.planning.stored import Halves
 from anygemm_builder.model.errors import ArgumentTypeError, ShapeError
@@ -40,7 +42,7 @@ class Pair(Halves):
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return tuple(self.first.shape)
+        return tuple(np.shape(self.first))
 
     @property
     def T(self) -> "Pair":

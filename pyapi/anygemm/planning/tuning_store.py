@@ -55,7 +55,7 @@ def _problem_key(problem: Problem, request: Config | None) -> str:
         f"{problem.kind} " + "x".join(map(str, (*problem.batch, problem.m, problem.n, problem.k))),
         f"a {layout(problem.a)}",
         f"b {layout(problem.b.matrix.transposed())}",
-        *(f"out {layout(each)}" for each in problem.outputs),
+        *(f"out {layout(each)}" for each in problem.keyed_outputs),
         *(f"in {layout(each)}" for each in problem.inputs if isinstance(each, Matrix)),
         *sorted({node.op for node in problem.epilogue.nodes} & TRANSCENDENTAL),
         problem.precision,

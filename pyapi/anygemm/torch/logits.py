@@ -1,5 +1,6 @@
 """The products behind `linear_cross_entropy`. No more than a block of the logits' rows ever exists."""
 
+from functools import cache
 from typing import Any, NamedTuple
 
 import torch
@@ -35,17 +36,23 @@ def _normaliser_and_pick(logits: Any, target: Any) -> Any:
     return ep.logsumexp(logits), ep.sum(ep.where(ep.col == target, logits, 0))
 
 
-def _with_logits(logits: Any, target: Any) -> Any:
-    return logits, *_normaliser_and_pick(logits, target)
+@cache
+def _keeping_logits(dtype: torch.dtype) -> Any:
+    """The kept logits are rounded, so they get a normaliser of their own. With the true one they would not add to 1."""
+
+    def epilogue(logits: Any, target: Any) -> Any:
+        kept = ep.cast(logits, dtype)
+        return kept, ep.logsumexp(kept), *_normaliser_and_pick(logits, target)
+
+    return epilogue
 
 
-def _slope(logits: Any, normaliser: Any, at_target: Any, scale: Any, target: Any) -> Any:
-    """The target's own slope comes from its unrounded logit, as it cancels where the model is sure."""
-    return ep.where(ep.col == target, at_target, ep.exp(logits - normaliser) * scale)
+def _slope(logits: Any, normaliser: Any, scale: Any, target: Any) -> Any:
+    return (ep.exp(logits - normaliser) - (ep.col == target)) * scale
 
 
-def _stored_slope(_: Any, logits: Any, normaliser: Any, at_target: Any, scale: Any, target: Any) -> Any:
-    return _slope(logits, normaliser, at_target, scale, target)
+def _kept_slope(_: Any, logits: Any, normaliser: Any, scale: Any, target: Any) -> Any:
+    return _slope(logits, normaliser, scale, target)
 
 
 def normalisers(layer: Layer) -> tuple[Tensor, Tensor]:
@@ -71,7 +78,7 @@ def _block_height(layer: Layer) -> int:
     (rows, features), classes = layer.input.shape, len(layer.weight)
     fewest = _SMALLEST_BLOCK_BYTES // max(1, classes * layer.input.element_size())
     height = max(1, fewest, min(ceil_div(rows, 4), max(features, 1024)))
-    return min(max(1, rows), round_up(ceil_div(rows, max(1, ceil_div(rows, height))), 16)) or 1
+    return max(1, ceil_div(rows, max(1, ceil_div(rows, height))))
 
 
 def gradients(layer: Layer, scale: Tensor, needs: list[bool], known: tuple[Tensor, Tensor] | None) -> list[Tensor]:
@@ -93,15 +100,12 @@ def gradients(layer: Layer, scale: Tensor, needs: list[bool], known: tuple[Tenso
         rows = slice(first, first + height)
         block = Layer(x[rows], weight, bias, target[rows])
         slopes = room[: len(block.input)]
-        if not known:
-            block.multiply(_with_logits, (slopes, normaliser[rows], pick[rows]))
-        at_target = torch.expm1(pick[rows] - normaliser[rows]) * scale[rows]
-        for_rows = {"normaliser": normaliser[rows], "at_target": at_target, "scale": scale[rows]}
         if known:
-            block.multiply(_slope, slopes, **for_rows)
+            block.multiply(_slope, slopes, normaliser=normaliser[rows], scale=scale[rows])
         else:
-            inputs = {name: each[:, None] for name, each in (for_rows | {"target": block.target}).items()}
-            _in_one_pass(_stored_slope, slopes, logits=slopes, **inputs)
+            own = block.multiply(_keeping_logits(x.dtype), (slopes, None, normaliser[rows], pick[rows]))[1]
+            for_rows = {"normaliser": own[:, None], "scale": scale[rows, None], "target": block.target[:, None]}
+            _in_one_pass(_kept_slope, slopes, logits=slopes, **for_rows)
         if needs_x:
             ag.gemm(slopes, weight, out=grad_x[rows])
         if needs_weight:

@@ -8,9 +8,11 @@ from torch import Tensor
 
 import anygemm as ag
 from anygemm.operations.fused import traced
+from anygemm_builder.epilogue.expression import Expr, as_expr
+from anygemm_builder.epilogue.tracing import SECOND
 
 from . import autocast, eager
-from .replay import Steps, plain_steps, replay
+from .replay import Replay
 
 
 def is_fusable(*given: Any) -> bool:
@@ -29,17 +31,14 @@ def fused(a: Tensor, b: ag.Pair, **keywords: Any) -> Any:
         return ag.gemm(a, b, **keywords)
 
 
-@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
-def _traced(epilogue: Any) -> tuple[Steps, tuple[int, ...], bool]:
-    trace = traced(epilogue, None, lambda: "that of the products", paired=True)
-    assert trace is not None
-    return plain_steps(trace), trace.outputs, trace.returns_tuple
-
-
 def unfused(product: Callable[[Any, Any], Tensor], b: ag.Pair, bias: Any, epilogue: Any, has_rows: bool) -> Any:
     """`product` multiplies by one half of `b`, and adds one bias."""
-    steps, outputs, returns_tuple = _traced(epilogue)
+    if not torch.compiler.is_compiling() or not callable(epilogue):
+        traced(epilogue, None, lambda: "that of the products", paired=True)  # which raises what a kernel's call would
     biases = (bias.first, bias.second) if isinstance(bias, ag.Pair) else (bias, bias)
-    sums = [product(b.first, biases[0]), product(b.second, biases[1])]
-    results = replay(steps, outputs, sums, (has_rows, b.first.ndim > 1))
-    return tuple(results) if returns_tuple else results[0]
+    replay = Replay([product(b.first, biases[0]), product(b.second, biases[1])], (has_rows, b.first.ndim > 1))
+    # The function itself is called, so that torch.compile notices all that it reads.
+    returned = epilogue(Expr("acc"), Expr("acc", detail=SECOND))
+    if isinstance(returned, (tuple, list)):
+        return tuple([replay.result(as_expr(each)) for each in returned])
+    return replay.result(as_expr(returned))

@@ -10,11 +10,9 @@ from torch import Tensor
 from torch.nn import functional
 
 from anygemm_builder.epilogue.evaluation import checked_axis
+from anygemm_builder.epilogue.expression import TRANSCENDENTAL
+from anygemm_builder.epilogue.recorded import Recorded
 from anygemm_builder.epilogue.reductions import POSITIONS, Reducer
-from anygemm_builder.epilogue.tracing import Trace, constant_value
-from anygemm_builder.model.dtypes import as_dtype
-
-Steps = Sequence[tuple[str, tuple[int, ...], Any]]
 
 _OWN_NAMES: dict[str, Callable[..., Tensor]] = {
     "equal": torch.eq,
@@ -34,41 +32,48 @@ _OWN_NAMES: dict[str, Callable[..., Tensor]] = {
 """The operations that PyTorch does not have under NumPy's name."""
 
 
-def plain_steps(trace: Trace) -> Steps:
-    """The trace's steps as nothing but tuples, numbers and names."""
-
-    def detail(step: Any) -> Any:
-        if step.op == "constant":
-            return constant_value(step)
-        if step.op == "reduce":
-            return tuple(step.detail)
-        return step.detail.numpy_name if step.op in ("cast", "astype") else step.detail
-
-    return tuple((step.op, step.args, detail(step)) for step in trace.steps)
+_GIVE_FLOATS = (*TRANSCENDENTAL - {"power"}, "divide", "sqrt", "hypot", "copysign")
+_COUNT_BOOLS = ("subtract", "negative", "absolute", "floor_divide", "remainder", "fmod", "power", "floor", "rint")
 
 
-def replay(steps: Steps, outputs: Sequence[int], sums: Sequence[Tensor], has_axes: tuple[bool, bool]) -> list[Tensor]:
-    """`has_axes` says whether the sums have an axis of rows, and one of columns. It works in f32 at least."""
-    like = sums[0]
-    wide = torch.promote_types(like.dtype, torch.float32)
-    values: list[Tensor] = []
-    for op, positions, detail in steps:
-        args = [values[each] for each in positions]
+class Replay:
+    """An epilogue's values for some sums. As in a kernel, floats are computed in f32 at least."""
+
+    def __init__(self, sums: Sequence[Tensor], has_axes: tuple[bool, bool]) -> None:
+        """`has_axes` says whether the sums have an axis of rows, and one of columns."""
+        self.sums, self.has_axes, self.like = sums, has_axes, sums[0]
+        self.real = torch.float64 if self.like.dtype in (torch.float64, torch.complex128) else torch.float32
+        self.known: list[tuple[Recorded, Tensor]] = []
+
+    def result(self, expr: Recorded) -> Tensor:
+        return _as_result(expr.op, self.value(expr), self.like)
+
+    def value(self, expr: Recorded) -> Tensor:
+        for earlier, value in self.known:
+            if earlier is expr:
+                return value
+        value = self._computed(expr.op, [self.value(each) for each in expr.args], expr.detail)
+        self.known.append((expr, value))
+        return value
+
+    def _computed(self, op: str, args: list[Tensor], detail: Any) -> Tensor:
+        like = self.like
         if op == "acc":
-            values.append(sums[detail or 0].to(wide))
-        elif op == "constant":
-            dtype = wide.to_real() if isinstance(detail, float) else None
-            values.append(torch.full((), detail, dtype=dtype, device=like.device))
-        elif op in ("row", "col", "batch", "axis"):
-            values.append(_coordinate(op, detail, like, has_axes))
-        elif op == "reduce":
-            values.append(_reduced(Reducer(*detail), args[0].expand(like.shape)))
-        elif op in ("cast", "astype"):
-            values.append(_converted(args[0], getattr(torch, detail), saturates=op == "cast"))
-        else:
-            args = [each.to(wide) if each.is_floating_point() and each.itemsize < 4 else each for each in args]
-            values.append(_OWN_NAMES[op](*args) if op in _OWN_NAMES else getattr(torch, op)(*args))
-    return [_as_result(steps[each][0], values[each], like) for each in outputs]
+            return self.sums[detail or 0].to(torch.promote_types(like.dtype, self.real))
+        if op == "constant":
+            return torch.full((), detail, dtype=self.real if isinstance(detail, float) else None, device=like.device)
+        if op in ("row", "col", "batch", "axis"):
+            return _coordinate(op, detail, like, self.has_axes)
+        if op in ("cast", "astype"):
+            return _converted(args[0], getattr(torch, detail.numpy_name), saturates=op == "cast")
+        is_inexact = op in _GIVE_FLOATS or any(each.is_floating_point() for each in args)
+        if is_inexact:
+            args = [each if each.is_complex() or each.dtype is torch.float64 else each.to(self.real) for each in args]
+        elif op in _COUNT_BOOLS:
+            args = [each.int() if each.dtype is torch.bool else each for each in args]
+        if op == "reduce":
+            return _reduced(detail, args[0].expand(like.shape))
+        return _OWN_NAMES[op](*args) if op in _OWN_NAMES else getattr(torch, op)(*args)
 
 
 def _as_result(op: str, value: Tensor, like: Tensor) -> Tensor:
@@ -98,7 +103,8 @@ def _reduced(reducer: Reducer, values: Tensor) -> Tensor:
 
 
 def _converted(value: Tensor, dtype: torch.dtype, saturates: bool) -> Tensor:
-    if saturates and as_dtype(dtype).is_integer:
-        limits = torch.iinfo(dtype)
-        value = (value.round().nan_to_num() if value.is_floating_point() else value).clamp(limits.min, limits.max)
-    return value.to(dtype)
+    if not saturates or dtype.is_floating_point or dtype.is_complex or dtype is torch.bool:
+        return value.to(dtype)
+    limits = torch.iinfo(dtype)
+    whole = value.round().nan_to_num() if value.is_floating_point() else value.long()
+    return torch.where(whole >= limits.max, limits.max, whole.clamp(min=limits.min).to(dtype))

@@ -63,7 +63,8 @@ def test_every_matrix_instruction_of_hopper_has_a_kernel_in_each_type_that_it_li
     assert sorted(each.mainloop.name for each in with_units) == ["sm80", "sm90", "universal"]
     for subject in with_units:
         trials = [each for each in atoms.trials(subject) if each.atom.types and each.is_essential]
-        listed = {(atom, types[:2]) for atom in subject.mainloop.records for types in atom.types}
+        plain = [atom for atom in subject.mainloop.records if type(atom) is Atom]  # the others take quantised operands
+        listed = {(atom, types[:2]) for atom in plain for types in atom.types}
         assert listed <= {(each.atom, each.types) for each in trials}
         assert [each.config(subject).atom for each in trials] == [each.atom.name for each in trials]
 

@@ -39,6 +39,10 @@ def test_alpha_c_and_a_plain_bias_apply_to_both(device):
     np.testing.assert_array_equal(found, [2 * X @ each + c + bias for each in (GATE, UP)])
 
 
+def test_a_half_may_go_unused(device):
+    np.testing.assert_array_equal(ag.gemm(X, ag.Pair(GATE, UP), epilogue=lambda g, u: g, device=device), X @ GATE)
+
+
 def test_an_empty_k_and_an_out_that_is_the_second_half(device):
     found = ag.gemm(X[..., :0], ag.Pair(GATE[:0], UP[:0]), bias=ag.Pair(1, 2), epilogue=mixed, device=device)
     assert found.shape == (2, 30, 45) and (found == 102).all()

@@ -33,6 +33,23 @@ def test_a_gated_layer_and_its_gradients(arrays, compiles):
     torch.testing.assert_close(*gradients, atol=1e-3, rtol=1e-4)
 
 
+def test_compile_notices_what_the_epilogue_reads(arrays):
+    class Gated(torch.nn.Module):
+        def __init__(self, activation, factor):
+            super().__init__()
+            self.activation, self.factor = activation, factor
+
+        def forward(self, x, gate, up):
+            def epilogue(g, u):
+                return self.activation(g) * u * self.factor + ep.col, ep.sum(ep.relu(u) ** 2)
+
+            return linear(x, ag.Pair(gate, up), epilogue=epilogue)
+
+    for layer in (Gated(ep.silu, 2), Gated(ep.gelu, 2), Gated(ep.gelu, 0.5), Gated(ep.gelu, 0.25)):
+        found = torch.compile(layer, fullgraph=True, backend="aot_eager")(*arrays[:3])
+        torch.testing.assert_close(found, layer(*arrays[:3]))
+
+
 def test_without_gradients_it_is_one_call(arrays, monkeypatch):
     calls, real = [], ag.gemm
     monkeypatch.setattr(ag, "gemm", lambda *args, **keywords: calls.append(args) or real(*args, **keywords))
@@ -55,7 +72,8 @@ def test_quantised_weights_pass_a_gradient_to_the_input(arrays):
 def test_an_epilogue_means_the_same_with_gradients(arrays):
     def epilogue(g, u):
         mixed = ep.regions(g, [5], ["gelu", np.cbrt]) * ep.clip(u, -1, 2) + ep.row * ep.batch + (ep.col % 3 == 1)
-        return mixed, ep.cast(g * 40, "int8"), ep.logsumexp(u, -2), ep.argmax(g > u, (-2, -1)), ep.max(g)
+        mixed = mixed - (u > 0) + ep.sigmoid(ep.col)
+        return mixed, ep.cast(g * 1e9, "int32"), ep.logsumexp(u, -2), ep.argmax(g > u, (-2, -1)), ep.max(g)
 
     x, gate, up, *_ = ((each * 2).round() for each in arrays)
     found = gemm(x, ag.Pair(gate.T, up.T), alpha=0.5, epilogue=epilogue)

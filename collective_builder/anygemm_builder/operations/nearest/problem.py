@@ -53,6 +53,11 @@ class NearestProblem(Problem):
         return f"nearest by {self.metric}" if self.neighbours == 1 else f"{self.neighbours} nearest by {self.metric}"
 
     @property
+    def keyed_outputs(self) -> Sequence[Matrix]:
+        """A score and an index for each row. Users' stores hold these, so they must not change."""
+        return [Matrix(WORKSPACE, dtype, self.m, 1, 1, 1, (0,)) for dtype in (self.accumulator, I32)]
+
+    @property
     def headers(self) -> tuple[str, ...]:
         return *super().headers, "operands/padded_line.hpp"
 

@@ -1,0 +1,227 @@
+"""The kernel of the `sm90` mainloop: its loaders, its store, its shared memory and its C++ parts."""
+
+import math
+from dataclasses import replace
+
+from anygemm import Target
+from anygemm.plugin import (
+    Choice,
+    Copy,
+    Field,
+    KernelParts,
+    Matrix,
+    Operand,
+    Problem,
+    Tiling,
+    Workspace,
+    ceil_div,
+    composed,
+    composite,
+    owner_constants,
+    round_up,
+    tile_constants,
+    tiling_of,
+)
+
+from .atoms import SUMS, WARP_MMA, WGMMA_ATOMS
+from .quantized import CODES, encoding_of, plain_codes
+from .sm90_registers import (
+    LOADER_REGISTERS,
+    PINGPONG,
+    consumer_count,
+    expanded_steps,
+    register_budget,
+    warp_groups,
+)
+from .tensor_cores import (
+    TMA,
+    TensorCoreMainloop,
+    patch_columns,
+    patch_sink,
+    rolls_epilogue,
+    sink_headers,
+)
+from .tensor_map import tma_field, unreachable, unwritable
+from .wgmma import wgmma_source
+
+STAGED, DIRECT = "staged", "direct"
+SINKS = {TMA: "sm90::TmaStore<Config, ", STAGED: "sm90::StagedStore<Config, ", DIRECT: "DirectStore<"}
+BARRIER_BYTES = 1024
+
+
+def _patch_bytes(config: Choice, problem: Problem) -> int:
+    """The shared memory for one staging buffer in each consumer warp."""
+    if config.store == DIRECT:
+        return 0
+    patch = 16 * patch_columns(config.tile[1], problem) * problem.outputs[0].dtype.size
+    return 4 * consumer_count(config) * round_up(patch, 1024)
+
+
+def sink_bytes(rows: int, cols: int, problem: Problem) -> int:
+    return round_up(problem.sink_bytes(rows, SUMS.lanes_in_a_row, cols), 1024)
+
+
+def _turns_store(problem: Problem) -> bool:
+    """Quantised weights must be the kernel's A, so the result's rows are its columns. TMA then stores by columns."""
+    return bool(problem.a.codes and not problem.outputs[0].access)
+
+
+def stored_by_tma(problem: Problem) -> Matrix:
+    return problem.outputs[0].lines(not _turns_store(problem))
+
+
+def best_store(problem: Problem) -> str:
+    """The fastest store that suits both the sink and the layout of the first output."""
+    sink, out = problem.sink, problem.outputs[0]
+    if not sink.refuses_store(TMA) and not unwritable(stored_by_tma(problem), problem.batch):
+        return TMA
+    return STAGED if out.access and not sink.refuses_store(STAGED) else DIRECT
+
+
+class Sm90Kernel(TensorCoreMainloop):
+    name = "sm90"
+    atoms = (*WGMMA_ATOMS, WARP_MMA)
+    streams_codes = True
+
+    def along_k(self, problem: Problem, operand: Operand) -> bool:
+        return operand.row_major or self.stage_type(problem, operand).size != 2  # only 16-bit stages can be read across
+
+    def can_stage_codes(self, problem: Problem, operand: Operand) -> bool:
+        return operand is problem.a and super().can_stage_codes(problem, operand)
+
+    def _tma_obstacle(self, problem: Problem, operand: Operand) -> str | None:
+        if operand.codes:
+            return None if self.atom_for(problem).takes_codes else operand.irregularity
+        if operand.dtype is not self.stage_type(problem, operand):
+            return "it must be converted"
+        return operand.irregularity or unreachable(operand.matrix.lines(self.along_k(problem, operand)), problem.batch)
+
+    def gains_from_repack(self, problem: Problem, operand: Operand) -> bool:
+        return self._tma_obstacle(problem, operand) is not None
+
+    def prepared(
+        self, problem: Problem, repack: tuple[bool, bool], workspace: Workspace, target: Target
+    ) -> tuple[Problem, list[Copy]]:
+        """A pair that TMA can load goes side by side into one tile."""
+        problem, copies = super().prepared(problem, repack, workspace, target)
+        if problem.b.second and not (problem.a.codes or problem.b.codes or self._tma_obstacle(problem, problem.b)):
+            problem = replace(problem, b=replace(problem.b, abreast=True))
+        return problem, copies
+
+    def _shared_bytes(self, config: Choice, problem: Problem, store_buffers: int) -> int:
+        stages = config.stages * self.stage_bytes(config.tile, config.loaders, problem)
+        sink = sink_bytes(consumer_count(config) * config.block[0], config.tile[1], problem)
+        exchange = 256 * config.tile[1] if config.tile[0] < 64 else 0
+        return stages + BARRIER_BYTES + exchange + sink + store_buffers * _patch_bytes(config, problem)
+
+    def parts(self, config: Choice, problem: Problem, target: Target) -> KernelParts:
+        atom, consumers = self.atom_for(problem), consumer_count(config)
+        tiling = tiling_of(config, problem, _band(config, target), turns=1 + (config.schedule == PINGPONG))
+        streamed = _streamed(tiling, problem, target)
+        producer_registers, consumer_registers = register_budget(config, atom, problem)
+        (field_a, loader_a), (field_b, loader_b) = (
+            self._tma_parts(side, config, problem, streamed[side])
+            if loader == TMA
+            else self.thread_parts(config, problem, side, 128, producer_registers - LOADER_REGISTERS)
+            for side, loader in enumerate(config.loaders)
+        )
+        fields, patch = [field_a, field_b], patch_columns(config.tile[1], problem)
+        turns_store = config.store == TMA and _turns_store(problem)
+        if config.store == TMA:
+            out, box = stored_by_tma(problem), (patch, 16) if turns_store else (16, patch)
+            fields.append(tma_field("out0_map", out, problem.batch, box, streamed[2], slices=tiling.slices))
+        wanted = (4, 2, 1) if config.store == TMA else (1,)
+        buffers = next(count for count in wanted if self._shared_bytes(config, problem, count) <= target.shared_bytes)
+
+        types = self.stage_type(problem, problem.a), self.stage_type(problem, problem.b)
+        along_k = self.along_k(problem, problem.a), self.along_k(problem, problem.b)
+        constants, from_registers = tile_constants(config, problem), config.loaders[0] == CODES
+        if config.atom == WARP_MMA.name:
+            atom = WARP_MMA
+        elif from_registers:
+            atom = replace(atom, cpp_type="sm90::ExpandingAtom<Config, Wgmma>", header="sm90/quantized.hpp")
+            constants["kExpandedSteps"] = expanded_steps(config)
+        elif atom.takes_codes:
+            constants["kColumnsShareScale"] = columns_share_scale(config, problem)
+        if problem.b.abreast:
+            constants["kAbreast"] = True
+        return KernelParts(
+            headers=["sm90/mainloop.hpp", atom.header, *sink_headers(problem)],
+            constants=constants
+            | owner_constants(problem, SUMS.lanes_in_a_row, config.tile[1])
+            | {
+                "kStages": config.stages,
+                "kPingPong": config.schedule == PINGPONG,
+                "kProducers": config.producers,
+                "kProducerRegisters": producer_registers,
+                "kConsumerRegisters": consumer_registers,
+                "kPatchN": patch,
+                "kRollsEpilogue": rolls_epilogue(problem),
+                "kStoringWarps": 4 * consumers,
+                "kStoreBuffers": buffers,
+                "kTurnsStore": turns_store,
+            },
+            fields=fields,
+            definitions="" if atom is WARP_MMA else wgmma_source(config.tile[1], types, along_k, from_registers),
+            mainloop=composed("sm90::Mainloop", loader_a, loader_b, atom.cpp_type),
+            tiling=tiling,
+            items=128 * warp_groups(config),
+            shared_bytes=self._shared_bytes(config, problem, buffers),
+            sink=patch_sink(problem, SINKS[config.store]),
+            run=2,
+            store_run=16 if config.store == STAGED else 0,
+            max_groups=target.compute_units if problem.sink.reduces_rows else _groups(tiling, target),
+        )
+
+    def _tma_parts(self, side: int, config: Choice, problem: Problem, streamed: bool) -> tuple[Field, str]:
+        """The parameter and the C++ loader of A (side 0) or B (side 1)."""
+        name, operand, stage = "ab"[side], (problem.a, problem.b)[side], self.stage_cpp(problem, side)
+        # A cluster's members are numbered down its columns. Those in a row share A, and those in a column B.
+        sharers, spacing = (config.cluster[0], 1) if side else config.cluster[::-1]
+        products = 2 if operand.abreast else 1
+        along_k, rows, slab = self.along_k(problem, operand), config.tile[side] // products, config.tile[2]
+        lines, length = (rows, slab) if along_k else (slab, rows)
+        if along_k and sharers == 1:
+            lines = min(lines, operand.matrix.rows)
+
+        def field(matrix: Matrix) -> Field:
+            half = Operand(matrix)
+            loaded = plain_codes(half) if half.codes else matrix.lines(along_k)
+            plain = tma_field(name, loaded, problem.batch, (lines // sharers, length), streamed, multiplied=True)
+            if not half.codes:
+                return plain
+            return replace(composite(name, "sm90::ScaledTensor", [plain, half.codes.field("")]), alignment=128)
+
+        loader = f"sm90::TmaLoader<{stage}, {sharers}, {spacing}, {products}>"
+        if operand.codes:
+            loader = f"sm90::ScaledLoader<{loader}, {encoding_of(operand).scale.cpp}>"
+        return operand.of_halves(field), loader
+
+
+def columns_share_scale(config: Choice, problem: Problem) -> bool:
+    """Whether each tile's columns lie in one block of the kernel's B."""
+    return encoding_of(problem.b).block[0] % config.tile[1] == 0 and not problem.batch_invariant
+
+
+def _band(config: Choice, target: Target) -> int:
+    """The height of a band. It makes each wave of tiles about square, which needs the least of A and B at once."""
+    return max(1, round(math.sqrt(target.compute_units * config.tile[1] / config.tile[0]) / config.cluster[0]))
+
+
+def _groups(tiling: Tiling, target: Target) -> int:
+    """The fewest blocks that finish in as few waves as all would. More would only draw power, and idle in the last."""
+    size = math.prod(tiling.cut.cluster)
+    if type(tiling) is not Tiling:  # other schedulers' tiles differ in cost, and their number may be a guess
+        return target.compute_units
+    waves = ceil_div(tiling.clusters, max(1, target.compute_units // size))
+    return ceil_div(tiling.clusters, waves) * size
+
+
+def _streamed(tiling: Tiling, problem: Problem, target: Target) -> tuple[bool, bool, bool]:
+    """For A, B and the result: whether it should leave L2 first, as it is read once or is too large to stay."""
+    one_wave, (down, across) = tiling.tiles <= target.compute_units, tiling.grid
+    a, b = (
+        one_wave or (uses == 1 and x.matrix.copies(problem.batch) == problem.count)
+        for x, uses in ((problem.a, across), (problem.b, down))
+    )
+    return a, b, problem.outputs[0].footprint(problem.batch) > target.cache_bytes

@@ -1,0 +1,132 @@
+"""The rules that a config of the `sm90` mainloop must meet."""
+
+from anygemm import Target
+from anygemm.plugin import (
+    Choice,
+    Problem,
+    Refusal,
+    blocks_divide_tile,
+    dtypes,
+    one_of,
+    within_limits,
+)
+
+from .atoms import WARP_MMA
+from .quantized import CODES, SCALED_SLAB
+from .sm90_kernel import SINKS, STAGED, Sm90Kernel, stored_by_tma
+from .sm90_registers import (
+    COOPERATIVE,
+    LOADER_REGISTERS,
+    PINGPONG,
+    consumer_count,
+    needed_registers,
+    register_budget,
+    warp_groups,
+)
+from .tensor_cores import (
+    CP_ASYNC,
+    THREAD_LOADERS,
+    TMA,
+)
+from .tensor_map import unwritable
+
+LOW_HEIGHTS = (16, 32)
+"""For the warp_mma atom alone."""
+_CLUSTERS = ((1, 1), (2, 1), (1, 2))
+WIDEST_WARP_MMA = 32
+
+
+class Sm90Rules(Sm90Kernel):
+    def __init__(self) -> None:
+        self.rules = (
+            one_of("schedule", COOPERATIVE, PINGPONG),
+            one_of("store", *SINKS),
+            one_of("loaders", TMA, *THREAD_LOADERS),
+            one_of("producers", 1, 2),
+            one_of("cluster", *_CLUSTERS),
+            blocks_divide_tile,
+            self._shapes_suit_instructions,
+            self._fits_target,
+            self.loaders_suit_operands,
+            self._tma_reaches,
+            self._rounds_alike_at_every_m,
+            self._atom_suits_codes,
+            self._suits_pair,
+        )
+
+    def refuses(self, problem: Problem, target: Target) -> Refusal | None:
+        if "tma" not in self.features(target):
+            return Refusal(
+                f"this pipeline runs only on SM90, with TMA and wgmma; {target.name} is {target.architecture}"
+            )
+        return None
+
+    def _shapes_suit_instructions(self, config: Choice, problem: Problem, target: Target) -> Refusal | None:
+        (rows, cols, slab), block = config.tile, config.block
+        depth = 128 // self.stage_type(problem, problem.a).size
+        if config.atom == WARP_MMA.name and rows in LOW_HEIGHTS and config.schedule == COOPERATIVE:
+            is_one_block = block == (rows, cols) and cols % 16 == 0 and slab >= 128
+            if not is_one_block or (slab > 256 and not self.along_k(problem, problem.b)):
+                return Refusal("a tile of under 64 rows must be one block, by a slab of 128 or more that TMA can load")
+        elif block[0] % 64 or cols % 16 or max(rows, cols, slab) > 256 or slab % (depth // 2):
+            return Refusal(f"a tile must be a multiple of 64x16x{depth // 2}, and at most 256 each way")
+        if not self._is_made_of(config.tile, block, config.schedule):
+            return Refusal("a warp group's block spans the tile's columns, and under pingpong its rows too")
+        if config.producers > 1 and (config.loaders == (TMA, TMA) or config.stages % config.producers):
+            return Refusal("two producers need a loader that uses threads, and an even number of stages")
+        return None if 2 <= config.stages <= 64 else Refusal("needs 2 to 64 stages")
+
+    @staticmethod
+    def _is_made_of(tile: tuple[int, int, int], block: tuple[int, int], schedule: str) -> bool:
+        return block[1] == tile[1] and (block[0] == tile[0] if schedule == PINGPONG else tile[0] % block[0] == 0)
+
+    def _fits_target(self, config: Choice, problem: Problem, target: Target) -> Refusal | None:
+        if (consumers := consumer_count(config)) > 3:
+            return Refusal(f"needs {consumers} consumer warp groups; there are registers for 3")
+        if refusal := within_limits(128 * warp_groups(config), self._shared_bytes(config, problem, 1), target):
+            return refusal
+        if config.tile[1] > {4: 192, 5: 128}.get(warp_groups(config), 256):
+            return Refusal("one wgmma must fit in the registers that a thread starts with, before any are moved")
+        atom = self.atom_for(problem)
+        for_producers, limit = register_budget(config, atom, problem)
+        rows = config.tile[0] // 16 * problem.a.row_words if config.loaders[0] == CP_ASYNC else 0
+        if rows and rows + LOADER_REGISTERS - 8 > for_producers:
+            return Refusal(f"a producer's thread has no {rows} registers for the rows that it looks up")
+        needed = needed_registers(config, atom, problem)
+        return Refusal(f"needs about {needed} registers in a thread; {limit} are available") if needed > limit else None
+
+    def _tma_reaches(self, config: Choice, problem: Problem, target: Target) -> Refusal | None:
+        for name, operand, loader in zip("AB", (problem.a, problem.b), config.loaders, strict=True):
+            if loader == TMA and (obstacle := self._tma_obstacle(problem, operand)):
+                return Refusal(f"TMA cannot load {name}: {obstacle}")
+        if config.cluster != (1, 1) and config.loaders != (TMA, TMA):
+            return Refusal("a cluster shares its loads by multicast, which only TMA can do")
+        if problem.sink.reduces_rows and config.cluster[1] > 1:
+            return Refusal("a cluster's blocks must have rows of their own to reduce")
+        if config.store == TMA and (obstacle := unwritable(stored_by_tma(problem), problem.batch)):
+            return Refusal(f"TMA cannot store the result: {obstacle}")
+        if config.store == STAGED and not problem.outputs[0].access:
+            return Refusal("a staged store needs the result's rows contiguous")
+        return None
+
+    def _rounds_alike_at_every_m(self, config: Choice, problem: Problem, target: Target) -> Refusal | None:
+        if problem.batch_invariant and problem.a.dtype is dtypes.F32:
+            for operand, loader in zip((problem.a, problem.b), config.loaders, strict=True):
+                if loader != TMA and not operand.irregularity:
+                    return Refusal("TMA rounds to tf32 and threads do not, so batch_invariant=True needs it throughout")
+        return None
+
+    def _atom_suits_codes(self, config: Choice, problem: Problem, target: Target) -> Refusal | None:
+        if self.atom_for(problem).takes_codes and (config.loaders != (TMA, TMA) or config.tile[2] != SCALED_SLAB):
+            return Refusal(f"codes that are multiplied as they are need TMA, and slabs of {SCALED_SLAB}")
+        if config.atom == WARP_MMA.name and (config.loaders[0] != CODES or config.tile[1] > WIDEST_WARP_MMA):
+            return Refusal(f"the {config.atom} atom needs the loader {CODES!r}, and at most {WIDEST_WARP_MMA} columns")
+        return None
+
+    def _suits_pair(self, config: Choice, problem: Problem, target: Target) -> Refusal | None:
+        if problem.repeats_tiles and config.schedule == PINGPONG:
+            return Refusal("one warp group must multiply a tile by both halves of this Pair, so they cannot take turns")
+        multiple = 32 if self.along_k(problem, problem.b) else 128
+        if problem.b.abreast and (config.loaders[1] != TMA or config.tile[1] % multiple):
+            return Refusal(f"TMA loads both halves of this Pair into one tile, of a multiple of {multiple} columns")
+        return None
