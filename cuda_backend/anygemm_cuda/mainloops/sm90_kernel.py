@@ -30,6 +30,7 @@ from .sm90_registers import (
     PINGPONG,
     consumer_count,
     expanded_steps,
+    needed_registers,
     register_budget,
     warp_groups,
 )
@@ -143,6 +144,9 @@ class Sm90Kernel(TensorCoreMainloop):
             constants["kExpandedSteps"] = expanded_steps(config)
         elif atom.takes_codes:
             constants["kColumnsShareScale"] = columns_share_scale(config, problem)
+        read_bytes = problem.element_bytes - sum(each.dtype.size for each in problem.stored)
+        if 0 < read_bytes * patch // 8 <= consumer_registers - needed_registers(config, atom, problem):
+            constants["kFetchesEarly"] = True
         if problem.b.abreast:
             constants["kAbreast"] = True
         return KernelParts(

@@ -31,7 +31,10 @@ def needed_registers(config: Choice, atom: Atom, problem: Problem) -> int:
     if config.loaders[0] == CODES:  # two parts' fragments, and what it takes to make them
         partial = block[0] // 64 * expanded_steps(config) * 8 + 24
     # One activation needs few registers, but whole patches of several arrays need many.
-    lean = problem.epilogue_work <= 24 and problem.element_bytes <= problem.outputs[0].dtype.size
+    lean = (
+        problem.epilogue_work <= (28 if problem.sink.reductions else 24)
+        and problem.element_bytes <= problem.outputs[0].dtype.size
+    )
     epilogue = min(20, problem.epilogue_work) if lean else 40
     epilogue += 16 if problem.sink.row_cycles else 0  # for the addresses of what a search sets aside
     return block[0] * block[1] // 128 + max(partial, epilogue) + (36 if any(problem.ragged) else 28)

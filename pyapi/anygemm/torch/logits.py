@@ -1,6 +1,9 @@
-"""The products behind `linear_cross_entropy`. No more than a block of the logits' rows ever exists."""
+"""The products behind `linear_cross_entropy`. No more than a block of the logits' rows ever exists.
 
-from functools import cache
+A *normaliser* is the logsumexp of a row's logits, and a *pick* is the logit of its target. The *slopes* are the
+gradient of the loss with respect to the logits.
+"""
+
 from typing import Any, NamedTuple
 
 import torch
@@ -13,6 +16,9 @@ from anygemm_builder.model.shapes import ceil_div, round_up
 _SMALLEST_BLOCK_BYTES = 2**24
 _MOST_NARROW_SUMS = 8
 """A 16-bit gradient is rounded once for each block. With more blocks than this, it is added up in f32."""
+_SAMPLED_CLASSES = 1024
+_REACH = 50
+"""How far a row's logits may lie from their shift, either way, for all that is made of their exp to stay in range."""
 
 
 class Layer(NamedTuple):
@@ -36,41 +42,33 @@ def _normaliser_and_pick(logits: Any, target: Any) -> Any:
     return ep.logsumexp(logits), ep.sum(ep.where(ep.col == target, logits, 0))
 
 
-@cache
-def _keeping_logits(dtype: torch.dtype) -> Any:
-    """The kept logits are rounded, so they get a normaliser of their own. With the true one they would not add to 1."""
-
-    def epilogue(logits: Any, target: Any) -> Any:
-        kept = ep.cast(logits, dtype)
-        return kept, ep.logsumexp(kept), *_normaliser_and_pick(logits, target)
-
-    return epilogue
-
-
 def _slope(logits: Any, normaliser: Any, scale: Any, target: Any) -> Any:
     return (ep.exp(logits - normaliser) - (ep.col == target)) * scale
 
 
-def _kept_slope(_: Any, logits: Any, normaliser: Any, scale: Any, target: Any) -> Any:
-    return _slope(logits, normaliser, scale, target)
+def _power(logits: Any, shift: Any) -> Any:
+    return ep.exp(logits - shift)
+
+
+def _power_and_more(logits: Any, shift: Any, target: Any) -> Any:
+    return _power(logits, shift), *_normaliser_and_pick(logits, target)
+
+
+def _times(sums: Any, factor: Any) -> Any:
+    return sums * factor
 
 
 def normalisers(layer: Layer) -> tuple[Tensor, Tensor]:
-    """For each row, the logsumexp of its logits, and the logit of its target."""
+    """The normaliser and the pick of each row."""
     return layer.multiply(_normaliser_and_pick)  # type: ignore[no-any-return]
 
 
-def _in_one_pass(epilogue: Any, out: Tensor, **inputs: Tensor) -> Tensor:
-    """A product with no terms is a pass over its epilogue's inputs."""
-    empty = out.new_empty(len(out), 0), out.new_empty(0, out.shape[1])
-    return ag.gemm(*empty, epilogue=epilogue, epilogue_inputs=inputs, out=out)
-
-
 def scaled(gradient: Tensor, factor: Tensor) -> Tensor:
-    """PyTorch takes over twice as long to multiply a 16-bit matrix by an f32 on its device."""
+    """PyTorch is slow to multiply a 16-bit matrix by an f32 on its device. A product with no terms does it here."""
     if gradient.ndim != 2:
         return gradient * factor
-    return _in_one_pass(lambda _, x, factor: x * factor, torch.empty_like(gradient), x=gradient, factor=factor)
+    empty = gradient.new_empty(len(gradient), 0), gradient.new_empty(0, gradient.shape[1])
+    return ag.gemm(*empty, epilogue=lambda _, x, factor: x * factor, epilogue_inputs={"x": gradient, "factor": factor})
 
 
 def _block_height(layer: Layer) -> int:
@@ -81,11 +79,37 @@ def _block_height(layer: Layer) -> int:
     return max(1, ceil_div(rows, max(1, ceil_div(rows, height))))
 
 
+def _unscaled_slopes(block: Layer, slopes: Tensor, normaliser: Tensor, pick: Tensor) -> Tensor:
+    """Fills all three in one product. Each row of the slopes comes out too large by a factor, which it returns.
+
+    The normaliser is not known in time, so a guess from a few classes shifts the logits in its place.
+    """
+    x, weight, bias, target = block
+    few = slice(_SAMPLED_CLASSES)
+    shift = ag.gemm(x, weight[few].T, bias=None if bias is None else bias[few], epilogue=ep.logsumexp) + _REACH - 1
+    block.multiply(_power_and_more, (slopes, normaliser, pick), shift=shift)
+
+    # If a guess was too far off, the product is made again. A group of no rows skips that with no word from the host.
+    all_near = ((normaliser - shift).abs() < _REACH).all()
+    shift = torch.where(all_near, shift, normaliser)
+    again: dict[str, Any] = {
+        "offsets": ~all_near[None] * len(x),
+        "scatter": torch.arange(len(x), device=x.device),
+        "out": slopes,
+    }
+    ag.grouped_gemm(x, weight.T[None], bias=bias, epilogue=_power, epilogue_inputs={"shift": shift[:, None]}, **again)
+
+    excess = torch.exp(normaliser - shift)
+    at_target = excess * torch.expm1(pick - normaliser)
+    slopes.scatter_(1, target.clamp(0, len(weight) - 1)[:, None], at_target.to(slopes.dtype)[:, None])
+    return excess
+
+
 def gradients(layer: Layer, scale: Tensor, needs: list[bool], known: tuple[Tensor, Tensor] | None) -> list[Tensor]:
     """The results of `normalisers`, and then the gradients of `sum(scale * losses)` for the input, weight and bias.
 
-    If the first two are not `known`, the product that finds them also keeps its logits, which saves making it twice.
-    A gradient that is not needed is empty.
+    If the first two are not `known`, the product that finds them also gives the slopes, whose type then needs the range
+    of f32. A gradient that is not needed is empty.
     """
     x, weight, bias, target = layer
     height, (needs_x, needs_weight, needs_bias) = _block_height(layer), needs
@@ -99,18 +123,16 @@ def gradients(layer: Layer, scale: Tensor, needs: list[bool], known: tuple[Tenso
     for first in range(0, max(1, len(x)), height):
         rows = slice(first, first + height)
         block = Layer(x[rows], weight, bias, target[rows])
-        slopes = room[: len(block.input)]
+        slopes, factors = room[: len(block.input)], torch.ones_like(scale[rows])
         if known:
             block.multiply(_slope, slopes, normaliser=normaliser[rows], scale=scale[rows])
         else:
-            own = block.multiply(_keeping_logits(x.dtype), (slopes, None, normaliser[rows], pick[rows]))[1]
-            for_rows = {"normaliser": own[:, None], "scale": scale[rows, None], "target": block.target[:, None]}
-            _in_one_pass(_kept_slope, slopes, logits=slopes, **for_rows)
+            factors = scale[rows] / _unscaled_slopes(block, slopes, normaliser[rows], pick[rows])
         if needs_x:
-            ag.gemm(slopes, weight, out=grad_x[rows])
+            ag.gemm(slopes, weight, epilogue=_times, epilogue_inputs={"factor": factors[:, None]}, out=grad_x[rows])
         if needs_weight:
-            ag.gemm(slopes.T, block.input, c=grad_weight if first else None, out=grad_weight)
+            ag.gemm(slopes.T, scaled(block.input, factors[:, None]), c=grad_weight if first else None, out=grad_weight)
         if needs_bias:
-            grad_bias += slopes.sum(0, dtype=layer.real)
+            ag.gemm(factors.to(x.dtype), slopes, c=grad_bias, out=grad_bias)
     del room, slopes
     return [normaliser, pick, grad_x, grad_weight.to(weight.dtype), grad_bias]

@@ -47,11 +47,13 @@ def test_the_loss_and_its_gradients(layer, reduction, block_bytes, monkeypatch):
         assert_close([linear_cross_entropy(*layer, reduction=reduction)], expected[:1], 1e-6)
 
 
-def test_large_logits_that_are_rounded_keep_their_gradient(layer):
+@pytest.mark.parametrize("sampled", [3, 1024])
+def test_large_logits_keep_their_gradient(layer, sampled, monkeypatch):
+    """From three classes, the guess at a row's normaliser is far off."""
+    monkeypatch.setattr(logits, "_SAMPLED_CLASSES", sampled)
     x, weight, target, bias = (each.detach() for each in layer)
-    layer = (x * 3000).bfloat16().requires_grad_(), weight.bfloat16(), target, bias
-    found, expected = (with_gradients(each, layer)[1].float() for each in (linear_cross_entropy, reference))
-    assert found.abs().max() < 1.5 * expected.abs().max() and (found - expected).norm() < 0.2 * expected.norm()
+    layer = (x * 300).bfloat16().requires_grad_(), weight.bfloat16().requires_grad_(), target, bias.requires_grad_()
+    assert_close(with_gradients(linear_cross_entropy, layer), with_gradients(reference, layer), 1e-2)
 
 
 def test_a_class_may_be_the_ignored_one_and_a_weight_may_be_frozen(layer):

@@ -196,9 +196,17 @@ template <class T, int N>
 AG_DEVICE Vec<T, N> exp(const Vec<T, N>& x) {
   using namespace detail;
   constexpr T kLimit = (kExponentBias<T> + kMantissaBits<T> + 2) / kLog2E<T>;
-  Vec<Signed<T>, N> exponent;
-  const Vec<T, N> mantissa = exp_mantissa(clamp(x, kLimit), exponent);
-  return scaled_by_two(mantissa, exponent);
+  const Vec<T, N> bounded = clamp(x, kLimit);
+  if constexpr (requires { native_exp2(x); }) {
+    // The square of a root may be subnormal. `rest` is what the root's exponent has lost in rounding.
+    const Vec<T, N> half = bounded * (kLog2E<T> / 2), root = native_exp2(half);
+    const Vec<T, N> rest = multiply_add(half, -2 * kLn2Low<T>, multiply_add(half, -2 * kLn2High<T>, bounded));
+    return multiply_add(root, rest, root) * root;
+  } else {
+    Vec<Signed<T>, N> exponent;
+    const Vec<T, N> mantissa = exp_mantissa(bounded, exponent);
+    return scaled_by_two(mantissa, exponent);
+  }
 }
 
 template <class T, int N>

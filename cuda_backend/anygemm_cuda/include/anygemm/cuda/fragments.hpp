@@ -67,6 +67,8 @@ AG_DEVICE void drain_strips(const Tile& tile, Sink& sink, int row, int col,
                                         col + index % kAcross * Config::kPatchN};
   };
 
+  constexpr bool kFetchesEarly =
+      requires { requires Config::kFetchesEarly; };  // if there are registers for it
   auto inputs = sink.fetch(patch_at(0));
   const auto hand_on = [&](int index, const Acc* fragments, const Acc* second) {
     const auto patch = patch_at(index);
@@ -74,8 +76,11 @@ AG_DEVICE void drain_strips(const Tile& tile, Sink& sink, int row, int col,
       AG_UNROLL
       for (int half = 0; half < 2; ++half) inputs.halves[half].second = patch.values(second, half);
     }
+    auto next = inputs;
+    if (kFetchesEarly && index + 1 < kPatches) next = sink.fetch(patch_at(index + 1));
     if (patch.exists()) sink.take(patch, fragments, inputs);
-    if (index + 1 < kPatches) inputs = sink.fetch(patch_at(index + 1));
+    if (!kFetchesEarly && index + 1 < kPatches) next = sink.fetch(patch_at(index + 1));
+    inputs = next;
     if (patch.exists()) sink.send(patch);
   };
 
