@@ -49,6 +49,12 @@ class KernelParts:
     definitions: str = ""
 
     @property
+    def groups(self) -> int:
+        """How many work-groups are launched."""
+        cluster = math.prod(self.tiling.cut.cluster)
+        return min(self.tiling.groups, self.max_groups // cluster * cluster)
+
+    @property
     def groups_per_unit(self) -> int:
         """How many work-groups a compute unit runs at once."""
         return cast(int, self.constants.get("kGroupsPerUnit", 1))
@@ -125,7 +131,6 @@ def emit(purpose: str, problem: Problem | None, parts: KernelParts) -> Launch:
         "AG_ENTRY_POINT(Kernel, Params, Config)\n",
     ]
     cluster = math.prod(parts.tiling.cut.cluster)
-    groups = min(parts.tiling.groups, parts.max_groups // cluster * cluster)
     source = "\n\n".join(filter(None, sections))
-    grid = groups, parts.items, cluster, parts.shared_bytes
+    grid = parts.groups, parts.items, cluster, parts.shared_bytes
     return Launch(purpose, source, *grid, params.data, params.slots, params.rows_at)

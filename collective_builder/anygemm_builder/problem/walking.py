@@ -20,7 +20,7 @@ class Walking(Tiling):
     down: int
     steps: int
     slots: int
-    """The most work-groups to launch."""
+    """How many work-groups run at once."""
     jumps: bool = False
     """Whether it takes a row's tiles in a scrambled order."""
 
@@ -52,8 +52,7 @@ class Walking(Tiling):
 
     @property
     def groups(self) -> int:
-        size = self.cut.cluster[0]
-        return min(ceil_div(self.patches.clusters, self.cut.turns), max(1, self.slots // size)) * size
+        return ceil_div(self.patches.clusters, self.cut.turns) * self.cut.cluster[0]
 
     @property
     def _jump(self) -> int:

@@ -78,7 +78,9 @@ class _Search:
         fitting = _LIST_BYTES // (problem.m * k * entry_bytes(problem.accumulator))
         most = max(1, min(max(fitting, parts.tiling.cut.turns), problem.n // (4 * k)))
         tiles_a_walk = k * (1 if parts.simd else max(1, 1024 // problem.k))
-        parts = replace(parts, tiling=replace(walked(problem, parts, lowering.target, tiles_a_walk, most), jumps=True))
+        walking = replace(walked(problem, parts, lowering.target, tiles_a_walk, most), jumps=True)
+        # On a GPU each work-group has pools in the workspace, so there are no more of them than run at once.
+        parts = replace(parts, tiling=walking, max_groups=parts.max_groups if parts.simd else walking.slots)
         lists = Shortlists.of(problem.outputs[0], parts, lowering.workspace)
         lowering.add_main(replace(problem, outputs=(lists,)), parts)
         return self.merge(lists, is_sorted=parts.simd), 1

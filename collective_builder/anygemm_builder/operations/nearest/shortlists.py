@@ -55,7 +55,7 @@ class Shortlists(Matrix):
         owners, (height, width, _) = cast(int, parts.constants["kOwners"]), walking.cut.tile
         slack = max(8, max(64, 2 * like.cols) // owners)
         rows, room = min(height, like.rows), slack + ceil_div(width, owners)
-        pools = workspace.reserve(walking.groups * walking.cut.turns * rows * (like.cols + owners * room) * size)
+        pools = workspace.reserve(parts.groups * walking.cut.turns * rows * (like.cols + owners * room) * size)
         return replace(lists, pools=pools, pool_sizes=(rows, room, slack))
 
     def field(self, name: str, widest: int = 1) -> Field:
