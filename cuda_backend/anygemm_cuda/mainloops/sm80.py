@@ -116,7 +116,9 @@ class Sm80(TensorCoreMainloop):
     def general_configs(self, problem: Problem, target: Target) -> Sequence[Config]:
         if not self.usable_atoms(problem, target):
             return []
-        return [Config(tile=(*sides, self._slab(problem))) for sides in _GENERAL_TILES]
+        # tf32x3 takes so many registers that the largest leaves room for only one group.
+        tiles = (*_GENERAL_TILES, (64, 128)) if problem.precision == "tf32x3" else _GENERAL_TILES
+        return [Config(tile=(*sides, self._slab(problem))) for sides in tiles]
 
     def _slab(self, problem: Problem) -> int:
         return max(32, 128 // self.stage_type(problem, problem.a).size)
