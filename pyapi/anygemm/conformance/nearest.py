@@ -73,6 +73,8 @@ def known_cases(subject: Subject) -> None:
     fives[[3, 130, 4096]] = 1
     _expect(subject, [[0]], fives, 3, 1)
 
+    _expect(subject, np.zeros((2, 0)), np.zeros((3, 0)), 0, 0)  # any read would meet the poison round them
+
     nan, inf = np.nan, np.inf
     _expect(subject, [[0, 0], [nan, 0], [8, 9]], [[nan, 0], [inf, 0], [3, 4], [8, 8]], [2, -1, 3], [5, nan, 1])
     _expect(subject, [[0, 0], [1, 1]], [[0, nan], [nan, nan]], -1, nan)

@@ -106,8 +106,8 @@ def _swap_steps(layout):
 
 
 @pytest.mark.parametrize("planted", [None, "a", "b", "sums"])
-def test_a_planted_error_in_a_layout_fails_conformance(cpu, monkeypatch, planted):
-    (subject,) = (each for each in conformance.subjects(cpu, in_software=True) if each.atom == "software_wmma_gfx12")
+def test_a_planted_error_in_a_layout_fails_conformance(sycl, monkeypatch, planted):
+    (subject,) = (each for each in conformance.subjects(sycl, in_software=True) if each.atom == "software_wmma_gfx12")
     atom = subject.mainloop.records[0]
     if planted:
         atom = replace(atom, layouts={**atom.layouts, planted: _swap_steps(atom.layouts[planted])})

@@ -17,6 +17,7 @@ from anygemm_builder.problem.operands import Operand
 from anygemm_builder.problem.problem import Problem
 from anygemm_builder.problem.reductions import NEAREST, Reduction
 from anygemm_builder.problem.sinks import Sink
+from anygemm_builder.problem.tiling import Cut, Tiling
 from anygemm_builder.problem.workspace import Workspace
 
 from .shortlists import shortlist_sink
@@ -79,6 +80,10 @@ class NearestProblem(Problem):
 
     def may_repack(self, side: int) -> bool:
         return side == 1  # a copy of x would take memory in proportion to M x K
+
+    def tiling(self, cut: Cut) -> Tiling:
+        """With no features, the kernel must be given the true K of zero."""
+        return Tiling((self.m, self.n, self.a.cols), self.batch, cut)
 
     def __str__(self) -> str:
         precision = "" if self.precision == "ieee" else f", {self.precision} allowed"
