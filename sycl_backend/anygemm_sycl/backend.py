@@ -130,6 +130,7 @@ class SyclBackend(Backend):
         return [
             "-std=c++20",
             "-fno-sycl-dead-args-optimization",  # arguments are set by position
+            "-fno-builtin-memset",  # Intel's CPU compiler takes seconds over a long memset, and none over its loop
             f"-DAG_NATIVE_F16={int(device.details.has_aspect_fp16)}",
             f"-DAG_ON_CPU={int(target.kind == 'cpu')}",
             f"-DAG_INTEL_RUNTIME={int('Intel' in device.details.sycl_platform.vendor)}",
