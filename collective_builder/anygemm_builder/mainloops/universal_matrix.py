@@ -112,7 +112,7 @@ class UniversalMatrix(Universal):
     def _registers(self, config: Choice, problem: Problem) -> int:
         """An estimate of all that a lane needs."""
         copies = sum(self._copy_registers(config, problem, side) for side in (0, 1))
-        bookkeeping = 16 if keeps_more_state(problem) else 0
+        bookkeeping = 16 * keeps_more_state(problem) + 4 * problem.is_paired
         return self._block_registers(config, problem) + copies + bookkeeping + self.registers.spare
 
     def _register_limit(self, config: Choice, problem: Problem) -> int:
