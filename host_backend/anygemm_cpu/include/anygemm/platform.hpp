@@ -33,6 +33,10 @@ AG_DEVICE Vec<f32, N> native_permute(const Vec<f32, N>& entries, const Vec<u32, 
 }
 #endif
 
+AG_DEVICE void native_atomic_store(u32& place, u32 value) {
+  __atomic_store_n(&place, value, __ATOMIC_RELAXED);
+}
+
 template <class T, int N, int kAligned>
 AG_DEVICE void atomic_add(T* address, const Vec<T, N>& values, Constant<kAligned>) {
   for (int i = 0; i < N; ++i) {

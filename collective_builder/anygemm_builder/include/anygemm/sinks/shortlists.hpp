@@ -139,13 +139,25 @@ class HeapShortlists {
   Shared& shared_;
 };
 
+// A store that several work-items may make at once, all with one value. Threads need it to be atomic.
+template <class T>
+AG_DEVICE void agree(T& place, T value) {
+  if constexpr (requires { native_atomic_store(place, value); }) {
+    native_atomic_store(place, value);
+  } else {
+    place = value;
+  }
+}
+
 // For many work-items. Each adds the scores that pass to its part of the row's pool. Once any has added more
 // than `slack`, each row's pool is cut down to its k best by one work-item. The lists are left unsorted.
 template <class Config, class Params, class Epilogue>
 class PooledShortlists {
   using Acc = typename Config::Accumulator;
   using Found = Entry<Acc>;
-  static constexpr int kOwners = Config::kOwners, kPivots = 8, kInFlight = 32 / sizeof(Acc);
+  static constexpr int kOwners = Config::kOwners, kHandful = 4, kInFlight = 32 / sizeof(Acc);
+  // The pivots take the registers that held the sums.
+  static constexpr int kPivots = Config::kTileM * Config::kTileN > 16 * Config::kItems ? 8 : 6;
 
   struct Row {
     Found limit;
@@ -193,7 +205,7 @@ class PooledShortlists {
         if (scores[lane] <= bound) pool[end++ * pitch] = {scores[lane], first + Span::offset(lane)};
       }
       row.counts[1 + owner] = end - start;
-      if (end - start > u32(params_.out0.slack)) shared_.filled_by[span.tile.turn][tile_ % 2] = tile_;
+      if (end - start > u32(params_.out0.slack)) agree(shared_.filled_by[span.tile.turn][tile_ % 2], tile_);
     });
   }
 
@@ -250,6 +262,16 @@ class PooledShortlists {
     }
   }
 
+  // Finds how many entries come before each pivot, or are it.
+  template <int N>
+  AG_DEVICE void find_ranks(const Found* pool, const Row& row, const Found (&pivots)[N],
+                            int (&ranks)[N]) const {
+    each_entry(pool, row, [&](const Found& entry) AG_INLINE {
+      AG_UNROLL
+      for (int i = 0; i < N; ++i) ranks[i] += !pivots[i].before(entry);
+    });
+  }
+
   // The k-th of more than k entries. Each round ranks an even sample of those that it may still be.
   AG_DEVICE Found find_limit(const Found* pool, const Row& row, int total) const {
     const int k = params_.out0.k;
@@ -267,10 +289,7 @@ class PooledShortlists {
         for (int i = kPivots - 1; i > 0; --i) pivots[i] = pivots[i - 1];
         pivots[0] = entry, countdown = step - 1;
       });
-      each_entry(pool, row, [&](const Found& entry) AG_INLINE {
-        AG_UNROLL
-        for (int i = 0; i < kPivots; ++i) ranks[i] += !pivots[i].before(entry);
-      });
+      find_ranks(pool, row, pivots, ranks);
       AG_UNROLL
       for (int i = 0; i < kPivots; ++i) {
         if (ranks[i] <= k && ranks[i] > up_to_low) low = pivots[i], up_to_low = ranks[i];
@@ -283,18 +302,28 @@ class PooledShortlists {
   // Whether it is quicker for several work-items to rank every entry than for one to search.
   AG_DEVICE static bool suits_ranking(int total, int hands) { return hands > 1 && total < 16 * hands; }
 
+  // Each hand takes several entries at once. Their loads also bring the pool into the cache all together.
   template <class Tile>
   AG_DEVICE void rank_all(const Tile& tile, int index, int hand, int hands) const {
     Row& row = shared_.rows[tile.turn][index];
     const Found* const pool = pool_of(tile, index);
     const int total = row.total();
+    if (total <= params_.out0.k || !suits_ranking(total, hands)) return;
     AG_NO_UNROLL
-    for (int i = hand; i < total && total > params_.out0.k && suits_ranking(total, hands); i += hands) {
-      int part = 0, place = i, rank = 0;
-      while (place >= row.counts[part]) place -= row.counts[part++];
-      const Found own = pool[(start_of(part) + place) * u32(params_.out0.pool_rows)];
-      each_entry(pool, row, [&](const Found& entry) AG_INLINE { rank += !own.before(entry); });
-      if (rank == params_.out0.k) row.limit = own;
+    for (int first = hand * kHandful; first < total; first += hands * kHandful) {
+      Found own[kHandful];
+      AG_UNROLL
+      for (int i = 0; i < kHandful; ++i) {
+        int part = 0, place = least(first + i, total - 1);
+        while (place >= row.counts[part]) place -= row.counts[part++];
+        own[i] = pool[(start_of(part) + place) * u32(params_.out0.pool_rows)];
+      }
+      int ranks[kHandful] = {};
+      find_ranks(pool, row, own, ranks);
+      AG_UNROLL
+      for (int i = 0; i < kHandful; ++i) {
+        if (ranks[i] == params_.out0.k) row.limit = own[i];
+      }
     }
   }
 
