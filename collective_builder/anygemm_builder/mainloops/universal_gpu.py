@@ -161,6 +161,7 @@ class UniversalGpu(Universal):
             headers=self.kernel_headers(config, problem),
             constants=tile_constants(config, problem)
             | {"kGroupsPerUnit": resident}
+            | {"kHasShortDrain": target.kind == "gpu" and not problem.sink.stores and problem.epilogue_work <= 4}
             | owner_constants(problem, config.tile[1] // config.block[1], config.tile[1]),
             fields=[x.operand_field(name, x.row_major, run) for name, x in (("a", problem.a), ("b", problem.b))],
             mainloop=self.mainloop_type(config, problem),

@@ -42,6 +42,8 @@ template <class Config>
 class WalkingScheduler {
   static constexpr int kRank = Config::kBatchRank, kTurns = Config::kTurns, kClusterSize = Config::kClusterM;
   static_assert(kTurns <= 2 && Config::kClusterN == 1);
+  // Where many work-items share a compute unit, registers are scarce, and they hide each other's arithmetic.
+  static constexpr bool kKeepsPatches = Config::kItems * Config::kGroupsPerUnit < 512;
   using Index = If<Config::kWideTileIndex, u64, u32>;
 
  public:
@@ -70,7 +72,7 @@ class WalkingScheduler {
   }
 
   AG_DEVICE Tile tile() const {
-    const Patch patch = turn_ ? patches_[kTurns - 1] : patches_[0];
+    const Patch patch = !kKeepsPatches ? find_patch(turn_) : turn_ ? patches_[kTurns - 1] : patches_[0];
     Tile tile{};
     tile.turn = turn_;
     tile.progress = {int(patch.down), int(patch.across), step_, step_ + 1 == u32(walking_.steps), row_ == 0};
@@ -89,14 +91,16 @@ class WalkingScheduler {
   };
 
   // A turn for which no patch is left gets one below the last row.
+  AG_DEVICE Patch find_patch(u32 turn) const {
+    const auto found = TiledScheduler<Config>::decode(walking_.patches, index_ + turn, member_);
+    if (kTurns > 1 && turn && index_ + turn >= Index(walking_.patches.count))
+      return {Index(walking_.patches.m)};
+    return {Index(found.rows.first), Index(found.cols.first), Index(found.flat_batch)};
+  }
+
   AG_DEVICE void find_patches() {
     AG_UNROLL
-    for (int turn = 0; turn < kTurns; ++turn) {
-      const auto found = TiledScheduler<Config>::decode(walking_.patches, index_ + turn, member_);
-      patches_[turn] = {Index(found.rows.first), Index(found.cols.first), Index(found.flat_batch)};
-      if (turn && index_ + turn >= Index(walking_.patches.count))
-        patches_[turn] = {Index(walking_.patches.m)};
-    }
+    for (int turn = 0; kKeepsPatches && turn < kTurns; ++turn) patches_[turn] = find_patch(turn);
   }
 
   const Walking<kRank>& walking_;

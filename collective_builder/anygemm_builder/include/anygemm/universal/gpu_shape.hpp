@@ -65,6 +65,10 @@ class RegisterCopy {
   Piece<Operand, Staging, kRun> held_[kRunsPerItem];
 };
 
+// Whether the sink does so little with a row that moving the other rows up would take as long.
+template <class Config>
+constexpr bool kHasShortDrain = requires { requires Config::kHasShortDrain; };
+
 // Each work-item's block is spread over the tile in runs, so that neighbours read adjacent words of a stage.
 template <class Config, class Instruction = MultiplyAdd>
 class ScalarAtom {
@@ -114,18 +118,23 @@ class ScalarAtom {
 
   template <class Tile, class Sink>
   AG_DEVICE void drain(const Tile& tile, Sink& sink) {
-    // The rows move up through acc_[0], so the epilogue is compiled once and no register is indexed at run
-    // time.
+    // The rows move up to the front of acc_, so the epilogue is compiled once for a step and no register is
+    // indexed at run time.
+    constexpr int kStep = kHasShortDrain<Config> ? kRunM : 1;
     AG_NO_UNROLL
-    for (int i = 0; i < Config::kBlockM; ++i) {
-      Vec<Acc, Config::kBlockN> values;
+    for (int first = 0; first < Config::kBlockM; first += kStep) {
       AG_UNROLL
-      for (int j = 0; j < kRunsN; ++j) {
-        splice(values, j * kRunN, acc_[0][j]);
+      for (int i = 0; i < kStep; ++i) {
+        Vec<Acc, Config::kBlockN> values;
         AG_UNROLL
-        for (int next = 1; next < Config::kBlockM; ++next) acc_[next - 1][j] = acc_[next][j];
+        for (int j = 0; j < kRunsN; ++j) {
+          splice(values, j * kRunN, acc_[i][j]);
+          AG_UNROLL
+          for (int next = i + kStep; next < Config::kBlockM; next += kStep)
+            acc_[next - kStep][j] = acc_[next][j];
+        }
+        sink.take(Span<Tile, Config::kBlockN, kRunN, kAcross * kRunN>{tile, row(first) + i, col_}, values);
       }
-      sink.take(Span<Tile, Config::kBlockN, kRunN, kAcross * kRunN>{tile, row(i), col_}, values);
     }
   }
 
