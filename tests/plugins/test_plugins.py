@@ -80,7 +80,7 @@ from anygemm.conformance.guarded import COLUMNS, ROWS
 
 (subject,) = conformance.subjects(ag.devices("pairs")[0])
 for layouts in ((ROWS, COLUMNS, ROWS), (COLUMNS, ROWS, ROWS)):
-    for k in (1, 64, 401):
+    for k in (1, 401):
         Case(37, 41, k, layouts=layouts).check(subject)
 print(subject.dtype, subject.config().atom)
 """

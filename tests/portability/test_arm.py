@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 import anygemm as ag
+from anygemm import conformance
 from anygemm_builder.codegen.emitter import include_directory
 
 ROOT = Path(__file__).parent.parent.parent
@@ -54,13 +55,16 @@ def atoms_tested(facts):
 
 
 def test_plain_neon(on_arm):
-    facts = on_arm("cortex-a53", "conformance --quick")
+    """The stage "types" runs every kernel that "atom" would."""
+    stages = "".join(f" --stage {stage}" for stage in conformance.STAGES if stage not in ("atom", "repeatable"))
+    facts = on_arm("cortex-a53", f"conformance --quick{stages}")
     assert atoms_tested(facts) == {"vector", "dot", "planes", "channels"}
 
 
 def test_every_extension(on_arm):
-    facts = on_arm("max,sve=off", "conformance --quick")
-    assert atoms_tested(facts) >= {"asimddp", "i8mm", "bf16"}
+    for atom in ("asimddp", "i8mm", "bf16"):
+        stages = "--stage types" + " --stage quantized" * (atom == "asimddp")
+        assert atoms_tested(on_arm("max,sve=off", f"conformance --quick --atom {atom} {stages}")) == {atom}
     for highest, atom in (("", "i8mm"), ("dotprod", "asimddp"), ("neon", "vector")):
         assert on_arm("max", "explain 512 --dtype int8", ANYGEMM_MAX_ISA=highest)["config"]["atom"] == atom
 

@@ -42,10 +42,11 @@ def shell_block(page):
     return block
 
 
-@pytest.fixture
-def sdist(tmp_path):
-    run(sys.executable, "-m", "build", "--sdist", "--outdir", tmp_path, ROOT, cwd=tmp_path)
-    return next(tmp_path.glob("*.tar.gz"))
+@pytest.fixture(scope="module")
+def sdist(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("sdist")
+    run(sys.executable, "-m", "build", "--sdist", "--outdir", folder, ROOT, cwd=folder)
+    return next(folder.glob("*.tar.gz"))
 
 
 @pytest.fixture
@@ -59,8 +60,9 @@ def checkout(tmp_path, sdist):
 
 
 @pytest.fixture
-def programs(tmp_path):
-    """The bin folder of an empty environment, whose path has an accent."""
+def programs(tmp_path, monkeypatch):
+    """The bin folder of an empty environment, whose path has an accent. Builds for it are not optimised."""
+    monkeypatch.setenv("SKBUILD_CMAKE_DEFINE", "CMAKE_CXX_FLAGS_RELEASE=-O0;CMAKE_INTERPROCEDURAL_OPTIMIZATION=OFF")
     venv.create(tmp_path / "café", with_pip=True, symlinks=True)
     return tmp_path / "café/bin"
 

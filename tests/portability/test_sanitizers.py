@@ -13,9 +13,10 @@ SWEEP = Path(__file__).parent.parent.parent / "tools/sanitize.py"
 def sanitized(sanitizers, work_items, *script, **environment):
     runtime = "libtsan.so" if sanitizers == "thread" else "libasan.so"
     libraries = [subprocess.getoutput(f"g++ -print-file-name={name}") for name in (runtime, "libstdc++.so")]
+    calls = "--param=asan-instrumentation-with-call-threshold=0"  # inline checks take three times as long to compile
     environment |= {
         "CXX": "g++",
-        "ANYGEMM_HOST_FLAGS": f"-O1 -fsanitize={sanitizers} -fno-sanitize-recover=all",
+        "ANYGEMM_HOST_FLAGS": f"-O1 -fsanitize={sanitizers} -fno-sanitize-recover=all {calls}",
         "ANYGEMM_HOST_WORK_ITEMS": str(work_items),
         "ASAN_OPTIONS": "detect_leaks=0",  # Python's own
         "TSAN_OPTIONS": "halt_on_error=1",

@@ -2,12 +2,16 @@
 
 from dataclasses import replace
 
+import numpy as np
 import pytest
 
+import anygemm as ag
 from anygemm import conformance
 from anygemm.arrays.placement import default_device
-from anygemm.conformance import atoms, convolution, grouped, nearest, quantized
+from anygemm.conformance import atoms, convolution, grouped, quantized
+from anygemm.conformance.accuracy import wide
 from anygemm.conformance.guarded import COLUMNS, ROWS
+from anygemm.conformance.subject import sample
 from anygemm_builder.mainloops.gpu_atoms import FORMS
 
 SUBJECTS = conformance.subjects(default_device(), in_software=True)
@@ -30,12 +34,16 @@ def test_record(atom):
 
 @pytest.mark.parametrize("subject", SUBJECTS, ids=lambda subject: subject.atom)
 def test_each_layout_of_sums_reaches_the_sink_that_reduces_rows(subject):
-    nearest.known_cases(subject)
+    """Scores are exact and tie often, so the lowest index must win."""
+    generator = np.random.default_rng(0)
+    x, y = (sample(generator, (rows, 8), subject.dtype) for rows in (150, 700))
+    found = ag.nearest(subject.put(x), subject.put(y), metric="inner_product", config=subject.config())
+    np.testing.assert_array_equal(found.indices.numpy(), (wide(x) @ wide(y).T).argmax(1))
 
 
 @pytest.mark.parametrize(
     "check",
-    [grouped.scatter, convolution.implicit, quantized.formats, quantized.positions],
+    [grouped.stacked, convolution.implicit, quantized.formats, quantized.positions],
     ids=lambda check: check.__name__,
 )
 def test_operands_that_are_looked_up_or_expanded(check):

@@ -77,13 +77,13 @@ def test_pointers_and_dlpack_share_memory(cpu):
 def test_operands_are_not_copied(cpu, python):
     script = """
 import numpy as np, anygemm as ag
-a, out = np.ones((8192, 8192), np.float32), np.ones((8192, 8192), np.float32)
+a, out = np.ones((5120, 5120), np.float32), np.ones((5120, 5120), np.float32)  # 100 MiB each
 plan = ag.plan(ag.gemm, a.T, a.T, out=out)
 open("/proc/self/clear_refs", "w").write("5")  # resets the peak
 def kib(name):
     return int(next(line for line in open("/proc/self/status") if line.startswith(name)).split()[1])
 before = kib("VmRSS")
-assert plan(a.T, a.T, out=out)[-1, -1] == 8192
+assert plan(a.T, a.T, out=out)[-1, -1] == 5120
 print(kib("VmHWM") - before)
 """
     assert int(python(script)) < 64 * 1024

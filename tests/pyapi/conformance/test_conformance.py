@@ -14,18 +14,26 @@ from anygemm_cuda.mainloops.atoms import mma_atoms
 DEVICES = [device for device in ag.devices() if device.kind != "cpu" or device.plugin is default_device().plugin]
 SUBJECTS = [subject for device in DEVICES for subject in conformance.subjects(device)]
 BY_TRIAL = (atoms.one_tile, atoms.partial_tiles)
-CHECKS = {
-    f"{stage}-{check.__name__}": check
+
+
+def gets_every_check(subject):
+    """On a CPU, the shape for GPUs gets a quick run here, and the rest in tests/portability."""
+    return subject.device.kind != "cpu" or subject.is_first
+
+
+CHECKS = [
+    pytest.param(subject, check, id=f"{subject}-{stage}-{check.__name__}")
+    for subject in SUBJECTS
     for stage, checks in conformance.STAGES.items()
-    for check in checks
+    for check in (checks if gets_every_check(subject) else checks[:1])
     if check not in BY_TRIAL
-}
+]
 # To save compiles, only a subject's own atom gets more types than a quick run gives it.
 TRIALS = [
     pytest.param(subject, trial, id=f"{subject}-{trial}")
     for subject in SUBJECTS
     for trial in atoms.trials(subject)
-    if trial.is_essential or trial.atom.name == subject.atom
+    if trial.is_essential or (trial.atom.name == subject.atom and gets_every_check(subject))
 ]
 
 
@@ -36,10 +44,9 @@ def run(check, *arguments):
         pytest.skip(str(reason))
 
 
-@pytest.mark.parametrize("check", CHECKS)
-@pytest.mark.parametrize("subject", SUBJECTS, ids=str)
+@pytest.mark.parametrize(("subject", "check"), CHECKS)
 def test_stage(subject, check):
-    run(CHECKS[check], subject)
+    run(check, subject)
 
 
 @pytest.mark.parametrize(("subject", "trial"), TRIALS)
