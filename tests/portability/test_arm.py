@@ -62,9 +62,9 @@ def test_plain_neon(on_arm):
 
 
 def test_every_extension(on_arm):
-    for atom in ("asimddp", "i8mm", "bf16"):
-        stages = "--stage types" + " --stage quantized" * (atom == "asimddp")
-        assert atoms_tested(on_arm("max,sve=off", f"conformance --quick --atom {atom} {stages}")) == {atom}
+    """Each instruction runs in every type. They share the code for edges and layouts, so one takes those."""
+    for atom, stages in (("asimddp", "atom --stage quantized"), ("i8mm", "atom"), ("bf16", "types")):
+        assert atoms_tested(on_arm("max,sve=off", f"conformance --quick --atom {atom} --stage {stages}")) == {atom}
     for highest, atom in (("", "i8mm"), ("dotprod", "asimddp"), ("neon", "vector")):
         assert on_arm("max", "explain 512 --dtype int8", ANYGEMM_MAX_ISA=highest)["config"]["atom"] == atom
 

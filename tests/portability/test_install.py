@@ -60,9 +60,8 @@ def checkout(tmp_path, sdist):
 
 
 @pytest.fixture
-def programs(tmp_path, monkeypatch):
-    """The bin folder of an empty environment, whose path has an accent. Builds for it are not optimised."""
-    monkeypatch.setenv("SKBUILD_CMAKE_DEFINE", "CMAKE_CXX_FLAGS_RELEASE=-O0;CMAKE_INTERPROCEDURAL_OPTIMIZATION=OFF")
+def programs(tmp_path):
+    """The bin folder of an empty environment, whose path has an accent."""
     venv.create(tmp_path / "café", with_pip=True, symlinks=True)
     return tmp_path / "café/bin"
 
