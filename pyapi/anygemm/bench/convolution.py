@@ -4,6 +4,8 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+import numpy as np
+
 from anygemm import Config, conv, convolve2d
 from anygemm.conformance.accuracy import Array, Reference
 from anygemm.conformance.convolution import correlate
@@ -21,7 +23,7 @@ def _reference(x: Array, w: Array, stride: int, groups: int = 1) -> Reference:
 
 @dataclass(frozen=True)
 class Layer(Workload):
-    """A layer of square images and filters, padded by half a filter. Every contender has its channels last."""
+    """A layer of square images and filters, padded by half a filter. Every contender gets the same arrays."""
 
     images: int
     side: int
@@ -32,6 +34,7 @@ class Layer(Workload):
     stride: int = 1
     groups: int = 1
     config: Config | None = None
+    channels_first: bool = False
 
     @property
     def flops(self) -> int:
@@ -39,30 +42,38 @@ class Layer(Workload):
         return 2 * outputs * self.taps**2 * (self.channels // self.groups)
 
     def operation(self, arrays: Specs) -> partial[Any]:
-        x = arrays.random((self.images, self.side, self.side, self.channels), self.dtype)
-        w = arrays.random((self.filters, self.taps, self.taps, self.channels // self.groups), self.dtype)
-        return partial(conv, x, w, stride=self.stride, padding=self.taps // 2, groups=self.groups)
+        def make(count: int, side: int, channels: int) -> Any:
+            shape = (count, channels, side, side) if self.channels_first else (count, side, side, channels)
+            return arrays.random(shape, self.dtype)
+
+        x, w = make(self.images, self.side, self.channels), make(self.filters, self.taps, self.channels // self.groups)
+        axis = 1 if self.channels_first else -1
+        return partial(conv, x, w, stride=self.stride, padding=self.taps // 2, groups=self.groups, channel_axis=axis)
 
     def contest(self, arena: Arena) -> Contest:
         ours = self.ours(arena)
         x, w = ours.args
 
+        def wide(array: Any) -> Array:
+            return np.moveaxis(arena.wide(array), ours.keywords["channel_axis"], -1)
+
         def check(result: Any) -> None:
-            reference = _reference(arena.wide(x[-1:]), arena.wide(w), self.stride, self.groups)
-            reference.check(arena.wide(result[-1:]), widened(self.dtype), self.dtype, str(self))
+            reference = _reference(wide(x[-1:]), wide(w), self.stride, self.groups)
+            reference.check(wide(result[-1:]), widened(self.dtype), self.dtype, str(self))
 
         peers: dict[str, Run] = {}
         if torch := arena.torch:
             torch.backends.cudnn.benchmark = True
-            tensors = (torch.as_tensor(each).permute(0, 3, 1, 2) for each in (x, w))
+            tensors = (torch.as_tensor(each).movedim(ours.keywords["channel_axis"], 1) for each in (x, w))
             options = {name: ours.keywords[name] for name in ("stride", "padding", "groups")}
             peers["cuDNN" if arena.on_gpu else "PyTorch"] = partial(torch.conv2d, *tensors, **options)
         return Contest(ours, peers, check)
 
     def __str__(self) -> str:
         stride = f" stride {self.stride}" if self.stride > 1 else ""
-        taps = f"{self.taps}x{self.taps}{stride}{' depthwise' if self.groups > 1 else ''}"
-        return f"{self.images} of {self.side}^2, {self.channels} to {self.filters}, {taps} {self.dtype}"
+        groups = {self.channels: " depthwise", 1: ""}.get(self.groups, f" in {self.groups} groups")
+        taps, order = f"{self.taps}x{self.taps}{stride}{groups}", ", channels first" * self.channels_first
+        return f"{self.images} of {self.side}^2, {self.channels} to {self.filters}, {taps} {self.dtype}{order}"
 
 
 @dataclass(frozen=True)

@@ -39,9 +39,10 @@ class DeviceArena(Arena):
 
     def random(self, shape: tuple[int, ...], dtype: DType) -> Any:
         torch, source = self.torch, {"device": self._where, "generator": self._generator}
-        lowest = -128 if dtype.kind == "int" else 0
-        values = torch.randn(shape, **source) if dtype.is_inexact else torch.randint(lowest, 128, shape, **source)
-        return values.to(getattr(torch, dtype.numpy_name))
+        wanted = getattr(torch, dtype.numpy_name)
+        if dtype.is_inexact:
+            return torch.randn(shape, dtype=wanted if dtype.size > 4 else torch.float32, **source).to(wanted)
+        return torch.randint(-128 if dtype.kind == "int" else 0, 128, shape, **source).to(wanted)
 
     def put(self, array: Array) -> Any:
         return self.torch.as_tensor(array, device=self._where)

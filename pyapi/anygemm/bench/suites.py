@@ -2,19 +2,22 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import product
 
 import numpy as np
 
 from anygemm import Config
 from anygemm_builder.model.dtypes import BF16, C64, C128, E4M3, F16, F32, F64, I8, DType
+from anygemm_builder.model.shapes import round_up
 
+from . import architectures
 from .contest import Workload
 from .convolution import Filter, Layer
 from .fused import Gated
 from .grouped import Experts, Ragged
 from .nearest import Search
-from .products import EPILOGUES, Product
+from .products import EPILOGUES, LAYOUTS, Product
 from .quantized import QuantizedProduct
 
 _ALIGNED = (
@@ -78,8 +81,39 @@ def _random(gpu: bool) -> Sequence[Workload]:
     return [Product(m, n, k, types[i // 2 % 2], ("nt", "nn")[i % 2]) for i, (m, n, k) in enumerate(shapes.tolist())]
 
 
+def _layers(gpu: bool) -> Sequence[Workload]:
+    return list(architectures.linear_layers(BF16 if gpu else F32, (200, 5000) if gpu else (16, 256), seed=2027))
+
+
+def _every_kind(dtypes: Sequence[DType], gpu: bool) -> Sequence[Workload]:
+    """Draws four products of each kind for each type. A kind is a range for each of M, N and K, as powers of two."""
+    kinds = {
+        "matrix-vector": ((0, 0), (10, 13), (10, 13)),
+        "vector-matrix": ((10, 13), (0, 0), (10, 13)),
+        "small": ((5, 9), (5, 9), (5, 9)),
+        "tall": ((14, 18), (4, 7), (4, 8)),
+        "long K": ((4, 8), (4, 8), (14, 17)),
+        "large": ((10, 12), (10, 12), (10, 12)),
+    }
+    generator, found = np.random.default_rng(2028), []
+    for dtype, kind, layout in product(dtypes, kinds.values(), LAYOUTS):
+        m, n, k = (round(2 ** (generator.uniform(*powers) * (1 if gpu else 0.85))) for powers in kind)
+        multiple = 8 if layout in ("nn", "nt") else 1
+        found.append(Product(*(round_up(x, multiple) if x > 1 else 1 for x in (m, n, k)), dtype, layout))
+    return found
+
+
+def _networks(channels_first: bool, gpu: bool) -> Sequence[Workload]:
+    networks = architectures.resnet50, architectures.mobilenet_v2, architectures.grouped_layers
+    layers = (each for network in networks for each in (network(64, BF16) if gpu else network(2, F32)))
+    return [replace(each, channels_first=channels_first) for each in dict.fromkeys(layers)]
+
+
 def _gram(gpu: bool) -> Sequence[Workload]:
-    cases = product((BF16,) if gpu else (F32, F64), ((1024, 1024), (256, 50_000), (2048, 256)), ("tn", "nt"))
+    if gpu:
+        cases = product((BF16, F32, F64), ((4096, 4096), (6000, 3000), (2048, 16384)), ("tn", "nt"))
+    else:
+        cases = product((F32, F64), ((1024, 1024), (256, 50_000), (2048, 256)), ("tn", "nt"))
     return [Product(n, n, k, dtype, layout, gram=True) for dtype, (n, k), layout in cases]
 
 
@@ -155,12 +189,17 @@ SUITES: dict[str, Callable[[bool], Sequence[Workload]]] = {
     "odd": _odd,
     "epilogues": _epilogues,
     "random": _random,
+    "layers": _layers,
+    "floats": partial(_every_kind, (F32, F64)),
+    "complex": partial(_every_kind, (C64, C128)),
     "grouped": _grouped,
     "groups": _groups,
     "nearest": _nearest,
     "neighbours": _neighbours,
     "gated": _gated,
     "conv": _convolutions,
+    "networks": partial(_networks, False),
+    "networks_first": partial(_networks, True),
     "gram": _gram,
     "quantized": _quantized,
     "calls": _calls,
