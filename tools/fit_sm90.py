@@ -13,6 +13,7 @@ import re
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, dataclass
 from functools import partial
+from itertools import cycle, islice
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +22,8 @@ from numpy.typing import NDArray
 from scipy.optimize import least_squares
 
 import anygemm as ag
+from anygemm.bench.contest import Workload
+from anygemm.bench.convolution import Layer
 from anygemm.bench.products import EPILOGUES, LAYOUTS, Product
 from anygemm.compilation import kernels
 from anygemm.planning import scratch
@@ -32,7 +35,7 @@ from anygemm_cuda.mainloops.sm90 import Sm90
 from anygemm_cuda.mainloops.sm90_cost import Coefficients, Demands
 
 Shape = dict[str, Any]
-"""The arguments of a `Product`, with the type by name."""
+"""The arguments of a `Product` or a `Layer`, with the type by name."""
 
 CALLS = 7
 HELD_OUT = 4
@@ -41,27 +44,65 @@ PULL = 0.05
 """How hard each coefficient is held to its present value. This matters only where the timings say little."""
 
 
-def random_shapes(count: int, seed: int) -> list[Shape]:
+def _any_product(generator: np.random.Generator, dtypes: list[str], most_flops: float) -> Shape:
     """Extents are spread evenly on a logarithmic scale. Most are multiples of 8, and the rest of 64."""
+    multiple, powers = generator.choice([8, 8, 64]), generator.uniform(4, 14, 3)
+    powers -= max(0, powers.sum() - np.log2(most_flops)) / 3
+    m, n, k = (multiple * np.ceil(np.exp2(powers) / multiple).astype(int)).tolist()
+    layout = str(generator.choice(list(LAYOUTS)))
+    return {"m": m, "n": n, "k": k, "dtype": str(generator.choice(dtypes)), "layout": layout}
+
+
+def _sixteen_bits(generator: np.random.Generator) -> Shape:
+    epilogue = str(generator.choice(EPILOGUES)) if generator.random() < 0.2 else None
+    return _any_product(generator, ["bf16"], 2**40) | {"epilogue": epilogue}
+
+
+def _linear_layer(generator: np.random.Generator) -> Shape:
+    """A model's widths are round, and its number of tokens is not."""
+    tokens = round(2 ** generator.uniform(7, 12.5))
+    inputs, outputs = (128 * round(2 ** generator.uniform(2.5, 6.7)) for _ in range(2))
+    layout = str(generator.choice(["nt", "nn", "tn"]))
+    m, k = (inputs, tokens) if layout == "tn" else (tokens, inputs)
+    return {"m": m, "n": outputs, "k": k, "dtype": "bf16", "layout": layout}
+
+
+def _wide_floats(generator: np.random.Generator) -> Shape:
+    """One extent may be 1, or very long. The others need not be aligned."""
+    shape = _any_product(generator, ["f32", "f32", "f64", "f64", "complex64", "complex128"], 2**33)
+    odd, kind = str(generator.choice(["m", "n", "k"])), generator.integers(4)
+    if kind == 0:
+        return shape | {odd: 1 if odd != "k" else shape["k"] + 1}
+    if kind == 1:
+        short = {name: round(2 ** generator.uniform(4, 8)) for name in "mnk"}
+        return shape | short | {odd: round(2 ** generator.uniform(13, 17))}
+    return shape
+
+
+def _convolution(generator: np.random.Generator) -> Shape:
+    stage = int(generator.integers(4))
+    channels, filters = (int(generator.choice([24, 32, 64, 64, 96, 128, 256])) << stage for _ in range(2))
+    layer = {"images": int(generator.choice([16, 32, 64])), "side": 56 >> stage, "channels": channels}
+    layer |= {"filters": filters, "taps": int(generator.choice([1, 3])), "stride": int(generator.choice([1, 1, 2]))}
+    return layer | {"dtype": "bf16", "channels_first": bool(generator.integers(2))}
+
+
+def random_shapes(count: int, seed: int) -> list[Shape]:
     generator = np.random.default_rng(seed)
-    shapes = []
-    for _ in range(count):
-        multiple = generator.choice([8, 8, 64])
-        m, n, k = (multiple * np.ceil(np.exp2(generator.uniform(4, 14, 3)) / multiple).astype(int)).tolist()
-        layout = str(generator.choice(list(LAYOUTS)))
-        epilogue = str(generator.choice(EPILOGUES)) if generator.random() < 0.2 else None
-        shapes.append({"m": m, "n": n, "k": k, "dtype": "bf16", "layout": layout, "epilogue": epilogue})
-    return shapes
+    kinds = cycle(
+        [_sixteen_bits, _linear_layer, _wide_floats, _convolution, _sixteen_bits, _wide_floats, _linear_layer]
+    )
+    return [draw(generator) for draw in islice(kinds, count)]
 
 
-def product_of(shape: Shape) -> Product:
+def workload_of(shape: Shape) -> Workload:
     arguments: dict[str, Any] = shape | {"dtype": as_dtype(shape["dtype"])}
-    return Product(**arguments)
+    return Layer(**arguments) if "taps" in shape else Product(**arguments)
 
 
 def time_configs(shape: Shape, device: ag.Device, count: int) -> list[dict[str, Any]]:
     """Times a shape's best configs, and as many again from further down the list, as tuning would."""
-    plan = product_of(shape).plan(device)
+    plan = workload_of(shape).plan(device)
     builder = ag.CollectiveBuilder(device.target)
     scored = [each for each in builder.candidates(plan.problem, ag.Config(mainloop="sm90")) if each.score is not None]
     best, rest = scored[: count // 2], scored[count // 2 : 4 * count]
@@ -113,7 +154,7 @@ class Timings:
         target, mainloop = ag.Target(**document["target"]), DemandsOnly()
         builder, rows = CollectiveBuilder(target, [mainloop]), []
         for number, entry in enumerate(document["shapes"]):
-            problem = product_of(entry["shape"]).plan(None, "sm90").problem
+            problem = workload_of(entry["shape"]).plan(None, "sm90").problem
             for timing in entry["timings"]:
                 if candidate := builder.accepts(problem, ag.Config(**timing["config"])):
                     rows.append((number, timing["seconds"], candidate.score, *mainloop.last))

@@ -24,6 +24,8 @@ CUDA_KERNELS: list[tuple[str, dict[str, Any]]] = [
     ("f16", {"mainloop": "sm80", "tile": (128, 128, 64), "repack": (False, False)}),
     ("f16", SM90 | {"schedule": "cooperative", "cluster": (1, 1)}),
     ("f16", SM90 | {"schedule": "pingpong", "cluster": (2, 1), "repack": (True, True)}),
+    ("f32", {"mainloop": "sm90", "tile": (128, 32, 32)}),
+    ("complex128", {"mainloop": "sm90", "tile": (16, 8, 64)}),
     ("f64", {"mainloop": "sm80", "tile": (64, 64, 32)}),
     ("int8", {"mainloop": "sm90", "tile": (64, 64, 128)}),
 ]
@@ -43,7 +45,7 @@ def plain(device: ag.Device, dtype: Any, config: dict[str, Any], m: int, n: int,
     for arranged, split_k in ((np.ascontiguousarray, 1), (np.asfortranarray, 2)):
         a, b, bias = (arranged(generator.integers(-2, 3, each).astype(dtype)) for each in ((m, k), (k, n), (n,)))
         result = ag.gemm(a, b, bias=bias, device=device, config=ag.Config(**config, split_k=split_k))
-        np.testing.assert_array_equal(result, a.astype(float) @ b + bias, err_msg=f"{m}x{n}x{k}, {config}")
+        np.testing.assert_array_equal(result, a.astype(complex) @ b + bias, err_msg=f"{m}x{n}x{k}, {config}")
 
 
 def others(device: ag.Device, dtype: Any, config: dict[str, Any], m: int, n: int, k: int) -> None:
@@ -81,6 +83,18 @@ def fused(device: ag.Device, config: dict[str, Any]) -> None:
     for x in (a, a[:2]):
         best = np.sort(x.astype(float) @ b[0])[:, ::-1][:, :9]
         np.testing.assert_array_equal(ag.nearest(x, b[0].T, k=9, metric="inner_product", **where).distances, best)
+
+
+def even_shares(device: ag.Device) -> None:
+    """Stream-K, alone and over a triangle, and windows that TMA loads."""
+    values = np.random.default_rng(6).integers(-2, 3, (1100, 96)).astype(np.float32)
+    x = ag.to_device(values, device)
+    for schedule, atom in product(("stream_k", "triangle"), ("f64_mma", "tf32x3")):
+        config = ag.Config(schedule=schedule, atom=atom, tile=(64, 64, 32), split_k=1)
+        np.testing.assert_array_equal(ag.gemm(x, x.T, precision="tf32x3", config=config).numpy(), values @ values.T)
+    w, config = values[:48].reshape(16, 3, 96), ag.Config(loaders=("tma", "tma"))
+    found = ag.conv(values[None], w, config=config, device=device)
+    np.testing.assert_array_equal(found[0], np.einsum("pct,ftc->pf", sliding_window_view(values, 3, axis=0), w))
 
 
 def stencils(device: ag.Device) -> None:
@@ -127,6 +141,7 @@ def sweep(name: str, threads: int | None = 1) -> None:
     jobs = [partial(stencils, device), partial(new_lengths, device), partial(quantized, device, "int4", 32, 5, {})]
     jobs.append(partial(fused, device, {"mainloop": "universal"}))
     if device.target.architecture == "sm90":
+        jobs.append(partial(even_shares, device))
         jobs += [partial(quantized, device, *each) for each in SM90_QUANTIZED]
         jobs += [partial(fused, device, {"mainloop": "sm90", "schedule": each}) for each in ("cooperative", "pingpong")]
     for (dtype, config), shape in product(kernels, shapes):

@@ -9,6 +9,7 @@ from anygemm_gpu.cupy_arrays import CUDA, Cupy
 
 from .mainloops.sm80 import Sm80
 from .mainloops.sm90 import Sm90
+from .mainloops.sm90_floats import Sm90Split, Sm90Wide
 from .runtime import driver, nvrtc
 from .runtime.arrays import CudaArrayInterface
 from .targets import ALIASES, NAMED, capability_of, features_of
@@ -42,6 +43,8 @@ class CudaBackend(GpuBackend):
         atoms, registers = matrix_atoms(features_of(capability)), Registers(spare=14 if capability == 90 else 40)
         return (
             Sm90(),
+            Sm90Split(),
+            Sm90Wide(),
             Sm80(capability),
             *([UniversalMatrix(atoms, registers, on_request=capability >= 80)] if atoms else []),
             # The largest tile fits in 128 registers on SM90, but spills on other generations.

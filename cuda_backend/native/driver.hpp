@@ -57,6 +57,9 @@ struct Api {
   Function<void*, int, unsigned, uint64_t, const uint64_t*, const uint64_t*, const uint32_t*, const uint32_t*,
            int, int, int, int>
       encode_tensor_map{"cuTensorMapEncodeTiled"};
+  Function<void*, int, unsigned, uint64_t, const uint64_t*, const uint64_t*, const int*, const int*, uint32_t,
+           uint32_t, const uint32_t*, int, int, int, int>
+      encode_im2col_map{"cuTensorMapEncodeIm2col"};
   Function<void**, const PoolProperties*> create_pool{"cuMemPoolCreate"};
   Function<void*, int, void*> set_pool_attribute{"cuMemPoolSetAttribute"};
   Function<uint64_t*, size_t, void*, void*> allocate_async{"cuMemAllocFromPoolAsync"};

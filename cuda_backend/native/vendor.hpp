@@ -98,18 +98,25 @@ inline void launch_function(const Context& context, void* stream, void* function
 
 // As packed by tensor_map.py.
 struct TensorMapRecipe {
-  uint64_t extents[3], byte_strides[2];
-  uint32_t box[3];
+  uint64_t extents[5], byte_strides[4];
+  uint32_t box[3], element_strides[5];
+  int32_t lower_corner[3], upper_corner[3];
+  int32_t space_axes;  // of a map for the im2col mode; 0 for a plain one, which has three axes in all
   int32_t data_type, swizzle, l2_promotion;
 };
 
 inline void encode_descriptor(const void* packed, uint64_t address, void* slot) {
   TensorMapRecipe recipe;
   std::memcpy(&recipe, packed, sizeof recipe);
-  const uint32_t element_strides[] = {1, 1, 1};
   constexpr int kNoInterleave = 0, kFillWithZeros = 0;
+  if (recipe.space_axes) {
+    return api().encode_im2col_map(slot, recipe.data_type, recipe.space_axes + 2, address, recipe.extents,
+                                   recipe.byte_strides, recipe.lower_corner, recipe.upper_corner,
+                                   recipe.box[0], recipe.box[1], recipe.element_strides, kNoInterleave,
+                                   recipe.swizzle, recipe.l2_promotion, kFillWithZeros);
+  }
   api().encode_tensor_map(slot, recipe.data_type, 3, address, recipe.extents, recipe.byte_strides, recipe.box,
-                          element_strides, kNoInterleave, recipe.swizzle, recipe.l2_promotion,
+                          recipe.element_strides, kNoInterleave, recipe.swizzle, recipe.l2_promotion,
                           kFillWithZeros);
 }
 

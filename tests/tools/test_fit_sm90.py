@@ -19,7 +19,7 @@ def modelled(tmp_path):
     """A file in which every time is the builder's own estimate."""
     shapes = []
     for shape in tool.random_shapes(24, seed=1):
-        plan = tool.product_of(shape).plan(None, "sm90")
+        plan = tool.workload_of(shape).plan(None, "sm90")
         candidates = ag.CollectiveBuilder("sm90").candidates(plan.problem, ag.Config(mainloop="sm90"))
         timings = [{"config": each.config.given(), "seconds": each.score} for each in candidates[:16:2] if each.score]
         shapes.append({"shape": shape, "timings": timings})

@@ -63,6 +63,8 @@ class Mainloop(ABC):
     """Whether, for a `batch_invariant` problem, all its configs with one atom have the same `sum_order` at every M."""
     has_room_for_tiles: bool = False
     """Whether it gives `Problem.sink_bytes` its tile's columns, which pairs and reductions down columns need."""
+    swaps_convolutions: bool = False
+    """Whether it can take a convolution's windows as B. Its rules then say when."""
     on_request: bool = False
     """Whether it is used only for a config that names it, or an atom that no other has. Another is always faster."""
     in_software: bool = False

@@ -47,7 +47,7 @@ class Config:
     cluster: tuple[int, int] | None = None
     """Neighbouring tiles that run together and share their loads."""
     schedule: str | None = None
-    """"tiled"; on a CPU also "triangle", for a symmetric product; in `sm90` "cooperative" or "pingpong"."""
+    """"tiled"; in `sm90` "cooperative", "pingpong" or "stream_k"; there and on a CPU, "triangle" for a Gram matrix."""
     loaders: tuple[str, str] | None = None
     """"pack" or "in_place" on a CPU; "registers", "realign", "cp_async" or "tma" on a GPU."""
     store: str | None = None

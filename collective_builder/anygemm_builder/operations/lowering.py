@@ -53,7 +53,8 @@ class Lowering:
         self.feed_sink(purpose, problem, sum_parts(problem, room, slices, self.target))
 
     def parts(self, problem: Problem) -> KernelParts:
-        return self.mainloop.parts(self.config, problem, self.target)
+        parts = self.mainloop.parts(self.config, problem, self.target)
+        return replace(parts, tiling=parts.tiling.with_room(self.workspace))
 
     def add_main(self, problem: Problem, parts: KernelParts) -> None:
         self._main = len(self.launches)

@@ -86,6 +86,7 @@ class Problem:
 
     ragged: ClassVar[tuple[bool, bool]] = (False, False)
     """Whether `m`, and whether `n`, is only typical of the products in the batch."""
+    is_convolution: ClassVar[bool] = False
 
     @property
     def kind(self) -> str:

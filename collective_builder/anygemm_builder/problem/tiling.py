@@ -2,13 +2,15 @@
 
 import math
 import struct
-from dataclasses import dataclass
-from typing import ClassVar, NamedTuple
+from dataclasses import dataclass, replace
+from typing import ClassVar, NamedTuple, Self
 
 from anygemm_builder.model.dtypes import DType
 from anygemm_builder.model.shapes import ceil_div
 
-from .fields import Field, rows_among, words
+from .fields import Field, Slot, composite, rows_among, words
+from .matrix import WORKSPACE
+from .workspace import Workspace
 
 MAX_GROUPS = 2**20
 """Past this, each work-group takes several tiles. Every device can launch so many."""
@@ -88,6 +90,10 @@ class Tiling:
         """The most work-groups to launch: one for each tile, or those that fit at once if it is persistent."""
         return resident if self.persistent else MAX_GROUPS
 
+    def with_room(self, workspace: Workspace) -> Self:
+        """The tiling, with any scratch memory that its scheduler needs."""
+        return self
+
     def cut_of_k(self, longest: int) -> bytes:
         """The bytes of a C++ `CutOfK`, whose slices together cover a K of up to `longest`."""
         return words(slice_depth(longest, self.cut.tile[2], self.slices)) + divisor(self.slices)
@@ -116,15 +122,67 @@ class Tiling:
 
 
 class TriangleTiling(Tiling):
-    """The square tiles on and above the diagonal of a symmetric product; see `schedulers/triangle.hpp`."""
+    """The squares on and above the diagonal of a symmetric product; see `schedulers/triangle.hpp`."""
 
     scheduler = "TriangleScheduler"
     header = "schedulers/triangle.hpp"
 
     @property
+    def _square(self) -> tuple[int, int]:
+        """How many clusters lie down and across one square."""
+        rows, cols = (self.cut.tile[side] * self.cut.cluster[side] for side in (0, 1))
+        return max(1, cols // rows), max(1, rows // cols)
+
+    @property
     def clusters(self) -> int:
-        side = self.grid[0]
-        return side * (side + 1) // 2 * self.slices * math.prod(self.batch)
+        side = ceil_div(self.grid[0], self._square[0])
+        return side * (side + 1) // 2 * math.prod(self._square) * self.slices * math.prod(self.batch)
 
     def constants(self) -> dict[str, int | DType]:
-        return super().constants() | {"kTriangle": True}
+        down, across = self._square
+        return super().constants() | {"kTriangle": True, "kSquareDown": down, "kSquareAcross": across}
+
+
+@dataclass(frozen=True)
+class StreamTiling(Tiling):
+    """Stream-K over the tiles of a plain tiling or a triangle; see `schedulers/stream.hpp`."""
+
+    order: Tiling
+    slots: int
+    """How many clusters run at once."""
+    relay_bytes: int
+    """What one work-group needs to hand a tile's sums over."""
+    relay_offset: int = 0
+
+    scheduler = "StreamScheduler"
+    header = "schedulers/stream.hpp"
+
+    @staticmethod
+    def can_count(order: Tiling, slots: int) -> bool:
+        """Whether the scheduler's 32-bit numbers will do."""
+        return max(order.clusters, 2 * slots * order.slice_k // order.cut.tile[2]) < 2**30
+
+    @staticmethod
+    def over(order: Tiling, slots: int, relay_bytes: int) -> "StreamTiling":
+        return StreamTiling(order.shape, order.batch, order.cut, order, min(slots, order.clusters), relay_bytes)
+
+    @property
+    def clusters(self) -> int:
+        return self.order.clusters
+
+    @property
+    def groups(self) -> int:
+        return self.slots * math.prod(self.cut.cluster)
+
+    def with_room(self, workspace: Workspace) -> Self:
+        return replace(self, relay_offset=workspace.reserve(self.groups * self.relay_bytes))
+
+    def field(self) -> Field:
+        whole, slabs = (self.clusters // self.slots - 1) * self.slots, self.slice_k // self.cut.tile[2]
+        relay = Field("relay", "char*", words(0), slots=(Slot(WORKSPACE, self.relay_offset),))
+        tail = words(whole, *divmod((self.clusters - whole) * slabs, self.slots)) + divisor(slabs)
+        order = self.order.field()
+        return replace(composite("tiling", "Stream", [order, relay], tail=tail), cpp_type=f"Stream<{order.cpp_type}>")
+
+    def constants(self) -> dict[str, int | DType]:
+        return self.order.constants()

@@ -46,6 +46,12 @@ class Windows(Operand):
     def row_words(self) -> int:
         return 2 + len(self.geometry.axes)
 
+    @property
+    def is_wide(self) -> bool:
+        """Whether its coordinates need 64 bits."""
+        geometry = self.geometry
+        return max(geometry.pixels, self.cols, *(axis.size + sum(axis.padding) for axis in geometry.axes)) >= 2**30
+
     def footprint(self, batch: Sequence[int]) -> int:
         return self.geometry.input_bytes
 
@@ -56,6 +62,5 @@ class Windows(Operand):
         for axis, pitch in zip(geometry.axes, x.space, strict=True):
             data += words(axis.size, axis.stride, axis.dilation, axis.padding[0], pitch)
             data += divisor(axis.outputs) + divisor(axis.taps)
-        wide = max(geometry.pixels, self.cols, *(axis.size + sum(axis.padding) for axis in geometry.axes)) >= 2**30
-        options = matrix.compiled_access(widest), len(geometry.axes), wide, len(matrix.batch_strides)
+        options = matrix.compiled_access(widest), len(geometry.axes), self.is_wide, len(matrix.batch_strides)
         return Field(name, instance("WindowOperand", x.dtype.cpp, *options), data, slots=(Slot(x.argument, x.offset),))

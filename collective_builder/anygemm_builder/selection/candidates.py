@@ -33,10 +33,12 @@ class Candidate:
 def candidates_of(mainloop: Mainloop, problem: Problem, request: Config, target: Target) -> Iterator[Candidate]:
     """Every completion of `request` by this mainloop, scored or refused."""
     request = request.completed(mainloop=mainloop.name)
-    if refusal := mainloop.refuses(problem, target) or _extra_refusal(mainloop, request):
+    never_swaps = problem.is_convolution and not mainloop.swaps_convolutions
+    refusal = Refusal("in a convolution swap can only be False") if never_swaps and request.swap else None
+    if refusal := refusal or mainloop.refuses(problem, target) or _extra_refusal(mainloop, request):
         yield Candidate(request, mainloop, refusal=refusal.reason)
         return
-    for swap in options(request.swap, mainloop.swaps(problem)):
+    for swap in options(request.swap, [False] if never_swaps else mainloop.swaps(problem)):
         turned = problem.transposed() if swap else problem
         if refusal := _atoms_refusal(mainloop, request.atom, turned, target):
             yield Candidate(request, mainloop, refusal=refusal.reason)

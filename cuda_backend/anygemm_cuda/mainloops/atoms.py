@@ -1,10 +1,11 @@
 """The records of NVIDIA's matrix instructions."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cache
 from typing import Any
 
-from anygemm.plugin import TF32_ERROR, Atom, LaneLayout, mma_layouts
+from anygemm.plugin import TF32_ERROR, Atom, LaneLayout, Problem, mma_layouts
 
 from .quantized import ExpandingAtom, ScalingAtom
 
@@ -81,7 +82,33 @@ WARP_MMA = ExpandingAtom(
 )
 """The atom of `sm90` for a few rows against quantised weights."""
 
+SPLIT_TF32 = replace(
+    _wgmma("SplitAtom", _F32, 4, precisions=("tf32", "tf32x3"), error=_TF32X3_ERROR, rate=1024 / 3),
+    name="tf32x3",
+    header="sm90/split.hpp",
+)
+
+
+def _wide(types: Sequence[str], rate: float) -> Atom:
+    instruction: dict[str, Any] = {"shape": (16, 8, 8), "lanes": 32, "layouts": {"sums": SUMS}, "features": ("wgmma",)}
+    triples = [(each, each, each) for each in types]
+    return Atom("f64_mma", "sm90::WideAtom<Config>", header="sm90/wide.hpp", types=triples, rate=rate, **instruction)
+
+
+WIDE_ATOMS = _wide(("f32", "f64"), 128), _wide(("complex64", "complex128"), 32)
+
+
+def sum_bytes(atom: Atom, problem: Problem) -> int:
+    """The size of one running sum in the registers of an atom of `sm90`."""
+    if atom not in WIDE_ATOMS:
+        return 4
+    return 16 if problem.accumulator.kind == "complex" else 8
+
+
+def rounds_to_tf32(atom: Atom) -> bool:
+    return atom.error == TF32_ERROR and "ieee" not in atom.precisions
+
 
 def promotes(atom: Atom) -> bool:
     """Whether it stops after each slab, to add that slab's sums to a second set of accumulators."""
-    return atom is _PROMOTING or atom.takes_codes
+    return atom in (_PROMOTING, SPLIT_TF32) or atom.takes_codes

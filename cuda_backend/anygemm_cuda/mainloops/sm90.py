@@ -12,7 +12,6 @@ from anygemm.plugin import (
     Operand,
     Problem,
     ceil_div,
-    dtypes,
     options,
     pass_seconds,
     round_up,
@@ -21,16 +20,12 @@ from anygemm.plugin import (
 )
 
 from . import sm90_cost
-from .atoms import WARP_MMA, promotes
+from .atoms import WARP_MMA, WIDE_ATOMS, promotes, rounds_to_tf32
 from .quantized import CODES, encoding_of, expanding_instructions
 from .sm90_kernel import BARRIER_BYTES, STAGED, best_store, columns_share_scale, sink_bytes
-from .sm90_registers import (
-    COOPERATIVE,
-    LOADER_REGISTERS,
-    PINGPONG,
-    register_budget,
-)
+from .sm90_registers import LOADER_REGISTERS, register_budget
 from .sm90_rules import LOW_HEIGHTS, WIDEST_WARP_MMA, Sm90Rules
+from .sm90_schedules import COOPERATIVE, PINGPONG, STREAM_K, TRIANGLE, can_mirror, can_stream, squares_up
 from .tensor_cores import (
     CP_ASYNC,
     REALIGN,
@@ -39,9 +34,6 @@ from .tensor_cores import (
     code_stages,
 )
 
-_HEIGHTS = (64, 128, 192, 256)
-_WIDTHS = (16, 32, 64, 80, 96, 112, 128, 144, 160, 176, 192, 208, 224, 256)
-_GENERAL_TILES = ((128, 256), (128, 128), (256, 64), (64, 128), (64, 64), (64, 32), (64, 16))
 _GENERAL_CODE_TILES = (
     (256, 128),
     (128, 256),
@@ -56,19 +48,49 @@ _GENERAL_CODE_TILES = (
 )
 _CUTS_KEPT = 12
 _MAX_STAGES = 16
+_LEAST_STREAMED_SLABS = 8
+
+
+def _is_short(problem: Problem) -> bool:
+    """Whether the side that is naturally the rows would fill little of any tile."""
+    return (problem.m if problem.outputs[0].row_major else problem.n) <= 48
 
 
 class Sm90(Sm90Rules):
+    heights: Sequence[int] = (64, 128, 192, 256)
+    widths: Sequence[int] = range(16, 257, 16)
+    general_tiles: Sequence[tuple[int, int]] = (
+        (128, 256),
+        (128, 128),
+        (256, 64),
+        (64, 128),
+        (64, 64),
+        (64, 32),
+        (64, 16),
+    )
+
     def swaps(self, problem: Problem) -> Sequence[bool]:
-        if (problem.a.codes or problem.b.codes) and any(each.staged(problem) for each in self.records):
+        if not any(each.staged(problem) for each in self.records):
+            return [False]  # and the builder will say so
+        if problem.a.codes or problem.b.codes:
             for swap, seen in ((False, problem), (True, problem.transposed())):
                 if self.can_stage_codes(seen, seen.a):  # only A can be expanded in registers
                     return [swap]
             if problem.batch_invariant:
                 return [False]
-        # A tile is at least 64 rows high but may be 16 columns wide, so a short side does better as columns.
+        # A tile's height goes in steps of 64 and its width in steps of 16, so an awkward side does better as columns.
         natural = not problem.outputs[0].row_major
-        return [natural, not natural] if (problem.n if natural else problem.m) <= 48 else [natural]
+        if problem.a.indirect and self._tma_obstacle(problem, problem.a) and problem.a.access_along(True):
+            return [False]
+        reads_whole_matrices = problem.element_bytes > problem.outputs[0].dtype.size
+        is_free = not (reads_whole_matrices or problem.sink.reduces_rows or problem.is_paired or problem.symmetric)
+        if problem.is_convolution and not is_free:
+            return [False]
+        return [natural, not natural] if is_free or _is_short(problem) else [natural]
+
+    def commutes(self, problem: Problem) -> bool:
+        """Whether the atom gives the same bits with its operands swapped."""
+        return True
 
     def sum_order(self, config: Choice, problem: Problem) -> Hashable:
         """One chain of instructions runs through all of K, except for fp8, whose sums are promoted after each slab."""
@@ -78,7 +100,7 @@ class Sm90(Sm90Rules):
             return config.swap, columns_share_scale(config, problem.transposed() if config.swap else problem)
         if promotes(self.atom_for(problem)):
             return config.tile[2]
-        if self.stage_type(problem, problem.a) is dtypes.F32:  # TMA rounds to tf32, and threads do not
+        if rounds_to_tf32(self.atom_for(problem)):  # TMA rounds, and threads do not
             return tuple(each == TMA for each in config.loaders[:: -1 if config.swap else 1])
         return code_stages(config)
 
@@ -91,24 +113,36 @@ class Sm90(Sm90Rules):
         if problem.is_paired:  # a tile has the columns of both halves
             problem = replace(problem, b=replace(problem.b, abreast=True))
         found = []
-        for rows, cols in _GENERAL_TILES:
-            is_tall, fits = rows > 2 * cols > 64, rows < problem.m + 64 and cols < 2 * problem.n
-            if cols <= 32 or (fits and cols <= widest and (problem.n <= cols or not is_tall)):
-                found.append(Config(tile=self._tile(rows, cols, problem), schedule=COOPERATIVE, cluster=(1, 1)))
+        for rows, cols in self.general_tiles:
+            is_tall = rows > 2 * cols > 64 and self.atom_for(problem) not in WIDE_ATOMS
+            fits = rows < problem.m + 64 and cols < 2 * problem.n and cols <= widest
+            is_needed = rows >= 64 or (self.has_low_tiles(problem) and min(problem.m, problem.n) <= 32)
+            if is_needed and ((cols <= 32 and rows <= 64) or (fits and (problem.n <= cols or not is_tall))):
+                found.append(Config(tile=self.tile_of(rows, cols, problem), schedule=COOPERATIVE, cluster=(1, 1)))
         if problem.m > 128 and not all(problem.ragged):  # lists have no clusters
             found.append(found[0].completed(cluster=(2, 1)))
         if (problem.is_paired or problem.sink.reduces_rows) and min(problem.m, problem.n) > 128:
             # Their epilogues are long, and are best hidden under the other consumer's multiply.
             cluster = (1, 1) if all(problem.ragged) else None
             for sides in ((128, 128), (192, 128) if problem.is_paired else (128, 192)):
-                found.append(Config(tile=self._tile(*sides, problem), schedule=PINGPONG, cluster=cluster))
+                found.append(Config(tile=self.tile_of(*sides, problem), schedule=PINGPONG, cluster=cluster))
+        if self._may_mirror(problem):
+            found += [each.completed(schedule=TRIANGLE) for each in found]
+        if problem.is_plain and not _is_short(problem):  # one kernel serves many sizes, so it is not swapped for some
+            found = [each.completed(swap=self.swaps(problem)[0]) for each in found]
         return found
+
+    def has_low_tiles(self, problem: Problem) -> bool:
+        return False
+
+    def _may_mirror(self, problem: Problem) -> bool:
+        return can_mirror(problem) and (self.commutes(problem) or not problem.batch_invariant)
 
     def _general_for_codes(self, problem: Problem) -> list[Config]:
         swap = self.swaps(problem)[0] and type(problem) is Problem
         seen = problem.transposed() if swap else problem
-        sides = _GENERAL_TILES[1:] if promotes(self.atom_for(seen)) else _GENERAL_CODE_TILES
-        tiles = [self._tile(rows, cols, seen) for rows, cols in sides if cols < 2 * seen.n or cols == 16]
+        sides = self.general_tiles[1:] if promotes(self.atom_for(seen)) else _GENERAL_CODE_TILES
+        tiles = [self.tile_of(rows, cols, seen) for rows, cols in sides if cols < 2 * seen.n or cols == 16]
         return [Config(tile=tile, schedule=COOPERATIVE, cluster=(1, 1)) for tile in tiles]
 
     def supersedes(self, problem: Problem) -> Collection[str]:
@@ -120,13 +154,15 @@ class Sm90(Sm90Rules):
 
     def configs(self, problem: Problem, target: Target, request: Config) -> Iterator[Config]:
         """There are too many ways to cut the problem to try each in every cluster, so the cuts are ranked first."""
-        cuts = list(self._cuts(problem, target, request))
+        cuts = [cut for each in self._loaders(problem, request) for cut in self._cuts(problem, target, each)]
         if not cuts and request.block:  # which no usual tile is made of, so try it as a tile of its own
             slab = 128 // self.stage_type(problem, problem.a).size
             yield from self.configs(problem, target, request.completed(tile=(*request.block, slab)))
         for cut in cuts if request.tile else self._most_promising(cuts, problem, target):
             (rows, cols, _), clusters = cast(Choice, cut).tile, [(1, 1)]
-            if cut.loaders == (TMA, TMA):  # which can share a load between two tiles, if there are two
+            if (
+                cut.loaders == (TMA, TMA) and rows >= 64 and cols % 16 == 0
+            ):  # which can share a load between two tiles, if there are two
                 clusters += [each for each, fits in (((2, 1), problem.m > rows), ((1, 2), problem.n > cols)) if fits]
             yield from (cut.completed(cluster=cluster) for cluster in options(request.cluster, clusters))
 
@@ -142,29 +178,49 @@ class Sm90(Sm90Rules):
         valid = [each for each in cuts if not self._fits_target(cast(Choice, each), problem, target)]
         return heapq.nsmallest(_CUTS_KEPT, valid, estimate) or cuts[:_CUTS_KEPT]
 
-    def _cuts(self, problem: Problem, target: Target, request: Config) -> Iterator[Config]:
-        """A config for each tile, split of K and schedule, with no cluster chosen yet."""
-        loaders = request.loaders or tuple(
+    def _loaders(self, problem: Problem, request: Config) -> Iterator[Config]:
+        """The request with each pair of loaders worth trying. Threads can serve overlapping windows from L1."""
+        a, b = request.loaders or (
             self.thread_loader(problem, each) if self._tma_obstacle(problem, each) else TMA
             for each in (problem.a, problem.b)
         )
+        yield request.completed(loaders=(a, b))
+        if problem.a.indirect and a == TMA and not request.loaders:
+            yield request.completed(loaders=(self.thread_loader(problem, problem.a), b))
+
+    def _schedules(
+        self, tile: tuple[int, int, int], tiles: int, split_k: int, problem: Problem, target: Target
+    ) -> list[str]:
+        found = [COOPERATIVE]
+        if self._may_mirror(problem) and squares_up(*tile[:2]):
+            found.append(TRIANGLE)
+        if tiles * split_k > target.compute_units and tile[0] >= 64:
+            found.append(PINGPONG)
+            if split_k == 1 and problem.k >= _LEAST_STREAMED_SLABS * tile[2] and can_stream(problem):
+                found.append(STREAM_K)
+        return found
+
+    def _cuts(self, problem: Problem, target: Target, request: Config) -> Iterator[Config]:
+        """A config for each tile, split of K and schedule, with no cluster chosen yet."""
+        loaders = cast(Choice, request).loaders
         whole_store = best_store(problem)
         split_store = STAGED if problem.sink.for_partial_sums().refuses_store(TMA) else TMA  # to the workspace
-        base = request.completed(loaders=loaders, cluster=request.cluster or (1, 1))
+        base = request.completed(cluster=request.cluster or (1, 1))
         # Loads that pass through L1 need the room that more stages would take from it.
         most_stages = _MAX_STAGES if set(loaders) <= {TMA, CP_ASYNC} else 6 if loaders == (CODES, TMA) else 4
-        for tile in options(request.tile, self._tiles(problem)):
+        for tile in options(request.tile, self.tiles(problem)):
             is_narrow = loaders[0] == CODES and (tile[1] <= 16 or tile[0] < 64)
-            atom = request.atom or (WARP_MMA.name if is_narrow else "wgmma")
+            atom = request.atom or (WARP_MMA.name if is_narrow else self.atom_for(problem).name)
             needs_threads = not set(loaders) <= {TMA, CODES}
-            teams = options(request.producers, [1, 2] if needs_threads or tile[0] < 64 else [1])
+            teams = options(request.producers, [1, 2] if needs_threads or (is_narrow and tile[0] < 64) else [1])
             tiles = problem.count * ceil_div(problem.m, tile[0]) * ceil_div(problem.n, tile[1])
             deepest = 4 if is_narrow and tile[2] >= 256 else most_stages
             stage_bytes = self.stage_bytes(tile, loaders, problem)
             patches = 4 * (3 if tile[0] == 192 else 2) * 2048 if problem.sink.stores else 0
+            patches += self.exchange_bytes(tile, problem)
             for split_k in split_options(request, problem.k, tile[2], tiles, target.compute_units, 2):
                 store = request.store or (split_store if slice_count(problem.k, tile[2], split_k) > 1 else whole_store)
-                schedules = [COOPERATIVE, PINGPONG] if tiles * split_k > target.compute_units else [COOPERATIVE]
+                schedules = self._schedules(tile, tiles, split_k, problem, target)
                 for schedule, producers in product(options(request.schedule, schedules), teams):
                     sink = sink_bytes(tile[0] * (2 if schedule == PINGPONG else 1), tile[1], problem)
                     fitting = (target.shared_bytes - BARRIER_BYTES - patches - sink) // stage_bytes
@@ -185,15 +241,19 @@ class Sm90(Sm90Rules):
                             producers=producers,
                         )
 
-    def _tiles(self, problem: Problem) -> Iterator[tuple[int, int, int]]:
+    def tiles(self, problem: Problem) -> Iterator[tuple[int, int, int]]:
         if problem.n <= WIDEST_WARP_MMA and self.can_stage_codes(problem, problem.a):
-            yield from (self._tile(rows, round_up(problem.n, 16), problem) for rows in LOW_HEIGHTS)
-        for rows in _HEIGHTS:
-            for cols in _WIDTHS:
-                if rows < problem.m + 64 and (cols < 2 * problem.n or cols == 16) and rows * cols <= 256 * 192:
-                    yield self._tile(rows, cols, problem)
+            yield from (self.tile_of(rows, round_up(problem.n, 16), problem) for rows in LOW_HEIGHTS)
+        for rows in self.heights:
+            for cols in self.widths:
+                if (
+                    rows < problem.m + 64
+                    and (cols < 2 * problem.n or cols == self.widths[0])
+                    and rows * cols <= 256 * 192
+                ):
+                    yield self.tile_of(rows, cols, problem)
 
-    def _tile(self, rows: int, cols: int, problem: Problem) -> tuple[int, int, int]:
+    def tile_of(self, rows: int, cols: int, problem: Problem) -> tuple[int, int, int]:
         """Each slab has a fixed cost in barriers, which a small tile must spread over more of K."""
         slab = 128 // self.stage_type(problem, problem.a).size
         atom = self.atom_for(problem)

@@ -11,7 +11,8 @@ from typing import NamedTuple, cast
 from anygemm import Target
 from anygemm.plugin import Atom, Choice, Problem, ceil_div, round_up, slice_depth
 
-from .atoms import promotes
+from .atoms import WIDE_ATOMS, promotes
+from .sm90_schedules import STREAM_K, TRIANGLE
 
 _POWER_CYCLES = 2e5
 """About how long a kernel runs before the power limit lowers the clock."""
@@ -131,9 +132,15 @@ def demands(
         problem.pieces(1, n, cols * cluster_n),
     )
     clusters = math.ceil(problem.count * slices * down * across)
+    if config.schedule == TRIANGLE:
+        side = ceil_div(m, max(rows * cluster_m, cols * cluster_n))
+        clusters = math.ceil(clusters * (side + 1) / (2 * side))
     slots = max(1, target.compute_units // cluster)
     # Where the number of tiles is only expected, so is how full the last wave is.
     waves = clusters / slots + 0.25 if any(problem.ragged) and clusters > slots else ceil_div(clusters, slots)
+    relays = config.schedule in (STREAM_K, TRIANGLE) and slices == 1 and clusters > slots
+    if relays:
+        waves = clusters / slots + 4 / (depth / slab)
 
     own = straddles = sectors = received = thread_load = 0.0
     sides = zip(operands, config.loaders, (rows, cols), (m, n), (cluster_n, cluster_m), strict=True)
@@ -165,6 +172,8 @@ def demands(
         step = (
             operands[0].expanding * 7 + cols / 2 if config.atom == "warp_mma" else operands[0].expanding * 11 + cols / 8
         )
+    if atom in WIDE_ATOMS:
+        step, steps = cols / 8, slab / 8
     bytes_a_cycle = target.bandwidth / target.clock_hz
     # What does not fit in L2 is read again by each wave that needs it.
     wave_bytes = 2 * math.sqrt(target.compute_units * rows * cols) * depth * size

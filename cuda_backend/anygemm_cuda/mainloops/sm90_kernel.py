@@ -1,10 +1,11 @@
 """The kernel of the `sm90` mainloop: its loaders, its store, its shared memory and its C++ parts."""
 
-import math
+from collections.abc import Sequence
 from dataclasses import replace
 
 from anygemm import Target
 from anygemm.plugin import (
+    Atom,
     Choice,
     Copy,
     Field,
@@ -13,27 +14,26 @@ from anygemm.plugin import (
     Operand,
     Problem,
     Tiling,
+    Windows,
     Workspace,
-    ceil_div,
     composed,
     composite,
     owner_constants,
     round_up,
     tile_constants,
-    tiling_of,
 )
 
-from .atoms import SUMS, WARP_MMA, WGMMA_ATOMS
+from .atoms import SPLIT_TF32, SUMS, WARP_MMA, WGMMA_ATOMS, WIDE_ATOMS, rounds_to_tf32, sum_bytes
 from .quantized import CODES, encoding_of, plain_codes
 from .sm90_registers import (
     LOADER_REGISTERS,
-    PINGPONG,
     consumer_count,
     expanded_steps,
     needed_registers,
     register_budget,
     warp_groups,
 )
+from .sm90_schedules import PINGPONG, most_groups, tiling_for
 from .tensor_cores import (
     TMA,
     TensorCoreMainloop,
@@ -42,7 +42,7 @@ from .tensor_cores import (
     rolls_epilogue,
     sink_headers,
 )
-from .tensor_map import tma_field, unreachable, unwritable
+from .tensor_map import im2col_field, tma_field, unreachable, unreachable_windows, unwritable, window_block_bytes
 from .wgmma import wgmma_source
 
 STAGED, DIRECT = "staged", "direct"
@@ -63,8 +63,8 @@ def sink_bytes(rows: int, cols: int, problem: Problem) -> int:
 
 
 def _turns_store(problem: Problem) -> bool:
-    """Quantised weights must be the kernel's A, so the result's rows are its columns. TMA then stores by columns."""
-    return bool(problem.a.codes and not problem.outputs[0].access)
+    """After a swap, the result's rows are the kernel's columns. TMA then stores by columns."""
+    return not problem.outputs[0].access
 
 
 def stored_by_tma(problem: Problem) -> Matrix:
@@ -81,8 +81,8 @@ def best_store(problem: Problem) -> str:
 
 class Sm90Kernel(TensorCoreMainloop):
     name = "sm90"
-    atoms = (*WGMMA_ATOMS, WARP_MMA)
-    streams_codes = True
+    atoms: Sequence[Atom] = (*WGMMA_ATOMS, WARP_MMA)
+    streams_codes = swaps_convolutions = True
 
     def along_k(self, problem: Problem, operand: Operand) -> bool:
         return operand.row_major or self.stage_type(problem, operand).size != 2  # only 16-bit stages can be read across
@@ -95,6 +95,8 @@ class Sm90Kernel(TensorCoreMainloop):
             return None if self.atom_for(problem).takes_codes else operand.irregularity
         if operand.dtype is not self.stage_type(problem, operand):
             return "it must be converted"
+        if isinstance(operand, Windows):
+            return unreachable_windows(operand)
         return operand.irregularity or unreachable(operand.matrix.lines(self.along_k(problem, operand)), problem.batch)
 
     def gains_from_repack(self, problem: Problem, operand: Operand) -> bool:
@@ -109,15 +111,30 @@ class Sm90Kernel(TensorCoreMainloop):
             problem = replace(problem, b=replace(problem.b, abreast=True))
         return problem, copies
 
+    def stage_bytes(self, tile: tuple[int, int, int], loaders: Sequence[str], problem: Problem) -> int:
+        low_part = round_up(4 * tile[1] * tile[2], 1024) if self.atom_for(problem) is SPLIT_TF32 else 0
+        return super().stage_bytes(tile, loaders, problem) + low_part
+
+    def stage_cpp(self, problem: Problem, side: int, widest: int = 128) -> str:
+        stage = super().stage_cpp(problem, side, widest)
+        return f"sm90::SplitStage<{stage}>" if side and self.atom_for(problem) is SPLIT_TF32 else stage
+
+    def exchange_bytes(self, tile: tuple[int, int, int], problem: Problem) -> int:
+        """What the warps of a low tile need to add up their sums."""
+        return 64 * tile[1] * sum_bytes(self.atom_for(problem), problem) if tile[0] < 64 else 0
+
+    def tiling(self, config: Choice, problem: Problem, target: Target) -> Tiling:
+        return tiling_for(config, problem, target, sum_bytes(self.atom_for(problem), problem))
+
     def _shared_bytes(self, config: Choice, problem: Problem, store_buffers: int) -> int:
         stages = config.stages * self.stage_bytes(config.tile, config.loaders, problem)
         sink = sink_bytes(consumer_count(config) * config.block[0], config.tile[1], problem)
-        exchange = 256 * config.tile[1] if config.tile[0] < 64 else 0
+        exchange = self.exchange_bytes(config.tile, problem)
         return stages + BARRIER_BYTES + exchange + sink + store_buffers * _patch_bytes(config, problem)
 
     def parts(self, config: Choice, problem: Problem, target: Target) -> KernelParts:
         atom, consumers = self.atom_for(problem), consumer_count(config)
-        tiling = tiling_of(config, problem, _band(config, target), turns=1 + (config.schedule == PINGPONG))
+        tiling = self.tiling(config, problem, target)
         streamed = _streamed(tiling, problem, target)
         producer_registers, consumer_registers = register_budget(config, atom, problem)
         (field_a, loader_a), (field_b, loader_b) = (
@@ -136,10 +153,10 @@ class Sm90Kernel(TensorCoreMainloop):
 
         types = self.stage_type(problem, problem.a), self.stage_type(problem, problem.b)
         along_k = self.along_k(problem, problem.a), self.along_k(problem, problem.b)
-        constants, from_registers = tile_constants(config, problem), config.loaders[0] == CODES
+        constants, from_registers = tile_constants(config, problem), config.loaders[0] == CODES or atom is SPLIT_TF32
         if config.atom == WARP_MMA.name:
             atom = WARP_MMA
-        elif from_registers:
+        elif config.loaders[0] == CODES:
             atom = replace(atom, cpp_type="sm90::ExpandingAtom<Config, Wgmma>", header="sm90/quantized.hpp")
             constants["kExpandedSteps"] = expanded_steps(config)
         elif atom.takes_codes:
@@ -150,7 +167,12 @@ class Sm90Kernel(TensorCoreMainloop):
         if problem.b.abreast:
             constants["kAbreast"] = True
         return KernelParts(
-            headers=["sm90/mainloop.hpp", atom.header, *sink_headers(problem)],
+            headers=[
+                "sm90/mainloop.hpp",
+                atom.header,
+                *["sm90/im2col.hpp"] * problem.is_convolution,
+                *sink_headers(problem),
+            ],
             constants=constants
             | owner_constants(problem, SUMS.lanes_in_a_row, config.tile[1])
             | {
@@ -166,7 +188,9 @@ class Sm90Kernel(TensorCoreMainloop):
                 "kTurnsStore": turns_store,
             },
             fields=fields,
-            definitions="" if atom is WARP_MMA else wgmma_source(config.tile[1], types, along_k, from_registers),
+            definitions=""
+            if atom in (WARP_MMA, *WIDE_ATOMS)
+            else wgmma_source(config.tile[1], types, along_k, from_registers),
             mainloop=composed("sm90::Mainloop", loader_a, loader_b, atom.cpp_type),
             tiling=tiling,
             items=128 * warp_groups(config),
@@ -174,7 +198,7 @@ class Sm90Kernel(TensorCoreMainloop):
             sink=patch_sink(problem, SINKS[config.store]),
             run=2,
             store_run=16 if config.store == STAGED else 0,
-            max_groups=target.compute_units if problem.sink.reduces_rows else _groups(tiling, target),
+            max_groups=most_groups(tiling, problem, target),
         )
 
     def _tma_parts(self, side: int, config: Choice, problem: Problem, streamed: bool) -> tuple[Field, str]:
@@ -185,13 +209,18 @@ class Sm90Kernel(TensorCoreMainloop):
         products = 2 if operand.abreast else 1
         along_k, rows, slab = self.along_k(problem, operand), config.tile[side] // products, config.tile[2]
         lines, length = (rows, slab) if along_k else (slab, rows)
+        rounds = rounds_to_tf32(self.atom_for(problem))
+        if isinstance(operand, Windows):
+            stage = self.stage_cpp(problem, side, window_block_bytes(operand))
+            loader = f"sm90::Im2colLoader<{stage}, {sharers}, {spacing}>"
+            return im2col_field(name, operand, rows // sharers, rounds), loader
         if along_k and sharers == 1:
             lines = min(lines, operand.matrix.rows)
 
         def field(matrix: Matrix) -> Field:
             half = Operand(matrix)
             loaded = plain_codes(half) if half.codes else matrix.lines(along_k)
-            plain = tma_field(name, loaded, problem.batch, (lines // sharers, length), streamed, multiplied=True)
+            plain = tma_field(name, loaded, problem.batch, (lines // sharers, length), streamed, rounds=rounds)
             if not half.codes:
                 return plain
             return replace(composite(name, "sm90::ScaledTensor", [plain, half.codes.field("")]), alignment=128)
@@ -205,20 +234,6 @@ class Sm90Kernel(TensorCoreMainloop):
 def columns_share_scale(config: Choice, problem: Problem) -> bool:
     """Whether each tile's columns lie in one block of the kernel's B."""
     return encoding_of(problem.b).block[0] % config.tile[1] == 0 and not problem.batch_invariant
-
-
-def _band(config: Choice, target: Target) -> int:
-    """The height of a band. It makes each wave of tiles about square, which needs the least of A and B at once."""
-    return max(1, round(math.sqrt(target.compute_units * config.tile[1] / config.tile[0]) / config.cluster[0]))
-
-
-def _groups(tiling: Tiling, target: Target) -> int:
-    """The fewest blocks that finish in as few waves as all would. More would only draw power, and idle in the last."""
-    size = math.prod(tiling.cut.cluster)
-    if type(tiling) is not Tiling:  # other schedulers' tiles differ in cost, and their number may be a guess
-        return target.compute_units
-    waves = ceil_div(tiling.clusters, max(1, target.compute_units // size))
-    return ceil_div(tiling.clusters, waves) * size
 
 
 def _streamed(tiling: Tiling, problem: Problem, target: Target) -> tuple[bool, bool, bool]:

@@ -2,11 +2,11 @@
 
 from anygemm.plugin import Atom, Choice, Problem, round_up
 
-from .atoms import promotes
+from .atoms import SPLIT_TF32, WIDE_ATOMS, promotes, sum_bytes
 from .quantized import CODES
+from .sm90_schedules import PINGPONG, STREAM_K, TRIANGLE
 from .tensor_cores import TMA
 
-COOPERATIVE, PINGPONG = "cooperative", "pingpong"
 LOADER_REGISTERS = 48
 """What a producer's thread needs beside the data that it has in flight."""
 
@@ -30,6 +30,11 @@ def needed_registers(config: Choice, atom: Atom, problem: Problem) -> int:
     partial = block[1] // 2 if promotes(atom) else 0
     if config.loaders[0] == CODES:  # two parts' fragments, and what it takes to make them
         partial = block[0] // 64 * expanded_steps(config) * 8 + 24
+    if atom is SPLIT_TF32:  # both parts of a slab of A
+        partial += config.tile[2] + 16
+    words = sum_bytes(atom, problem) // 4
+    if atom in WIDE_ATOMS:  # one step of A, and a few of B
+        partial = words * (block[0] // 16 + 4) + 20
     # One activation needs few registers, but whole patches of several arrays need many.
     lean = (
         problem.epilogue_work <= (28 if problem.sink.reductions else 24)
@@ -37,7 +42,7 @@ def needed_registers(config: Choice, atom: Atom, problem: Problem) -> int:
     )
     epilogue = min(20, problem.epilogue_work) if lean else 40
     epilogue += 16 if problem.sink.row_cycles else 0  # for the addresses of what a search sets aside
-    return block[0] * block[1] // 128 + max(partial, epilogue) + (36 if any(problem.ragged) else 28)
+    return max(64, block[0]) * block[1] // 128 * words + max(partial, epilogue) + (36 if any(problem.ragged) else 28)
 
 
 def register_budget(config: Choice, atom: Atom, problem: Problem) -> tuple[int, int]:
@@ -47,7 +52,8 @@ def register_budget(config: Choice, atom: Atom, problem: Problem) -> tuple[int, 
         return at_launch, at_launch
     total = at_launch * warp_groups(config)
     if config.loaders == (TMA, TMA):
-        producer = 40 if any(problem.ragged) else 24
+        has_more_state = any(problem.ragged) or problem.a.indirect or problem.b.indirect
+        producer = 40 if has_more_state or config.schedule in (STREAM_K, TRIANGLE) else 24
     elif config.loaders == (CODES, TMA):
         producer = 56
     else:  # threads that load can use all that the consumers leave

@@ -6,23 +6,21 @@ from anygemm.plugin import (
     Problem,
     Refusal,
     blocks_divide_tile,
-    dtypes,
     one_of,
     within_limits,
 )
 
-from .atoms import WARP_MMA
+from .atoms import WARP_MMA, WIDE_ATOMS, rounds_to_tf32
 from .quantized import CODES, SCALED_SLAB
 from .sm90_kernel import SINKS, STAGED, Sm90Kernel, stored_by_tma
 from .sm90_registers import (
-    COOPERATIVE,
     LOADER_REGISTERS,
-    PINGPONG,
     consumer_count,
     needed_registers,
     register_budget,
     warp_groups,
 )
+from .sm90_schedules import COOPERATIVE, PINGPONG, SCHEDULES, suits_schedule
 from .tensor_cores import (
     CP_ASYNC,
     THREAD_LOADERS,
@@ -31,21 +29,25 @@ from .tensor_cores import (
 from .tensor_map import unwritable
 
 LOW_HEIGHTS = (16, 32)
-"""For the warp_mma atom alone."""
+"""For the atoms whose warps multiply by themselves."""
 _CLUSTERS = ((1, 1), (2, 1), (1, 2))
 WIDEST_WARP_MMA = 32
 
 
 class Sm90Rules(Sm90Kernel):
+    step_columns = 16
+    """A tile's width is a multiple of this."""
+
     def __init__(self) -> None:
         self.rules = (
-            one_of("schedule", COOPERATIVE, PINGPONG),
+            one_of("schedule", *SCHEDULES),
             one_of("store", *SINKS),
             one_of("loaders", TMA, *THREAD_LOADERS),
             one_of("producers", 1, 2),
             one_of("cluster", *_CLUSTERS),
             blocks_divide_tile,
             self._shapes_suit_instructions,
+            suits_schedule,
             self._fits_target,
             self.loaders_suit_operands,
             self._tma_reaches,
@@ -64,12 +66,19 @@ class Sm90Rules(Sm90Kernel):
     def _shapes_suit_instructions(self, config: Choice, problem: Problem, target: Target) -> Refusal | None:
         (rows, cols, slab), block = config.tile, config.block
         depth = 128 // self.stage_type(problem, problem.a).size
-        if config.atom == WARP_MMA.name and rows in LOW_HEIGHTS and config.schedule == COOPERATIVE:
-            is_one_block = block == (rows, cols) and cols % 16 == 0 and slab >= 128
-            if not is_one_block or (slab > 256 and not self.along_k(problem, problem.b)):
-                return Refusal("a tile of under 64 rows must be one block, by a slab of 128 or more that TMA can load")
-        elif block[0] % 64 or cols % 16 or max(rows, cols, slab) > 256 or slab % (depth // 2):
-            return Refusal(f"a tile must be a multiple of 64x16x{depth // 2}, and at most 256 each way")
+        is_wide, step = self.atom_for(problem) in WIDE_ATOMS, self.step_columns
+        depth = depth if is_wide else depth // 2
+        if (is_wide or config.atom == WARP_MMA.name) and rows in LOW_HEIGHTS and config.schedule == COOPERATIVE:
+            least = 1024 // rows if is_wide else 128
+            is_one_block = block == (rows, cols) and cols % step == 0 and slab % least == 0
+            if not is_one_block or (slab > 256 and (is_wide or not self.along_k(problem, problem.b))):
+                return Refusal(f"a tile of under 64 rows must be one block, by multiples of {least} that TMA can load")
+            if is_wide and not problem.is_plain:
+                return Refusal("a tile of under 64 rows takes only a plain product")
+        elif block[0] % 64 or cols % step or max(rows, cols, slab) > 256 or slab % depth:
+            return Refusal(f"a tile must be a multiple of 64x{step}x{depth}, and at most 256 each way")
+        if config.cluster != (1, 1) and (rows < 64 or cols % 16):
+            return Refusal("a cluster needs a tile that is a multiple of 64x16")
         if not self._is_made_of(config.tile, block, config.schedule):
             return Refusal("a warp group's block spans the tile's columns, and under pingpong its rows too")
         if config.producers > 1 and (config.loaders == (TMA, TMA) or config.stages % config.producers):
@@ -99,6 +108,8 @@ class Sm90Rules(Sm90Kernel):
         for name, operand, loader in zip("AB", (problem.a, problem.b), config.loaders, strict=True):
             if loader == TMA and (obstacle := self._tma_obstacle(problem, operand)):
                 return Refusal(f"TMA cannot load {name}: {obstacle}")
+        if problem.b.indirect and config.loaders[1] != TMA:
+            return Refusal("after a swap, only TMA can load a convolution's windows")
         if config.cluster != (1, 1) and config.loaders != (TMA, TMA):
             return Refusal("a cluster shares its loads by multicast, which only TMA can do")
         if problem.sink.reduces_rows and config.cluster[1] > 1:
@@ -110,7 +121,7 @@ class Sm90Rules(Sm90Kernel):
         return None
 
     def _rounds_alike_at_every_m(self, config: Choice, problem: Problem, target: Target) -> Refusal | None:
-        if problem.batch_invariant and problem.a.dtype is dtypes.F32:
+        if problem.batch_invariant and rounds_to_tf32(self.atom_for(problem)):
             for operand, loader in zip((problem.a, problem.b), config.loaders, strict=True):
                 if loader != TMA and not operand.irregularity:
                     return Refusal("TMA rounds to tf32 and threads do not, so batch_invariant=True needs it throughout")

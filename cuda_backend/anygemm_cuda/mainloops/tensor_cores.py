@@ -97,10 +97,12 @@ class TensorCoreMainloop(Mainloop):
             total += round_up(size, 1024)
         return total
 
-    def stage_cpp(self, problem: Problem, side: int) -> str:
+    def stage_cpp(self, problem: Problem, side: int, widest: int = 128) -> str:
+        """The stage of A (side 0) or B (side 1), in blocks of up to `widest` bytes."""
         operand, rows = (problem.b, "kTileN") if side else (problem.a, "kTileM")
         along_k = str(self.along_k(problem, operand)).lower()
-        return f"OperandTile<{self.stage_type(problem, operand).cpp}, Config::{rows}, Config::kTileK, {along_k}>"
+        element, narrow = self.stage_type(problem, operand).cpp, f", {widest}" if widest < 128 else ""
+        return f"OperandTile<{element}, Config::{rows}, Config::kTileK, {along_k}{narrow}>"
 
     def thread_parts(
         self, config: Choice, problem: Problem, side: int, threads: int, spare_registers: int

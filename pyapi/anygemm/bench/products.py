@@ -8,8 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from anygemm import Config, gemm, plan
+from anygemm import Config, TensorSpec, gemm, plan
 from anygemm import epilogue as ep
+from anygemm.arrays.arguments import stand_in
 from anygemm.conformance.accuracy import Reference, atom_of, limits, require, require_equal
 from anygemm_builder.model.dtypes import BF16, C64, C128, E4M3, F32, F64, FP8, I8, DType, as_dtype, widened
 
@@ -54,7 +55,8 @@ class Product(Workload):
         batch, make = (self.batch,) if self.batch > 1 else (), {"n": arrays.random, "t": arrays.by_columns}
         a = make[self.layout[0]]((*batch, self.m, self.k), self.dtype)
         b = make[self.layout[1]]((*batch, self.k, self.n), self.dtype)
-        b = transposed(a) if self.gram else b
+        if self.gram:  # a spec has no address, so it must be told to lie where a does
+            b = stand_in(transposed(a), position=0) if isinstance(a, TensorSpec) else transposed(a)
         fused: dict[str, Any] = {}
         if self.epilogue:
             fused = {"bias": arrays.random((self.n,), self.dtype), "epilogue": self.epilogue}

@@ -97,9 +97,9 @@ def _every_kind(dtypes: Sequence[DType], gpu: bool) -> Sequence[Workload]:
     }
     generator, found = np.random.default_rng(2028), []
     for dtype, kind, layout in product(dtypes, kinds.values(), LAYOUTS):
-        m, n, k = (round(2 ** (generator.uniform(*powers) * (1 if gpu else 0.85))) for powers in kind)
-        multiple = 8 if layout in ("nn", "nt") else 1
-        found.append(Product(*(round_up(x, multiple) if x > 1 else 1 for x in (m, n, k)), dtype, layout))
+        extents = [round(2 ** (generator.uniform(*powers) * (1 if gpu else 0.85))) for powers in kind]
+        m, n, k = (round_up(x, 8) if x > 1 and layout in ("nn", "nt") else x for x in extents)
+        found.append(Product(m, n, k, dtype, layout))
     return found
 
 

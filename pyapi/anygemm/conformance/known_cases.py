@@ -87,4 +87,15 @@ def precision(subject: Subject) -> None:
     for allowed in ("ieee", "tf32x3"):
         if subject.takes(F32, allowed):
             subject.expect(allowed, expected, a, b, subject.room((128, 128)), precision=allowed)
+            _infinities(subject, allowed)
     subject.expect("the builder's own choice", expected, a, b, subject.room((128, 128)), config=None)
+
+
+def _infinities(subject: Subject, allowed: str) -> None:
+    """An infinity stays one, whatever the last bits of the numbers that it meets, and if it meets another."""
+    a, b = np.ones((128, 128)), np.ones((128, 128))
+    a[3:6, 5] = np.inf, -np.inf, -2
+    b[5, 7:11] = np.inf, -np.inf, 1 + 2.0**-12, 1 - 2.0**-12
+    expected = (a[:, :, None] * b).sum(1)
+    operands = subject.put(a, F32), subject.put(b, F32), subject.room((128, 128))
+    subject.expect(f"infinities as {allowed}", expected, *operands, precision=allowed)

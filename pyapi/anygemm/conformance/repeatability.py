@@ -1,10 +1,11 @@
 """Checks of what a mainloop promises about the bits of its sums, and of operands that are packed once."""
 
 from collections.abc import Hashable
+from dataclasses import replace
 
 import numpy as np
 
-from anygemm import CollectiveBuilder, Config, Plan, gemm, pack
+from anygemm import CollectiveBuilder, Config, ConfigError, Plan, TensorSpec, gemm, pack
 from anygemm_builder.selection.stand_ins import order_of
 
 from .accuracy import Array, require_equal
@@ -48,6 +49,21 @@ def equal_orders(subject: Subject) -> None:
     expected = _product(subject, a, on_device, first)
     for config in others:
         require_equal(_product(subject, a, on_device, config), expected, f"{config}, beside {first}")
+
+
+def stream_k(subject: Subject) -> None:
+    """Shares out a few more tiles than there are compute units. That must not change the bits."""
+    config, spec = subject.config(swap=False), TensorSpec((256, 256), subject.dtype)
+    shared = replace(config, schedule="stream_k")
+    try:
+        Plan(gemm, (spec, spec), {"config": shared, "device": subject.device}, None)
+    except ConfigError:
+        raise Skipped(f"{subject.mainloop.name} has no schedule stream_k") from None
+    generator, (rows, cols, slab) = np.random.default_rng(3), config.tile
+    m, n, k = rows * (subject.device.target.compute_units // 2 + 3) - 5, cols + 8, 11 * slab + 8
+    a, b = (sample(generator, shape, subject.dtype, exact=False) for shape in ((m, k), (k, n)))
+    found, expected = (_product(subject, a, subject.put(b), each) for each in (shared, config))
+    require_equal(found, expected, f"{shared}, beside whole tiles")
 
 
 def batch_invariance(subject: Subject) -> None:

@@ -42,9 +42,21 @@ STAGES: dict[str, Sequence[Callable[..., None]]] = {
         known_cases.layout,
     ],
     "types": [atoms.partial_tiles, known_cases.long_fp8_sum, known_cases.precision],
-    "repeatable": [repeatability.packed, repeatability.equal_orders, repeatability.batch_invariance],
+    "repeatable": [
+        repeatability.packed,
+        repeatability.equal_orders,
+        repeatability.stream_k,
+        repeatability.batch_invariance,
+    ],
     "epilogue": [epilogues.known_cases, epilogues.activations, epilogues.random_expressions],
-    "grouped": [grouped.scatter, grouped.stacked, grouped.listed, grouped.split_k, grouped.accumulation],
+    "grouped": [
+        grouped.scatter,
+        grouped.stacked,
+        grouped.listed,
+        grouped.split_k,
+        grouped.accumulation,
+        grouped.crowded,
+    ],
     "quantized": [
         quantized.zeros_and_edges,
         quantized.formats,
@@ -90,7 +102,8 @@ def offered(device: Device, in_software: bool = False) -> dict[Subject, str | No
     found: dict[Subject, str | None] = {}
     for mainloop in software_mainloops(device.target) if in_software else device.plugin.mainloops(device.target):
         names = tuple(mainloop.atom_names)
-        subject = Subject(device, mainloop, names[0] if mainloop.name == "universal" else None, names)
+        is_one_of_several = mainloop.name == "universal" or any(each.mainloop.name == mainloop.name for each in found)
+        subject = Subject(device, mainloop, names[0] if is_one_of_several else None, names)
         refusal = _refusal(subject)
         # `stencil` is tested once, with the first subject that can run.
         if not (refusal or in_software) and all(found.values()):

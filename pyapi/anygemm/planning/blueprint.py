@@ -82,7 +82,7 @@ class Blueprint:
         if isinstance(self.problem, Conversion):
             self.schedule, self.provisional, self.rows = self.problem.schedule(target), False, range(0)
             return
-        if arguments.twins and target.vector_bytes and not (packed or self.staged):
+        if arguments.twins and not (packed or self.staged):
             self.problem = self.problem.of_one_array()
         self._asked = target, planned, self.problem.m == rows and self.problem.count == 1
         self._decide()

@@ -9,6 +9,7 @@ import fcntl
 import json
 import os
 import warnings
+from dataclasses import replace
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
@@ -110,7 +111,9 @@ def look_up(target: Target, problem: Problem, request: Config | None) -> Config 
     """The stored config for a problem. An entry that is malformed, or has an unknown field, counts as missing."""
     if not (entries := _entries(target)):
         return None
-    entry = entries.get(_problem_key(problem, request))
+    # What was tuned for any two matrices of this size also serves a matrix and its transpose.
+    keys = (_problem_key(each, request) for each in (problem, replace(problem, symmetric=False)))
+    entry: Any = next((entries[key] for key in keys if key in entries), None)
     try:
         return Config.from_json(json.dumps(entry["config"]))
     except (KeyError, TypeError, ConfigError):

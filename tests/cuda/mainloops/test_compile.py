@@ -8,7 +8,9 @@ import pytest
 import anygemm as ag
 from anygemm import epilogue as ep
 from anygemm.bench import suite
+from anygemm.bench.convolution import Layer
 from anygemm.bench.grouped import Experts, Ragged
+from anygemm.bench.products import Product
 from anygemm_builder.model.dtypes import BF16, as_dtype
 from anygemm_builder.model.quantized import FORMATS, QuantizedSpec
 from anygemm_cuda.runtime import nvrtc
@@ -49,7 +51,10 @@ def test_sm90_in_each_layout(dtype, layout):
         ("int8", {}, r"wgmma\S+k32\.s32\.s8\.s8"),
         ("e4m3fn", {}, r"wgmma\S+k32\.f32\.e4m3\.e4m3"),
         ("f64", {}, r"mma\.sync\.aligned\.m16n8k8\S+f64"),
-        ("f32", {"precision": "tf32x3"}, r"mma\.sync\S+tf32"),
+        ("f32", {}, r"mma\.sync\.aligned\.m16n8k8\S+f64"),
+        ("complex128", {}, r"mma\.sync\.aligned\.m16n8k8\S+f64"),
+        ("f32", {"precision": "tf32x3"}, r"wgmma\S+tf32.*\}, \{%r"),
+        ("bf16", {"config": ag.Config(schedule="stream_k", tile=(128, 256, 64))}, r"ld\.acquire\.gpu"),
         ("bf16", {"config": ag.Config(mainloop="sm90", loaders=("cp_async", "registers"))}, r"cp\.async\.mbarrier"),
         ("bf16", {"config": ag.Config(cluster=(2, 1), schedule="pingpong")}, "multicast"),
         ("bf16", {"bias": ag.TensorSpec(4096, "bf16"), "epilogue": "gelu_tanh"}, r"ex2\.approx"),
@@ -78,7 +83,7 @@ def test_sm80(target, dtype, layout, keywords, instruction):
 
 @pytest.mark.parametrize(("target", "dtype"), [("sm90", "f32"), ("sm75", "bf16"), ("sm80", "complex64")])
 def test_universal(target, dtype):
-    ptx = assert_compiles_to(planned(target, dtype, "nn"), r"fma\.rn\.f32")
+    ptx = assert_compiles_to(planned(target, dtype, "nn", config=ag.Config(mainloop="universal")), r"fma\.rn\.f32")
     assert not re.search(r"\bmma\.|wgmma|\.f64", ptx)
 
 
@@ -140,7 +145,22 @@ def test_gather_and_scatter_add(target):
 def test_nearest_and_convolution(workload):
     plan = workload.plan(None, "sm90")
     plan.compile()
-    assert_compiles_to(plan, "wgmma" if plan.config.mainloop == "sm90" else r"mma\.sync|fma\.rn")
+    assert_compiles_to(plan, "wgmma" if plan.config.atom == "wgmma" else r"mma|fma\.rn")
+
+
+def test_a_gram_matrix_is_mirrored():
+    plan = Product(4096, 4096, 4096, BF16, "nt", gram=True).plan(None, "sm90")
+    assert plan.config.schedule == "triangle"
+    assert_compiles_to(plan, "wgmma")
+
+
+@pytest.mark.parametrize("channels_first", [False, True])
+def test_a_1x1_layer_is_a_plain_product_and_others_use_im2col(channels_first):
+    layer = Layer(64, 28, 128, 128, 3, BF16, channels_first=channels_first)
+    assert "Im2colLoader" in layer.plan(None, "sm90").source
+    plan = replace(layer, taps=1).plan(None, "sm90")
+    assert "Window" not in plan.source
+    assert len(plan.explain().facts["launches"]) == 1
 
 
 def gated(first, second):

@@ -61,6 +61,10 @@ struct Tiling {
   Divisor per_matrix, per_band, band_height, last_band_height, batch[kBatchRank];
 };
 
+// Under `TriangleScheduler`, a tile also stands for its mirror image.
+template <class Config>
+constexpr bool kMirrors = requires { requires Config::kTriangle; };
+
 // Work-groups take tiles in turn. With as many groups as tiles each takes one; with fewer they are
 // persistent.
 template <class Config>
@@ -98,7 +102,11 @@ class TiledScheduler {
     const Index row = band * Index(whole.value) +
                       (band < Index(tiling.whole_bands) ? whole.take_digit(col) : last.take_digit(col));
     if (band % 2) col = Index(tiling.across) - 1 - col;  // turn round: the last of B is still cached
+    return tile_at(tiling, row, col, index, member);
+  }
 
+  // The same for the cluster at this row and column. `index` counts the slices of K, and then the batch.
+  AG_DEVICE static Tile tile_at(const Tiling<kRank>& tiling, Index row, Index col, Index index, u32 member) {
     Tile tile;
     tile.rows = cut(i64(row) * Config::kClusterM + member % Config::kClusterM, tiling.tile_m, tiling.m);
     tile.cols = cut(i64(col) * Config::kClusterN + member / Config::kClusterM, tiling.tile_n, tiling.n);

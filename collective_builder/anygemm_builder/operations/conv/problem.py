@@ -6,12 +6,13 @@ from dataclasses import dataclass, field, replace
 from anygemm_builder.mainloops.contract import Mainloop
 from anygemm_builder.mainloops.stencil.mainloop import Stencil
 from anygemm_builder.model.config import Config
-from anygemm_builder.model.shapes import round_up
+from anygemm_builder.model.shapes import merged, round_up
 from anygemm_builder.model.target import Target
 from anygemm_builder.model.tensors import TensorSpec
 from anygemm_builder.operations.fusion import Fusion
 from anygemm_builder.operations.results import Out
 from anygemm_builder.problem.geometry import Geometry
+from anygemm_builder.problem.operands import Operand
 from anygemm_builder.problem.problem import Copy, Layout, Problem
 from anygemm_builder.problem.windows import Windows
 from anygemm_builder.problem.workspace import Workspace
@@ -28,6 +29,8 @@ class ConvProblem(Problem):
     direct: tuple[tuple[str, Problem], ...] = field(repr=False)
     """The same convolution as each atom of the stencil mainloop sees it."""
 
+    is_convolution = True
+
     @property
     def kind(self) -> str:
         return f"conv {self.geometry}{self.fused_traits}:"
@@ -36,12 +39,15 @@ class ConvProblem(Problem):
         return [Stencil(dict(self.direct))]
 
     def constrain(self, request: Config, target: Target) -> Config:
-        request = super().constrain(request, target).fixed("in a convolution", swap=False)
+        request = super().constrain(request, target)
         return request if self.flops else request.completed(repack=(False, False))
 
     def repacked(self, layouts: Sequence[Layout | None], workspace: Workspace) -> tuple[Problem, list[Copy]]:
         """Copies x to channels-last order, never as windows. If its channels are padded for alignment, so are w's."""
-        if not layouts[0]:
+        if self.b.indirect:
+            turned, copies = self.transposed().repacked(layouts[::-1], workspace)
+            return turned.transposed(), copies
+        if not (layouts[0] and self.a.indirect):
             return super().repacked(layouts, workspace)
         dtype, channels = layouts[0][0], self.geometry.channels
         size = channels * dtype.size
@@ -62,6 +68,19 @@ class ConvProblem(Problem):
         return f"{self.kind} {super().__str__()}"
 
 
+def _pixels(geometry: Geometry, result: Result, way: Arrangement) -> Operand | None:
+    """Where each window is one pixel, and those are evenly spaced in each run of the result's, x is a plain matrix."""
+    x, axes = geometry.x, geometry.axes
+    if not geometry.channels or any(axis.taps > 1 or any(axis.padding) for axis in axes):
+        return None
+    strides = [x.outer, *(pitch * axis.stride for pitch, axis in zip(x.space, axes, strict=True)), x.group]
+    runs = [merged((result.extents[i], [strides[i]]) for i in run) for run in (*way.batch, way.rows)]
+    if any(len(each) > 1 for each in runs):
+        return None
+    *batch, step = (each[0][1][0] if each else 0 for each in runs)
+    return Operand(x.matrix((result.extent(way.rows), step), (geometry.channels, x.channel), *batch))
+
+
 def conv_problem(
     geometry: Geometry,
     order: str,
@@ -80,7 +99,7 @@ def conv_problem(
         b, preparation = dense.weights(len(way.batch)), (copy,)
     assert b is not None
     problem = ConvProblem(
-        a=Windows.of(geometry, result.extent(rows), len(way.batch)),
+        a=_pixels(geometry, result, way) or Windows.of(geometry, result.extent(rows), len(way.batch)),
         b=b,
         **result.arranged(way),
         precision=precision,

@@ -39,13 +39,23 @@ struct WindowOperand {
     int count, channel;
   };
 
+  // The number, among those of all the images, of the output pixel in a row of the tile's matrix.
+  AG_DEVICE Index pixel(const Tile& tile, i64 row) const {
+    return tile.flat_batch * rows - tile.batch[0] * pixels + row;
+  }
+
+  // Takes one axis off a pixel's number, and returns where its window starts along that axis.
+  AG_DEVICE Coordinate take_corner(int axis, Index& pixel) const {
+    return axes[axis].outputs.take_digit(pixel) * Index(axes[axis].stride) - Index(axes[axis].padding);
+  }
+
   AG_DEVICE Row row(const Tile& tile, int index) const {
-    Index pixel = tile.flat_batch * rows - tile.batch[0] * pixels + tile.rows.first + index;
+    Index pixel = this->pixel(tile, tile.rows.first + index);
     Row row;
     i64 offset = tile.batch[0] * group_stride;
     AG_UNROLL
     for (int i = kRank - 1; i >= 0; --i) {
-      row.corner[i] = axes[i].outputs.take_digit(pixel) * Index(axes[i].stride) - Index(axes[i].padding);
+      row.corner[i] = take_corner(i, pixel);
       offset += row.corner[i] * axes[i].pitch;
     }
     row.origin = data + (offset + i64(pixel) * image_stride);

@@ -9,10 +9,6 @@
 
 namespace anygemm::universal {
 
-// Under `TriangleScheduler`, a tile also stands for its mirror image.
-template <class Config>
-constexpr bool kMirrors = requires { requires Config::kTriangle; };
-
 // The blocks of one panel of A within one strip of B: its first row, and a range of columns.
 struct Stretch {
   int row, first_col, end_col;

@@ -47,6 +47,11 @@ AG_DEVICE void with_constant(int index, Visit visit) {
 AG_DEVICE void move_register(f32& to, f32 from) { asm volatile("mov.b32 %0, %1;" : "=f"(to) : "f"(from)); }
 AG_DEVICE void move_register(i32& to, i32 from) { asm volatile("mov.b32 %0, %1;" : "=r"(to) : "r"(from)); }
 AG_DEVICE void move_register(f64& to, f64 from) { asm volatile("mov.b64 %0, %1;" : "=d"(to) : "d"(from)); }
+template <class Real>
+AG_DEVICE void move_register(Complex<Real>& to, Complex<Real> from) {
+  move_register(to.re, from.re);
+  move_register(to.im, from.im);
+}
 
 // Hands a warp's kStrips strips, kStripPitch rows apart, to the sink. While one patch is sent off, the
 // epilogue's inputs for the next are on their way: with the matrix units busy, either takes hundreds of

@@ -17,13 +17,13 @@ AG_DEVICE u64 evict_first() {
   return policy;
 }
 
-// kLines lines of kLength elements, cut into blocks up to 128 bytes wide. In a block, each line's 16-byte
+// kLines lines of kLength elements, cut into blocks up to kWidest bytes wide. In a block, each line's 16-byte
 // chunks are permuted by the line's number, so that eight lines of one column fall in different banks.
-template <class T, int kLines_, int kLength_>
+template <class T, int kLines_, int kLength_, int kWidest = 128>
 struct alignas(1024) SwizzledTile {
   using Element = T;
   static constexpr int kLines = kLines_, kLength = kLength_, kLineBytes = kLength * sizeof(T);
-  static constexpr int kSwizzle = least(128, kLineBytes & -kLineBytes);
+  static constexpr int kSwizzle = least(kWidest, kLineBytes & -kLineBytes);
   static constexpr int kBlockLength = kSwizzle / sizeof(T), kBlockBytes = kLines * kSwizzle;
 
   char bytes[kLines * kLineBytes];
@@ -43,8 +43,8 @@ struct alignas(1024) SwizzledTile {
 };
 
 // One stage of an operand: kRows rows by a slab of K, with lines that run as they do in global memory.
-template <class T, int kRows, int kDepth, bool kAlongK_>
-struct OperandTile : SwizzledTile<T, kAlongK_ ? kRows : kDepth, kAlongK_ ? kDepth : kRows> {
+template <class T, int kRows, int kDepth, bool kAlongK_, int kWidest = 128>
+struct OperandTile : SwizzledTile<T, kAlongK_ ? kRows : kDepth, kAlongK_ ? kDepth : kRows, kWidest> {
   static constexpr bool kAlongK = kAlongK_;
 };
 

@@ -99,6 +99,16 @@ struct Mma {
   }
 };
 
+// Splits an f32 into the part that the matrix units take from `high`, and the rest. An infinity goes into the
+// low part, and leaves its sign in the high one: the other operand's low part may be zero, and must not meet
+// it.
+AG_DEVICE void split_tf32(u32 bits, u32& high, u32& low) {
+  const f32 value = __uint_as_float(bits);
+  const bool is_infinite = fabsf(value) == __uint_as_float(0x7f800000);
+  high = is_infinite ? bits & 0xbf800000 : bits;
+  low = nvidia::round_to_tf32(__float_as_uint(value - __uint_as_float(high & ~0x1fffu)));
+}
+
 // Close to f32 accuracy from three tf32 products, of each number's leading bits and of what they leave over.
 struct SplitTf32Mma {
   template <bool kIsB>
@@ -110,12 +120,7 @@ struct SplitTf32Mma {
   AG_DEVICE static Parts<kIsB> prepare(const Fragment<f32, kIsB>& fragment) {
     Parts<kIsB> parts;
     AG_UNROLL
-    for (int i = 0; i < 4; ++i) {
-      const f32 value = __uint_as_float(fragment.words[i]);
-      parts.high.words[i] = fragment.words[i] & ~0x1fffu;
-      parts.low.words[i] =
-          nvidia::round_to_tf32(__float_as_uint(value - __uint_as_float(parts.high.words[i])));
-    }
+    for (int i = 0; i < 4; ++i) split_tf32(fragment.words[i], parts.high.words[i], parts.low.words[i]);
     return parts;
   }
 

@@ -6,6 +6,8 @@
 // one's epilogue runs under the other's multiply.
 #pragma once
 
+#include "../cuda/mirror.hpp"
+#include "../cuda/relay.hpp"
 #include "../cuda/thread_loaders.hpp"
 #include "ring.hpp"
 #include "staged_sinks.hpp"
@@ -13,6 +15,9 @@
 #include "wgmma.hpp"
 
 namespace anygemm::sm90 {
+
+template <class Sum, int kStrips, int kCount>
+Sum first_of(const Sum (&strips)[kStrips][kCount]);
 
 template <class Config, class LoaderA, class LoaderB, class Atom>
 struct Mainloop {
@@ -24,13 +29,14 @@ struct Mainloop {
   static constexpr bool kWarpsShareRows = Config::kTileM < 64;
   static constexpr bool kClearsShortSlabs =
       Config::kRaggedK && !(LoaderA::kUsesThreads && LoaderB::kUsesThreads);
+  using Sum = decltype(first_of(Atom{}.acc));
   using StageRing = Ring<kStages, kClusterSize>;
 
   struct Shared {
     typename LoaderA::Stage a[kStages];
     typename LoaderB::Stage b[kStages];
     typename StageRing::Barriers barriers;
-    If<kWarpsShareRows, f32[Config::kTileN / 2][128], Nothing> exchange;
+    If<kWarpsShareRows, Sum[Config::kTileN / 2][128], Nothing> exchange;
   };
 
   template <class Params, class Sink>
@@ -131,12 +137,29 @@ struct Mainloop {
     barrier();
   }
 
+  // In a low tile, each warp has summed a part of every slab. This leaves the whole sums with the first
+  // warps. The others' rows are past the end of the tile.
+  template <int kCount, class Barrier>
+  AG_DEVICE static void add_parts(Sum (&sums)[kCount], Shared& shared, u32 thread, Barrier barrier) {
+    AG_UNROLL
+    for (int i = 0; i < kCount; ++i) shared.exchange[i][thread] = sums[i];
+    barrier();
+    AG_UNROLL
+    for (int i = kCount; i < 64 / Config::kTileM * kCount; ++i) {
+      const Vec<Sum, 1> other = shared.exchange[i % kCount][(thread + i / kCount * Config::kTileM * 2) % 128];
+      sums[i % kCount] = (other + Vec<Sum, 1>(sums[i % kCount]))[0];
+    }
+    barrier();
+  }
+
   template <class Scheduler, class Sink>
   AG_DEVICE static void consume(Shared& shared, StageRing ring, Scheduler& scheduler, Sink& sink,
                                 u32 consumer, u32 warp) {
     const u32 row = Config::kPingPong ? 0 : consumer * Config::kBlockM;
     const u32 thread = (row / Config::kBlockM * 4 + warp) * 32 + lane_index();
     const auto barrier = [&] { named_barrier_wait(3 + Config::kPingPong * consumer, kWarpsOnTile * 32); };
+    constexpr bool kRelays = requires { scheduler.relay(); };
+    const u32 relay = blockIdx.x * kWarpsOnTile + thread / 32;
     for (u32 turn = 0; !scheduler.done(); ++turn) {
       auto tile = scheduler.tile();
       if constexpr (Config::kPingPong) tile.turn = consumer;
@@ -151,7 +174,21 @@ struct Mainloop {
       if (Config::kPingPong && turn > 0) named_barrier_wait(1 + consumer, 256);
 
       Atom atom;
+      if constexpr (kRelays) {
+        AG_UNROLL
+        for (auto& strip : atom.acc) {
+          AG_UNROLL
+          for (Sum& sum : strip) sum = {};
+        }
+        if (scheduler.resumes(tile))
+          relay_for(atom.acc, scheduler.relay(), relay - kClusterSize * kWarpsOnTile).take(atom.acc);
+        if constexpr (sizeof(Sum) == 4) {
+          AG_UNROLL
+          for (auto& strip : atom.acc) pin(strip);
+        }
+      }
       u32 previous = 0;
+      AG_ASSUME(slabs > 0);
       AG_NO_UNROLL
       for (u32 slab = 0; slab < slabs; ++slab, ring.advance()) {
         ring.await_full();
@@ -160,7 +197,11 @@ struct Mainloop {
           if (depth < Config::kTileK) clear_past(depth, shared, ring.stage(), thread, barrier);
         }
         if constexpr (kWgmmaReadsWhatThreadsWrote) fence_async_proxy();
-        atom.multiply(shared.a[ring.stage()], shared.b[ring.stage()], row, slab == 0);
+        if constexpr (requires { shared.b[0].low; }) {
+          Atom::template prepare<kWarpsOnTile * 32>(shared.b[ring.stage()], thread);
+          barrier();
+        }
+        atom.multiply(shared.a[ring.stage()], shared.b[ring.stage()], row, !kRelays && slab == 0);
         if (!Atom::kOverlapsSlabs || slab > 0)
           ring.warp_release(Atom::kOverlapsSlabs ? previous : ring.stage());
         previous = ring.stage();
@@ -169,11 +210,27 @@ struct Mainloop {
       atom.finish();
       if (Atom::kOverlapsSlabs) ring.warp_release(previous);
 
-      if constexpr (kWarpsShareRows) atom.add_parts(shared.exchange, thread, barrier);
-      drain_strips<Config, 64>(tile, sink, row + 16 * warp, 0, atom.acc);
+      if constexpr (kRelays) {
+        if (scheduler.hands_over(tile)) {
+          relay_for(atom.acc, scheduler.relay(), relay).give(atom.acc);
+          continue;
+        }
+      }
+      if constexpr (kWarpsShareRows) add_parts(atom.acc[0], shared, thread, barrier);
+      if constexpr (requires { atom.results(); }) {
+        drain(tile, sink, row + 16 * warp, atom.results());
+      } else {
+        drain(tile, sink, row + 16 * warp, atom.acc);
+      }
       sink.end_tile(tile, thread, kWarpsOnTile * 32, barrier);
     }
     sink.finish();
+  }
+
+  template <class Tile, class Sink, class Strips>
+  AG_DEVICE static void drain(const Tile& tile, Sink& sink, int row, const Strips& strips) {
+    drain_strips<Config, 64>(tile, sink, row, 0, strips);
+    if constexpr (kMirrors<Config>) drain_mirrored<Config, 64>(tile, sink, row, strips);
   }
 };
 

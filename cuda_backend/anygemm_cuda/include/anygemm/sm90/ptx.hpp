@@ -9,6 +9,10 @@ struct alignas(128) TensorMap {
   char opaque[128];
 };
 
+// A map's elements have at most 8 bytes, so it counts a complex128 as two.
+template <class T>
+constexpr int kMapElements = sizeof(T) == 16 ? 2 : 1;
+
 AG_DEVICE void init_barrier(u32 barrier, u32 arrivals) {
   asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(barrier), "r"(arrivals) : "memory");
 }

@@ -82,18 +82,6 @@ struct WarpAtom {
       acc[i / kCount][i % kCount] += odd_steps_[i / kCount][i % kCount];
   }
 
-  // Leaves the sums of all the parts with the first warps. The others' rows are past the end of the tile.
-  template <class Barrier>
-  AG_DEVICE void add_parts(f32 (&exchange)[kCount][128], u32 thread, Barrier barrier) {
-    AG_UNROLL
-    for (int i = 0; i < kCount; ++i) exchange[i][thread] = acc[0][i];
-    barrier();
-    AG_UNROLL
-    for (int i = kCount; i < kParts * kCount; ++i)
-      acc[0][i % kCount] += exchange[i % kCount][(thread + i / kCount * kWarpsDown * 32) % 128];
-    barrier();
-  }
-
  private:
   f32 odd_steps_[kStrips][kCount] = {};  // a second chain, as each instruction waits for the one before
 };

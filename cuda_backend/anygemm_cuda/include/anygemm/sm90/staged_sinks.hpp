@@ -10,11 +10,11 @@ namespace anygemm::sm90 {
 // by columns, and so are the buffers. The other outputs go to the portable sink.
 template <class Config, class Params, class Epilogue, class Portable>
 class StagingSink : public PatchSink<Params, Epilogue, Portable> {
+ public:
   using Element = typename decltype(Params::out0)::Element;
   using Buffer = If<Config::kTurnsStore, SwizzledTile<Element, Config::kPatchN, 16>,
                     SwizzledTile<Element, 16, Config::kPatchN>>;
 
- public:
   struct Shared : Portable::Shared {
     Buffer buffers[Config::kStoringWarps][Config::kStoreBuffers];
   };
@@ -66,10 +66,11 @@ class StagingSink : public PatchSink<Params, Epilogue, Portable> {
         store_four_matrices(to, __builtin_bit_cast(FourWords, slice<8>(values, first)));
       }
     } else {
+      constexpr int kRun = sizeof(Element) == 16 ? 1 : 2;  // it must stay within a chunk of the swizzle
       AG_UNROLL
-      for (int first = 0; first < N; first += 2) {
-        store<2>(buffer().at(half * 8 + lane / 4, first * 4 + lane % 4 * 2), slice<2>(values, first));
-      }
+      for (int i = 0; i < N; i += kRun)
+        store<kRun>(buffer().at(half * 8 + lane / 4, i / 2 * 8 + lane % 4 * 2 + i % 2),
+                    slice<kRun>(values, i));
     }
   }
 
@@ -97,8 +98,9 @@ struct TmaStore : StagingSink<Config, Params, Epilogue, Portable> {
       const auto& out = this->params.out0_map;
       const auto& tile = patch.tile;
       const int row = tile.rows.first + patch.row, col = tile.cols.first + patch.col;
-      tma_store(out.map, Config::kTurnsStore ? row : col, Config::kTurnsStore ? col : row, out.matrix(tile),
-                out.streamed, shared_address(&this->buffer()));
+      const int along = (Config::kTurnsStore ? row : col) * kMapElements<typename Base::Element>;
+      tma_store(out.map, along, Config::kTurnsStore ? col : row, out.matrix(tile), out.streamed,
+                shared_address(&this->buffer()));
     }
   }
 

@@ -53,6 +53,14 @@ struct TmaLoader {
     }
   }
 
+ protected:
+  // Which share of the lines this block loads, and a bit for each block that gets them.
+  AG_DEVICE static u32 share() { return kSharers == 1 ? 0 : cluster_member() / kSpacing % kSharers; }
+  AG_DEVICE static u16 sharers() {
+    constexpr u32 kMembers = ((1 << kSharers * kSpacing) - 1) / ((1 << kSpacing) - 1);
+    return kSharers == 1 ? 1 : kMembers << (cluster_member() - share() * kSpacing);
+  }
+
  private:
   // One product's part of the stage.
   static constexpr int kLines = Stage::kLines / (Stage::kAlongK ? kProducts : 1);
@@ -76,19 +84,17 @@ struct TmaLoader {
   template <class Tensor, class Tile>
   AG_DEVICE static void load_product(const Tensor& tensor, const Tile& tile, Range rows, Range k, u32 start,
                                      u32 barrier) {
-    const u32 share = kSharers == 1 ? 0 : cluster_member() / kSpacing % kSharers;
-    const u32 first_line = share * (kLines / kSharers);
-    const int along = Stage::kAlongK ? k.first : rows.first;
+    const u32 first_line = share() * (kLines / kSharers);
     const int line = (Stage::kAlongK ? rows.first : k.first) + first_line;
     AG_UNROLL
     for (int block = 0; block < kLength; block += Stage::kBlockLength) {
       const u32 to = start + Stage::plain_offset(first_line, block);
+      const int along =
+          (int(Stage::kAlongK ? k.first : rows.first) + block) * kMapElements<typename Stage::Element>;
       if constexpr (kSharers == 1) {
-        tma_load(to, tensor.map, along + block, line, tensor.matrix(tile), tensor.streamed, barrier);
+        tma_load(to, tensor.map, along, line, tensor.matrix(tile), tensor.streamed, barrier);
       } else {
-        constexpr u32 kMembers = ((1 << kSharers * kSpacing) - 1) / ((1 << kSpacing) - 1);
-        tma_multicast(to, tensor.map, along + block, line, tensor.matrix(tile), tensor.streamed, barrier,
-                      kMembers << (cluster_member() - share * kSpacing));
+        tma_multicast(to, tensor.map, along, line, tensor.matrix(tile), tensor.streamed, barrier, sharers());
       }
     }
   }
