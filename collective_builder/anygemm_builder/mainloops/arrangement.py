@@ -66,11 +66,11 @@ class Arrangement(NamedTuple):
     def declaration(self) -> str:
         lines = [f"static constexpr int kSteps = {self.steps}, kDepth = {self.depth};"]
         for name, reads in (("A", self.a), ("B", self.b)):
-            types = {"Word": reads.word, "Lanes": _places(reads.lanes), "Loads": _places(reads.loads)}
+            types = {"Word": reads.word, "Lanes": places(reads.lanes), "Loads": places(reads.loads)}
             types |= {"Order": _steps(reads.order), "Repeats": _steps(reads.repeats)}
             lines += _struct(name, f"kRun = {reads.run}", types)
         sums = self.sums
-        types = {"Lanes": _places(sums.lanes), "Rows": _steps(sums.rows)}
+        types = {"Lanes": places(sums.lanes), "Rows": _steps(sums.rows)}
         types |= {"RowOrder": _steps(sums.row_order), "ColOrder": _steps(sums.col_order)}
         lines += _struct("Sums", f"kRun = {sums.run}, kPitch = {sums.pitch}", types)
         usings = ["using universal::Places;", "using universal::Steps;"]
@@ -86,7 +86,8 @@ def _steps(steps: Iterable[int]) -> str:
     return instance("Steps", *steps)
 
 
-def _places(steps: Sequence[Step]) -> str:
+def places(steps: Sequence[Step]) -> str:
+    """The C++ type that takes a number to the sum of the steps of its bits."""
     return instance("Places", _steps(row for row, _ in steps), _steps(col for _, col in steps))
 
 

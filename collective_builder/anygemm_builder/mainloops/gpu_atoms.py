@@ -173,3 +173,8 @@ FORMS = (*_nvidia(), *_amd(), *_intel())
 def matrix_atoms(features: Collection[str]) -> tuple[Atom, ...]:
     """The records that need only these features. Of two that take the same types, the newer comes first."""
     return tuple(each.hardware for each in FORMS if set(each.hardware.features) <= set(features))
+
+
+def instruction_of(atom: Atom) -> str:
+    """The C++ type that issues the instruction of one of these records."""
+    return atom.cpp_type.removeprefix("universal::MatrixAtom<Config, Arrangement, ").removesuffix(">")

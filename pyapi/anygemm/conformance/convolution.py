@@ -7,7 +7,9 @@ import numpy as np
 
 from anygemm import Config, conv, convolve2d
 from anygemm import epilogue as ep
-from anygemm_builder.model.dtypes import BF16, C64, F32, I8, I32, DType
+from anygemm_builder.mainloops.atoms import Types
+from anygemm_builder.mainloops.stencil.groups import instruction_for
+from anygemm_builder.model.dtypes import BF16, C64, F16, F32, I8, I32, DType
 
 from .accuracy import Array, wide
 from .guarded import DENSE, ODD, ROWS, Layout
@@ -76,6 +78,31 @@ def _pitched_image(subject: Subject, config: Config) -> None:
     subject.expect("a pitched image", [2, 3, 3, 2], image, kernel, out, convolve2d, mode="same", config=config)
 
 
+def _infinity_stays_in_its_windows(subject: Subject, channels: int, config: Config) -> None:
+    """A kernel that multiplied it by a zero weight, of padding or of another group, would make NaNs."""
+    x, w = np.ones((1, 5, 6, 3 * channels)), np.ones((3 * channels, 3, 3, channels))
+    x[0, 2, 3, channels] = np.inf
+    expected = correlate(x, w, [1, 1], [(1, 1), (1, 1)], [1, 1], groups=3)
+    operands, out = (subject.put(x, F16, DENSE), subject.put(w, F16, DENSE)), subject.room(expected.shape, F32)
+    subject.expect("an infinity in one group", expected, *operands, out, conv, padding=1, groups=3, config=config)
+
+
+def _whole_lines(subject: Subject, generator: np.random.Generator) -> None:
+    """The atoms for GPUs, in both orders of axes. Their tiles end inside the image and inside the channels."""
+    target = subject.device.target
+    if target.max_work_items < 128:
+        return
+    depthwise = Config(atom="depthwise", tile=(4, 16, 49), block=(2, 2))
+    _check(subject, Layer((9, 13), (3, 5), 1, 1, groups=24, dtype=BF16), depthwise, generator)
+    _check(
+        subject, Layer((9, 9), (8, 7), 1, 1, groups=20, stride=2, channels_first=True, dtype=F32), depthwise, generator
+    )
+    if instruction_for(Types(F16, F16, F32), target):
+        layer = Layer((9, 11), (3, 3), 6, 20, groups=3, stride=2, channels_first=True, dtype=F16)
+        _check(subject, layer, Config(atom="groups", tile=(4, 20, 49), block=(2, 20)), generator)
+        _infinity_stays_in_its_windows(subject, 4, Config(atom="groups", tile=(3, 8, 49), block=(3, 4)))
+
+
 def implicit(subject: Subject) -> None:
     """Convolves as a matrix product: in each rank and order of axes, in place and repacked."""
     generator, config = np.random.default_rng(11), subject.config()
@@ -109,3 +136,4 @@ def stencil(subject: Subject) -> None:
         (Layer((5, 6, 9), (2, 3, 2), 1, 1, groups=21, stride=2, dilation=2, layout=shifted, dtype=F32), channels),
     ):
         _check(subject, layer, config, generator)
+    _whole_lines(subject, generator)

@@ -75,6 +75,38 @@ def test_depthwise_blocks_cross_the_ends_of_lines(device, taps, stride, dilation
         np.testing.assert_array_equal(found, correlate(x, w, groups=20, **options))
 
 
+def test_a_work_group_filters_many_images_in_two_stages(device):
+    if device.backend == "host" or (device.kind == "gpu" and "cp_async" not in device.target.features):
+        pytest.skip("two stages need work-groups that copy ahead")
+    generator = np.random.default_rng(0)
+    x, w = small(generator, 40 * device.target.compute_units, 5, 6, 12), small(generator, 12, 3, 3, 1)
+    config = ag.Config(atom="depthwise", tile=(2, 8, 49), block=(1, 2), stages=2)
+    found = ag.conv(x, w, groups=12, padding=1, config=config, device=device)
+    np.testing.assert_array_equal(found, correlate(x, w, [1, 1], [(1, 1), (1, 1)], [1, 1], groups=12))
+
+
+def test_whole_lines_are_pooled(device):
+    if device.backend == "host":
+        pytest.skip("its work-groups have one work-item")
+    generator = np.random.default_rng(0)
+    x, w = small(generator, 2, 7, 5, 12), small(generator, 12, 2, 2, 1)
+    options = {"groups": 12, "config": ag.Config(atom="depthwise", tile=(4, 8, 49), block=(1, 2)), "device": device}
+    first = (np.moveaxis(each, -1, 1).copy() for each in (x, w))
+    found = ag.conv(*first, channel_axis=1, epilogue=lambda acc: ep.sum(acc, axis=(2, 3)), **options)
+    np.testing.assert_array_equal(found, correlate(x, w, [1, 1], [(0, 0), (0, 0)], [1, 1], groups=12).sum((1, 2)))
+
+
+@pytest.mark.parametrize("channel_axis", [-1, 1])
+@pytest.mark.parametrize(("channels", "atom"), [(1, "depthwise"), (4, "groups")])
+def test_narrow_groups_take_one_launch_on_a_gpu(channel_axis, channels, atom):
+    shapes = (
+        [(64, 14, 14, 256), (256, 3, 3, channels)] if channel_axis < 0 else [(64, 256, 14, 14), (256, channels, 3, 3)]
+    )
+    options = {"groups": 256 // channels, "padding": 1, "channel_axis": channel_axis}
+    facts = ag.Plan(ag.conv, [ag.TensorSpec(each, "bf16") for each in shapes], options, "sm90").explain().facts
+    assert (facts["config"]["atom"], len(facts["launches"]), facts["workspace_bytes"]) == (atom, 1, 0)
+
+
 def test_same_padding_puts_the_odd_element_last(device):
     assert ag.conv(ones(1, 5, 1), ones(1, 4, 1), padding="same", device=device).ravel().tolist() == [3, 4, 4, 3, 2]
 
@@ -112,8 +144,8 @@ def test_in_place(cpu):
     ("channels", "filters", "groups", "atoms"),
     [
         (1, 1, 1, {"planes"}),
-        (3, 3, 3, {"planes", "channels"}),
-        (64, 64, 64, {"channels"}),
+        (3, 3, 3, {"planes", "channels", "depthwise"}),
+        (64, 64, 64, {"channels", "depthwise"}),
         (64, 64, 1, {"wgmma", "mma", "vector"}),
     ],
 )

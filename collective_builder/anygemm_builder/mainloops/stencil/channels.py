@@ -10,7 +10,8 @@ from anygemm_builder.mainloops.contract import Choice, Refusal
 from anygemm_builder.model.shapes import ceil_div
 from anygemm_builder.problem.windows import Windows
 
-from .planner import Cost, Parts, Planner, TileAndBlock
+from .blocks import Blocks, Cost
+from .planner import Parts, TileAndBlock
 from .views import CHANNELS
 
 _MOST_TAPS = 7
@@ -27,7 +28,9 @@ class Chunk(NamedTuple):
     reads: int
 
 
-class Channels(Planner):
+class Channels(Blocks):
+    name = CHANNELS
+    needs = "one filter for each channel, and the channels of x adjacent"
     atom = Atom(CHANNELS, "stencil::Channels<Config>", header="stencil/channels.hpp")
 
     def shapes(self) -> Iterator[TileAndBlock]:
@@ -51,6 +54,9 @@ class Channels(Planner):
         if not self.simd and held > 4 * _MOST_WORDS:
             return Refusal(f"a {rows}x{cols} block and its input do not fit in a work-item's registers")
         return None
+
+    def run(self, config: Choice) -> int:
+        return config.block[1]
 
     def _chunk(self, config: Choice) -> Chunk:
         along = self.view.geometry.axes[-1]
@@ -84,4 +90,4 @@ class Channels(Planner):
             "kWholeChunks": view.geometry.axes[-1].taps % chunk.taps == 0,
         }
         windows = Windows.of(view.geometry, view.m, len(view.batch)).operand_field("x", True, 1)
-        return Parts(constants, [windows, view.weights.field("w", w_run)], lanes)
+        return Parts(self.atom.cpp_type, [self.atom.header], constants, [windows, view.weights.field("w", w_run)])

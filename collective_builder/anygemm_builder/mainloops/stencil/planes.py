@@ -11,7 +11,8 @@ from anygemm_builder.model.dtypes import DType
 from anygemm_builder.model.shapes import ceil_div, round_up
 from anygemm_builder.problem.fields import Field, words
 
-from .planner import Cost, Parts, Planner, TileAndBlock
+from .blocks import Blocks, Cost
+from .planner import Parts, TileAndBlock
 from .views import PLANES, three_axes
 
 _MOST_HELD = 48
@@ -30,7 +31,8 @@ class Patch(NamedTuple):
         return (self.height * self.width + math.prod(self.taps)) * accumulator.size + 48
 
 
-class Planes(Planner):
+class Planes(Blocks):
+    name = PLANES
     atom = Atom(PLANES, "stencil::Planes<Config>", header="stencil/planes.hpp")
 
     def shapes(self) -> Iterator[TileAndBlock]:
@@ -58,6 +60,12 @@ class Planes(Planner):
         if not self._patch(config):
             return Refusal(f"the input that a {rows}x{cols} tile reads does not fit on {self.target.name}")
         return None
+
+    def run(self, config: Choice) -> int:
+        return self.lanes
+
+    def shared_bytes(self, config: Choice) -> int:
+        return cast(Patch, self._patch(config)).shared_bytes(self.view.accumulator)
 
     def _patch(self, config: Choice) -> Patch | None:
         """The patch for the largest chunk of taps that fits, or None if not even one tap does."""
@@ -116,4 +124,4 @@ class Planes(Planner):
         )
         planes = x.matrix((down.size, x_pitches[1]), (along.size, x_pitches[2]), x.outer, 0, x.group, 0)
         fields = [planes.field("x"), self.view.weights.field("w"), Field("layers", "stencil::Layers", layers)]
-        return Parts(constants, fields, self.lanes, patch.shared_bytes(self.view.accumulator))
+        return Parts(self.atom.cpp_type, [self.atom.header], constants, fields)

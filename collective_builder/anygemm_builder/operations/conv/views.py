@@ -1,18 +1,48 @@
 """Arranges a convolution for each atom of the `stencil` mainloop that can take it."""
 
-from collections.abc import Iterator
+import math
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import Any
 
-from anygemm_builder.mainloops.stencil.views import CHANNELS, PLANES, View, three_axes
+from anygemm_builder.mainloops.stencil.views import (
+    CHANNELS,
+    DEPTHWISE,
+    GROUPS,
+    PLANES,
+    WIDEST_GROUP,
+    View,
+    tap_stride,
+    three_axes,
+)
 from anygemm_builder.model.shapes import round_up
 from anygemm_builder.model.tensors import dense_strides
+from anygemm_builder.problem.geometry import Source
 from anygemm_builder.problem.matrix import WORKSPACE, Matrix
 from anygemm_builder.problem.operands import Operand
 from anygemm_builder.problem.problem import Copy, Problem
 from anygemm_builder.problem.workspace import Workspace
 
 from .result import Arrangement, Result
+
+
+def _suits_lines(result: Result) -> bool:
+    """Whether whole lines of the result are evenly spaced rows, and offsets in an image and in w fit in 32 bits."""
+    geometry, x, w = result.geometry, result.geometry.x, result.geometry.w
+    if len(geometry.axes) > 2 or tap_stride(geometry) is None or len(result.in_even_runs(result.pixel_axes[1:])) > 1:
+        return False
+
+    def span(source: Source, extents: Iterable[int], filters: int) -> int:
+        strides = source.outer, *source.space, source.group, source.channel
+        counts = filters, *extents, geometry.groups, geometry.channels
+        return sum(count * abs(stride) for count, stride in zip(counts, strides, strict=True))
+
+    sizes, taps = [axis.size for axis in geometry.axes], [axis.taps for axis in geometry.axes]
+    padded = math.prod(axis.size + sum(axis.padding) + axis.stride + axis.dilation for axis in geometry.axes)
+    return (
+        all(sizes)
+        and max(span(x, sizes, 0), span(w, taps, geometry.filters), padded, geometry.groups * geometry.filters) < 2**30
+    )
 
 
 def views(result: Result, aliased: bool) -> Iterator[tuple[str, Problem]]:
@@ -47,3 +77,10 @@ def views(result: Result, aliased: bool) -> Iterator[tuple[str, Problem]]:
         weights = replace(copy, rows=geometry.taps, row_stride=pitch, batch_strides=(0,) * (1 + len(leading)))
         way = Arrangement([[], *leading], pixels, [result.group])
         yield CHANNELS, view(way, weights, workspace, Copy("repack w", source, copy, taps))
+
+    if geometry.groups > 1 and _suits_lines(result):
+        way = Arrangement([[0]], result.pixel_axes[1:], [result.group, result.filter])
+        if depthwise and max(geometry.x.dtype.size, w.dtype.size) <= 4:
+            yield DEPTHWISE, view(way, weights, Workspace())
+        elif geometry.channels % 2 == 0 and geometry.channels <= WIDEST_GROUP:
+            yield GROUPS, view(way, weights, Workspace())
