@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cache, cached_property, partial
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -80,28 +81,33 @@ class Ragged(Workload):
 
     def _check_one_row(self, arena: Arena, a: list[Any], b: list[Any], picked: list[Any], total: Any) -> None:
         """Checks one row of the scattered sum: the first that the first group adds to."""
-        row, terms = int(picked[0][0]), 0
-        expected, magnitude, partial_sums = np.zeros((3, self.largest))
+        row, terms = int(picked[0][0]), []
         for x, y, where in zip(a, b, picked, strict=True):
-            for position in np.flatnonzero(where == row).tolist():
-                term, n = Reference.of(arena.wide(x[position]), arena.wide(y)), y.shape[1]
-                expected[:n] += term.value
-                magnitude[:n] += term.magnitude
-                partial_sums[:n] += abs(term.value)
-                terms += 1
-        # Each product has its own error, and each addition rounds a partial sum to the output's type.
-        accumulator_eps, out_eps = limits(widened(self.dtype))[0], limits(self.dtype)[0]
-        allowed = (self.largest + 8) * accumulator_eps * magnitude + terms * out_eps * partial_sums
-        found = arena.wide(total[row])
-        require(abs(found - expected) <= allowed, found, expected, str(self))
-        # For many 16-bit terms that worst case exceeds the sum itself, so the row's typical error is bounded too.
-        relative = np.linalg.norm(found - expected) / np.linalg.norm(expected)
-        if not relative <= 4 * self.largest**0.5 * accumulator_eps + terms**0.5 * out_eps:
-            raise Failure(f"{self}: the relative error of row {row} is {relative:.3g}")
+            if len(positions := np.flatnonzero(where == row)):
+                terms.append(Reference.of(arena.wide(x, positions), arena.wide(y)))
+        _check_sum(arena.wide(total[row]), terms, self.largest, self.dtype, f"{self}, row {row}")
 
     def __str__(self) -> str:
         how = (", scatter-add" if self.scatter_add else "") + (", deterministic" if self.deterministic else "")
         return f"{self.count} ragged to {self.largest} {self.dtype}{how}"
+
+
+def _check_sum(found: Any, terms: list[Reference], k: int, dtype: DType, what: str) -> None:
+    """Checks a row to whose first columns all the rows of `terms` were added. None has a K of more than `k`."""
+    expected, magnitude, partial_sums = np.zeros((3, len(found)))
+    for term in terms:
+        n = term.value.shape[1]
+        expected[:n] += term.value.sum(0)
+        magnitude[:n] += term.magnitude.sum(0)
+        partial_sums[:n] += abs(term.value).sum(0)
+    # Each product has its own error, and each addition rounds a partial sum to the output's type.
+    count, accumulator_eps, out_eps = sum(len(x.value) for x in terms), limits(widened(dtype))[0], limits(dtype)[0]
+    allowed = (k + 8) * accumulator_eps * magnitude + count * out_eps * partial_sums
+    require(abs(found - expected) <= allowed, found, expected, what)
+    # For many 16-bit terms that worst case exceeds the sum itself, so the row's typical error is bounded too.
+    relative = np.linalg.norm(found - expected) / np.linalg.norm(expected)
+    if not relative <= 4 * k**0.5 * accumulator_eps + count**0.5 * out_eps:
+        raise Failure(f"{what}: the relative error is {relative:.3g}")
 
 
 def _as_graph(torch: Any, function: Run) -> Run:
@@ -153,3 +159,76 @@ class Experts(Workload):
 
     def __str__(self) -> str:
         return f"{self.groups} stacked {self.m}x{self.n}x{self.k} {self.dtype}"
+
+
+@dataclass(frozen=True)
+class Routed(Workload):
+    """A mixture of experts. It gathers `rows` rows, multiplies each by one expert, and adds it to one of `tokens` rows.
+
+    The routes are drawn at random, except that the share `crowding` of the rows all go to one token.
+    """
+
+    experts: int
+    rows: int
+    tokens: int
+    n: int
+    k: int
+    dtype: DType
+    deterministic: bool = False
+    crowding: float = 0
+    config: Config | None = None
+
+    @property
+    def flops(self) -> int:
+        return 2 * self.rows * self.n * self.k
+
+    @property
+    def _sources(self) -> int:
+        """The rows of `a`. Each is gathered about four times."""
+        return max(1, self.rows // 4)
+
+    @cached_property
+    def _routes(self) -> dict[str, Any]:
+        generator = np.random.default_rng(2)
+        gather, scatter = (generator.integers(0, most, self.rows, np.int32) for most in (self._sources, self.tokens))
+        scatter[generator.random(self.rows) < self.crowding] = self.tokens // 2
+        counts = generator.multinomial(self.rows, [1 / self.experts] * self.experts)
+        return {"offsets": np.cumsum(counts, dtype=np.int32), "gather": gather, "scatter": scatter}
+
+    @property
+    def _groups(self) -> list[slice]:
+        return [slice(*ends) for ends in pairwise([0, *self._routes["offsets"].tolist()])]
+
+    def operation(self, arrays: Specs) -> partial[Any]:
+        a, out = arrays.random((self._sources, self.k), self.dtype), arrays.random((self.tokens, self.n), self.dtype)
+        b = arrays.by_columns((self.experts, self.k, self.n), self.dtype)
+        routes = {name: arrays.put(each) for name, each in self._routes.items()}
+        return partial(grouped_gemm, a, b, **routes, out=out, accumulate=True, deterministic=self.deterministic)
+
+    def contest(self, arena: Arena) -> Contest:
+        ours = self.ours(arena)
+        (a, b), (gather, scatter, out) = ours.args, (ours.keywords[name] for name in ("gather", "scatter", "out"))
+        out[...] = 0
+
+        def loop() -> None:
+            for group, weights in zip(self._groups, b, strict=True):
+                if arena.on_gpu:
+                    out.index_add_(0, scatter[group], a[gather[group]] @ weights)
+                else:
+                    np.add.at(out, scatter[group], a[gather[group]] @ weights)
+
+        peers = {"cuBLAS loop, as a graph": _as_graph(arena.torch, loop)} if arena.on_gpu else {"NumPy loop": loop}
+        return Contest(ours, {**peers}, lambda _: self._check_one_row(arena, a, b, out))
+
+    def _check_one_row(self, arena: Arena, a: Any, b: Any, total: Any) -> None:
+        """Checks the last columns of the token that has the most terms."""
+        gather, scatter = self._routes["gather"], self._routes["scatter"]
+        token, cols, terms = int(np.bincount(scatter).argmax()), slice(-256, None), []
+        for group, weights in zip(self._groups, b, strict=True):
+            if len(picked := gather[group][scatter[group] == token]):
+                terms.append(Reference.of(arena.wide(a, picked), arena.wide(weights[:, cols])))
+        _check_sum(arena.wide(total[token, cols]), terms, self.k, self.dtype, f"{self}, row {token}")
+
+    def __str__(self) -> str:
+        how = (f", {self.crowding:.0%} to one" if self.crowding else "") + ", deterministic" * self.deterministic
+        return f"{self.experts} stacked {self.rows}x{self.n}x{self.k} {self.dtype} into {self.tokens} rows{how}"

@@ -201,3 +201,57 @@ def accumulation(subject: Subject) -> None:
     in_order = np.zeros((40, 75), np.float32)
     np.add.at(in_order, rows, products.read("the products to add"))
     subject.expect("adding in order", in_order, a, b, out, grouped_gemm, deterministic=True, **keywords)
+
+
+def crowded(subject: Subject) -> None:
+    """Adds many rows in order, of which half go to one destination. Any other order would give other bits."""
+    generator = np.random.default_rng(15)
+    rows = min(90_000, 3000 * subject.device.target.compute_units)  # a large GPU merges its sorted runs twice
+    for dtype, result in ((subject.dtype, F32), (BF16, BF16)):
+        if subject.takes(dtype):
+            _crowded_stack(subject, generator, rows, dtype, result)
+    for arrays in (1, 3):
+        _crowded_lists(subject, generator, arrays)
+
+
+def _crowded_indices(generator: Generator, count: int, limit: int) -> Array:
+    return np.where(generator.random(count) < 0.5, limit // 2, _indices(generator, count, limit))
+
+
+def _uneven_rows(generator: Generator, m: int, k: int) -> Array:
+    """Rows of very different sizes. Their products with small integers are exact, but sums of those are not."""
+    return wide(sample(generator, (m, k), F32) * 2.0 ** generator.integers(-12, 12, (m, 1)))
+
+
+def _crowded_stack(subject: Subject, generator: Generator, m: int, dtype: DType, result: DType) -> None:
+    put, a, b = subject.put, _uneven_rows(generator, m, 16), sample(generator, (3, 16, 75), F32)
+    ends, rows = np.array([m // 3, m - 100, 5]), _crowded_indices(generator, m, 300)
+    values, groups = _stacked_product(a, b, ends, np.arange(m))
+    expected = sample(generator, (300, 75), result)
+    out = subject.filled(expected, result)
+    _scatter_into(expected, np.where(groups < 0, -1, rows), np.arange(75), values.astype(result.numpy), "ordered")
+    keywords = {"offsets": put(ends, I32), "scatter": put(np.clip(rows, -2, 300), I32), "accumulate": True}
+    keywords["config"] = subject.config(dtype, accumulation="ordered")
+    what = f"a crowded stack of {m} rows of {result}"
+    subject.expect(what, expected, put(a, dtype), put(b, dtype), out, grouped_gemm, **keywords)
+
+
+def _crowded_lists(subject: Subject, generator: Generator, arrays: int) -> None:
+    """The groups take turns at so many arrays. One group is far wider than the others."""
+    put, sizes = subject.put, [*generator.integers(0, (300, 30), (40, 2)), (5, 171)]
+    a, b = [_uneven_rows(generator, m, 3) for m, _ in sizes], [sample(generator, (3, n), F32) for _, n in sizes]
+    rows = [_crowded_indices(generator, m, 500) for m, _ in sizes]
+    expected = sample(generator, (arrays, 500, 171), F32)
+    outs = [subject.filled(each) for each in expected]
+    for g, (x, y) in enumerate(zip(a, b, strict=True)):
+        _scatter_into(expected[g % arrays], rows[g], np.arange(y.shape[1]), (x @ y).astype(np.float32), "ordered")
+    grouped_gemm(
+        [put(x, layout=DENSE) for x in a],
+        [put(y, layout=DENSE) for y in b],
+        scatter=[put(each, I64) for each in rows],
+        out=outs[0].array if arrays == 1 else [outs[g % arrays].array for g in range(len(a))],
+        accumulate=True,
+        config=subject.config(accumulation="ordered"),
+    )
+    for out, each in zip(outs, expected, strict=True):
+        out.require(each, f"crowded lists that add to {arrays} arrays")
