@@ -117,6 +117,24 @@ AG_DEVICE Vec<To, N> native_narrow(const Vec<f32, N>& x, To) {
   }
   return narrow;
 }
+
+// A sum that is rounded once has the same bits as one that is rounded to f32 first, as f32 is over twice as
+// precise. SM80 adds bf16 only as part of a multiply-add.
+template <class T, int N>
+  requires(kOneOf<T, f16, bf16> && N % 2 == 0)
+AG_DEVICE Vec<T, N> native_add(const Vec<T, N>& x, const Vec<T, N>& y) {
+  auto sums = __builtin_bit_cast(Vec<u32, N / 2>, x);
+  const auto terms = __builtin_bit_cast(Vec<u32, N / 2>, y);
+  AG_UNROLL
+  for (int i = 0; i < N / 2; ++i) {
+    if constexpr (kSame<T, f16>) {
+      asm("add.rn.f16x2 %0, %0, %1;" : "+r"(sums.lanes[i]) : "r"(terms[i]));
+    } else {
+      asm("fma.rn.bf16x2 %0, %0, %2, %1;" : "+r"(sums.lanes[i]) : "r"(terms[i]), "r"(0x3f803f80));
+    }
+  }
+  return __builtin_bit_cast(Vec<T, N>, sums);
+}
 #else
 template <int N>
 AG_DEVICE Vec<f16, N> native_narrow(const Vec<f32, N>& x, f16) {

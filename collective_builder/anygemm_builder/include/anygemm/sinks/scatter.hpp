@@ -12,6 +12,18 @@ enum class Writing {
   kOwnedAdd,  // nobody else touches the same elements
 };
 
+// One addition to a result, which rounds to the result's type.
+template <class T, int N>
+AG_DEVICE Vec<T, N> rounded_sum(const Vec<T, N>& x, const Vec<T, N>& y) {
+  if constexpr (requires { native_add(x, y); }) {
+    return native_add(x, y);
+  } else if constexpr (kIsNarrowFloat<T> || kSame<T, b8>) {
+    return convert<T>(convert<f32>(x) + convert<f32>(y));
+  } else {
+    return x + y;
+  }
+}
+
 // A result whose rows, and perhaps columns, go where their indices say. A row is also skipped if it was in
 // the operand, by `picks`.
 template <class Tensor, class Picks, class Rows, class Cols, Writing kWriting>
@@ -107,11 +119,8 @@ struct ScatteredTensor {
       atomic_add(address, values, Constant<least(N, kAligned)>{});
     } else if constexpr (kWriting != Writing::kOwnedAdd) {
       store<kAligned>(address, values);
-    } else if constexpr (kIsNarrowFloat<Element> || kSame<Element, b8>) {
-      store<kAligned>(address,
-                      convert<Element>(convert<f32>(load<N, kAligned>(address)) + convert<f32>(values)));
     } else {
-      store<kAligned>(address, load<N, kAligned>(address) + values);
+      store<kAligned>(address, rounded_sum(load<N, kAligned>(address), values));
     }
   }
 };
