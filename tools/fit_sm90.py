@@ -13,9 +13,9 @@ import re
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, dataclass
 from functools import partial
-from itertools import cycle, islice
+from itertools import count, cycle, islice
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -33,6 +33,7 @@ from anygemm_builder.selection.builder import CollectiveBuilder
 from anygemm_cuda.mainloops import sm90_cost
 from anygemm_cuda.mainloops.sm90 import Sm90
 from anygemm_cuda.mainloops.sm90_cost import Coefficients, Demands
+from anygemm_cuda.mainloops.sm90_floats import Sm90Split, Sm90Wide
 
 Shape = dict[str, Any]
 """The arguments of a `Product` or a `Layer`, with the type by name."""
@@ -131,11 +132,19 @@ def measure(file: Path, shapes: int, configs: int, seed: int) -> None:
 class DemandsOnly(Sm90):
     """Notes a config's demands and says that it takes no time, so the builder's score is that of the other passes."""
 
-    last: Demands
+    last: ClassVar[Demands]
 
     def seconds(self, config: Choice, problem: Problem, target: ag.Target) -> float:
-        self.last = self.demands(config, problem, target)
+        DemandsOnly.last = self.demands(config, problem, target)
         return 0
+
+
+class SplitDemandsOnly(Sm90Split, DemandsOnly):
+    pass
+
+
+class WideDemandsOnly(Sm90Wide, DemandsOnly):
+    pass
 
 
 @dataclass
@@ -146,20 +155,21 @@ class Timings:
     seconds: NDArray[Any]
     other_passes: NDArray[Any]
     demands: Demands
-    clock_hz: float
+    clock_hz: NDArray[Any]
 
     @classmethod
-    def read(cls, file: Path) -> "Timings":
-        document = json.loads(file.read_text())
-        target, mainloop = ag.Target(**document["target"]), DemandsOnly()
-        builder, rows = CollectiveBuilder(target, [mainloop]), []
-        for number, entry in enumerate(document["shapes"]):
-            problem = workload_of(entry["shape"]).plan(None, "sm90").problem
-            for timing in entry["timings"]:
-                if candidate := builder.accepts(problem, ag.Config(**timing["config"])):
-                    rows.append((number, timing["seconds"], candidate.score, *mainloop.last))
-        numbers, seconds, other_passes, *demands = np.array(rows, float).T
-        return cls(numbers, seconds, other_passes, Demands(*demands), target.clock_hz)
+    def read(cls, files: list[Path]) -> "Timings":
+        rows, numbers = [], count()
+        for document in (json.loads(file.read_text()) for file in files):
+            target = ag.Target(**document["target"])
+            builder = CollectiveBuilder(target, [DemandsOnly(), SplitDemandsOnly(), WideDemandsOnly()])
+            for entry, number in zip(document["shapes"], numbers, strict=False):
+                problem = workload_of(entry["shape"]).plan(None, "sm90").problem
+                for timing in entry["timings"]:
+                    if candidate := builder.accepts(problem, ag.Config(**timing["config"])):
+                        rows.append((number, timing["seconds"], candidate.score, target.clock_hz, *DemandsOnly.last))
+        shape_numbers, seconds, other_passes, clock_hz, *demands = np.array(rows, float).T
+        return cls(shape_numbers, seconds, other_passes, Demands(*demands), clock_hz)
 
     def errors(self, coefficients: Coefficients) -> NDArray[Any]:
         """The logarithm of each predicted time over the measured one."""
@@ -207,8 +217,8 @@ def with_defaults(source: str, coefficients: Coefficients) -> str:
     return source
 
 
-def report(file: Path, write: bool) -> None:
-    timings = Timings.read(file)
+def report(files: list[Path], write: bool) -> None:
+    timings = Timings.read(files)
     present, fitted = Coefficients(), fit(timings)
     for name, before, after in zip(present._fields, present, fitted, strict=True):
         print(f"{name:16} {before:10.4g} {after:10.4g}")
@@ -224,13 +234,13 @@ def report(file: Path, write: bool) -> None:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("step", choices=["measure", "fit"])
-    parser.add_argument("file", type=Path)
+    parser.add_argument("files", type=Path, nargs="+", help="`fit` takes several, such as one from each GPU")
     parser.add_argument("--shapes", type=int, default=160)
     parser.add_argument("--configs", type=int, default=24, help="for each shape")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--write", action="store_true")
     options = parser.parse_args()
     if options.step == "measure":
-        measure(options.file, options.shapes, options.configs, options.seed)
+        measure(options.files[0], options.shapes, options.configs, options.seed)
     else:
-        report(options.file, options.write)
+        report(options.files, options.write)

@@ -1,5 +1,6 @@
 """Helper passes. Each is the portable map kernel with an epilogue: a copy, a repack, or the sum of a split K."""
 
+import os
 from dataclasses import dataclass, replace
 
 from anygemm_builder.epilogue.graph import Graph
@@ -67,7 +68,7 @@ def _gpu_shape(problem: Problem, source: Matrix, sums: bool, target: Target) -> 
     """With `sums` a work-item takes few elements, as it needs the room for their slices or for its sink."""
     items = group_size(128 if sums else 256, target)
     run = lanes = max(1, 16 // (source.dtype if sums else problem.outputs[0].dtype).size)
-    down = max(1, items // 32) if source.row_major else min(32, items)
+    down = max(1, items // 32) if source.row_major else min(int(os.environ.get("AG_DOWN", 16)), items)
     if source.row_major and not sums:
         # Where the source is read an element at a time, short runs keep neighbouring work-items in one cache line.
         lanes = min(16, 2 * lanes)

@@ -24,7 +24,7 @@ from .atoms import WARP_MMA, WIDE_ATOMS, promotes, rounds_to_tf32
 from .quantized import CODES, encoding_of, expanding_instructions
 from .sm90_kernel import BARRIER_BYTES, STAGED, best_store, columns_share_scale, sink_bytes
 from .sm90_registers import LOADER_REGISTERS, register_budget
-from .sm90_rules import LOW_HEIGHTS, WIDEST_WARP_MMA, Sm90Rules
+from .sm90_rules import CLUSTERS, LOW_HEIGHTS, WIDEST_WARP_MMA, Sm90Rules
 from .sm90_schedules import COOPERATIVE, PINGPONG, STREAM_K, TRIANGLE, can_mirror, can_stream, squares_up
 from .tensor_cores import (
     CP_ASYNC,
@@ -47,6 +47,8 @@ _GENERAL_CODE_TILES = (
     (16, 16),
 )
 _CUTS_KEPT = 12
+_FINELY_CUT = 2560
+"""Past this many columns, widths in steps of 16 already cut them evenly enough."""
 _MAX_STAGES = 16
 _LEAST_STREAMED_SLABS = 8
 
@@ -58,7 +60,7 @@ def _is_short(problem: Problem) -> bool:
 
 class Sm90(Sm90Rules):
     heights: Sequence[int] = (64, 128, 192, 256)
-    widths: Sequence[int] = range(16, 257, 16)
+    widths: Sequence[int] = range(16, 257, 8)
     general_tiles: Sequence[tuple[int, int]] = (
         (128, 256),
         (128, 128),
@@ -159,12 +161,18 @@ class Sm90(Sm90Rules):
             slab = 128 // self.stage_type(problem, problem.a).size
             yield from self.configs(problem, target, request.completed(tile=(*request.block, slab)))
         for cut in cuts if request.tile else self._most_promising(cuts, problem, target):
-            (rows, cols, _), clusters = cast(Choice, cut).tile, [(1, 1)]
-            if (
-                cut.loaders == (TMA, TMA) and rows >= 64 and cols % 16 == 0
-            ):  # which can share a load between two tiles, if there are two
-                clusters += [each for each, fits in (((2, 1), problem.m > rows), ((1, 2), problem.n > cols)) if fits]
+            clusters = self._clusters(cast(Choice, cut), problem)
             yield from (cut.completed(cluster=cluster) for cluster in options(request.cluster, clusters))
+
+    def _clusters(self, cut: Choice, problem: Problem) -> list[tuple[int, int]]:
+        """Those that the tiles can fill. Only TMA can share a load between them."""
+        if cut.loaders != (TMA, TMA):
+            return [(1, 1)]
+        down, across = (
+            max(1, ceil_div(extent, side)) for extent, side in zip((problem.m, problem.n), cut.tile[:2], strict=True)
+        )
+        filled = (each for each in CLUSTERS if each[0] <= down and each[1] <= across)
+        return [each for each in filled if self.can_share(cut.tile, each, problem)]
 
     def _most_promising(self, cuts: list[Config], problem: Problem, target: Target) -> list[Config]:
         traffic = self._traffic(problem)
@@ -244,14 +252,20 @@ class Sm90(Sm90Rules):
     def tiles(self, problem: Problem) -> Iterator[tuple[int, int, int]]:
         if problem.n <= WIDEST_WARP_MMA and self.can_stage_codes(problem, problem.a):
             yield from (self.tile_of(rows, round_up(problem.n, 16), problem) for rows in LOW_HEIGHTS)
-        for rows in self.heights:
-            for cols in self.widths:
-                if (
-                    rows < problem.m + 64
-                    and (cols < 2 * problem.n or cols == self.widths[0])
-                    and rows * cols <= 256 * 192
-                ):
-                    yield self.tile_of(rows, cols, problem)
+        for rows, cols in product(self.heights, self._useful_widths(problem)):
+            if rows < problem.m + 64 and rows * cols <= 256 * 192:
+                yield self.tile_of(rows, cols, problem)
+
+    def _useful_widths(self, problem: Problem) -> list[int]:
+        """An odd width is of use only if it is the narrowest that cuts N into so many tiles."""
+        n, found = max(1, problem.n), [self.widths[0]]
+        step = self.step_columns(problem) if n <= _FINELY_CUT else 16
+        for cols in self.widths[1:]:
+            unit = min(32, cols & -cols)
+            is_evened = unit == 32 or problem.ragged[1] or ceil_div(n, cols) < ceil_div(n, max(1, cols - unit))
+            if cols % step == 0 and cols < 2 * n and is_evened:
+                found.append(cols)
+        return found
 
     def tile_of(self, rows: int, cols: int, problem: Problem) -> tuple[int, int, int]:
         """Each slab has a fixed cost in barriers, which a small tile must spread over more of K."""
@@ -282,9 +296,8 @@ class Sm90(Sm90Rules):
         """What the cost model needs to know of a config. A caller with many configs works out `traffic` once."""
         atom = self.atom_for(problem)
         spare = register_budget(config, atom, problem)[0] - LOADER_REGISTERS if REALIGN in config.loaders else 0
-        return sm90_cost.demands(
-            config, atom, problem, target, traffic or self._traffic(problem), chunks_in_flight(spare)
-        )
+        operands = traffic or self._traffic(problem)
+        return sm90_cost.demands(config, atom, problem, target, operands, chunks_in_flight(spare))
 
     def seconds(self, config: Choice, problem: Problem, target: Target) -> float:
         cycles = sm90_cost.cycles(self.demands(config, problem, target))

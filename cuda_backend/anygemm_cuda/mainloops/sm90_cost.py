@@ -11,8 +11,9 @@ from typing import NamedTuple, cast
 from anygemm import Target
 from anygemm.plugin import Atom, Choice, Problem, ceil_div, round_up, slice_depth
 
-from .atoms import WIDE_ATOMS, promotes
-from .sm90_schedules import STREAM_K, TRIANGLE
+from .atoms import SPLIT_TF32, WIDE_ATOMS, promotes, sum_bytes
+from .sm90_kernel import patch_width
+from .sm90_schedules import STREAM_K, TRIANGLE, cluster_slots
 
 _POWER_CYCLES = 2e5
 """About how long a kernel runs before the power limit lowers the clock."""
@@ -21,49 +22,71 @@ _POWER_CYCLES = 2e5
 class Coefficients(NamedTuple):
     """The fitted numbers. Each is in cycles of the nominal clock, or is a ratio."""
 
-    launch: float = 11700
-    cluster_launch: float = 267
-    cluster_split: float = 460
+    launch: float = 11200
+    cluster_launch: float = 176
+    cluster_split: float = 937
     """The pass that adds a split K starts later behind a kernel with clusters."""
-    fill: float = 0.193
+    split_overlap: float = 1090
+    """That pass starts while the multiply drains, and finds its input in L2."""
+    fill: float = 0.284
     """For each line of the first slabs, which nothing hides."""
-    multiply: float = 1.19
+    multiply: float = 0.999
     """Under load the clock drops."""
-    shared_read: float = 1.13
-    slab: float = 301
+    shared_read: float = 0.987
+    wide_multiply: float = 0.851
+    wide_read: float = 0.6
+    """For each element that a warp of the f64 atom reads, and for each that it widens first."""
+    wide_widen: float = 0.501
+    wide_alone: float = 0.374
+    """One warp group alone cannot keep the f64 units busy."""
+    split_multiply: float = 1.3
+    slab: float = 155
     """The least that a slab takes, for its barriers."""
-    latency: float = 2580
-    own_line: float = 0.716
+    latency: float = 2680
+    own_line: float = 1.09
     """What TMA takes to request a line, and what it adds if the line straddles two in memory."""
-    own_straddle: float = 1.97
-    received_line: float = 1.01
-    l2_line: float = 0.0127
+    own_straddle: float = 1.33
+    narrow_copy: float = 16.6
+    """For each cp.async instruction of a warp that moves under 16 bytes a thread."""
+    copy_latency: float = 1850
+    received_line: float = 1.1
+    l2_line: float = 0.00972
     """The same in L2, which all multiprocessors share."""
-    l2_straddle: float = 0.0211
-    l2_sector: float = 0.000197
-    interference: float = 0.132
-    cluster_stall: float = 37.4
-    power: float = 0.169
+    l2_straddle: float = 0.0259
+    l2_sector: float = 0.000173
+    interference: float = 0.124
+    cluster_stall: float = 45.2
+    power: float = 0.702
     """In a long run, power limits the clock, and traffic from L2 costs power."""
-    drift: float = 4.0
+    drift: float = 5.22
     """In a long run multiprocessors also fall out of step, and L2 must then serve each one's lines separately."""
-    tile: float = 92.5
-    patch: float = 299
-    element: float = 0.00028
+    relay: float = 4910
+    relay_byte: float = 0.0245
+    """What stream-K takes to hand a tile's sums over."""
+    relay_drift: float = 0.202
+    """Under stream-K, multiprocessors are at different points of K, and share less of what L2 holds."""
+    tile: float = 388
+    patch: float = 89.3
+    small_patch: float = 0.827
+    """For each column of a patch that is too narrow, or of the wrong type, for stmatrix."""
+    turned_store: float = 0.0448
+    element: float = 0.00045
     """For each element of a tile and each instruction of the epilogue."""
-    shared_issue: float = 24.1
-    contention: float = 2.42
+    shared_issue: float = 39
+    contention: float = 0.863
     """An epilogue is slower beside the other consumer's multiply."""
-    store: float = 0.0295
-    ragged_store: float = 0.0199
-    read: float = 1.41
+    store: float = 0.00717
+    ragged_store: float = 0.0451
+    read: float = 1.03
     """Main memory's time over its nominal time."""
-    write: float = 1.21
-    lone_writer: float = 0.413
+    write: float = 0.906
+    lone_writer: float = 0.378
     """Fewer warps keep fewer writes in flight."""
-    reread: float = 0.0922
-    sharpness: float = 9.02
-    overlap: float = 4.1
+    reread: float = 0.0632
+    unshared: float = 0.0197
+    """For an operand that is larger than L2, each further tile that reads it by itself may miss."""
+    sharpness: float = 12.7
+    overlap: float = 1.47
 
 
 class Demands(NamedTuple):
@@ -79,6 +102,17 @@ class Demands(NamedTuple):
     consumers: float
     multiply: float
     shared_read: float
+    wide: float
+    wide_reads: float
+    widens: float
+    alone: float
+    splits_floats: float
+    narrow_copies: float
+    relay_bytes: float
+    relayed_share: float
+    small_columns: float
+    turned: float
+    unshared_cycles: float
     own_lines: float
     own_straddles: float
     own_sectors: float
@@ -135,14 +169,14 @@ def demands(
     if config.schedule == TRIANGLE:
         side = ceil_div(m, max(rows * cluster_m, cols * cluster_n))
         clusters = math.ceil(clusters * (side + 1) / (2 * side))
-    slots = max(1, target.compute_units // cluster)
+    slots = cluster_slots(cluster, target)
     # Where the number of tiles is only expected, so is how full the last wave is.
     waves = clusters / slots + 0.25 if any(problem.ragged) and clusters > slots else ceil_div(clusters, slots)
     relays = config.schedule in (STREAM_K, TRIANGLE) and slices == 1 and clusters > slots
     if relays:
-        waves = clusters / slots + 4 / (depth / slab)
+        waves = clusters / slots
 
-    own = straddles = sectors = received = thread_load = 0.0
+    own = straddles = sectors = received = thread_load = narrow_copies = 0.0
     sides = zip(operands, config.loaders, (rows, cols), (m, n), (cluster_n, cluster_m), strict=True)
     for operand, loader, side, extent, sharers in sides:
         if loader == "codes":
@@ -158,22 +192,27 @@ def demands(
         if loader == "realign":  # a producer waits for memory once for each round of 16-byte chunks
             spanned = slab * (side * size if operand.along_k else round_up(side * size, 128))
             thread_load += 1150 * ceil_div(spanned, 16 * 128 * in_flight) / config.producers + 0.01 * spanned
+        elif loader == "cp_async" and operand.access < 16:
+            narrow_copies += side * slab * size / operand.access / 32 / (1 + 0.3 * (config.producers - 1))
         elif loader != "tma":
-            each = 0.6 if loader == "registers" else size / max(1, operand.access) / 3
+            each = 0.6 if loader == "registers" else size / 48
             thread_load += side * slab * each / (1 + 0.7 * (config.producers - 1))
 
     out, strips, steps = problem.outputs[0], rows / 64, slab * size / 32
     consumers, products = rows // config.block[0], 2 if problem.is_paired else 1
     # A patch that is reduced takes as long as two that are stored.
-    patch = min(64, 128 // out.dtype.size, cols & -cols) if problem.sink.stores else min(64, cols & -cols) / 2
+    patch = patch_width(config, problem) if problem.sink.stores else min(64, cols & -cols) / 2
     stalls = 1 + 0.5 / consumers**2 if promotes(atom) else 1
     step = 16 + cols / 4
     if config.loaders[0] == "codes":  # expanding them takes the place of reading A
         step = (
             operands[0].expanding * 7 + cols / 2 if config.atom == "warp_mma" else operands[0].expanding * 11 + cols / 8
         )
-    if atom in WIDE_ATOMS:
-        step, steps = cols / 8, slab / 8
+    is_wide, is_pingpong = atom in WIDE_ATOMS, config.schedule == "pingpong"
+    wide_reads = is_wide * min(4 * consumers, rows / 16) * slab / 8 * (max(64, config.block[0]) / 16 + cols / 4)
+    patches = strips / consumers * ceil_div(cols // products, math.ceil(patch))
+    readers = (problem.a.footprint(problem.batch), across), (problem.b.footprint(problem.batch), down)
+    unshared = sum(size * (1 - 1 / max(1, count)) for size, count in readers if size > target.cache_bytes / 4)
     bytes_a_cycle = target.bandwidth / target.clock_hz
     # What does not fit in L2 is read again by each wave that needs it.
     wave_bytes = 2 * math.sqrt(target.compute_units * rows * cols) * depth * size
@@ -184,16 +223,27 @@ def demands(
         stages=config.stages,
         cluster=cluster,
         split=slices > 1,
-        pingpong=config.schedule == "pingpong",
+        pingpong=is_pingpong,
         consumers=consumers,
         multiply=rows * cols * slab / cast(float, atom.rate) * stalls,
-        shared_read=strips * steps * step,
+        shared_read=0 if is_wide else strips * steps * step,
+        wide=is_wide,
+        wide_reads=wide_reads * size / 8,
+        widens=wide_reads * size / 4 * (not problem.needs_f64),
+        alone=consumers == 1,
+        splits_floats=atom is SPLIT_TF32,
+        narrow_copies=narrow_copies,
+        relay_bytes=relays * rows * cols * sum_bytes(atom, problem),
+        relayed_share=relays * (1 + waves % 1) / waves,
+        small_columns=patches * patch * (config.store != "direct" and (patch < 32 or out.dtype.size != 2)),
+        turned=not out.access,
+        unshared_cycles=unshared / bytes_a_cycle,
         own_lines=own,
         own_straddles=straddles,
         own_sectors=sectors,
         received_lines=received,
         thread_load=thread_load,
-        patches=strips / consumers * cols / products / patch,
+        patches=patches,
         elements=min(rows, m) * cols / products,
         work=problem.epilogue_work + _store_work(config, problem),
         stored_bytes=min(rows, m) * min(cols, n) * problem.element_bytes / products,
@@ -209,15 +259,20 @@ def cycles(need: Demands, c: Coefficients = Coefficients()) -> float:  # noqa: B
         """A smooth maximum: the time of several things that overlap, though never perfectly."""
         return sum(time**sharpness for time in times) ** (1 / sharpness)  # type: ignore[no-any-return]
 
-    matrix_units = slowest(8, c.multiply * need.multiply, c.shared_read * need.shared_read)
+    narrow = need.multiply * (c.multiply + (c.split_multiply - c.multiply) * need.splits_floats)
+    wide = c.wide_multiply * need.multiply + c.wide_read * need.wide_reads + c.wide_widen * need.widens
+    multiply = narrow + (wide * (1 + c.wide_alone * need.alone) - narrow) * need.wide
+    matrix_units = slowest(8, multiply, c.shared_read * need.shared_read)
     tma = c.own_line * need.own_lines + c.own_straddle * need.own_straddles + need.thread_load
+    tma += c.narrow_copy * need.narrow_copies
     l2 = need.active * (
         c.l2_line * need.own_lines + c.l2_straddle * need.own_straddles + c.l2_sector * need.own_sectors
     )
     sustained = 1 - 1 / (1 + need.waves * need.slabs * need.multiply / _POWER_CYCLES)
     lines = c.received_line * need.received_lines, c.drift * sustained**2 * need.own_lines
-    slab = slowest(c.sharpness, matrix_units, tma, l2, *lines, c.slab, c.latency / need.stages)
-    traffic = c.interference * l2 + c.power * sustained * need.own_lines
+    latency = c.latency + c.copy_latency * (need.narrow_copies > 0)
+    slab = slowest(c.sharpness, matrix_units, tma, l2, *lines, c.slab, latency / need.stages)
+    traffic = (c.interference + c.relay_drift * need.relayed_share) * l2 + c.power * sustained * need.own_lines
     main = need.slabs * (slab + traffic + c.cluster_stall * (need.cluster - 1))
 
     issue = (
@@ -227,17 +282,18 @@ def cycles(need: Demands, c: Coefficients = Coefficients()) -> float:  # noqa: B
         * (1 / need.consumers + c.shared_issue)
         * (1 + c.contention * need.pingpong)
     )
-    store = need.stored_bytes * (c.store + c.ragged_store * need.ragged)
-    epilogue = c.tile + slowest(2, need.patches * c.patch + issue, store)
+    store = need.stored_bytes * (c.store + c.ragged_store * need.ragged + c.turned_store * need.turned)
+    epilogue = c.tile + slowest(2, need.patches * c.patch + need.small_columns * c.small_patch + issue, store)
     exposed = slowest(c.sharpness, main, (main + epilogue) / 2) - main
     busy = need.waves * main + epilogue + (need.waves - 1) * (need.pingpong * exposed + (1 - need.pingpong) * epilogue)
+    busy += c.relay * (need.relay_bytes > 0) + c.relay_byte * need.relay_bytes
 
     write = need.write_cycles * (c.write + c.lone_writer / need.consumers)
-    memory = c.read * need.read_cycles + c.reread * need.reread_cycles + write
+    memory = c.read * need.read_cycles + c.reread * need.reread_cycles + c.unshared * need.unshared_cycles + write
     start = (
         c.launch + (c.cluster_launch + c.cluster_split * need.split) * (need.cluster > 1) + c.fill * need.received_lines
     )
-    return start + slowest(c.overlap, busy, memory)
+    return start - c.split_overlap * need.split + slowest(c.overlap, busy, memory)
 
 
 def with_walks(plain: float, config: Choice, problem: Problem, target: Target) -> float:

@@ -55,7 +55,9 @@ class Sm90Wide(_Lopsided):
     atoms = WIDE_ATOMS
     widths = (8, 16, 24, 32, 48, 64, 96, 128)
     general_tiles = ((256, 64), (128, 64), (256, 32), (128, 32), (64, 32), (64, 16), (64, 8), (32, 8), (16, 8))
-    step_columns = 8
+
+    def step_columns(self, problem: Problem) -> int:
+        return 8 if problem.outputs[0].dtype.size > 1 else 16  # a patch's line has 16 bytes at least
 
     def along_k(self, problem: Problem, operand: Operand) -> bool:
         return operand.row_major

@@ -1,5 +1,6 @@
 """The kernel of the `sm90` mainloop: its loaders, its store, its shared memory and its C++ parts."""
 
+import os
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -50,11 +51,24 @@ SINKS = {TMA: "sm90::TmaStore<Config, ", STAGED: "sm90::StagedStore<Config, ", D
 BARRIER_BYTES = 1024
 
 
+def patch_width(config: Choice, problem: Problem) -> int:
+    """Each patch has a fixed cost. So where it is harmless to store some columns twice, wide ones may overlap."""
+    cols, out = config.tile[1], problem.outputs[0]
+    dividing = patch_columns(cols, problem)
+    if config.store == DIRECT or problem.is_paired or problem.sink.reductions or rolls_epilogue(problem):
+        return dividing
+    read = [(x.row_stride, x.col_stride) for x in problem.inputs if isinstance(x, Matrix)]
+    if problem.keeps_outputs or (out.row_stride, out.col_stride) in read:  # that input may be the output itself
+        return dividing
+    widest = min(cols, 64 if problem.epilogue_work <= 8 else 32)
+    return max(dividing, patch_columns(1 << widest.bit_length() - 1, problem))
+
+
 def _patch_bytes(config: Choice, problem: Problem) -> int:
     """The shared memory for one staging buffer in each consumer warp."""
     if config.store == DIRECT:
         return 0
-    patch = 16 * patch_columns(config.tile[1], problem) * problem.outputs[0].dtype.size
+    patch = 16 * patch_width(config, problem) * problem.outputs[0].dtype.size
     return 4 * consumer_count(config) * round_up(patch, 1024)
 
 
@@ -71,10 +85,16 @@ def stored_by_tma(problem: Problem) -> Matrix:
     return problem.outputs[0].lines(not _turns_store(problem))
 
 
+def tma_store_obstacle(problem: Problem) -> str | None:
+    if _turns_store(problem) and problem.outputs[0].dtype.size > 8:
+        return "a column of a patch would be longer than 128 bytes"
+    return unwritable(stored_by_tma(problem), problem.batch)
+
+
 def best_store(problem: Problem) -> str:
     """The fastest store that suits both the sink and the layout of the first output."""
     sink, out = problem.sink, problem.outputs[0]
-    if not sink.refuses_store(TMA) and not unwritable(stored_by_tma(problem), problem.batch):
+    if not sink.refuses_store(TMA) and not tma_store_obstacle(problem):
         return TMA
     return STAGED if out.access and not sink.refuses_store(STAGED) else DIRECT
 
@@ -143,7 +163,7 @@ class Sm90Kernel(TensorCoreMainloop):
             else self.thread_parts(config, problem, side, 128, producer_registers - LOADER_REGISTERS)
             for side, loader in enumerate(config.loaders)
         )
-        fields, patch = [field_a, field_b], patch_columns(config.tile[1], problem)
+        fields, patch = [field_a, field_b], patch_width(config, problem)
         turns_store = config.store == TMA and _turns_store(problem)
         if config.store == TMA:
             out, box = stored_by_tma(problem), (patch, 16) if turns_store else (16, patch)
@@ -243,4 +263,8 @@ def _streamed(tiling: Tiling, problem: Problem, target: Target) -> tuple[bool, b
         one_wave or (uses == 1 and x.matrix.copies(problem.batch) == problem.count)
         for x, uses in ((problem.a, across), (problem.b, down))
     )
+    if os.environ.get("AG_STREAM") == "0":
+        a, b = (uses == 1 for uses in (across, down))
+    if os.environ.get("AG_STREAM") == "n":
+        a = b = False
     return a, b, problem.outputs[0].footprint(problem.batch) > target.cache_bytes

@@ -52,8 +52,9 @@ def register_budget(config: Choice, atom: Atom, problem: Problem) -> tuple[int, 
         return at_launch, at_launch
     total = at_launch * warp_groups(config)
     if config.loaders == (TMA, TMA):
-        has_more_state = any(problem.ragged) or problem.a.indirect or problem.b.indirect
+        has_more_state = any(problem.ragged) or problem.ragged_k or problem.a.indirect or problem.b.indirect
         producer = 40 if has_more_state or config.schedule in (STREAM_K, TRIANGLE) else 24
+        producer = 56 if atom is SPLIT_TF32 else producer  # whose idle warps split B
     elif config.loaders == (CODES, TMA):
         producer = 56
     else:  # threads that load can use all that the consumers leave

@@ -12,7 +12,7 @@ from anygemm.plugin import (
 
 from .atoms import WARP_MMA, WIDE_ATOMS, rounds_to_tf32
 from .quantized import CODES, SCALED_SLAB
-from .sm90_kernel import SINKS, STAGED, Sm90Kernel, stored_by_tma
+from .sm90_kernel import SINKS, STAGED, Sm90Kernel, tma_store_obstacle
 from .sm90_registers import (
     LOADER_REGISTERS,
     consumer_count,
@@ -26,25 +26,21 @@ from .tensor_cores import (
     THREAD_LOADERS,
     TMA,
 )
-from .tensor_map import unwritable
 
 LOW_HEIGHTS = (16, 32)
 """For the atoms whose warps multiply by themselves."""
-_CLUSTERS = ((1, 1), (2, 1), (1, 2))
+CLUSTERS = ((1, 1), (2, 1), (1, 2), (2, 2), (4, 1), (1, 4))
 WIDEST_WARP_MMA = 32
 
 
 class Sm90Rules(Sm90Kernel):
-    step_columns = 16
-    """A tile's width is a multiple of this."""
-
     def __init__(self) -> None:
         self.rules = (
             one_of("schedule", *SCHEDULES),
             one_of("store", *SINKS),
             one_of("loaders", TMA, *THREAD_LOADERS),
             one_of("producers", 1, 2),
-            one_of("cluster", *_CLUSTERS),
+            one_of("cluster", *CLUSTERS),
             blocks_divide_tile,
             self._shapes_suit_instructions,
             suits_schedule,
@@ -63,10 +59,24 @@ class Sm90Rules(Sm90Kernel):
             )
         return None
 
+    def step_columns(self, problem: Problem) -> int:
+        """A tile's width is a multiple of this."""
+        is_simple = problem.b.dtype.size == 2 and not (problem.a.codes or problem.is_paired or problem.sink.reductions)
+        has_own_lines = self.along_k(problem, problem.b) and problem.outputs[0].dtype.size > 1
+        return 8 if is_simple and has_own_lines and not self._tma_obstacle(problem, problem.b) else 16
+
+    def can_share(self, tile: tuple[int, int, int], cluster: tuple[int, int], problem: Problem) -> bool:
+        """Whether the blocks of a cluster can each load a share of a stage for all."""
+        for operand, side, sharers in ((problem.a, tile[0], cluster[1]), (problem.b, tile[1], cluster[0])):
+            lines = side // (2 if operand.abreast else 1) if self.along_k(problem, operand) else tile[2]
+            if sharers > 1 and (tile[0] < 64 or lines % (8 * sharers)):
+                return False
+        return True
+
     def _shapes_suit_instructions(self, config: Choice, problem: Problem, target: Target) -> Refusal | None:
         (rows, cols, slab), block = config.tile, config.block
         depth = 128 // self.stage_type(problem, problem.a).size
-        is_wide, step = self.atom_for(problem) in WIDE_ATOMS, self.step_columns
+        is_wide, step = self.atom_for(problem) in WIDE_ATOMS, self.step_columns(problem)
         depth = depth if is_wide else depth // 2
         if (is_wide or config.atom == WARP_MMA.name) and rows in LOW_HEIGHTS and config.schedule == COOPERATIVE:
             least = 1024 // rows if is_wide else 128
@@ -77,8 +87,8 @@ class Sm90Rules(Sm90Kernel):
                 return Refusal("a tile of under 64 rows takes only a plain product")
         elif block[0] % 64 or cols % step or max(rows, cols, slab) > 256 or slab % depth:
             return Refusal(f"a tile must be a multiple of 64x{step}x{depth}, and at most 256 each way")
-        if config.cluster != (1, 1) and (rows < 64 or cols % 16):
-            return Refusal("a cluster needs a tile that is a multiple of 64x16")
+        if not self.can_share(config.tile, config.cluster, problem):
+            return Refusal("a cluster needs tiles of 64 rows or more, and each block must load whole eights of lines")
         if not self._is_made_of(config.tile, block, config.schedule):
             return Refusal("a warp group's block spans the tile's columns, and under pingpong its rows too")
         if config.producers > 1 and (config.loaders == (TMA, TMA) or config.stages % config.producers):
@@ -114,7 +124,7 @@ class Sm90Rules(Sm90Kernel):
             return Refusal("a cluster shares its loads by multicast, which only TMA can do")
         if problem.sink.reduces_rows and config.cluster[1] > 1:
             return Refusal("a cluster's blocks must have rows of their own to reduce")
-        if config.store == TMA and (obstacle := unwritable(stored_by_tma(problem), problem.batch)):
+        if config.store == TMA and (obstacle := tma_store_obstacle(problem)):
             return Refusal(f"TMA cannot store the result: {obstacle}")
         if config.store == STAGED and not problem.outputs[0].access:
             return Refusal("a staged store needs the result's rows contiguous")

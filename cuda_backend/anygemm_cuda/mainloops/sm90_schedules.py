@@ -16,7 +16,7 @@ SCHEDULES = (COOPERATIVE, PINGPONG, STREAM_K, TRIANGLE)
 
 def can_stream(problem: Problem) -> bool:
     """Whether its tiles are all known, and can be taken in any order."""
-    return not (any(problem.ragged) or problem.sink.reduces_rows or problem.repeats_tiles)
+    return not (any(problem.ragged) or problem.ragged_k or problem.sink.reduces_rows or problem.repeats_tiles)
 
 
 def can_mirror(problem: Problem) -> bool:
@@ -43,12 +43,17 @@ def suits_schedule(config: Choice, problem: Problem, target: Target) -> Refusal 
     return None
 
 
+def cluster_slots(size: int, target: Target) -> int:
+    """How many clusters run at once. Each lies in one group of 16 to 18 multiprocessors, which fours leave gaps in."""
+    return max(1, (target.compute_units if size <= 2 else target.compute_units * 10 // 11) // size)
+
+
 def tiling_for(config: Choice, problem: Problem, target: Target, sum_bytes: int) -> Tiling:
     """`sum_bytes` is the size of one running sum in the atom's registers."""
     tiling = tiling_of(config, problem, _band(config, target), turns=1 + (config.schedule == PINGPONG))
     if config.schedule == TRIANGLE:
         tiling = TriangleTiling(tiling.shape, tiling.batch, tiling.cut)
-    slots = max(1, target.compute_units // math.prod(config.cluster))
+    slots = cluster_slots(math.prod(config.cluster), target)
     is_uneven = config.schedule == TRIANGLE and tiling.slices == 1 and tiling.clusters > slots
     if (config.schedule == STREAM_K or is_uneven) and StreamTiling.can_count(tiling, slots):
         flags = 128 * 4 * config.tile[0] // config.block[0]  # one for each warp; see `cuda/relay.hpp`
@@ -65,6 +70,6 @@ def most_groups(tiling: Tiling, problem: Problem, target: Target) -> int:
     """The fewest blocks that finish in as few waves as all would. More would only draw power, and idle in the last."""
     size = math.prod(tiling.cut.cluster)
     if type(tiling) is not Tiling or problem.sink.reduces_rows:  # other schedulers' tiles differ in cost
-        return target.compute_units
-    waves = ceil_div(tiling.clusters, max(1, target.compute_units // size))
+        return cluster_slots(size, target) * size
+    waves = ceil_div(tiling.clusters, cluster_slots(size, target))
     return ceil_div(tiling.clusters, waves) * size

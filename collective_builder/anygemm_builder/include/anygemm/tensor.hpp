@@ -82,7 +82,7 @@ struct Window {
   AG_DEVICE void store(int line, int offset, const Vec<T, N>& values) const {
     const int count = remaining(line, offset);
     if constexpr (kAccess) {
-      if (count >= N) return anygemm::store<kAccess>(address(line, offset), values);
+      if (count >= N) return anygemm::store<kAccess>(for_whole_store(address(line, offset), values), values);
     }
     if constexpr (kSimd<N> && kAccess) {
       store_first(address(line, offset), count, values);
@@ -95,6 +95,13 @@ struct Window {
   }
 
  private:
+  template <int N>
+  AG_DEVICE static T* for_whole_store(T* address, const Vec<T, N>& values) {
+    if constexpr (requires { native_store_address(address, values); } && kAccess > 1 && N > 1)
+      return native_store_address(address, values);
+    return address;
+  }
+
   template <int N>
   AG_DEVICE Vec<T, N> gather_first(int count, int line, int offset) const {
     Vec<T, N> values = zeros<T, N>();

@@ -1,6 +1,5 @@
 """The stencil atom for depthwise filters on a GPU; see `stencil/depthwise.hpp`."""
 
-import os
 from collections import Counter
 from collections.abc import Iterator
 from functools import lru_cache
@@ -40,9 +39,7 @@ class Depthwise(Lines):
 
     def _block_width(self, config: Choice) -> int:
         """The pixels of a line in a block. The longer the filter, the more a wide block saves."""
-        most = int(
-            os.environ.get("AG_COLS", 14 if self.along.taps > 9 and config.block[0] * config.block[1] <= 4 else 8)
-        )
+        most = 14 if self.along.taps > 9 and config.block[0] * config.block[1] <= 4 else 8
         return ceil_div(self.along.outputs, ceil_div(self.along.outputs, most))
 
     def _unrolled_lines(self, config: Choice) -> int:
@@ -61,7 +58,7 @@ class Depthwise(Lines):
         cols, unrolled, size = self._block_width(config), self._unrolled_lines(config), self.view.a.dtype.size
         deep, across, taps = channels // lanes, ceil_div(along.outputs, cols), self.geometry.taps
         blocks = deep * across * (lines // rows)
-        most = group_size(int(os.environ.get("AG_ITEMS", 256)), self.target)
+        most = group_size(256, self.target)
         rounds = ceil_div(blocks, most)
         items = min(most, round_up(ceil_div(blocks, rounds), 32))
 

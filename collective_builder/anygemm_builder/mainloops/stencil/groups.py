@@ -1,7 +1,5 @@
 """The stencil atom for groups of a few channels, on a GPU's matrix instruction; see `stencil/groups.hpp`."""
 
-import math
-import os
 from collections.abc import Iterator
 from functools import cached_property
 from typing import cast
@@ -28,7 +26,7 @@ def instruction_for(types: Types, target: Target) -> Atom | None:
 class Groups(Lines):
     name = GROUPS
     needs = f"several groups of an even number of channels, up to {WIDEST_GROUP}; {WHOLE_LINES}"
-    waves = 1
+    has_costly_weights = True
 
     @cached_property
     def _record(self) -> Atom | None:
@@ -67,10 +65,8 @@ class Groups(Lines):
         items, steps = groups * ceil_div(geometry.filters, m) * record.lanes, ceil_div(depth, k)
         a, b, sums = (2 ** len(record.layouts[name].element_steps) for name in ("a", "b", "sums"))
 
-        # Eight pixels' reads fall in different banks if they are an odd number of 16-byte pieces apart. The taps of
-        # a narrower group reach past the eighth pixel, and need half that.
-        piece = 8 if along.stride % 2 and geometry.channels % 8 == 0 else 4
-        piece = int(os.environ.get("AG_PITCH", piece))
+        # Eight pixels' reads fall in different banks if they are an odd number of 16-byte pieces apart.
+        piece = 8 if along.stride % 2 else 4
         pitch = (ceil_div(groups * geometry.channels, piece) | 1) * piece
 
         blocks = items * (lines // rows) * ceil_div(along.outputs, n)
@@ -89,7 +85,7 @@ class Groups(Lines):
             kept=weights,
             shared_bytes=round_up(in_software, 16),
             instructions=blocks * max(multiplies, reads + puts + rows * down.taps * steps + 20),
-            traffic=blocks * 4 * (reads + puts / 2) * math.gcd(along.stride, 4) ** 0,
+            traffic=blocks * 4 * (reads + puts / 2),
             weight_instructions=items * weights * (5 if self._has_paired_weights() else 10),
         )
 

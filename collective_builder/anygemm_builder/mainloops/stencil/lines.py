@@ -4,7 +4,6 @@ In their configs, the first side of a tile and of a block counts lines, and the 
 """
 
 import math
-import os
 import struct
 from abc import abstractmethod
 from collections.abc import Iterator
@@ -86,6 +85,8 @@ class Shape(NamedTuple):
 
 class Lines(Planner):
     stages = (1, 2)
+    has_costly_weights = False
+    """Whether a work-group should keep its weights for several images, even if it cannot copy ahead."""
 
     def __init__(self, view: View, target: Target) -> None:
         super().__init__(view, target)
@@ -130,11 +131,7 @@ class Lines(Planner):
         piece = math.gcd(8, 16 // size, channels, geometry.groups * geometry.channels)
         aligned = x.matrix((1, 0), (2, self.channel_stride), x.outer, *x.space).access
         access = math.gcd(piece, aligned) if aligned else 0
-        copies_ahead = (
-            ("cp_async" in self.target.features or self.target.kind == "cpu")
-            and access * size >= 4
-            and "AG_SYNC" not in os.environ
-        )
+        copies_ahead = ("cp_async" in self.target.features or self.target.kind == "cpu") and access * size >= 4
         if copies_ahead:
             piece = access = math.gcd(access, own.pitch)
 
@@ -146,9 +143,7 @@ class Lines(Planner):
         together = min(range(fewest, height + 1), key=lambda lines: rounds(lines) * (ceil_div(height, lines) + 3))
         pieces = rounds(together) * ceil_div(height, together)
         held = 0 if copies_ahead else piece * size // 4 if access * size >= 4 else piece
-        batch = (
-            ceil_div(pieces, ceil_div(pieces * held, int(os.environ.get("AG_HELD", _MOST_HELD)))) if held else pieces
-        )
+        batch = ceil_div(pieces, ceil_div(pieces * held, _MOST_HELD)) if held else pieces
         return Fill(piece, access, copies_ahead, together, rounds(together), pieces, batch, batch * held)
 
     def _shape(self, config: Choice) -> Shape:
@@ -157,7 +152,7 @@ class Lines(Planner):
         patch = height, width, cols // geometry.filters * geometry.channels
         fill = self._fill(patch, own)
 
-        regroups = not own.run or not view.outputs[0].row_major or "AG_REGROUP" in os.environ
+        regroups = not own.run or not view.outputs[0].row_major
         run = math.gcd(8, cols) if regroups else own.run
         # An odd number of 16-byte pieces puts neighbouring rows in different banks.
         sums_pitch = round_up(cols, 8) + 4 if regroups else 0
@@ -198,11 +193,10 @@ class Lines(Planner):
 
     def _images_in_turn(self, config: Choice) -> int:
         """For how many images a work-group takes the same tile, and so loads its weights only once."""
-        waves = int(os.environ.get("AG_WAVES", self.waves or config.stages > 1))
-        at_once = waves * self.shape(config).resident * self.target.compute_units // self._tiles_in_an_image(config)
+        if config.stages == 1 and not self.has_costly_weights:
+            return 1
+        at_once = self.shape(config).resident * self.target.compute_units // self._tiles_in_an_image(config)
         return ceil_div(self.geometry.images, at_once) if at_once else 1
-
-    waves = 0
 
     def work(self, config: Choice) -> tuple[float, float, float]:
         """For one tile: its instructions, its bytes to and from work-group memory, and its bytes of input."""

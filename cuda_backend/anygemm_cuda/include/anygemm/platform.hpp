@@ -40,6 +40,14 @@ AG_DEVICE T native_opaque(Vec<T, 1> x) {
   return x[0];
 }
 
+// The same address. Where a partial store shares it, NVRTC forgets its alignment, and splits the whole store.
+template <class T, int N>
+AG_DEVICE T* native_store_address(T* address, const Vec<T, N>&) {
+  i64 zero = 0;
+  asm("" : "+l"(zero));
+  return reinterpret_cast<T*>(reinterpret_cast<char*>(address) + zero);
+}
+
 // The compiler would take two instructions, as one has room for only one constant.
 template <int N>
 AG_DEVICE Vec<u32, N> native_masked_and_flipped(Vec<u32, N> x, u32 mask, u32 flips) {

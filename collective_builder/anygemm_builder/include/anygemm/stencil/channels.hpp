@@ -2,7 +2,6 @@
 #pragma once
 
 #include "../operands/windows.hpp"
-#include "spans.hpp"
 
 namespace anygemm::stencil {
 
@@ -42,7 +41,7 @@ struct Channels {
           if constexpr (AG_SIMD) prefetch(params, sink, tile, pixel, row, col);
           AG_UNROLL
           for (int i = 0; i < kRows; ++i) {
-            if (i < count) sink.take(WholeSpan<decltype(tile), kLanes>{{tile, row + i, col}}, sums[i]);
+            if (i < count) sink.take(Span<decltype(tile), kLanes>{tile, row + i, col}, sums[i]);
           }
         }
       }

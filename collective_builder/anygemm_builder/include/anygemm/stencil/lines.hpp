@@ -91,7 +91,7 @@ struct Lines {
       // If the tile ends with the span, the compiler can see that no access crosses its edge.
       Tile part = tile;
       if constexpr (Config::kWholeRuns) part.rows.count = row + below + 1, part.cols.count = col + kRun;
-      sink.take(WholeSpan<Tile, kRun>{{part, row + below, col}}, sums);
+      sink.take(Span<Tile, kRun>{part, row + below, col}, sums);
     };
   }
 

@@ -1,8 +1,8 @@
 // What some whole lines of a convolution's result read of its input, in work-group memory.
 #pragma once
 
+#include "addresses.hpp"
 #include "copy_ahead.hpp"
-#include "spans.hpp"
 
 namespace anygemm::stencil {
 

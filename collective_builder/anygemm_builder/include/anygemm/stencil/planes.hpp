@@ -2,7 +2,6 @@
 #pragma once
 
 #include "../operands/windows.hpp"
-#include "spans.hpp"
 
 namespace anygemm::stencil {
 
@@ -69,8 +68,7 @@ struct Planes {
       if (stopped<Config>(group)) return;
       each_block([&](int row, int col, Sums& sums) AG_INLINE {
         each([&](int i, int j) AG_INLINE {
-          sink.take(WholeSpan<decltype(tile), kLanes>{{tile, row + i, col + j * kAcross * kLanes}},
-                    sums[i][j]);
+          sink.take(Span<decltype(tile), kLanes>{tile, row + i, col + j * kAcross * kLanes}, sums[i][j]);
         });
       });
       end_tile<Config>(sink, tile, group);

@@ -57,19 +57,23 @@ AG_DEVICE void move_register(Complex<Real>& to, Complex<Real> from) {
 // epilogue's inputs for the next are on their way: with the matrix units busy, either takes hundreds of
 // cycles.
 //
+// If patches do not divide a strip, the last overlaps the one before it.
 // With Config::kAbreast, the right half of each strip holds the second product of a pair.
 template <class Config, int kStripPitch, class Tile, class Sink, class Acc, int kStrips, int kCount>
 AG_DEVICE void drain_strips(const Tile& tile, Sink& sink, int row, int col,
                             const Acc (&strips)[kStrips][kCount]) {
   constexpr int kProducts = requires { requires Config::kAbreast; } ? 2 : 1, kOfProduct = kCount / kProducts;
-  constexpr int kFragments = Config::kPatchN / 2, kAcross = kOfProduct / kFragments,
+  constexpr int kFragments = Config::kPatchN / 2, kAcross = ceil_div(kOfProduct, kFragments),
                 kPatches = kStrips * kAcross;
+  const auto first_of = [](int index) {
+    const int first = index % kAcross * kFragments;
+    return kOfProduct % kFragments ? least(first, kOfProduct - kFragments) : first;
+  };
   const auto fragments_of = [&](int index, int product) {
-    return &strips[index / kAcross][product * kOfProduct + index % kAcross * kFragments];
+    return &strips[index / kAcross][product * kOfProduct + first_of(index)];
   };
   const auto patch_at = [&](int index) {
-    return Patch<Tile, Config::kPatchN>{tile, row + index / kAcross * kStripPitch,
-                                        col + index % kAcross * Config::kPatchN};
+    return Patch<Tile, Config::kPatchN>{tile, row + index / kAcross * kStripPitch, col + 2 * first_of(index)};
   };
 
   constexpr bool kFetchesEarly =

@@ -29,6 +29,10 @@ struct Mainloop {
   static constexpr bool kWarpsShareRows = Config::kTileM < 64;
   static constexpr bool kClearsShortSlabs =
       Config::kRaggedK && !(LoaderA::kUsesThreads && LoaderB::kUsesThreads);
+  static constexpr bool kAtomReadsStages = requires { requires Atom::kReadsStages; };
+  // An atom may have to prepare each stage of B. Where TMA loads, the producer's idle warps do that for it.
+  static constexpr bool kPrepares = requires { &LoaderB::Stage::low; };
+  static constexpr bool kHelpersPrepare = kPrepares && !kThreadsLoad && !kClearsShortSlabs;
   using Sum = decltype(first_of(Atom{}.acc));
   using StageRing = Ring<kStages, kClusterSize>;
 
@@ -36,6 +40,7 @@ struct Mainloop {
     typename LoaderA::Stage a[kStages];
     typename LoaderB::Stage b[kStages];
     typename StageRing::Barriers barriers;
+    If<kHelpersPrepare, u64[kStages], Nothing> prepared;
     If<kWarpsShareRows, Sum[Config::kTileN / 2][128], Nothing> exchange;
   };
 
@@ -45,6 +50,9 @@ struct Mainloop {
       if constexpr (!LoaderA::kUsesThreads) LoaderA::start(params.a);
       if constexpr (!LoaderB::kUsesThreads) LoaderB::start(params.b);
       StageRing(shared.barriers).init(LoaderA::kArrivals + LoaderB::kArrivals, kWarpsOnTile);
+      if constexpr (kHelpersPrepare) {
+        for (u64& barrier : shared.prepared) init_barrier(shared_address(&barrier), kHelpers);
+      }
       sink.start();
     }
   }
@@ -63,6 +71,9 @@ struct Mainloop {
 
     if (warp < 4 * kProducers) {
       set_registers<Config::kProducerRegisters>();
+      if constexpr (kHelpersPrepare) {
+        if (warp > 0) return prepare(shared, ring, scheduler, group.item() - 32);
+      }
       if (kThreadsLoad || (warp == 0 && elect_one()))
         produce(params, shared, ring, scheduler, warp / 4, group.item() % 128);
     } else {
@@ -72,6 +83,8 @@ struct Mainloop {
   }
 
  private:
+  static constexpr int kHelpers = 96;
+
   template <int kCount>
   AG_DEVICE static void set_registers() {
     constexpr int kAtLaunch = least(255, 65536 / Config::kItems / 8 * 8);
@@ -123,6 +136,18 @@ struct Mainloop {
       Loader::arrive(barrier);
     } else if (!kThreadsLoad || thread == 0) {
       load(slab, stage, barrier);
+    }
+  }
+
+  template <class Scheduler>
+  AG_DEVICE static void prepare(Shared& shared, StageRing ring, Scheduler& scheduler, u32 thread) {
+    for (; !scheduler.done(); scheduler.advance()) {
+      AG_NO_UNROLL
+      for (u32 left = slabs_of(scheduler.tile()); left > 0; --left, ring.advance()) {
+        ring.await_full();
+        Atom::template prepare<kHelpers>(shared.b[ring.stage()], thread);
+        arrive(shared_address(shared.prepared + ring.stage()));
+      }
     }
   }
 
@@ -197,11 +222,15 @@ struct Mainloop {
           if (depth < Config::kTileK) clear_past(depth, shared, ring.stage(), thread, barrier);
         }
         if constexpr (kWgmmaReadsWhatThreadsWrote) fence_async_proxy();
-        if constexpr (requires { shared.b[0].low; }) {
+        if constexpr (kHelpersPrepare) {
+          ring.await_own(shared.prepared);
+        } else if constexpr (kPrepares) {
           Atom::template prepare<kWarpsOnTile * 32>(shared.b[ring.stage()], thread);
           barrier();
         }
         atom.multiply(shared.a[ring.stage()], shared.b[ring.stage()], row, !kRelays && slab == 0);
+        // The release would not wait for the atom's last reads, and TMA could then overwrite what they want.
+        if constexpr (kAtomReadsStages) fence_async_proxy(), __syncwarp();
         if (!Atom::kOverlapsSlabs || slab > 0)
           ring.warp_release(Atom::kOverlapsSlabs ? previous : ring.stage());
         previous = ring.stage();

@@ -47,7 +47,7 @@ struct WarpAtom {
   static constexpr int kStrips = ceil_div(Config::kBlockM, 64), kAcross = Config::kTileN / 16,
                        kCount = 8 * kAcross;
   static constexpr int kWarpsDown = least(4, Config::kBlockM / 16), kParts = 4 / kWarpsDown;
-  static constexpr bool kOverlapsSlabs = false;
+  static constexpr bool kOverlapsSlabs = false, kReadsStages = true;
 
   f32 acc[kStrips][kCount] = {};
 
@@ -131,7 +131,7 @@ struct ScaledLoader : Codes {
 template <class Config, class Wgmma, class Partial>
 struct ScalingAtom {
   static constexpr int kStrips = Config::kBlockM / 64, kCount = Config::kTileN / 2;
-  static constexpr bool kOverlapsSlabs = false;
+  static constexpr bool kOverlapsSlabs = false, kReadsStages = !Config::kColumnsShareScale;
 
   f32 acc[kStrips][kCount] = {};
 

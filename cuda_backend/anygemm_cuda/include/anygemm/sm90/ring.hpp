@@ -32,6 +32,11 @@ class Ring {
   AG_DEVICE void await_free() const { wait_barrier(free(stage_), lap_ ^ 1); }
   AG_DEVICE void await_full() const { wait_barrier(full(stage_), lap_); }
 
+  // The same for one more barrier that the caller keeps for each stage.
+  AG_DEVICE void await_own(const u64 (&barriers)[kStages]) const {
+    wait_barrier(shared_address(barriers + stage_), lap_);
+  }
+
   AG_DEVICE void warp_release(u32 stage) const {
     if constexpr (kClusterSize == 1) {
       if (lane_index() == 0) arrive(free(stage));

@@ -1,5 +1,5 @@
 // The atom for precision="tf32x3": three tf32 products, of each number's leading bits and of what they leave
-// over. A is split in registers. B is split in its stage, by all the warps that read it.
+// over. A is split in registers. B is split in its stage.
 #pragma once
 
 #include "../sm80/mma.hpp"
@@ -20,28 +20,22 @@ struct SplitAtom {
 
   f32 acc[1][kCount] = {};
 
-  // This runs while the slab before is still being multiplied. A barrier must follow it.
+  // This runs while earlier slabs are being multiplied. A barrier must follow it.
   template <int kThreads, class Stage>
   AG_DEVICE static void prepare(Stage& b, u32 thread) {
-    constexpr int kRuns = sizeof(b.bytes) / 16;
+    constexpr int kRuns = sizeof(b.bytes) / 16, kTogether = least(4, ceil_div(kRuns, kThreads));
     u32 *const high = reinterpret_cast<u32*>(b.bytes), *const low = reinterpret_cast<u32*>(b.low.bytes);
-    FourWords loaded[ceil_div(kRuns, kThreads)];
-    AG_UNROLL
-    for (int first = 0; first < kRuns; first += kThreads)
-      loaded[first / kThreads] = load<4, 4>(high + 4 * least<u32>(first + thread, kRuns - 1));
-    AG_UNROLL
-    for (int first = 0; first < kRuns; first += kThreads) {
-      if (first + kThreads > kRuns && first + thread >= kRuns) break;
-      FourWords highs, lows;
-      bool has_changed = false;
+    AG_NO_UNROLL
+    for (u32 first = thread; first < kRuns; first += kTogether * kThreads) {
+      FourWords loaded[kTogether];
       AG_UNROLL
-      for (int i = 0; i < 4; ++i) {
-        const u32 bits = loaded[first / kThreads][i];
-        sm80::split_tf32(bits, highs.lanes[i], lows.lanes[i]);
-        has_changed |= highs[i] != bits;
+      for (int i = 0; i < kTogether; ++i)
+        loaded[i] = load<4, 4>(high + 4 * least<u32>(first + i * kThreads, kRuns - 1));
+      AG_UNROLL
+      for (int i = 0; i < kTogether; ++i) {
+        const u32 run = first + i * kThreads;
+        if (run < kRuns) split(loaded[i], high + 4 * run, low + 4 * run);
       }
-      store<4>(low + 4 * (first + thread), lows);
-      if (has_changed) store<4>(high + 4 * (first + thread), highs);
     }
     fence_async_proxy();
   }
@@ -82,6 +76,18 @@ struct SplitAtom {
   }
 
  private:
+  AG_DEVICE static void split(const FourWords& whole, u32* high, u32* low) {
+    FourWords highs, lows;
+    bool has_changed = false;
+    AG_UNROLL
+    for (int i = 0; i < 4; ++i) {
+      sm80::split_tf32(whole[i], highs.lanes[i], lows.lanes[i]);
+      has_changed |= highs[i] != whole[i];
+    }
+    store<4>(low, lows);
+    if (has_changed) store<4>(high, highs);
+  }
+
   f32 partial_[kCount] = {};
 };
 

@@ -16,7 +16,7 @@ struct WideAtom {
   using Sum = If<kIsComplex<Acc>, c128, f64>;
   static constexpr int kStrips = ceil_div(Config::kBlockM, 64), kCount = Config::kTileN / 2;
   static constexpr int kWarpsDown = least(4, Config::kBlockM / 16), kDepth = Config::kTileK / 4 * kWarpsDown;
-  static constexpr bool kOverlapsSlabs = false;
+  static constexpr bool kOverlapsSlabs = false, kReadsStages = true;
 
   Sum acc[kStrips][kCount] = {};
 
@@ -37,7 +37,6 @@ struct WideAtom {
         for (int strip = 0; strip < kStrips; ++strip) add_product(acc[strip] + col / 2, of_a[strip], of_b);
       }
     }
-    __syncwarp();  // one lane releases the stage for all
   }
 
   AG_DEVICE void finish() {}
