@@ -284,5 +284,6 @@ def listed_problem(
         deterministic=options.deterministic,
         tangled=tangled,
         sizes=sizes,
+        shared_rows=int(like.rows.max(initial=0)) if all(each.shared for each in stored.values()) else None,
     )
     return problem.reducing(reduced), table

@@ -1,7 +1,7 @@
 """The launches of a grouped product.
 
-Most take one. Where the order of writing matters, the products go to the workspace in waves, and after each wave
-`passes/place.hpp` takes them to their destinations.
+Most take one. Where the order of writing matters, the products go to the workspace in waves. After each wave
+the passes of `sorted_sums.py`, or else `passes/place.hpp`, take them to their destinations.
 """
 
 from collections.abc import Iterator
@@ -24,8 +24,9 @@ from anygemm_builder.problem.problem import Copy
 from anygemm_builder.problem.tiling import Cut
 
 from .problem import ORDERED, PADDING, GroupedProblem, Listing, Stacked
+from .sorted_sums import ListedSums, SortedSums, StackedSums, Wave, is_sorted_first
 from .tensors import Scatter, Writing
-from .tilings import Integers, RaggedTiling, cut_into_tiles
+from .tilings import COL, COLS, GROUP, ROW, ROWS, Integers, K, RaggedTiling, cut_into_tiles
 
 _WHOLE = 2**31 - 1
 """A tile side that covers everything."""
@@ -33,14 +34,16 @@ _STRIP_BYTES = 96
 """The work-group memory that `PlaceMainloop` needs for each team of eight work-items."""
 _OWNERS = 6
 """The work-groups of `PlaceMainloop` on a GPU's compute unit. Each looks at every row, so all must run at once."""
-_GROUP, _ROW, _COL, _ROWS, _COLS, _K = range(6)
-"""The columns of a list of tiles, as in `ListedTile`."""
 
 
-def _wave_elements(problem: GroupedProblem, target: Target) -> int:
+def _wave_bytes(problem: GroupedProblem, target: Target) -> int:
     """The size of a wave. On a CPU it stays in the caches. If an output overlaps an input, there is only one wave."""
     size = 4 * target.cache_bytes * target.compute_units if target.kind == "cpu" else target.workspace_bytes // 4
-    return 2**62 if problem.aliased else max(1, size // sum(each.dtype.size for each in problem.outputs))
+    return 2**62 if problem.aliased else size
+
+
+def _element_bytes(problem: GroupedProblem) -> int:
+    return sum(each.dtype.size for each in problem.outputs)
 
 
 def _in_two_steps(problem: GroupedProblem, lowering: Lowering) -> bool:
@@ -52,11 +55,23 @@ def _multiply_into(products: list[Matrix], problem: GroupedProblem, lowering: Lo
     lowering.multiply(replace(problem.storing_to(products), sink=sink))
 
 
+def _placement(problem: GroupedProblem) -> Scatter:
+    """The sink of a pass that places products. It has no reductions, and each element has one owner."""
+    given = problem.placement
+    writing = Writing.OWNED_ADD if given.atomic else given.writing
+    return Scatter(picks=given.picks, rows=given.rows, cols=given.cols, writing=writing)
+
+
+def _add_sorted(
+    products: list[Matrix], problem: GroupedProblem, sums: SortedSums, wave: Wave, lowering: Lowering
+) -> None:
+    for source, destination in zip(products, problem.stored, strict=True):
+        lowering.launches += sums.launches(wave, source, destination, _placement(problem))
+
+
 def _place(products: list[Matrix], problem: GroupedProblem, lowering: Lowering) -> None:
     """Adds a pass for each output, which takes its products from the workspace to their destinations."""
-    target, given, problem = lowering.target, problem.placement, problem.unpaired()
-    placement = Scatter(picks=given.picks, rows=given.rows, cols=given.cols, writing=given.writing)
-    placement = replace(placement, writing=Writing.OWNED_ADD) if placement.atomic else placement
+    target, placement, problem = lowering.target, _placement(problem), problem.unpaired()
     simd = target.vector_bytes > 0
     items, owners = (1, target.compute_units) if simd else (group_size(128, target), _OWNERS * target.compute_units)
     tiling = cast(RaggedTiling, problem.tiling(Cut((2**30, _WHOLE, 1))))
@@ -106,7 +121,12 @@ def lower_stacked(problem: Stacked, lowering: Lowering) -> None:
     if problem.aliased:
         problem = _with_own_indices(problem, lowering)
     total, pitch, tile_rows = problem.a.rows, round_up(problem.n, PADDING), lowering.config.tile[0]
-    height = min(total, round_up(max(1, _wave_elements(problem, lowering.target) // pitch), tile_rows))
+    target = lowering.target
+    sums = StackedSums(problem, target, lowering.workspace) if is_sorted_first(problem, target) else None
+    row_bytes = pitch * _element_bytes(problem) + (sums.entry_bytes if sums else 0)
+    height = min(total, round_up(max(1, _wave_bytes(problem, target) // row_bytes), tile_rows))
+    if sums:
+        sums.reserve(height)
     rooms = {i: lowering.workspace.reserve(height * pitch * x.dtype.size) for i, x in enumerate(problem.stored)}
     for first in range(0, total, height):
         wave = replace(problem, first_row=first, end_row=min(total, first + height))
@@ -115,7 +135,10 @@ def lower_stacked(problem: Stacked, lowering: Lowering) -> None:
             for i, x in enumerate(problem.stored)
         ]
         _multiply_into(products, wave, lowering)
-        _place(products, wave, lowering)
+        if sums:
+            _add_sorted(products, wave, sums, sums.wave(wave), lowering)
+        else:
+            _place(products, wave, lowering)
 
 
 def _balanced(tiles: Integers, tile_rows: int) -> Integers:
@@ -123,13 +146,29 @@ def _balanced(tiles: Integers, tile_rows: int) -> Integers:
 
     A group's tiles stay together, in bands that are walked a column at a time, to share its operands in the cache.
     """
-    return tiles[np.lexsort((tiles[:, _COL], tiles[:, _ROW] // (8 * tile_rows), tiles[:, _GROUP], -tiles[:, _K]))]
+    return tiles[np.lexsort((tiles[:, COL], tiles[:, ROW] // (8 * tile_rows), tiles[:, GROUP], -tiles[:, K]))]
 
 
 def _runs(keys: Integers) -> Iterator[slice]:
     """The stretches in which the key stays the same."""
     edges = [0, *(np.flatnonzero(np.diff(keys)) + 1).tolist(), len(keys)]
     return (slice(*pair) for pair in pairwise(edges))
+
+
+def _waves(tiles: Integers, rows: Integers, row_bytes: Integers, wave_bytes: int) -> list[Integers]:
+    """The tiles of each wave. With the groups' rows end to end, it takes the tiles that start in one stretch."""
+    starts = np.cumsum(rows * row_bytes) - rows * row_bytes
+    tops = starts[tiles[:, GROUP]] + tiles[:, ROW] * row_bytes[tiles[:, GROUP]]
+    return [tiles[each] for each in _runs(tops // wave_bytes)]
+
+
+def _bands(wave: Integers, problem: Listing) -> Integers:
+    """One tile for all of each group's rows in a wave."""
+    groups, firsts = np.unique(wave[:, GROUP], return_index=True)
+    bands = wave[firsts]
+    bands[:, ROWS] = np.maximum.reduceat(wave[:, ROW] + wave[:, ROWS], firsts) - bands[:, ROW]
+    bands[:, COLS] = problem.sizes[1][groups]
+    return bands
 
 
 def lower_listed(problem: Listing, lowering: Lowering) -> None:
@@ -142,27 +181,28 @@ def lower_listed(problem: Listing, lowering: Lowering) -> None:
         lowering.multiply(limited_to(_balanced(tiles, tile_rows)))
         return
 
-    # The products are laid end to end, and a wave takes the bands of rows that start in one stretch of that.
+    target = lowering.target
+    sums = ListedSums(problem, target, lowering.workspace) if is_sorted_first(problem, target) else None
     starts, pitches = problem.laid_end_to_end()
-    tops = starts[tiles[:, _GROUP]] + tiles[:, _ROW] * pitches[tiles[:, _GROUP]]
-    bottoms = tops + tiles[:, _ROWS] * pitches[tiles[:, _GROUP]]
-    waves = list(_runs(tops // _wave_elements(problem, lowering.target)))
-    room = max(int(bottoms[wave][-1] - tops[wave][0]) for wave in waves)
+    row_bytes = pitches * _element_bytes(problem) + (sums.pieces(problem.sizes[1]) * sums.entry_bytes if sums else 0)
+    waves = _waves(tiles, problem.sizes[0], row_bytes, _wave_bytes(problem, target))
+    bands = [_bands(wave, problem) for wave in waves]
+    if sums:
+        sums.reserve(max(int(each[:, ROWS] @ sums.pieces(each[:, COLS])) for each in bands))
+    room = max(int(each[:, ROWS] @ pitches[each[:, GROUP]]) for each in bands)
 
     wholes = []
     for dtype in (each.dtype for each in problem.stored):
         matrix = problem.listed_products(dtype, lowering.workspace)
         wholes.append((matrix, lowering.workspace.reserve(room * dtype.size)))
 
-    for wave in waves:
-        top = int(tops[wave][0])
+    for wave, its_bands in zip(waves, bands, strict=True):
+        top = int(starts[wave[0, GROUP]] + wave[0, ROW] * pitches[wave[0, GROUP]])
         products: list[Matrix] = [replace(x, base=Slot(WORKSPACE, offset - top * x.dtype.size)) for x, offset in wholes]
-        _multiply_into(products, limited_to(_balanced(tiles[wave], tile_rows)), lowering)
-        # One tile for all of each group's rows in the wave.
-        groups, firsts = np.unique(tiles[wave, _GROUP], return_index=True)
-        bands = tiles[wave][firsts]
-        bands[:, _ROWS] = np.maximum.reduceat(tiles[wave, _ROW] + tiles[wave, _ROWS], firsts) - bands[:, _ROW]
-        bands[:, _COLS] = problem.sizes[1][groups]
+        _multiply_into(products, limited_to(_balanced(wave, tile_rows)), lowering)
+        if sums:
+            _add_sorted(products, problem, sums, sums.wave(its_bands), lowering)
+            continue
         # In arrays that overlap, one element may have several owners, so each group waits for the one before.
-        for part in _runs(bands[:, _GROUP]) if problem.tangled else [slice(None)]:
-            _place(products, limited_to(bands[part]), lowering)
+        for part in _runs(its_bands[:, GROUP]) if problem.tangled else [slice(None)]:
+            _place(products, limited_to(its_bands[part]), lowering)

@@ -167,6 +167,8 @@ class Listing(GroupedProblem):
     """M, N and K, with a column for each group."""
     tiles: tuple[int, int] | None = None
     """Set for a launch: the offset of its list of tiles among the schedule's tables, and their number."""
+    shared_rows: int | None = field(default=None, compare=False, repr=False)
+    """The rows of `out`, if all the groups write to one array."""
 
     ragged = (True, True)
 

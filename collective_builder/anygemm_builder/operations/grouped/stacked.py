@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from anygemm_builder.epilogue.graph import Graph
 from anygemm_builder.model.dtypes import I64
 from anygemm_builder.model.errors import ArgumentError, ArgumentTypeError, EpilogueError, ShapeError
-from anygemm_builder.model.shapes import broadcast, check_broadcasts
+from anygemm_builder.model.shapes import Shape, broadcast, check_broadcasts
 from anygemm_builder.model.tensors import ArrayArgument, TensorSpec
 from anygemm_builder.operations.fusion import Fusion, fuse
 from anygemm_builder.operations.gemm import Product
@@ -76,18 +76,18 @@ def _matrix(array: ArrayArgument) -> Matrix:
     return Matrix(array.position, array.spec.dtype, rows, cols, row_stride, col_stride, (0,), array.alignment)
 
 
-def _product(a: ArrayArgument, b: ArrayArgument) -> tuple[int, int, int, int]:
+def stacked_extents(a: Shape, b: Shape) -> tuple[int, int, int, int]:
     """The number of groups, the rows of `a`, N and K."""
-    if len(a.spec.shape) != 2 or len(b.spec.shape) != 3:
+    if len(a) != 2 or len(b) != 3:
         raise ShapeError(
-            f"with offsets, a must be (rows, K) and b (groups, K, N), but they are {a.spec.shape} and {b.spec.shape}; "
+            f"with offsets, a must be (rows, K) and b (groups, K, N), but they are {a} and {b}; "
             "for matrices of any sizes, pass two lists and no offsets"
         )
-    (rows, k), (groups, b_k, n) = a.spec.shape, b.spec.shape
+    (rows, k), (groups, b_k, n) = a, b
     if k != b_k:
         hint = "did you mean to swap the last two axes of b?" if k == n else "b is (groups, K, N)"
         raise ShapeError(
-            f"a has shape {a.spec.shape}, so K is {k}, but b has shape {b.spec.shape}, so K is {b_k}; {hint}"
+            f"a has shape {a}, so K is {k}, but b has shape {b}, so K is {b_k}; {hint}"
         )
     return groups, rows, n, k
 
@@ -139,7 +139,7 @@ def stacked_problem(
     `per_group` holds the positions of the inputs that have an entry for each group. `second` makes `b` half of a pair.
     """
     a, b, second = multiplied_pair(a, b, second)
-    groups, a_rows, n, k = _product(a, b)
+    groups, a_rows, n, k = stacked_extents(a.spec.shape, b.spec.shape)
     picks = _indices("gather", indices.gather, a_rows)
     product = Product((), picks.rows if picks else a_rows, n, k, has_rows=True, has_cols=True)
     ends = _indices(

@@ -12,6 +12,8 @@ from anygemm_builder.problem.matrix import TABLES, Matrix
 from anygemm_builder.problem.tiling import Tiling, divisor
 
 Integers = np.ndarray[Any, np.dtype[np.int64]]
+GROUP, ROW, COL, ROWS, COLS, K = range(6)
+"""The columns of a list of tiles, as in `ListedTile`."""
 _MOST_TILES = 2**23
 """Of a list call. Sorting more would take gigabytes."""
 
