@@ -121,7 +121,7 @@ if not TYPE_CHECKING:
         for module, names in _MODULES.items():
             if name in names:
                 return globals().setdefault(name, getattr(importlib.import_module(module, __name__), name))
-        if name in ("torch", "dask"):
+        if name in ("torch", "jax", "dask"):
             raise AttributeError(f"module 'anygemm' has no attribute {name!r}; import anygemm.{name} first")
         return importlib.import_module(".guesses", __name__).refuse(__name__, name)
 

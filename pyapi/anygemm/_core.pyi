@@ -101,6 +101,8 @@ class Program:
         """`stoppable_seconds` is the estimated time on one thread, or 0 if Ctrl-C cannot stop the kernels."""
     def with_rows(self, rows: int, /) -> Program:
         """A copy with this value at each of the `rows_at`."""
+    def fix_numbers(self, arguments: Arguments, /) -> None:
+        """Builds the numbers among the arguments into the launches, for XLA's handlers."""
     def run(self, arguments: Arguments, stream: int, wait: bool, lent: int = 0, kept: int = 0) -> None:
         """`lent` is the address of a workspace, if the back end is not to allocate one.
 
@@ -182,3 +184,5 @@ def thread_limit() -> int:
 def set_thread_limit(limit: int, /) -> None: ...
 def begin_exit() -> None:
     """From now on, destructors leave devices alone, and every call waits for its kernels."""
+def xla_handlers(prepare: Callable[[str, int], tuple[Program, list[int]]], /) -> tuple[object, object]:
+    """Capsules with the handlers for the host and for CUDA. `native/xla.hpp` says what `prepare` does."""

@@ -17,7 +17,7 @@ import numpy as np
 
 from anygemm_builder.epilogue import expression
 from anygemm_builder.epilogue.evaluation import compute, evaluate_expression
-from anygemm_builder.epilogue.expression import MAX_SIZE, Expr, tracing
+from anygemm_builder.epilogue.expression import CLIP, MAX_SIZE, RECTIFIER, Expr, tracing
 from anygemm_builder.epilogue.reductions import Reducer
 from anygemm_builder.model.dtypes import as_dtype
 from anygemm_builder.model.errors import ArgumentError, EpilogueError
@@ -68,8 +68,8 @@ def maximum(x: Any, y: Any) -> Any:
 
 
 def clip(x: Any, min: Any = None, max: Any = None) -> Any:
-    x = x if min is None else maximum(x, min)
-    return x if max is None else minimum(x, max)
+    x = x if min is None else _apply("maximum", x, min, detail=CLIP)
+    return x if max is None else _apply("minimum", x, max, detail=CLIP)
 
 
 def abs(x: Any) -> Any:
@@ -135,11 +135,11 @@ def logsumexp(x: Any, axis: Axes = -1) -> Any:
 
 
 def relu(x: Any) -> Any:
-    return where(x < 0, 0, x)
+    return _apply("where", x < 0, 0, x, detail=RECTIFIER)
 
 
 def leaky_relu(x: Any, negative_slope: Any = 0.01) -> Any:
-    return where(x < 0, x * negative_slope, x)
+    return _apply("where", x < 0, x * negative_slope, x, detail=RECTIFIER)
 
 
 def gelu(x: Any) -> Any:

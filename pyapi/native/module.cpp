@@ -11,6 +11,7 @@
 #include "program.hpp"
 #include "tabulate.hpp"
 #include "view.hpp"
+#include "xla.hpp"
 
 namespace anygemm {
 namespace {
@@ -142,6 +143,7 @@ void bind_devices(py::module_& module) {
   py::class_<Program, std::shared_ptr<Program>>(module, "Program")
       .def(py::init<DevicePtr, std::vector<Launch>, size_t, std::string, double>())
       .def("with_rows", &Program::with_rows)
+      .def("fix_numbers", &Program::fix_numbers)
       .def("run", &Program::run, "arguments"_a, "stream"_a, "wait"_a, "lent"_a = 0, "kept"_a = 0);
 
   py::class_<DirectCall>(module, "DirectCall")
@@ -155,11 +157,16 @@ void bind_devices(py::module_& module) {
       .def("prepare", &Dispatcher::prepare)
       .def("clear", &Dispatcher::clear);
 
+  module.def("xla_handlers", [](py::object prepare) {
+    xla::Handlers::get().prepare = std::move(prepare);
+    return py::make_tuple(py::capsule(reinterpret_cast<void*>(&xla::Handlers::handle<false>)),
+                          py::capsule(reinterpret_cast<void*>(&xla::Handlers::handle<true>)));
+  });
   module.def("check_library", [](const std::string& library) { load_table(library); });
 }
 
 void bind_process(py::module_& module) {
-  module.def("thread_limit", [] { return thread_limit; });
+  module.def("thread_limit", [] { return thread_limit.load(); });
   module.def("set_thread_limit", [](uint32_t limit) { thread_limit = limit; });
   module.def("begin_exit", [] { exiting = true; });
   Py_AtExit(Unlocked::finish_all);

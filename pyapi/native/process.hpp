@@ -17,8 +17,8 @@ namespace anygemm {
 
 namespace py = pybind11;
 
-// Python's global lock guards it. It is 0 until the first device is opened.
-inline uint32_t thread_limit = 0;
+// It is 0 until the first device is opened.
+inline std::atomic<uint32_t> thread_limit{0};
 
 // What AnygemmGrid::stop points to. Kernels read it while another thread raises it.
 struct StopFlag {

@@ -128,6 +128,34 @@ class Program {
     }
   }
 
+  size_t workspace_bytes() const { return workspace_bytes_; }
+
+  // Builds the numbers among the arguments into the launches, for `run_on`.
+  void fix_numbers(const Arguments& arguments) {
+    for (Launch& launch : launches_) {
+      for (Slot& slot : launch.slots) {
+        if (slot.argument >= 0 && slot.scalar) patch(slot, arguments[slot.argument], launch.params);
+      }
+    }
+  }
+
+  // Runs on the arrays at these addresses, from a thread that need not know Python. Only work on a `stream`
+  // is left in flight.
+  void run_on(const std::vector<uint64_t>& addresses, uintptr_t stream, uint64_t lent) const {
+    std::vector<Params> copies(launches_.size());
+    for (size_t i = 0; i < launches_.size(); ++i) {
+      std::memcpy(copies[i].bytes, launches_[i].params.data(), launches_[i].params.size());
+      for (const Slot& slot : launches_[i].slots) {
+        if (slot.argument >= 0 && !slot.scalar)
+          write_address(slot, addresses.at(slot.argument), copies[i].bytes + slot.offset);
+      }
+    }
+    const Buffer allocated(device_, lent ? 0 : workspace_bytes_, stream, stream);
+    const AnygemmGrid where{0, 0, 0, thread_limit, &stop_at_exit.value, Workers::on_threads};
+    launch_all(copies.data(), lent ? lent : allocated.address, stream, where);
+    if (!stream) device_->call(&AnygemmBackend::wait, nullptr);
+  }
+
  private:
   static constexpr size_t kFewLaunches = 4;
   // A call that is expected to take longer can be interrupted. The thread that this needs costs under 0.5%.

@@ -57,7 +57,7 @@ _SPECIAL: dict[str, Callable[..., Array]] = {
 
 def compute(op: str, *args: Any, detail: Any = None) -> Any:
     function = _SPECIAL.get(op) or getattr(np, op)
-    return function(*args) if detail is None else function(*args, detail)
+    return function(*args, detail) if isinstance(detail, DType) else function(*args)
 
 
 def evaluate_expression(output: Recorded, shape: tuple[int, ...] | None = None) -> Array:

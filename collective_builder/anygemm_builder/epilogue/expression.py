@@ -24,6 +24,9 @@ TRANSCENDENTAL = frozenset(
 _MOST_FACTORS = 16
 """A whole power up to this one is multiplied out. Each factor adds half an eps to the error."""
 
+CLIP, RECTIFIER = "clip", "rectifier"
+"""The detail of a `minimum` or a `maximum`, and of a `where`, whose gradient at the kink is not the usual one."""
+
 VOCABULARY = (
     "an epilogue is written with operators, NumPy's ufuncs, and the functions of `from anygemm import epilogue as ep`: "
     "ep.where, ep.relu, ep.leaky_relu, ep.gelu, ep.gelu_tanh, ep.silu, ep.sigmoid, ep.tanh, ep.exp, ep.log, ep.sqrt, "
@@ -223,8 +226,8 @@ def as_expr(value: object) -> Expr:
 
 
 def clip(x: object, min: object = None, max: object = None) -> Expr:
-    result = as_expr(x) if min is None else Expr("maximum", x, min)
-    return result if max is None else Expr("minimum", result, max)
+    result = as_expr(x) if min is None else Expr("maximum", x, min, detail=CLIP)
+    return result if max is None else Expr("minimum", result, max, detail=CLIP)
 
 
 def power(base: object, exponent: object) -> Expr:

@@ -8,7 +8,7 @@ from anygemm_builder.model.errors import EpilogueError
 
 from .expression import MAX_SIZE, TRANSCENDENTAL, VOCABULARY, Expr, as_expr, too_large, tracing
 from .fingerprints import fingerprint
-from .recorded import in_order
+from .recorded import Recorded, in_order
 from .reductions import Reducer
 
 PARAMETER_BYTES = 4096
@@ -88,7 +88,11 @@ def trace(function: Callable[..., Any], names: Sequence[str], paired: bool = Fal
         outputs = tuple(map(as_expr, values))
     finally:
         tracing.steps_left = outer
+    return checked(trace_of(outputs, returns_tuple))
 
+
+def trace_of(outputs: tuple[Recorded, ...], returns_tuple: bool) -> Trace:
+    """The steps that give these values. Equal steps are merged."""
     positions: dict[Step, int] = {}
     position_of: dict[int, int] = {}
     for expr in in_order(outputs):
@@ -96,11 +100,16 @@ def trace(function: Callable[..., Any], names: Sequence[str], paired: bool = Fal
         detail = (type(expr.detail), repr(expr.detail)) if expr.op == "constant" else expr.detail
         step = Step(expr.op, tuple(position_of[id(arg)] for arg in expr.args), detail)
         position_of[id(expr)] = positions.setdefault(step, len(positions))
-    if sum(8 if step.op in TRANSCENDENTAL else 1 for step in positions if step.args) > MAX_SIZE:
-        raise too_large()
-    if any(step.op == "array" for step in positions):
-        raise EpilogueError("the epilogue uses an array from outside; pass it in epilogue_inputs")
     return Trace(tuple(positions), tuple(position_of[id(output)] for output in outputs), returns_tuple)
+
+
+def checked(found: Trace) -> Trace:
+    """A user's trace, if a kernel can take it."""
+    if sum(8 if step.op in TRANSCENDENTAL else 1 for step in found.steps if step.args) > MAX_SIZE:
+        raise too_large()
+    if found.uses("array"):
+        raise EpilogueError("the epilogue uses an array from outside; pass it in epilogue_inputs")
+    return found
 
 
 def _call(function: Callable[..., Any], sums: Sequence[Expr], inputs: Mapping[str, Expr]) -> Any:

@@ -86,6 +86,8 @@ class Problem:
 
     ragged: ClassVar[tuple[bool, bool]] = (False, False)
     """Whether `m`, and whether `n`, is only typical of the products in the batch."""
+    ragged_k: ClassVar[bool] = False
+    """Whether the products of the batch share their operands, and each has its own range of K."""
     is_convolution: ClassVar[bool] = False
 
     @property

@@ -20,7 +20,7 @@ from .foreign import is_instance
 from .packed import PackedOperands
 from .torch_tensors import TORCH
 
-_TRACED_BY_JAX = "it is being traced by JAX; call anygemm outside jit, or through jax.pure_callback"
+_TRACED_BY_JAX = "it is being traced by JAX; use anygemm.jax, whose functions work under jit, vmap and grad"
 
 
 def _check_entries(nested: list[Any] | tuple[Any, ...]) -> None:

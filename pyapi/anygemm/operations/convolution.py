@@ -63,12 +63,7 @@ def conv(
         `out`, or a new array in the order of `x`, with K channels. With `channel_axis=1` it has its channels last in
         memory if `x` or `w` does, as in PyTorch.
     """
-    if not isinstance(channel_axis, numbers.Integral):
-        raise ArgumentError(
-            f"channel_axis must be -1 for channels last, or 1 for PyTorch's order, not {channel_axis!r}"
-        )
-    stride, dilation = _steps("stride", stride), _steps("dilation", dilation)
-    options = ConvOptions(stride, _padding(padding), dilation, _integer("groups", groups, 1), int(channel_axis))
+    options = conv_options(stride, padding, dilation, groups, channel_axis)
     fusion, settings = (epilogue, epilogue_inputs, out, out_dtype), (backend, device, config, precision)
     return parsed(Conv(options), (x, w, bias), lambda: "that of x, with K channels", fusion, settings, stream)
 
@@ -99,6 +94,15 @@ def convolve2d(
     return parsed(Convolve2d(mode), (image, kernel), lambda: "(height, width)", fusion, settings, stream)
 
 
+def conv_options(stride: Steps, padding: Padding, dilation: Steps, groups: int, channel_axis: int) -> ConvOptions:
+    if not isinstance(channel_axis, numbers.Integral):
+        raise ArgumentError(
+            f"channel_axis must be -1 for channels last, or 1 for PyTorch's order, not {channel_axis!r}"
+        )
+    stride, dilation = _steps("stride", stride), _steps("dilation", dilation)
+    return ConvOptions(stride, _padding(padding), dilation, _integer("groups", groups, 1), int(channel_axis))
+
+
 def _integer(name: str, value: object, least: int) -> int:
     if not isinstance(value, numbers.Integral) or isinstance(value, bool) or not least <= int(value) < 2**31:
         raise ArgumentError(f"{name} must be made of integers from {least} to 2**31 - 1, but it has {value!r}")
@@ -106,7 +110,7 @@ def _integer(name: str, value: object, least: int) -> int:
 
 
 def _is_sequence(value: object) -> bool:
-    return isinstance(value, list | tuple) or (isinstance(value, np.ndarray) and value.ndim > 0)
+    return isinstance(value, (list, tuple)) or (isinstance(value, np.ndarray) and value.ndim > 0)
 
 
 def _steps(name: str, given: Any) -> int | tuple[int, ...]:

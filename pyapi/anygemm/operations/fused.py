@@ -29,9 +29,11 @@ def named_trace(name: str) -> Trace:
 
 
 def traced(
-    epilogue: Epilogue, inputs: Mapping[str, object] | None, shape: Callable[[], object], paired: bool = False
+    epilogue: Epilogue | Trace, inputs: Mapping[str, object] | None, shape: Callable[[], object], paired: bool = False
 ) -> Trace | None:
     """The trace of an epilogue as it stands now, with the present values of the variables that it captured."""
+    if isinstance(epilogue, Trace):  # from a pickled plan, or a framework's graph
+        return epilogue
     if inputs is None:
         inputs = {}
     elif not isinstance(inputs, (dict, Mapping)) or not all(isinstance(name, str) for name in inputs):
@@ -50,8 +52,6 @@ def traced(
     elif epilogue is None and not inputs:
         return None
     elif epilogue is not None and not callable(epilogue):
-        if isinstance(epilogue, Trace):  # from a pickled plan
-            return epilogue
         raise ArgumentTypeError(f"epilogue must be a name or a function, not {type(epilogue).__name__}")
     try:
         if epilogue is None:

@@ -77,6 +77,11 @@ def from_plain(value: Any) -> Any:
     return value
 
 
+def number_from(kind: str, text: str) -> Any:
+    """The number that has this type's name and this `repr`."""
+    return text == "True" if kind == "bool" else _NUMBER_TYPES[kind](text)
+
+
 def _step(op: str, args: tuple[int, ...], detail: Any) -> Step:
     if op == "constant":
         detail = _NUMBER_TYPES[detail[0]], detail[1]

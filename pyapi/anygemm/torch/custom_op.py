@@ -1,96 +1,65 @@
-"""The operators `anygemm::gemm` and `anygemm::scaled_gemm`, with their rules for tracing, autograd and `vmap`."""
+"""The operator `anygemm::call`, through which PyTorch sees any of our operations. `framework` adds its rules."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-import anygemm as ag
-from anygemm_builder.model.dtypes import as_dtype, product_type
+from anygemm.autodiff.calls import Call, filled, from_text, to_text
+from anygemm.autodiff.results import result_shapes, result_types
+from anygemm_builder.model.dtypes import DType, as_dtype
 
-from . import gradients
+LIBRARY = torch.library.Library("anygemm", "FRAGMENT")
+NAMES = ("call", "call_with_numbers")
+"""The second reads numbers from host tensors, and a CUDA graph would keep those that it was recorded with."""
 
 
-def _result_type(a: Tensor, b: Tensor) -> Any:
-    dtype = product_type(as_dtype(a.dtype, "a"), as_dtype(b.dtype, "b"))
-    if not dtype.is_inexact:
-        raise ag.ArgumentTypeError(f"a is {a.dtype} and b is {b.dtype}, which have no gradients; use anygemm.gemm")
+def torch_type(dtype: DType) -> Any:
     return getattr(torch, dtype.numpy_name)
 
 
-def _multiply(
-    a: Tensor,
-    b: Tensor,
-    c: Tensor | None,
-    bias: Tensor | None,
-    alpha: float,
-    beta: float,
-    epilogue: str | None,
-    precision: str,
-    batch_invariant: bool = False,
-) -> Tensor:
-    """Runs the fused product. Both operands have at least two axes."""
-    fusion: dict[str, Any] = {"c": c, "alpha": alpha, "beta": beta, "bias": bias, "epilogue": epilogue}
+def _is_number(call: Call, position: int, values: Sequence[Any]) -> bool:
+    """Whether a tensor only carries a number. `torch.compile` keeps such a number out of its graph."""
+    value = values[position]
+    if not isinstance(value, Tensor) or value.ndim or not value.is_cpu:
+        return False
+    return not values[0].is_cpu or call.names[position : position + 1] in (("alpha",), ("beta",))
+
+
+def through_operator(call: Call, values: Sequence[Any]) -> Sequence[Tensor]:
+    tensors = [each for each in values if isinstance(each, Tensor)]
+    text = to_text(call, [None if isinstance(each, Tensor) else each for each in values])
+    name = NAMES[any(_is_number(call, at, values) for at in range(len(values)))]
+    return getattr(torch.ops.anygemm, name).default(tensors, text)  # type: ignore[no-any-return]
+
+
+def launch(call: Call, values: Sequence[Any]) -> Sequence[Tensor]:
+    """Runs the kernels, and leaves the call's outs as they are."""
+    if call.outs:
+        copies = [each.clone(memory_format=torch.contiguous_format) for each in values[-call.outs :]]
+        values = [*values[: -call.outs], *copies]
+    return call.run(values)
+
+
+def _run(tensors: list[Tensor], text: str) -> list[Tensor]:
+    call, numbers = from_text(text)
+    values = filled(numbers, tensors)
+    values = [each.item() if _is_number(call, at, values) else each for at, each in enumerate(values)]
     with torch.no_grad():
-        return ag.gemm(
-            a, b, **fusion, out_dtype=_result_type(a, b), precision=precision, batch_invariant=batch_invariant
-        )
+        return [each.contiguous() for each in launch(call, values)]
 
 
-def _multiply_scaled(
-    a: Tensor,
-    b: Tensor,
-    c: Tensor | None,
-    bias: Tensor | None,
-    alpha: Tensor,
-    beta: Tensor,
-    epilogue: str | None,
-    precision: str,
-    batch_invariant: bool = False,
-) -> Tensor:
-    """`_multiply` with its factors in host tensors, which `torch.compile` does not build into its graph."""
-    return _multiply(a, b, c, bias, alpha.item(), beta.item(), epilogue, precision, batch_invariant)
+def _empty_results(tensors: list[Tensor], text: str) -> list[Tensor]:
+    call, numbers = from_text(text)
+    values = filled(numbers, tensors)
+    shapes = [tuple(each.shape) if isinstance(each, Tensor) else () for each in values]
+    kinds = tuple(as_dtype(each.dtype) if isinstance(each, Tensor) else type(each) for each in values)
+    results = zip(result_shapes(call, shapes), result_types(call, kinds), strict=True)
+    return [tensors[0].new_empty(shape, dtype=torch_type(dtype)) for shape, dtype in results]
 
 
-def _operator_for(alpha: float | Tensor) -> Any:
-    return scaled_gemm_operator if isinstance(alpha, Tensor) else gemm_operator
-
-
-def _empty_result(a: Tensor, b: Tensor, *_: object) -> Tensor:
-    torch._check(a.shape[-1] == b.shape[-2], lambda: f"a has shape {a.shape} and b has {b.shape}, which differ in K")
-    batch = torch.broadcast_shapes(a.shape[:-2], b.shape[:-2])
-    return a.new_empty((*batch, a.shape[-2], b.shape[-1]), dtype=_result_type(a, b))
-
-
-def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    return gradients.backward(_operator_for(ctx.alpha), ctx, grad)
-
-
-def _batched(info: Any, axes: tuple[int | None, ...], a: Any, b: Any, c: Any, bias: Any, *rest: Any) -> tuple[Any, int]:
-    """Runs the operator under `vmap`. The mapped axis becomes a new first batch axis."""
-    a_axis, b_axis, c_axis, bias_axis = axes[:4]
-    rank = max(a.ndim if a_axis is None else a.ndim - 1, b.ndim if b_axis is None else b.ndim - 1)
-
-    def mapped_axis_first(x: Any, axis: int | None) -> Any:
-        if axis is None:
-            return x
-        x = x.movedim(axis, 0)
-        while x.ndim < rank + 1:  # so that broadcasting, which matches from the right, lines up the mapped axes
-            x = x.unsqueeze(1)
-        return x
-
-    if a_axis is None and b_axis is None:  # the product itself needs the mapped axis, even if only c or bias has it
-        a, a_axis = a.expand(info.batch_size, *a.shape), 0
-    tensors = map(mapped_axis_first, (a, b, c, bias), (a_axis, b_axis, c_axis, bias_axis))
-    return _operator_for(rest[0])(*tensors, *rest), 0
-
-
-gemm_operator: Any = torch.library.custom_op("anygemm::gemm", _multiply, mutates_args=())
-# A CUDA graph would keep the factors that it was recorded with.
-scaled_gemm_operator: Any = torch.library.custom_op(
-    "anygemm::scaled_gemm", _multiply_scaled, mutates_args=(), tags=[torch.Tag.cudagraph_unsafe]
-)
-for _operator in (gemm_operator, scaled_gemm_operator):
-    _operator.register_fake(_empty_result)
-    _operator.register_vmap(_batched)
-    _operator.register_autograd(_backward, setup_context=gradients.save)
+for _name, _tags in zip(NAMES, ((), (torch.Tag.cudagraph_unsafe,)), strict=True):
+    LIBRARY.define(f"{_name}(Tensor[] tensors, str text) -> Tensor[]", tags=(torch.Tag.pt2_compliant_tag, *_tags))
+    LIBRARY.impl(_name, _run, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"anygemm::{_name}", _empty_results, lib=LIBRARY)

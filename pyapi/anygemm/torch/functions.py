@@ -1,75 +1,20 @@
-"""`gemm` and `linear`, which check their arguments and choose the way to run them."""
+"""`gemm`, `grouped_gemm` and `conv` on tensors, with gradients."""
 
-from collections.abc import Callable
-from functools import partial
+from collections.abc import Mapping
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
-from torch.fx.experimental.symbolic_shapes import has_static_value
-from torch.nn import functional
 
-from anygemm import ArgumentError, ArgumentTypeError, Pair, Quantized, ShapeError
-from anygemm.epilogue import ACTIVATION_NAMES
-from anygemm.operations.fused import Epilogue, flag
-from anygemm.operations.linear import linear as linear_product
+from anygemm import Pair
+from anygemm.autodiff import signatures
+from anygemm.autodiff.calls import flattened, is_number
+from anygemm.operations.convolution import Padding, Steps
+from anygemm.operations.fused import Epilogue
 from anygemm_builder.operations.gemm import Product
-from anygemm_builder.problem.problem import PRECISION_NAMES
 
-from . import autocast, eager, pairs, quantized
-from .custom_op import scaled_gemm_operator
-
-_is_autocasting = torch._C._is_any_autocast_enabled
-_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
-    "relu": functional.relu,
-    "leaky_relu": functional.leaky_relu,
-    "gelu": functional.gelu,
-    "gelu_tanh": partial(functional.gelu, approximate="tanh"),
-    "silu": functional.silu,
-    "sigmoid": torch.sigmoid,
-    "tanh": torch.tanh,
-}
-
-
-def _is_inside_func_grad(tensor: Tensor) -> bool:
-    """Whether `torch.func` is to differentiate for this tensor, which it cannot do through a custom operator."""
-    if torch.compiler.is_compiling() or not (tensor.requires_grad and torch.is_grad_enabled()):
-        return False
-    return bool(torch._C._functorch.is_gradtrackingtensor(tensor))
-
-
-def check_tensors(tensors: dict[str, Tensor | None], epilogue: object = None) -> None:
-    is_plain = eager.kind_of(*tensors.values()) != eager.NOT_PLAIN
-    for name, given in tensors.items():
-        if is_plain and given is not None:
-            continue
-        if not isinstance(given, Tensor):
-            if given is not None or name not in ("c", "bias"):
-                raise ArgumentTypeError(f"{name} is a {type(given).__name__}, but anygemm.torch takes only tensors")
-        elif given.is_nested:
-            raise ArgumentTypeError(f"{name} is a nested tensor; pass its values(), or pad it")
-        elif forward_ad.unpack_dual(given).tangent is not None:
-            raise ArgumentError(f"{name} has a tangent, but anygemm.torch has only reverse-mode gradients")
-        elif _is_inside_func_grad(given):
-            raise ArgumentError(f"{name} is inside torch.func.grad or vjp; use backward() or torch.autograd.grad")
-        elif given.is_complex() and epilogue is not None:
-            raise ArgumentError(f"{name} is complex, and activations are not; apply one to the result")
-
-
-def _check(tensors: dict[str, Tensor | None], numbers: dict[str, object], epilogue: object) -> None:
-    check_tensors(tensors, epilogue)
-    for name, number in numbers.items():
-        if not isinstance(number, (int, float, np.integer, np.floating)):
-            raise ArgumentTypeError(f"{name} must be a real number; to scale by a tensor, multiply the result or c")
-    if epilogue is not None and ACTIVATION_NAMES.find(epilogue) not in _ACTIVATIONS:
-        raise ArgumentError(f"epilogue must be one of {', '.join(_ACTIVATIONS)}; apply anything else to the result")
-
-
-def _varies(number: float) -> bool:
-    """Whether `torch.compile` is tracing for every value of this number, as it does once it has seen two."""
-    return torch.compiler.is_compiling() and not has_static_value(number)
+from .custom_op import LIBRARY
+from .running import Running
 
 
 def gemm(
@@ -81,109 +26,136 @@ def gemm(
     beta: float | None = None,
     bias: Any = None,
     epilogue: Epilogue = None,
+    epilogue_inputs: Mapping[str, Any] | None = None,
+    out_dtype: Any = None,
     precision: str = "ieee",
     batch_invariant: bool = False,
-) -> Tensor:
-    """Computes `epilogue(alpha * a @ b + beta * c + bias)` as `anygemm.gemm` does, with gradients for each tensor.
+) -> Any:
+    """Computes `epilogue(alpha * a @ b + beta * c + bias)`, with a gradient for every tensor.
 
-    `epilogue` is the name of an activation. It is fused only where gradients are off, as they need its input.
-    If `b` is a `Pair`, it is a function of both products, and `bias` may be a Pair too.
+    Args:
+        a, b, c, bias, epilogue, epilogue_inputs, out_dtype, precision, batch_invariant: As for `anygemm.gemm`.
+        alpha, beta: Real numbers.
+
+    Example:
+        ag.torch.gemm(x, w, epilogue=lambda acc, gain: ep.tanh(acc) * gain, epilogue_inputs={"gain": gain})
     """
-    if isinstance(b, Pair):
-        shared: dict[str, Any] = {"c": c, "alpha": alpha, "beta": beta, "precision": precision}
-        shared["batch_invariant"] = batch_invariant
-        if pairs.is_fusable(a, b, c, bias):
-            return pairs.fused(a, b, bias=bias, epilogue=epilogue, **shared)
-        return pairs.unfused(lambda b, bias: gemm(a, b, bias=bias, **shared), b, bias, epilogue, a.ndim > 1)
-    beta = float(c is not None) if beta is None else beta
-    _check({"a": a, "b": b, "c": c, "bias": bias}, {"alpha": alpha, "beta": beta}, epilogue)
-    epilogue, precision = ACTIVATION_NAMES.find(epilogue), PRECISION_NAMES.read(precision)
-    if a.ndim == 0 or b.ndim == 0 or a.shape[-1] != b.shape[0 if b.ndim == 1 else -2]:
-        Product.of(tuple(a.shape), tuple(b.shape))  # raises the error that explains the mismatch
-    a, b = autocast.narrowed(a, b)
-
-    # The operator takes matrices. A vector gets an axis of length 1, as do c and bias, and the result drops it again.
-    added_axes = []
-    if b.ndim == 1:
-        b = b[:, None]
-        c, bias = (x if x is None else x.unsqueeze(-1) for x in (c, bias))
-        added_axes.append(-1)
-    if a.ndim == 1:
-        a = a[None]
-        c, bias = (x if x is None or x.ndim == 0 else x.unsqueeze(-2) for x in (c, bias))
-        added_axes.append(-2)
-
-    recording = torch.is_grad_enabled()  # inside vmap, a tensor does not say whether it requires gradients
-    operator: Callable[..., Tensor] = eager.multiply
-    factors = [alpha, beta]
-    if _varies(alpha) or _varies(beta):
-        # Arithmetic is the only way into a tensor that keeps a float out of the graph's guards.
-        one = torch.ones((), dtype=torch.float64, device="cpu")
-        operator, factors = scaled_gemm_operator, [one * alpha, one * beta]
-    result = operator(
-        a, b, c, bias, *factors, None if recording else epilogue, precision, flag("batch_invariant", batch_invariant)
-    )
-    result = _ACTIVATIONS[epilogue](result) if recording and epilogue else result
-    return result.squeeze(added_axes) if added_axes else result
+    alpha = 1 if isinstance(alpha, float) and alpha == 1 else alpha
+    given = signatures.gemm_arguments(a, b, c, alpha, beta, bias, epilogue_inputs)
+    running = Running("gemm", given, epilogue)
+    left, right = given.values[0].shape, given.values[1].shape
+    if not (left and right) or left[-1] != right[0 if len(right) == 1 else -2]:
+        Product.of(tuple(left), tuple(right))  # raises the error that explains the mismatch
+    added = () if running.names_axes else signatures.with_matrices(given)
+    results = running.results(signatures.settings(precision, batch_invariant=batch_invariant), out_dtype)
+    return running.returned([each.squeeze(added) for each in results] if added else results)
 
 
-def linear(
-    input: Tensor,
-    weight: Tensor | Quantized | Pair,
-    bias: Tensor | Pair | None = None,
+def grouped_gemm(
+    a: Tensor,
+    b: Tensor | Pair,
     *,
+    offsets: Any = None,
+    gather: Any = None,
+    scatter: Any = None,
+    accumulate: bool = False,
+    deterministic: bool = False,
+    bias: Any = None,
     epilogue: Epilogue = None,
+    epilogue_inputs: Mapping[str, Any] | None = None,
+    out: Any = None,
+    out_dtype: Any = None,
     precision: str = "ieee",
     batch_invariant: bool = False,
-) -> Tensor:
-    """Computes `torch.nn.functional.linear`, with the bias and an activation fused.
+) -> Any:
+    """Computes `out[scatter] = epilogue(a[gather] @ b + bias)` for a stack of groups, with gradients.
 
-    A `Quantized` weight has no gradient, but passes one to `input`. With a `Pair` of weights, `epilogue` is a
-    function of both products.
+    Args:
+        a, b, offsets: A (T, K) tensor, a (G, K, N) tensor or Pair, and the row where each group ends.
+        out: What `scatter` and `accumulate` write to, in place. Its earlier contents get a gradient too.
+        deterministic: Whether the additions of both passes must give the same bits on every run.
+        gather, scatter, accumulate, bias, epilogue, epilogue_inputs, out_dtype, precision, batch_invariant: As for
+            `anygemm.grouped_gemm`.
+
+    Example:
+        ag.torch.grouped_gemm(tokens, experts, offsets=ends, gather=routes, epilogue="silu")
     """
-    if epilogue is not None or isinstance(weight, Pair) or precision != "ieee" or batch_invariant is not False:
-        if isinstance(weight, Pair):
-            return _paired_layer(input, weight, bias, epilogue, precision=precision, batch_invariant=batch_invariant)
-        _check({}, {}, epilogue)
-        epilogue, precision = ACTIVATION_NAMES.find(epilogue), PRECISION_NAMES.read(precision)
-        batch_invariant = flag("batch_invariant", batch_invariant)
-    return layer(input, weight, bias, epilogue, True, precision, batch_invariant)
+    scatter = tuple([_indices(each) for each in scatter]) if isinstance(scatter, tuple) else _indices(scatter)
+    own = {"a": a, "b": b, "offsets": _indices(offsets), "gather": _indices(gather), "scatter": scatter, "bias": bias}
+    given = signatures.grouped_arguments(own, epilogue_inputs, out, accumulate)
+    flags = {"accumulate": accumulate, "deterministic": deterministic, "batch_invariant": batch_invariant}
+    running = Running("grouped_gemm", given, epilogue)
+    results = running.results(signatures.settings(precision, **flags), out_dtype, into_outs=True)
+    if given.outs:
+        pairs = zip(given.values[-given.outs :], results, strict=True)
+        results = [each if each is result else each.copy_(result) for each, result in pairs]
+    return running.returned(results)
 
 
-def _paired_layer(x: Tensor, weight: Pair, bias: Any, epilogue: Any, **settings: Any) -> Any:
-    if pairs.is_fusable(x, weight, bias) and weight.first.ndim == 2 and weight.shape[-1:] == x.shape[-1:]:
-        return pairs.fused(x, weight.T, bias=bias, epilogue=epilogue, **settings)
-    return pairs.unfused(lambda weight, bias: linear(x, weight, bias, **settings), weight, bias, epilogue, x.ndim > 1)
+def _indices(given: Any) -> Any:
+    """A list or a NumPy array stays on the host, where its entries are checked."""
+    if given is None or isinstance(given, Tensor):
+        return given
+    return torch.as_tensor(given, device="cpu", dtype=None if len(given) else torch.int64)
 
 
-def layer(x: Any, weight: Any, bias: Any, epilogue: str | None, by_rows: bool, precision: str, invariant: bool) -> Any:
-    """A linear layer, whose settings have been checked. With `by_rows` the weight is (N, K), and otherwise (K, N)."""
-    if isinstance(weight, Quantized):
-        _check({"input": x, "bias": bias}, {}, epilogue)
-        fused = None if torch.is_grad_enabled() else epilogue
-        result = quantized.linear(x, weight, bias, fused, precision, invariant)
-        return _ACTIVATIONS[epilogue](result) if epilogue and not fused else result
-    kind = eager.kind_of(x, weight, bias)
-    if kind != eager.NOT_PLAIN and x is not None and weight is not None:
-        if _is_autocasting():
-            x, weight = autocast.narrowed(x, weight)
-        fused = None if epilogue is None or torch.is_grad_enabled() else epilogue
-        try:
-            if kind == eager.PLAIN:
-                result = linear_product(x, weight, bias, fused, by_rows, precision, invariant)
-            else:
-                result = eager.record_linear(x, weight, bias, (by_rows, precision, invariant))
-        except ShapeError:
-            pass  # the general way below takes a weight of one axis too, and explains a mistake in a layer's terms
-        else:
-            return _ACTIVATIONS[epilogue](result) if epilogue and not fused else result
+def conv(
+    x: Tensor,
+    w: Tensor,
+    *,
+    stride: Steps = 1,
+    padding: Padding = 0,
+    dilation: Steps = 1,
+    groups: int = 1,
+    channel_axis: int = -1,
+    bias: Any = None,
+    epilogue: Epilogue = None,
+    epilogue_inputs: Mapping[str, Any] | None = None,
+    out_dtype: Any = None,
+    precision: str = "ieee",
+) -> Any:
+    """Computes `epilogue(correlate(x, w) + bias)`, with a gradient for every tensor.
 
-    _check({"input": x, "weight": weight, "bias": bias}, {}, epilogue)
-    if by_rows and (weight.ndim not in (1, 2) or weight.shape[-1:] != x.shape[-1:]):
-        raise ShapeError(
-            f"input has shape {tuple(x.shape)}, so weight must be (output features, its last extent), "
-            f"but it has shape {tuple(weight.shape)}"
-        )
-    x, weight = autocast.narrowed(x, weight)  # autocast keeps the cast of a parameter, but not of its transpose
-    b = weight.t() if by_rows else weight
-    return gemm(x, b, alpha=1.0, bias=bias, epilogue=epilogue, precision=precision, batch_invariant=invariant)
+    Args:
+        x, w: As for `anygemm.conv`. As in PyTorch, `x` may be one image without an axis of images.
+        channel_axis: 1 for PyTorch's order, in which x is (N, C, *space) and w is (K, C / groups, *taps).
+        stride, padding, dilation, groups, bias, epilogue, epilogue_inputs, out_dtype, precision: As for `anygemm.conv`.
+
+    Example:
+        ag.torch.conv(images, layer.weight, bias=layer.bias, padding=1, channel_axis=1, epilogue="relu")
+    """
+    options = signatures.conv_settings(stride, padding, dilation, groups, channel_axis) | signatures.settings(precision)
+    given = signatures.plain_numbers(flattened({"x": x, "w": w, "bias": bias}, signatures.checked_inputs(epilogue_inputs)))
+    running, values = Running("conv", given, epilogue), given.values
+    is_one_image, rank = x.ndim == w.ndim - 1, w.ndim
+    if is_one_image:
+        values[0] = values[0][None]
+
+    # The operator's results are row-major, so tensors that have their channels last in memory are shown as such.
+    is_moved = channel_axis == 1 and not running.names_axes and values[0].ndim == rank > 3
+    is_moved = is_moved and any([_has_channels_last(each) for each in values[:2]])
+    if is_moved:
+        options["channel_axis"] = -1
+        for at, each in enumerate(values):
+            if not (is_number(each) or each.ndim > rank or (at == 2 and bias is not None and each.ndim == 1)):
+                values[at] = (each if each.ndim == rank else each[(None,) * (rank - each.ndim)]).movedim(1, -1)
+    results = running.results(options, out_dtype)
+    results = [each.movedim(-1, 1) for each in results] if is_moved else results
+    return running.returned([each[0] for each in results] if is_one_image else results)
+
+
+def _has_channels_last(x: Tensor) -> bool:
+    return bool(x.stride(1) == 1) and bool(x.shape[1] > 1) and bool(x.stride(-1) > 1)
+
+
+def _released_operator(
+    a: Tensor, b: Tensor, c: Tensor | None, bias: Tensor | None, alpha: float, beta: float, epilogue: Any, precision: str
+) -> Tensor:
+    """Graphs that were exported with release 4b60035 name this operator."""
+    return gemm(a, b, c=c, alpha=alpha, beta=beta, bias=bias, epilogue=epilogue, precision=precision)
+
+
+LIBRARY.define(
+    "gemm(Tensor a, Tensor b, Tensor? c, Tensor? bias, float alpha, float beta, str? epilogue, str precision) -> Tensor"
+)
+LIBRARY.impl("gemm", _released_operator, "CompositeImplicitAutograd")

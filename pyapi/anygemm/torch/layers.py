@@ -14,7 +14,7 @@ from anygemm.arrays.packing import borrow
 from anygemm.arrays.placement import default_device, device_holding
 from anygemm.operations.linear import linear
 
-from . import eager, functions
+from . import eager, kinds, linear_layer
 
 _is_autocasting = torch._C._is_any_autocast_enabled
 
@@ -76,22 +76,22 @@ class Linear(Accelerated):
 
     def forward(self, input: Any) -> Any:
         weight, bias, (frozen, precision, invariant) = self.weight, self.bias, self.anygemm_options
-        kind = eager.kind_of(input, weight, bias)
-        if kind == eager.NOT_PLAIN and _is_padded_batch(input):
+        kind = kinds.kind_of(input, weight, bias)
+        if kind == kinds.NOT_PLAIN and _is_padded_batch(input):
             parts = input.unbind()
             rows = Linear.forward(self, torch.cat(parts))
             return torch.nested.as_nested_tensor(list(rows.split([len(each) for each in parts])))
-        if kind == eager.NOT_PLAIN and (obstacle := _obstacle(input, weight, bias)):
+        if kind == kinds.NOT_PLAIN and (obstacle := _obstacle(input, weight, bias)):
             return self.on_pytorch(obstacle, input)
         try:
-            if kind == eager.NOT_PLAIN or _is_autocasting():
-                return functions.layer(input, weight, bias, None, self.by_rows, precision, invariant)
-            if kind == eager.RECORDED:
+            if kind == kinds.NOT_PLAIN or _is_autocasting():
+                return linear_layer.layer(input, weight, bias, None, self.by_rows, precision, invariant)
+            if kind == kinds.RECORDED:
                 return eager.record_linear(input, weight, bias, (self.by_rows, precision, invariant))
             operand = self._packed(weight) if frozen else weight
             return linear(input, operand, bias, None, self.by_rows, precision, invariant)
         except ag.ShapeError:  # this raises it again, in a layer's terms
-            return functions.layer(input, weight, bias, None, self.by_rows, precision, invariant)
+            return linear_layer.layer(input, weight, bias, None, self.by_rows, precision, invariant)
         except (ag.BackendError, ag.PlacementError):
             if obstacle := _device_obstacle(weight):
                 return self.on_pytorch(obstacle, input)
@@ -142,10 +142,10 @@ class Conv2d(Accelerated):
 
     def forward(self, input: Any) -> Any:
         weight, bias = self.weight, self.bias
-        kind = eager.kind_of(input, weight, bias)
-        if kind == eager.RECORDED:
+        kind = kinds.kind_of(input, weight, bias)
+        if kind == kinds.RECORDED:
             return self.on_pytorch("anygemm has no gradient for a convolution", input)
-        if kind == eager.NOT_PLAIN or _is_autocasting() or input.ndim != 4 or input.dtype != weight.dtype:
+        if kind == kinds.NOT_PLAIN or _is_autocasting() or input.ndim != 4 or input.dtype != weight.dtype:
             return self.on_pytorch("a convolution is taken only for a plain batch of images, in eager mode", input)
         if not input.is_cuda or input.element_size() != 2:
             return self.on_pytorch("PyTorch is as fast, except with 16-bit floats on an NVIDIA GPU", input)

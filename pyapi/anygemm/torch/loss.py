@@ -9,7 +9,7 @@ from torch import Tensor
 from anygemm import ArgumentError, ArgumentTypeError, OutOfRangeError, PlacementError, ShapeError
 
 from . import autocast, logits
-from .functions import check_tensors
+from .checks import check_tensors, refuse_func_grad
 
 _REDUCTIONS = ("mean", "sum", "none")
 
@@ -62,6 +62,7 @@ def linear_cross_entropy(
 
 def _check(input: Any, weight: Any, target: Any, bias: Any, ignore_index: object, reduction: object) -> None:
     check_tensors({"input": input, "weight": weight, "target": target, "bias": bias})
+    refuse_func_grad({"input": input, "weight": weight, "bias": bias})
     if reduction not in _REDUCTIONS:
         raise ArgumentError(f"reduction must be 'mean', 'sum' or 'none', not {reduction!r}")
     if not isinstance(ignore_index, numbers.Integral):

@@ -13,7 +13,7 @@ from anygemm.arrays.torch_tensors import TORCH
 from anygemm.arrays.untraced import untraced
 from anygemm.operations.linear import linear as linear_product
 
-from . import autocast, eager
+from . import autocast, kinds
 
 
 def linear(x: Any, weight: Quantized, bias: Any, epilogue: str | None, precision: str, invariant: bool) -> Tensor:
@@ -25,7 +25,7 @@ def linear(x: Any, weight: Quantized, bias: Any, epilogue: str | None, precision
         )
     if torch._C._is_any_autocast_enabled():
         x, _ = autocast.narrowed(x, x.new_empty(0))
-    if eager.kind_of(x, bias) == eager.PLAIN:
+    if kinds.kind_of(x, bias) == kinds.PLAIN:
         return linear_product(x, weight, bias, epilogue, True, precision, invariant)
     memory = weight._memory if isinstance(weight._memory, Tensor) else _as_tensor(weight)
     return operator(x, memory, weight._description, bias, epilogue, precision, invariant)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from anygemm import ArgumentError, ArgumentTypeError, Quantized
 
-from . import functions
+from . import linear_layer
 from .layers import Accelerated
 
 _SAVED = ("codes", "scale", "global_scale")
@@ -28,7 +28,7 @@ class QuantizedLinear(Accelerated):
 
     def forward(self, input: Any) -> Any:
         _, precision, invariant = self.anygemm_options
-        return functions.layer(input, self._by_rows(), self.bias, None, True, precision, invariant)
+        return linear_layer.layer(input, self._by_rows(), self.bias, None, True, precision, invariant)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "weight" and not isinstance(value, Quantized):

@@ -1,6 +1,7 @@
 """Turns the arguments of `conv` and `convolve2d` into a geometry. An error names each dimension by its meaning."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -31,7 +32,7 @@ def _layouts(rank: int, channels_first: bool) -> tuple[str, str]:
     return (f"(N, C, {space})", f"(K, C, {taps})") if channels_first else (f"(N, {space}, C)", f"(K, {taps}, C)")
 
 
-def _check_ranks(x: Shape, w: Shape, channels_first: bool) -> None:
+def check_ranks(x: Shape, w: Shape, channels_first: bool) -> None:
     if not 3 <= len(x) <= 5:
         add = "x[None, None]" if channels_first else "x[None, ..., None]"
         hint = f"; for one channel of one image or signal, pass {add}, or use convolve2d" if len(x) < 3 else ""
@@ -118,10 +119,18 @@ def _channels_last(array: ArrayArgument, channels_first: bool) -> tuple[list[int
     return shape, strides
 
 
+def conv_axes(sizes: Sequence[int], taps: Sequence[int], given: ConvOptions) -> tuple[Axis, ...]:
+    """Each dimension of space, for an input of these sizes."""
+    rank = len(sizes)
+    strides, dilations = _for_each("stride", given.stride, rank), _for_each("dilation", given.dilation, rank)
+    paddings = _for_each("padding", given.padding, rank)
+    return tuple(_padded(Axis(sizes[i], taps[i], strides[i], dilations[i]), paddings[i]) for i in range(rank))
+
+
 def conv_geometry(x: ArrayArgument, w: ArrayArgument, given: ConvOptions) -> tuple[Geometry, str]:
     """Returns the geometry, and whether the result has its channels "first" or "last"."""
     channels_first, groups, rank = given.channel_axis == 1, given.groups, len(x.spec.shape) - 2
-    _check_ranks(x.spec.shape, w.spec.shape, channels_first)
+    check_ranks(x.spec.shape, w.spec.shape, channels_first)
     if given.channel_axis not in (1, -1, rank + 1):
         raise ArgumentError(
             f"channel_axis must be -1 for channels last, or 1 for PyTorch's order, not {given.channel_axis}"
@@ -131,9 +140,7 @@ def conv_geometry(x: ArrayArgument, w: ArrayArgument, given: ConvOptions) -> tup
     (images, *sizes, _), x_strides = _channels_last(x, channels_first)
     (all_filters, *taps, channels), w_strides = _channels_last(w, channels_first)
     filters = all_filters // groups
-    strides, dilations = _for_each("stride", given.stride, rank), _for_each("dilation", given.dilation, rank)
-    paddings = _for_each("padding", given.padding, rank)
-    axes = tuple(_padded(Axis(sizes[i], taps[i], strides[i], dilations[i]), paddings[i]) for i in range(rank))
+    axes = conv_axes(sizes, taps, given)
     for axis, name in zip(axes, _NAMES[rank], strict=True):
         _check_fits(axis, name, w.spec.shape)
     x_source = _source(x, x_strides, group_stride=channels * x_strides[-1])

@@ -1,0 +1,10 @@
+"""anygemm for JAX: operations that run on XLA's own buffers, under `jit`, `vmap`, `grad` and `shard_map`."""
+
+from functools import partial
+
+from anygemm.guesses import refuse
+
+from .functions import conv, gemm, grouped_gemm, nearest
+
+__all__ = ["conv", "gemm", "grouped_gemm", "nearest"]
+__getattr__ = partial(refuse, __name__)

@@ -1,0 +1,33 @@
+"""Refuses the tensors that `anygemm.torch` cannot take, or would lose a derivative of."""
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+from anygemm import ArgumentError, ArgumentTypeError
+
+from .kinds import NOT_PLAIN, kind_of
+
+
+def check_tensors(tensors: dict[str, Tensor | None]) -> None:
+    """Only `c` and `bias` may be None."""
+    is_plain = kind_of(*tensors.values()) != NOT_PLAIN
+    for name, given in tensors.items():
+        if is_plain and given is not None:
+            continue
+        if not isinstance(given, Tensor):
+            if given is not None or name not in ("c", "bias"):
+                raise ArgumentTypeError(f"{name} is a {type(given).__name__}, but anygemm.torch takes only tensors")
+        elif given.is_nested:
+            raise ArgumentTypeError(f"{name} is a nested tensor; pass its values(), or pad it")
+        elif forward_ad.unpack_dual(given).tangent is not None:
+            raise ArgumentError(f"{name} has a tangent, but anygemm.torch has only reverse-mode gradients")
+
+
+def refuse_func_grad(tensors: dict[str, Tensor | None]) -> None:
+    """For the functions whose gradient is an operator's own, which `torch.func` cannot use."""
+    if torch.compiler.is_compiling() or not torch.is_grad_enabled():
+        return
+    for name, given in tensors.items():
+        if given is not None and given.requires_grad and torch._C._functorch.is_gradtrackingtensor(given):
+            raise ArgumentError(f"{name} is inside torch.func.grad or vjp; use backward() or torch.autograd.grad")

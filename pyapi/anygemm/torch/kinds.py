@@ -1,0 +1,20 @@
+"""Tells whether PyTorch's dispatcher may be skipped, as a custom operator costs several launches' time.
+
+Whatever PyTorch must see, such as a call under `torch.compile`, `vmap` or a tensor mode, goes to an operator.
+"""
+
+import torch
+
+from anygemm import _core
+from anygemm.arrays import torch_tensors
+
+NOT_PLAIN, PLAIN, RECORDED = range(3)
+"""How a call's tensors can be multiplied: only by an operator; directly; or directly, with a node for autograd."""
+
+torch_tensors.teach_native_module()
+_is_compiling, _is_transformed = torch.compiler.is_compiling, torch._C._are_functorch_transforms_active
+
+
+def kind_of(*tensors: object) -> int:
+    """Each may also be None. Only real floating-point tensors that hold their values in memory are plain."""
+    return NOT_PLAIN if _is_compiling() or _is_transformed() else _core.kind_of_tensors(tensors)
