@@ -184,5 +184,6 @@ def thread_limit() -> int:
 def set_thread_limit(limit: int, /) -> None: ...
 def begin_exit() -> None:
     """From now on, destructors leave devices alone, and every call waits for its kernels."""
+
 def xla_handlers(prepare: Callable[[str, int], tuple[Program, list[int]]], /) -> tuple[object, object]:
     """Capsules with the handlers for the host and for CUDA. `native/xla.hpp` says what `prepare` does."""

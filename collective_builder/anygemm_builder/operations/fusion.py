@@ -68,6 +68,9 @@ class Fusion:
                     f"epilogue input {name!r} of shape {own} has no effect on the result of shape {shape}; "
                     "use it in the function, or leave it out"
                 )
+        return self.with_types_of(outs)
+
+    def with_types_of(self, outs: Sequence[Out]) -> "Fusion":
         out_dtypes = list(self.out_dtypes)
         for index, out in enumerate(outs):
             if isinstance(out, ArrayArgument):

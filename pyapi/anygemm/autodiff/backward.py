@@ -114,7 +114,9 @@ class Backward(ABC):
             widest = {at: x for x, at in sorted(zip(dtypes, backward.outputs, strict=True), key=lambda x: x[0].size)}
             arrays = [self._read(each, gradients) for each in backward.reads]
             first = len(self.call.names)
-            marked = [i for i, x in enumerate(backward.reads) if x.kind == INPUT and first + x.number in self.call.marked]
+            marked = [
+                i for i, x in enumerate(backward.reads) if x.kind == INPUT and first + x.number in self.call.marked
+            ]
             out_dtypes = tuple(widest[at] for at in range(len(backward.trace.outputs)))
             results = self._run_pass(backward.trace, arrays, gradients[given[0]], shape, marked, out_dtypes)
 

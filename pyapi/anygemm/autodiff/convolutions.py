@@ -49,21 +49,22 @@ class ConvBackward(Backward):
         if 0 in self.shape or 0 in self.specs[0].shape:
             return self.framework.full(gradient, self.specs[1].shape, self.dtype(1))
         x, axes, groups = self.framework.conjugate(self._last(self.values[0])), self.axes, self.call.option("groups")
+        swap = self.framework.swap
         if groups == 1:
-            x = x.swapaxes(0, -1)
+            x = swap(x, 0, -1)
         else:
-            x = x.reshape(*x.shape[:-1], groups, -1).swapaxes(0, -1)
+            x = swap(x.reshape(*x.shape[:-1], groups, -1), 0, -1)
             x = x.reshape(*x.shape[:-2], -1)
         # A stride may leave the end of the padding unread, or that of x.
         highs = [axis.padding[1] - int((axis.size + sum(axis.padding) - axis.reach) % axis.stride) for axis in axes]
         x = _cropped(x, [(0, max(0, axis.size + min(0, high))) for axis, high in zip(axes, highs, strict=True)])
         padding = [(axis.padding[0], max(0, high)) for axis, high in zip(axes, highs, strict=True)]
         steps = [axis.dilation for axis in axes], [axis.stride for axis in axes]
-        result = self._conv(x, self._last(gradient).swapaxes(0, -1), *steps, padding, 1)
-        return self._as_given(_cropped(result, [(0, axis.taps) for axis in axes]).swapaxes(0, -1))
+        result = self._conv(x, swap(self._last(gradient), 0, -1), *steps, padding, 1)
+        return self._as_given(swap(_cropped(result, [(0, axis.taps) for axis in axes]), 0, -1))
 
     def left_gradient(self, gradient: Any, right: int, so_far: Any) -> Any:
-        """The gradient is filtered backwards. With a stride, each phase of the input's pixels has filters of its own."""
+        """The gradient is filtered backwards. With a stride, each phase of x's pixels has its own filters."""
         if 0 in self.shape or 0 in self.specs[0].shape:
             return self.framework.full(gradient, self.specs[0].shape, self.dtype(0))
         w = self._reversed_filters(self.framework.conjugate(self._last(self.values[1])))
@@ -82,7 +83,7 @@ class ConvBackward(Backward):
         """Filters from K channels to groups x phases x C / groups."""
         framework, groups, rank = self.framework, self.call.option("groups"), len(self.axes)
         if groups == 1 and all(axis.stride == 1 for axis in self.axes):
-            return framework.flip(w, range(1, rank + 1)).swapaxes(0, -1)
+            return framework.swap(framework.flip(w, range(1, rank + 1)), 0, -1)
         w = w.reshape(groups, -1, *w.shape[1:])
         for number, axis in enumerate(self.axes):
             w = self._in_phases(w, 2 + 2 * number, axis)

@@ -1,4 +1,4 @@
-"""What a gradient needs from PyTorch or JAX, beside `shape`, `reshape`, `swapaxes`, `sum` and slices."""
+"""What a gradient needs from PyTorch or JAX, beside `shape`, `reshape`, `sum` and slices."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -45,6 +45,10 @@ class Framework(ABC):
 
     @abstractmethod
     def permute(self, array: Any, axes: Sequence[int]) -> Any: ...
+
+    @abstractmethod
+    def swap(self, array: Any, first: int = -1, second: int = -2) -> Any:
+        """Exchanges two axes."""
 
     @abstractmethod
     def flip(self, array: Any, axes: Sequence[int]) -> Any: ...

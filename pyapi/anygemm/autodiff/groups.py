@@ -38,30 +38,38 @@ class GroupedBackward(Backward):
         if (rows := self.own("scatter")) is not None:
             gradient = self.framework.take_rows(gradient, rows)
         if (cols := self.own(COLUMNS)) is not None:
-            gradient = self.framework.take_rows(gradient.swapaxes(0, 1), cols).swapaxes(0, 1)
+            gradient = self.framework.swap(self.framework.take_rows(self.framework.swap(gradient), cols))
         return gradient
 
     def _left_over(self, gradient: Any) -> Any:
         if self.call.option("accumulate"):
             return gradient
         extents = self.specs[0].shape[0], self.specs[1].shape[0], self.shape[1]
-        return placed(self.framework, self.call, self._indices("offsets", "gather", *PLACEMENT), extents, [0], [gradient])[0]
+        return placed(
+            self.framework, self.call, self._indices("offsets", "gather", *PLACEMENT), extents, [0], [gradient]
+        )[0]
 
     def empty_product(self, like: Any, trace: Trace) -> tuple[Call, list[Any]]:
-        (rows, _), (groups, _, cols), indices = self.specs[0].shape, self.specs[1].shape, self._indices("offsets", "gather")
+        (rows, _), (groups, _, cols), indices = (
+            self.specs[0].shape,
+            self.specs[1].shape,
+            self._indices("offsets", "gather"),
+        )
         _, empty = self.empty_matrices(like, (rows, 0), (groups, 0, cols))
         return Call("grouped_gemm", ("a", "b", *indices)), [*empty, *indices.values()]
 
     def left_gradient(self, gradient: Any, right: int, so_far: Any) -> Any:
         """What was gathered is scattered back, and added up."""
         framework, options = self.framework, self.call.with_options("precision", "deterministic", "batch_invariant")
-        own = {"a": gradient, "b": framework.conjugate(self.values[right]).swapaxes(1, 2), **self._indices("offsets")}
+        own = {"a": gradient, "b": framework.swap(framework.conjugate(self.values[right])), **self._indices("offsets")}
         dtype = self.dtype(0) if self.recording.product.kind != "complex" else self.recording.product
         if (gather := self.own("gather")) is not None:
             own["scatter"] = gather
             so_far = framework.full(gradient, self.specs[0].shape, dtype) if so_far is None else so_far
         if so_far is None:
-            return framework.run(Call("grouped_gemm", tuple(own), options, out_dtypes=(dtype,)), [*own.values()], (1,))[0]
+            return framework.run(Call("grouped_gemm", tuple(own), options, out_dtypes=(dtype,)), [*own.values()], (1,))[
+                0
+            ]
         adding = Call("grouped_gemm", tuple(own), (*options, ("accumulate", True)), outs=1)
         return framework.run_into(adding, [*own.values(), so_far], (1,))[0]
 
@@ -74,7 +82,7 @@ class GroupedBackward(Backward):
     def right_gradient(self, gradient: Any, right: int) -> Any:
         dtype = self.dtype(right) if self.recording.product.kind != "complex" else None
         if self.specs[right].is_turned:
-            return self._segments(gradient, self._rows, dtype).swapaxes(1, 2)
+            return self.framework.swap(self._segments(gradient, self._rows, dtype))
         return self._segments(self._rows, gradient, dtype)
 
     def _segments(self, a: Any, b: Any, dtype: DType | None) -> Any:
@@ -119,7 +127,7 @@ class SegmentsBackward(Backward):
         return self.empty_matrices(like, (*self.shape[:-1], 0), (0, self.shape[-1]))
 
     def left_gradient(self, gradient: Any, right: int, so_far: Any) -> Any:
-        return self._grouped(self.values[1], gradient.swapaxes(1, 2), (1,))
+        return self._grouped(self.values[1], self.framework.swap(gradient), (1,))
 
     def right_gradient(self, gradient: Any, right: int) -> Any:
         return self._grouped(self.values[0], gradient, ())

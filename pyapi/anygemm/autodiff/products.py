@@ -24,11 +24,11 @@ class GemmBackward(Backward):
 
     def left_gradient(self, gradient: Any, right: int, so_far: Any) -> Any:
         b = self.framework.conjugate(self._as_matrices(right))
-        return self._product(self._with_both_axes(gradient), b.swapaxes(-1, -2), 0, (1,), so_far)
+        return self._product(self._with_both_axes(gradient), self.framework.swap(b), 0, (1,), so_far)
 
     def right_gradient(self, gradient: Any, right: int) -> Any:
         a = self.framework.conjugate(self._as_matrices(0))
-        return self._product(a.swapaxes(-1, -2), self._with_both_axes(gradient), right, (0,), None)
+        return self._product(self.framework.swap(a), self._with_both_axes(gradient), right, (0,), None)
 
     def _matrix_shape(self, position: int) -> Shape:
         shape = self.specs[position].shape
@@ -51,7 +51,7 @@ class GemmBackward(Backward):
             left, right = self._folded(left, right, shape)
         own = {"a": left, "b": right}
         if is_turned := spec.is_turned and addend is None:
-            own = {"a": right.swapaxes(-1, -2), "b": left.swapaxes(-1, -2)}
+            own = {"a": self.framework.swap(right), "b": self.framework.swap(left)}
         if (alpha := self.own("alpha")) is not None:
             own["alpha"] = alpha
         if addend is not None:
@@ -61,7 +61,7 @@ class GemmBackward(Backward):
         dtype = self.dtype(position) if self.recording.product.kind != "complex" else None
         call = Call("gemm", tuple(own), options, out_dtypes=(dtype,))
         (result,) = self.framework.run(call, list(own.values()), turned)
-        result = result.swapaxes(-1, -2) if is_turned else result
+        result = self.framework.swap(result) if is_turned else result
         return result if result.shape == spec.shape else result.reshape(spec.shape)
 
     def _folded(self, left: Any, right: Any, shape: Shape) -> tuple[Any, Any]:
@@ -79,7 +79,7 @@ class GemmBackward(Backward):
             kept = [1 if axis in summed else extents[axis] for axis in batch]
             return self.framework.permute(x.reshape(extents), order).reshape(*kept, rows, extents[-1])
 
-        return with_longer_rows(left.swapaxes(-1, -2)).swapaxes(-1, -2), with_longer_rows(right)
+        return self.framework.swap(with_longer_rows(self.framework.swap(left))), with_longer_rows(right)
 
 
 def _padded(shape: Shape, rank: int) -> Shape:

@@ -64,7 +64,12 @@ class Recording:
 
 
 def placed(
-    framework: Framework, call: Call, indices: dict[str, Any], extents: Shape, products: Sequence[Any], outs: Sequence[Any]
+    framework: Framework,
+    call: Call,
+    indices: dict[str, Any],
+    extents: Shape,
+    products: Sequence[Any],
+    outs: Sequence[Any],
 ) -> Sequence[Any]:
     """Scatters or adds `products` as a grouped call would. `extents` are the rows of its `a`, its groups and its N."""
     (rows, groups, cols), count = extents, len(outs)
@@ -122,7 +127,9 @@ def recording_of(call: Call, kinds: tuple[Kind, ...], needed: tuple[bool, ...]) 
     outputs = sorted(number for kind, number in read if kind == OUTPUT)
     is_placed_apart = bool(call.outs and outputs)
     smooth = [at in given or at >= len(dtypes) for at in range(len(trace.outputs))]
-    placed_smooth = [is_it or is_needed for is_it, is_needed in zip(smooth, needed[len(needed) - call.outs :], strict=False)]
+    placed_smooth = [
+        is_it or is_needed for is_it, is_needed in zip(smooth, needed[len(needed) - call.outs :], strict=False)
+    ]
     if is_placed_apart:
         storing, smooth = _unplaced(storing)._replace(out_dtypes=(*dtypes, *further_dtypes)), placed_smooth + smooth
     elif call.outs:

@@ -56,13 +56,17 @@ def result_types(call: Call, kinds: tuple[Kind, ...]) -> tuple[DType, ...]:
     if call.outs:
         return tuple(each.spec.dtype for each in described[-call.outs :])
     own = dict(zip(call.names, described, strict=False))
+    factors: dict[str, Any] = {x: ScalarArgument(call.names.index(x), float) for x in ("alpha", "beta") if x in own}
     fusion = Fusion(
-        **{name: own.get(name) for name in ("c", "bias")},
-        **{name: ScalarArgument(call.names.index(name), float) for name in ("alpha", "beta") if name in own},
+        c=own.get("c"),
+        bias=own.get("bias"),
+        **factors,
         second_bias=own.get(SECOND_BIAS),
         trace=call.trace,
         inputs=dict(zip(call.inputs, described[len(own) :], strict=True)),
         out_dtypes=call.out_dtypes,
     )
     a, b = (each.spec.dtype for each in described[:2])
-    return fuse(a, b, 1, fusion.settled((), "that of the product"), lambda graph, _: graph.add("row", I64)).result_dtypes
+    return fuse(
+        a, b, 1, fusion.with_types_of(()), lambda graph, _: graph.add("row", I64)
+    ).result_dtypes

@@ -8,7 +8,6 @@ import numpy as np
 from anygemm.operations.convolution import conv_options
 from anygemm.operations.fused import flag
 from anygemm.operations.pairs import Pair
-from anygemm_builder.epilogue.tracing import Trace
 from anygemm_builder.model.errors import ArgumentError, ArgumentTypeError, ShapeError
 from anygemm_builder.problem.problem import PRECISION_NAMES
 
@@ -33,7 +32,9 @@ def plain_numbers(given: Arguments) -> Arguments:
 
 def checked_inputs(inputs: Mapping[str, Any] | None) -> Mapping[str, Any] | None:
     if inputs is not None and not (isinstance(inputs, Mapping) and all(isinstance(name, str) for name in inputs)):
-        raise ArgumentTypeError("epilogue_inputs must be a dict from the function's parameter names to arrays or numbers")
+        raise ArgumentTypeError(
+            "epilogue_inputs must be a dict from the function's parameter names to arrays or numbers"
+        )
     return inputs
 
 

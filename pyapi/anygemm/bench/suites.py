@@ -15,7 +15,7 @@ from . import architectures
 from .contest import Workload
 from .convolution import Filter, Layer
 from .fused import Gated
-from .grouped import Experts, Ragged
+from .grouped import Experts, Ragged, Routed
 from .nearest import Search
 from .products import EPILOGUES, LAYOUTS, Product
 from .quantized import QuantizedProduct
@@ -133,7 +133,10 @@ def _grouped(gpu: bool) -> Sequence[Workload]:
 
 
 def _groups(gpu: bool) -> Sequence[Workload]:
-    tasks = (Ragged(count, 256 if gpu else 128, BF16 if gpu else F32, scatter_add=True) for count in (1000, 10000))
+    dtype, most = (BF16, 256) if gpu else (F32, 128)
+    tasks: list[Ragged | Routed] = [Ragged(count, most, dtype, scatter_add=True) for count in (1000, 10000)]
+    if gpu:
+        tasks += [Routed(64, 32768, 8192, 2048, 1024, dtype, crowding=share) for share in (0, 0.25)]
     flags = [False, True] if gpu else [False]
     return [replace(each, deterministic=flag) for each in tasks for flag in flags]
 

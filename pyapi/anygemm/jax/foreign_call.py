@@ -2,11 +2,9 @@
 
 import ast
 from collections.abc import Sequence
-from functools import partial
 from typing import Any
 
 import jax
-import numpy as np
 
 from anygemm import _core
 from anygemm.arrays.arguments import stand_in
@@ -72,7 +70,10 @@ def foreign_call(*arrays: Any, text: str, turned: tuple[int, ...]) -> list[Any]:
 def _prepare(attribute: str, ordinal: int) -> tuple[_core.Program, list[int]]:
     """Compiles a call. Returns its program, and the place of each of that one's arguments among XLA's buffers."""
     text, layouts = ast.literal_eval(attribute)
-    specs, device = [_spec(*each) for each in layouts], default_device() if ordinal < 0 else device_named(f"cuda:{ordinal}")
+    specs, device = (
+        [_spec(*each) for each in layouts],
+        default_device() if ordinal < 0 else device_named(f"cuda:{ordinal}"),
+    )
     request, objects = _parsed(text, specs, device)
     arguments = request.arguments(tuple(stand_in(given, position) for position, given in enumerate(objects)))
     blueprint = Blueprint(request, arguments, None, runnable=False)

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 
 from anygemm import ArgumentTypeError, Neighbours
 from anygemm.autodiff import signatures
-from anygemm.autodiff.calls import SECOND_B, Arguments, Call, call_of, flattened, is_number
+from anygemm.autodiff.calls import Arguments, Call, call_of, flattened, is_number
 from anygemm.operations.convolution import Padding, Steps
 from anygemm.operations.fused import Epilogue
 from anygemm.operations.nearest import METRIC_NAMES, read_k
@@ -25,7 +25,9 @@ def _array(name: str, given: Any) -> Any:
         raise ArgumentTypeError(f"{name} is a {type(given).__name__}, which JAX does not take as an array") from error
 
 
-def _described(operation: str, given: Arguments, options: Mapping[str, Any], epilogue: Epilogue, out_dtype: Any) -> Call:
+def _described(
+    operation: str, given: Arguments, options: Mapping[str, Any], epilogue: Epilogue, out_dtype: Any
+) -> Call:
     """Makes an array of each value that is no number. A 64-bit type is narrowed, as anywhere in JAX."""
     names = [*given.names, *(f"epilogue input {name!r}" for name in given.inputs), *["out"] * given.outs]
     for at, (name, each) in enumerate(zip(names, given.values, strict=True)):
@@ -63,7 +65,9 @@ def gemm(
         jax.jit(lambda x, w, bias: ag.jax.gemm(x, w, bias=bias, epilogue="gelu"))
     """
     given = signatures.gemm_arguments(a, b, c, alpha, beta, bias, epilogue_inputs)
-    call = _described("gemm", given, signatures.settings(precision, batch_invariant=batch_invariant), epilogue, out_dtype)
+    call = _described(
+        "gemm", given, signatures.settings(precision, batch_invariant=batch_invariant), epilogue, out_dtype
+    )
     Product.of(given.values[0].shape, given.values[1].shape)  # so that an error shows the shapes as they were given
     added = () if call.trace.uses("axis", "reduce") else signatures.with_matrices(given)
     return _returned(call, [each.squeeze(added) for each in JAX.run(call, given.values)])
@@ -130,7 +134,9 @@ def conv(
         ag.jax.conv(images, filters, padding="same", bias=bias, epilogue="relu")
     """
     options = signatures.conv_settings(stride, padding, dilation, groups, channel_axis) | signatures.settings(precision)
-    given = signatures.plain_numbers(flattened({"x": x, "w": w, "bias": bias}, signatures.checked_inputs(epilogue_inputs)))
+    given = signatures.plain_numbers(
+        flattened({"x": x, "w": w, "bias": bias}, signatures.checked_inputs(epilogue_inputs))
+    )
     call = _described("conv", given, options, epilogue, out_dtype)
     return _returned(call, JAX.run(call, given.values))
 

@@ -56,6 +56,9 @@ class Jax(Framework):
     def permute(self, array: Any, axes: Sequence[int]) -> Any:
         return array.transpose(axes)
 
+    def swap(self, array: Any, first: int = -1, second: int = -2) -> Any:
+        return array.swapaxes(first, second)
+
     def flip(self, array: Any, axes: Sequence[int]) -> Any:
         return jnp.flip(array, tuple(axes))
 
@@ -64,7 +67,9 @@ class Jax(Framework):
 
     def take_rows(self, matrix: Any, indices: Any) -> Any:
         rows = matrix.shape[0]
-        return self.pad(matrix, 0, 1)[jnp.where((indices < 0) | (indices.astype(int) > rows), rows, indices.astype(int))]
+        return self.pad(matrix, 0, 1)[
+            jnp.where((indices < 0) | (indices.astype(int) > rows), rows, indices.astype(int))
+        ]
 
     def group_masks(self, like: Any, offsets: Any, rows: int) -> Any:
         ends, row = jax.lax.cummax(offsets.astype(int)), jnp.arange(rows)
@@ -84,9 +89,15 @@ def _primitive(name: str, function: Callable[..., Sequence[Any]]) -> Any:
     primitive = Primitive(name)
     primitive.multiple_results = True
     primitive.def_impl(lambda *arrays, **parameters: jitted(**parameters)(*arrays))
-    primitive.def_abstract_eval(lambda *avals, **parameters: jax.make_jaxpr(partial(function, **parameters))(*avals).out_avals)
+    primitive.def_abstract_eval(
+        lambda *avals, **parameters: jax.make_jaxpr(partial(function, **parameters))(*avals).out_avals
+    )
     mlir.register_lowering(primitive, mlir.lower_fun(function, multiple_results=True))
     return primitive
+
+
+def _varying_call(*arrays: Any, text: str, turned: Any) -> list[Any]:
+    return _varying_alike([arrays[0], *foreign_call(*arrays, text=text, turned=turned)])[1:]
 
 
 def _map_call(arrays: Sequence[Any], axes: Sequence[int | None], *, text: str, turned: Any) -> tuple[Any, list[int]]:
@@ -111,12 +122,14 @@ class _Pullback:
     def __call__(self, kept: Sequence[Any], gradients: Sequence[Any]) -> list[Any]:
         """Returns the gradient of each value that is needed. In both lists, None stands for zeros."""
         recording, rest = self.tape.recording, iter(gradients)
-        found = self.tape.gradients(kept, [next(rest) if is_it else None for is_it in recording.smooth], recording.needed)
+        found = self.tape.gradients(
+            kept, [next(rest) if is_it else None for is_it in recording.smooth], recording.needed
+        )
         return [each for each, is_it in zip(found, recording.needed, strict=True) if is_it]
 
 
 def _push_forward(*arrays: Any, pullback: _Pullback) -> list[Any]:
-    """The results' tangents, from the kept arrays and the values' tangents. It is the transpose of the backward pass."""
+    """The results' tangents, from the kept arrays and the values' tangents. It transposes the backward pass."""
     kept, tangents = arrays[: pullback.kept], list(arrays[pullback.kept :])
 
     def backward(gradients: Sequence[Any]) -> list[Any]:
@@ -134,7 +147,9 @@ def _call_and_tangents(arrays: Sequence[Any], tangents: Sequence[Any], *, text: 
     tape = Tape(JAX, call, values, tuple(each is not None for each in given))
     results = tape.recording.run(JAX, values)
     kept = tape.kept(values, results)
-    pushed = iter(_tangents.bind(*kept, *(x for x in given if x is not None), pullback=_Pullback(tape, results, len(kept))))
+    pushed = iter(
+        _tangents.bind(*kept, *(x for x in given if x is not None), pullback=_Pullback(tape, results, len(kept)))
+    )
     found = [
         next(pushed) if is_smooth else ad.Zero(jax.typeof(each).to_tangent_aval())
         for each, is_smooth in zip(results, tape.recording.smooth, strict=True)
@@ -157,7 +172,7 @@ def _tangents_of_tangents(arrays: Sequence[Any], tangents: Sequence[Any], *, pul
     return jax.jvp(partial(_push_forward, pullback=pullback), tuple(arrays), tuple(map(ad.instantiate_zeros, tangents)))
 
 
-_call, _tangents = _primitive("anygemm", foreign_call), _primitive("anygemm_tangents", _push_forward)
+_call, _tangents = _primitive("anygemm", _varying_call), _primitive("anygemm_tangents", _push_forward)
 _tangents.def_abstract_eval(lambda *_, pullback: pullback.avals)  # reverse mode never needs to trace it
 batching.primitive_batchers[_call], batching.primitive_batchers[_tangents] = _map_call, _map_tangents
 ad.primitive_jvps[_call], ad.primitive_jvps[_tangents] = _call_and_tangents, _tangents_of_tangents

@@ -25,7 +25,8 @@ Steps = tuple[tuple[tuple[str, tuple[int, ...], Any], ...], tuple[int, ...], boo
 def steps_of(function: Any, given: Arguments) -> Steps:
     sums = [Expr("acc"), Expr("acc", detail=SECOND)] if SECOND_B in given.names else [Expr("acc")]
     returned = function(*sums, **{name: Expr("input", detail=at) for at, name in enumerate(given.inputs)})
-    is_tuple, seen, steps = isinstance(returned, (tuple, list)), [], []
+    is_tuple, steps = isinstance(returned, (tuple, list)), []
+    seen: list[Recorded] = []
 
     def position(value: Recorded) -> int:
         for at, earlier in enumerate(seen):
@@ -72,7 +73,10 @@ def run(operation: str, given: Arguments, options: dict[str, Any], epilogue: Any
     for each in given.values:
         if not isinstance(each, Tensor) and not isinstance(each, complex) and not has_static_value(each):
             # Arithmetic is the only way into a tensor that keeps a number out of the graph's guards.
-            each, varies = torch.ones((), dtype=torch.float64 if isinstance(each, float) else torch.int64, device="cpu") * each, True
+            each, varies = (
+                torch.ones((), dtype=torch.float64 if isinstance(each, float) else torch.int64, device="cpu") * each,
+                True,
+            )
         tensors += [each] if isinstance(each, Tensor) else []
         numbers.append(None if isinstance(each, Tensor) else fixed(each))
     described = tuple(numbers), given.names, given.inputs, given.marked, given.outs

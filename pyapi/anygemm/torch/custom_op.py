@@ -54,7 +54,7 @@ def _empty_results(tensors: list[Tensor], text: str) -> list[Tensor]:
     call, numbers = from_text(text)
     values = filled(numbers, tensors)
     shapes = [tuple(each.shape) if isinstance(each, Tensor) else () for each in values]
-    kinds = tuple(as_dtype(each.dtype) if isinstance(each, Tensor) else type(each) for each in values)
+    kinds: Any = tuple(as_dtype(each.dtype) if isinstance(each, Tensor) else type(each) for each in values)
     results = zip(result_shapes(call, shapes), result_types(call, kinds), strict=True)
     return [tensors[0].new_empty(shape, dtype=torch_type(dtype)) for shape, dtype in results]
 

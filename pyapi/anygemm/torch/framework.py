@@ -44,7 +44,11 @@ class Torch(Framework):
         tensors = [each for each in values if isinstance(each, Tensor)]
         if _is_plain(tensors):
             needed = _needed(values)
-            return _record(Tape(self, call, values, needed), *tensors)[: len(call.out_dtypes)] if needed else launch(call, values)
+            return (
+                _record(Tape(self, call, values, needed), *tensors)[: len(call.out_dtypes)]
+                if needed
+                else launch(call, values)
+            )
         if torch.is_grad_enabled() and _is_inside_func_grad():  # which cannot look into an operator
             # Under vmap, a tensor does not say whether it requires gradients.
             needed = tuple(isinstance(x, Tensor) and (x.is_floating_point() or x.is_complex()) for x in values)
@@ -80,6 +84,9 @@ class Torch(Framework):
     def permute(self, array: Tensor, axes: Sequence[int]) -> Tensor:
         return array.permute(axes)
 
+    def swap(self, array: Tensor, first: int = -1, second: int = -2) -> Tensor:
+        return array.transpose(first, second)
+
     def flip(self, array: Tensor, axes: Sequence[int]) -> Tensor:
         return array.flip(tuple(axes))
 
@@ -113,12 +120,17 @@ class AnygemmCall(torch.autograd.Function):  # type: ignore[misc]
         ctx.save_for_backward(*tape.kept(filled(tape.numbers, inputs[1:]), output))
         ctx.set_materialize_grads(False)
         if not all(tape.recording.smooth):
-            ctx.mark_non_differentiable(*[x for x, is_it in zip(output, tape.recording.smooth, strict=True) if not is_it])
+            ctx.mark_non_differentiable(
+                *[x for x, is_it in zip(output, tape.recording.smooth, strict=True) if not is_it]
+            )
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
         tape, asked = ctx.tape, iter(ctx.needs_input_grad[1:])
-        needed = [number is None and next(asked) and is_it for number, is_it in zip(tape.numbers, tape.recording.needed, strict=True)]
+        needed = [
+            number is None and next(asked) and is_it
+            for number, is_it in zip(tape.numbers, tape.recording.needed, strict=True)
+        ]
         found = tape.gradients(ctx.saved_tensors, gradients, needed)
         return None, *[each for each, number in zip(found, tape.numbers, strict=True) if number is None]
 
@@ -157,11 +169,15 @@ def _under_vmap(_: Any, axes: tuple[Any, ...], tensors: list[Tensor], text: str)
 def _under_batched_gradients(tensors: list[Tensor], text: str) -> list[Tensor]:
     """`is_grads_batched` uses an older vmap, whose own loop takes no list. Only one level of it can be in use."""
     axes = [0 if _functorch.is_legacy_batchedtensor(each) else None for each in tensors]
-    tensors = [x if axis is None else torch._remove_batch_dim(x, 1, 1, 0) for x, axis in zip(tensors, axes, strict=True)]
+    tensors = [
+        x if axis is None else torch._remove_batch_dim(x, 1, 1, 0) for x, axis in zip(tensors, axes, strict=True)
+    ]
     return [torch._add_batch_dim(each, 0, 1) for each in _mapped(tensors, axes, text)]
 
 
 for _name in NAMES:
-    LIBRARY.impl(_name, partial(_with_autograd, getattr(torch.ops.anygemm, _name).default), "Autograd", with_keyset=True)
+    LIBRARY.impl(
+        _name, partial(_with_autograd, getattr(torch.ops.anygemm, _name).default), "Autograd", with_keyset=True
+    )
     LIBRARY.impl(_name, _under_batched_gradients, "Batched")
     torch.library.register_vmap(f"anygemm::{_name}", _under_vmap, lib=LIBRARY)

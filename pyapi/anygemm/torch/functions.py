@@ -125,7 +125,9 @@ def conv(
         ag.torch.conv(images, layer.weight, bias=layer.bias, padding=1, channel_axis=1, epilogue="relu")
     """
     options = signatures.conv_settings(stride, padding, dilation, groups, channel_axis) | signatures.settings(precision)
-    given = signatures.plain_numbers(flattened({"x": x, "w": w, "bias": bias}, signatures.checked_inputs(epilogue_inputs)))
+    given = signatures.plain_numbers(
+        flattened({"x": x, "w": w, "bias": bias}, signatures.checked_inputs(epilogue_inputs))
+    )
     running, values = Running("conv", given, epilogue), given.values
     is_one_image, rank = x.ndim == w.ndim - 1, w.ndim
     if is_one_image:
@@ -133,7 +135,7 @@ def conv(
 
     # The operator's results are row-major, so tensors that have their channels last in memory are shown as such.
     is_moved = channel_axis == 1 and not running.names_axes and values[0].ndim == rank > 3
-    is_moved = is_moved and any([_has_channels_last(each) for each in values[:2]])
+    is_moved = is_moved and any(_has_channels_last(each) for each in values[:2])
     if is_moved:
         options["channel_axis"] = -1
         for at, each in enumerate(values):
@@ -149,7 +151,14 @@ def _has_channels_last(x: Tensor) -> bool:
 
 
 def _released_operator(
-    a: Tensor, b: Tensor, c: Tensor | None, bias: Tensor | None, alpha: float, beta: float, epilogue: Any, precision: str
+    a: Tensor,
+    b: Tensor,
+    c: Tensor | None,
+    bias: Tensor | None,
+    alpha: float,
+    beta: float,
+    epilogue: Any,
+    precision: str,
 ) -> Tensor:
     """Graphs that were exported with release 4b60035 name this operator."""
     return gemm(a, b, c=c, alpha=alpha, beta=beta, bias=bias, epilogue=epilogue, precision=precision)

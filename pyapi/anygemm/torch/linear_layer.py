@@ -74,8 +74,13 @@ def layer(x: Any, weight: Any, bias: Any, epilogue: str | None, by_rows: bool, p
 
 def _fused(x: Any, weight: Any, bias: Any, epilogue: Any, inputs: Any, by_rows: bool, *settings: Any) -> Any:
     halves = [weight.first, weight.second] if isinstance(weight, Pair) else [weight]
-    keywords = {"epilogue": epilogue, "epilogue_inputs": inputs, "precision": settings[0], "batch_invariant": settings[1]}
-    is_quantized = any([isinstance(each, Quantized) for each in halves])
+    keywords = {
+        "epilogue": epilogue,
+        "epilogue_inputs": inputs,
+        "precision": settings[0],
+        "batch_invariant": settings[1],
+    }
+    is_quantized = any(isinstance(each, Quantized) for each in halves)
     check_tensors({"input": x} if is_quantized else {"input": x, "weight": halves[0]})
     if by_rows:
         check_layer(x, weight)
@@ -91,7 +96,12 @@ def _quantized(x: Tensor, weight: Any, bias: Any, keywords: dict[str, Any]) -> A
     """It is one kernel unless PyTorch has to see inside. Then the epilogue is a pass over the rounded products."""
     epilogue, inputs = keywords["epilogue"], keywords["epilogue_inputs"] or {}
     biases = [bias.first, bias.second] if isinstance(bias, Pair) else [bias, bias]
-    if kind_of(x, *biases, *[each for each in inputs.values() if isinstance(each, Tensor) and each.is_floating_point()]) == PLAIN:
+    if (
+        kind_of(
+            x, *biases, *[each for each in inputs.values() if isinstance(each, Tensor) and each.is_floating_point()]
+        )
+        == PLAIN
+    ):
         return ag.gemm(autocast.narrowed(x, x.new_empty(0))[0], weight.T, bias=bias, **keywords)
     halves = [weight.first, weight.second] if isinstance(weight, Pair) else [weight]
     if not callable(epilogue) and (isinstance(weight, Pair) or inputs):
@@ -100,4 +110,6 @@ def _quantized(x: Tensor, weight: Any, bias: Any, keywords: dict[str, Any]) -> A
     sums = [layer(x, each, own, None, True, *settings) for each, own in zip(halves, biases, strict=False)]
     empty = sums[0].new_empty((*x.shape[:-1], 0)), sums[0].new_empty((0, sums[0].shape[-1]))
     operand = Pair(empty[1], empty[1]) if len(sums) == 2 else empty[1]
-    return gemm(empty[0], operand, bias=Pair(*sums) if len(sums) == 2 else sums[0], epilogue=epilogue, epilogue_inputs=inputs)
+    return gemm(
+        empty[0], operand, bias=Pair(*sums) if len(sums) == 2 else sums[0], epilogue=epilogue, epilogue_inputs=inputs
+    )

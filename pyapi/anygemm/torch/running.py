@@ -23,10 +23,10 @@ class Running:
         values, names = given.values, [*given.names, *[f"epilogue input {x!r}" for x in given.inputs]]
         names += [f"out[{at}]" for at in range(given.outs)]
         check_tensors({names[at]: each for at, each in enumerate(values) if at < 2 or not is_number(each)})
-        if not any([each.is_floating_point() or each.is_complex() for each in values[:2]]):
+        if not any(each.is_floating_point() or each.is_complex() for each in values[:2]):
             types = f"{names[0]} is {values[0].dtype} and {names[1]} is {values[1].dtype}"
             raise ArgumentTypeError(f"{types}, which have no gradients; use anygemm.{operation}")
-        if isinstance(epilogue, str) and any([isinstance(each, Tensor) and each.is_complex() for each in values]):
+        if isinstance(epilogue, str) and any(isinstance(each, Tensor) and each.is_complex() for each in values):
             raise ArgumentError("the product is complex, and activations are not; apply one to the result")
         if torch._C._is_any_autocast_enabled():
             values[0], values[1] = autocast.narrowed(values[0], values[1])
@@ -36,7 +36,8 @@ class Running:
 
         self.operation, self.given, self.is_compiling = operation, given, torch.compiler.is_dynamo_compiling()
         self.epilogue: Any = epilogue
-        ops, self.returns_tuple = list[str](), False
+        ops: list[str] = []
+        self.returns_tuple = False
         if not self.is_compiling:
             inputs = dict(zip(given.inputs, values[len(given.names) :], strict=False))
             if trace := traced(epilogue, inputs, lambda: "that of the product", SECOND_B in given.names):

@@ -3,6 +3,7 @@ import pytest
 
 import anygemm as ag
 from anygemm import epilogue as ep
+from anygemm.autodiff.calls import FUNCTIONS
 
 torch = pytest.importorskip("torch")
 from torch.nn import functional  # noqa: E402
@@ -52,7 +53,7 @@ def test_compile_notices_what_the_epilogue_reads(arrays):
 
 def test_without_gradients_it_is_one_call(arrays, monkeypatch):
     calls, real = [], ag.gemm
-    monkeypatch.setattr(ag, "gemm", lambda *args, **keywords: calls.append(args) or real(*args, **keywords))
+    monkeypatch.setitem(FUNCTIONS, "gemm", lambda *args, **keywords: calls.append(args) or real(*args, **keywords))
     with torch.no_grad(), torch.autocast(arrays[0].device.type, torch.bfloat16):
         found, expected = ours(*arrays), theirs(*arrays)
     assert len(calls) == 1 and found.dtype is torch.bfloat16

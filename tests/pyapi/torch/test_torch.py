@@ -9,25 +9,9 @@ import anygemm as ag
 torch = pytest.importorskip("torch")
 from torch._dynamo.testing import CompileCounterWithBackend  # noqa: E402
 from torch.utils._python_dispatch import TorchDispatchMode  # noqa: E402
+from torch.utils._pytree import tree_leaves  # noqa: E402
 
 import anygemm.torch as agt  # noqa: E402
-
-
-@pytest.fixture
-def tensor(device):
-    if device.kind != "cpu" and not torch.cuda.is_available():
-        pytest.skip("this PyTorch was built without CUDA")
-    torch.manual_seed(0)
-    where = "cpu" if device.kind == "cpu" else "cuda"
-    return lambda *shape, dtype=torch.float64: torch.randn(shape, dtype=dtype, device=where, requires_grad=True)
-
-
-def assert_same_values_and_gradients(ours, theirs, *inputs, **tolerances):
-    found, expected = ours(*inputs), theirs(*inputs)
-    torch.testing.assert_close(found, expected, **tolerances)
-    weights = torch.randn_like(expected)
-    gradients = (torch.autograd.grad(each, inputs, weights) for each in (found, expected))
-    torch.testing.assert_close(*gradients, **tolerances)
 
 
 @pytest.mark.parametrize(
@@ -42,8 +26,8 @@ def assert_same_values_and_gradients(ours, theirs, *inputs, **tolerances):
         ((0, 4), (4, 3), (3,)),
     ],
 )
-def test_gradients_of_every_shape(tensor, a, b, c):
-    assert_same_values_and_gradients(
+def test_gradients_of_every_shape(tensor, assert_same, a, b, c):
+    assert_same(
         lambda a, b, c: agt.gemm(a, b, c=c, alpha=2, beta=-3),
         lambda a, b, c: 2 * a @ b - 3 * c,
         tensor(*a),
@@ -52,9 +36,9 @@ def test_gradients_of_every_shape(tensor, a, b, c):
     )
 
 
-def test_complex_and_second_gradients(tensor):
+def test_complex_and_second_gradients(tensor, assert_same):
     inputs = tensor(3, 2, dtype=torch.complex128), tensor(2, 3, dtype=torch.complex128)
-    assert_same_values_and_gradients(agt.gemm, torch.matmul, *inputs)
+    assert_same(agt.gemm, torch.matmul, *inputs)
     assert torch.autograd.gradgradcheck(agt.linear, (tensor(3, 2), tensor(4, 2), tensor(4)))
 
 
@@ -73,18 +57,16 @@ def test_the_operator_keeps_pytorchs_rules(tensor):
     assert set(torch.library.opcheck(torch.ops.anygemm.gemm.default, arguments).values()) == {"SUCCESS"}
 
 
-def test_compile_takes_the_whole_graph(tensor):
+def test_compile_takes_the_whole_graph(tensor, assert_same):
     def model(linear):
         return lambda x, w, bias: linear(linear(x, w, bias).relu(), w)
 
     compiled = torch.compile(model(agt.linear), fullgraph=True, dynamic=True)
     for rows in (9, 14):
-        assert_same_values_and_gradients(
-            compiled, model(torch.nn.functional.linear), tensor(rows, 8), tensor(8, 8), tensor(8)
-        )
+        assert_same(compiled, model(torch.nn.functional.linear), tensor(rows, 8), tensor(8, 8), tensor(8))
 
 
-def test_vmap(tensor):
+def test_vmap(tensor, assert_same):
     def mapped(function, axes):
         return torch.vmap(lambda a, b, bias: function(a, b, bias), axes)
 
@@ -94,7 +76,7 @@ def test_vmap(tensor):
         (None, 0, 1): ((5, 4), (2, 6, 4, 3), (3, 2)),
     }
     for axes, shapes in shapes_by_mapped_axes.items():
-        assert_same_values_and_gradients(
+        assert_same(
             mapped(lambda a, b, bias: agt.gemm(a, b, bias=bias, epilogue="relu"), axes),
             mapped(lambda a, b, bias: (a @ b + bias).relu(), axes),
             *(tensor(*shape) for shape in shapes),
@@ -116,23 +98,22 @@ def test_numpy_scalars_are_numbers_and_nested_tensors_are_refused(tensor):
         agt.linear(torch.nested.nested_tensor([x.detach(), x.detach()[:2]], layout=torch.jagged), x)
 
 
-def test_autocast(tensor):
+def test_autocast(tensor, assert_same):
     x, w = tensor(4, 8, dtype=torch.float32), tensor(3, 8, dtype=torch.float32)
     with torch.autocast(x.device.type, torch.bfloat16):
-        assert_same_values_and_gradients(agt.linear, torch.nn.functional.linear, x, w, rtol=2e-2, atol=2e-2)
+        assert_same(agt.linear, torch.nn.functional.linear, x, w, rtol=2e-2, atol=2e-2)
 
 
 @pytest.mark.parametrize("autocast", [False, True])
-def test_func_grad_is_refused_and_never_zero(tensor, autocast):
-    x, w = (tensor(4, 4, dtype=torch.float32).detach() for _ in range(2))
+def test_func_grad(tensor, autocast):
+    x, w = (tensor(4, 4, dtype=torch.float32).detach().round() for _ in range(2))
     with torch.autocast(x.device.type, torch.bfloat16, enabled=autocast):
-        with pytest.raises(ag.ArgumentError, match=r"weight is inside torch\.func\.grad"):
-            torch.func.grad(lambda w: agt.linear(x, w).sum())(w)
+        torch.testing.assert_close(torch.func.grad(lambda w: agt.linear(x, w).sum())(w), x.sum(0).expand(4, 4))
         found = torch.func.grad(lambda scale: (scale * agt.linear(x, w)).sum())(x)  # the product is a constant here
         torch.testing.assert_close(found, agt.linear(x, w).float())
 
 
-def test_cuda_graphs(gpu):
+def test_cuda_graphs(gpu, assert_same):
     x, w = (
         torch.randn(shape, device="cuda", dtype=torch.float64, requires_grad=True) for shape in ((32, 64), (48, 64))
     )
@@ -140,9 +121,7 @@ def test_cuda_graphs(gpu):
     compiled = torch.compile(lambda x, w: agt.linear(x, w) + 0, fullgraph=True, mode="reduce-overhead")
     for function in [graphed] + [compiled] * 4:  # the compiled one warms up, records, and then replays
         torch.compiler.cudagraph_mark_step_begin()
-        assert_same_values_and_gradients(
-            function, torch.nn.functional.linear, torch.randn_like(x, requires_grad=True), w
-        )
+        assert_same(function, torch.nn.functional.linear, torch.randn_like(x, requires_grad=True), w)
 
 
 @pytest.mark.parametrize(
@@ -185,7 +164,9 @@ class Recorded(TorchDispatchMode):
         return result
 
     def shapes(self, name):
-        return [tuple(result.shape) for operator, result in self.calls if name in operator]
+        return [
+            tuple(each.shape) for operator, result in self.calls if name in operator for each in tree_leaves(result)
+        ]
 
 
 @pytest.mark.parametrize(("a", "b"), [((2, 3, 4), (4, 5)), ((2, 1, 3, 4), (1, 3, 4, 5)), ((4,), (2, 4, 5))])
@@ -202,9 +183,9 @@ def test_batched_gradients(tensor, a, b):
     ("a", "b"),
     [((6, 3, 4), (1, 4, 5)), ((3, 4), (6, 4, 5)), ((2, 1, 3, 4), (1, 3, 4, 5)), ((0, 3, 4), (1, 4, 5))],
 )
-def test_the_gradient_of_a_broadcast_operand_is_never_larger_than_the_operand(tensor, a, b):
+def test_the_gradient_of_a_broadcast_operand_is_never_larger_than_the_operand(tensor, assert_same, a, b):
     inputs = tensor(*a), tensor(*b)
-    assert_same_values_and_gradients(agt.gemm, torch.matmul, *inputs)
+    assert_same(agt.gemm, torch.matmul, *inputs)
     result = agt.gemm(*inputs)
     with Recorded() as recorded:
         result.backward(torch.ones_like(result))
@@ -226,7 +207,7 @@ def test_autocast_casts_a_weight_once_for_us_and_pytorch(tensor):
 
 
 @pytest.mark.parametrize(("dynamic", "compiles"), [(True, 1), (None, 2)])
-def test_factors_that_vary_share_one_graph(tensor, dynamic, compiles):
+def test_factors_that_vary_share_one_graph(tensor, assert_same, dynamic, compiles):
     torch.compiler.reset()
     counter = CompileCounterWithBackend("aot_eager")
     compiled = torch.compile(
@@ -236,7 +217,7 @@ def test_factors_that_vary_share_one_graph(tensor, dynamic, compiles):
         dynamic=dynamic,
     )
     for alpha in (0.5, 0.1, 3.7, -2.25):
-        assert_same_values_and_gradients(
+        assert_same(
             partial(compiled, alpha=alpha),
             lambda a, b, c, alpha=alpha: alpha * (a @ b - c),
             *(tensor(5, 4), tensor(4, 3), tensor(5, 3)),

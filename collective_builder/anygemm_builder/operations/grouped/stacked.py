@@ -86,9 +86,7 @@ def stacked_extents(a: Shape, b: Shape) -> tuple[int, int, int, int]:
     (rows, k), (groups, b_k, n) = a, b
     if k != b_k:
         hint = "did you mean to swap the last two axes of b?" if k == n else "b is (groups, K, N)"
-        raise ShapeError(
-            f"a has shape {a}, so K is {k}, but b has shape {b}, so K is {b_k}; {hint}"
-        )
+        raise ShapeError(f"a has shape {a}, so K is {k}, but b has shape {b}, so K is {b_k}; {hint}")
     return groups, rows, n, k
 
 

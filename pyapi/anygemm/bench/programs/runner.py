@@ -13,7 +13,7 @@ from rich.table import Table
 
 from anygemm import Device
 
-from . import loss, models, products
+from . import jitted, loss, models, products, training
 from .timing import Stage, Timing
 
 
@@ -31,6 +31,8 @@ PROGRAMS = {
     "host-time": Program(products.host_time, ("gpu",)),
     "mlp": Program(models.mlp, ("gpu",)),
     "loss": Program(loss.loss, ("gpu",)),
+    "training": Program(training.training, ("gpu",)),
+    "jax": Program(jitted.jitted, ("cpu", "gpu"), ("torch", "jax")),
     "decoder": Program(models.decoder, ("gpu",), ("transformers",)),
     "encoder": Program(models.encoder, ("cpu",), ("torch", "transformers")),
     "bf16-encoder": Program(partial(models.encoder, dtype="bf16"), ("cpu",), ("torch", "transformers")),
