@@ -43,10 +43,11 @@ class KernelParts:
     run: int = 1
     """The most adjacent columns of a span that one aligned access should move."""
     store_run: int = 0
-    """Replaces `run` for the first output, if the sink regroups that before it writes it."""
+    """Replaces `run` for the first `regrouped` outputs, if the sink regroups those before it writes them."""
     simd: bool = False
     max_groups: int = MAX_GROUPS
     definitions: str = ""
+    regrouped: int = 1
 
     @property
     def groups(self) -> int:
@@ -67,19 +68,19 @@ def _member(name: str, value: int | DType) -> str:
 
 
 def _epilogue_fields(problem: Problem, parts: KernelParts) -> list[Field]:
-    def widest(name: str, matrix: Matrix) -> int:
-        run = parts.store_run if parts.store_run and name == "out0" else parts.run
+    def widest(matrix: Matrix, is_regrouped: bool = False) -> int:
+        run = parts.store_run if parts.store_run and is_regrouped else parts.run
         return max(1, min(run, 16 // matrix.dtype.size))
 
     found = []
     for index, each in enumerate(problem.inputs):
         name = f"in{index}"
-        found.append(each.field(name) if isinstance(each, Scalar) else each.field(name, widest(name, each)))
+        found.append(each.field(name) if isinstance(each, Scalar) else each.field(name, widest(each)))
     first_reduced = len(problem.outputs) - len(problem.sink.reductions)
     for index, output in enumerate(problem.outputs):
         name = f"out{index}"
         if index < first_reduced:
-            found.append(problem.sink.output_field(name, output, widest(name, output)))
+            found.append(problem.sink.output_field(name, output, widest(output, index < parts.regrouped)))
         else:
             found.append(problem.sink.reductions[index - first_reduced].field(name, output))
     return found

@@ -22,10 +22,11 @@ from anygemm.plugin import (
 from . import sm90_cost
 from .atoms import WARP_MMA, WIDE_ATOMS, promotes, rounds_to_tf32
 from .quantized import CODES, encoding_of, expanding_instructions
-from .sm90_kernel import BARRIER_BYTES, STAGED, best_store, columns_share_scale, sink_bytes
+from .sm90_kernel import BARRIER_BYTES, columns_share_scale, sink_bytes
 from .sm90_registers import LOADER_REGISTERS, register_budget
 from .sm90_rules import CLUSTERS, LOW_HEIGHTS, WIDEST_WARP_MMA, Sm90Rules
 from .sm90_schedules import COOPERATIVE, PINGPONG, STREAM_K, TRIANGLE, can_mirror, can_stream, squares_up
+from .sm90_stores import STAGED, best_store, staged_outputs
 from .tensor_cores import (
     CP_ASYNC,
     REALIGN,
@@ -211,7 +212,7 @@ class Sm90(Sm90Rules):
     def _cuts(self, problem: Problem, target: Target, request: Config) -> Iterator[Config]:
         """A config for each tile, split of K and schedule, with no cluster chosen yet."""
         loaders = cast(Choice, request).loaders
-        whole_store = best_store(problem)
+        whole_store, staged = best_store(problem), staged_outputs(problem)
         split_store = STAGED if problem.sink.for_partial_sums().refuses_store(TMA) else TMA  # to the workspace
         base = request.completed(cluster=request.cluster or (1, 1))
         # Loads that pass through L1 need the room that more stages would take from it.
@@ -224,7 +225,7 @@ class Sm90(Sm90Rules):
             tiles = problem.count * ceil_div(problem.m, tile[0]) * ceil_div(problem.n, tile[1])
             deepest = 4 if is_narrow and tile[2] >= 256 else most_stages
             stage_bytes = self.stage_bytes(tile, loaders, problem)
-            patches = 4 * (3 if tile[0] == 192 else 2) * 2048 if problem.sink.stores else 0
+            patches = 4 * (3 if tile[0] == 192 else 2) * 1024 * max(2, staged) if problem.sink.stores else 0
             patches += self.exchange_bytes(tile, problem)
             for split_k in split_options(request, problem.k, tile[2], tiles, target.compute_units, 2):
                 store = request.store or (split_store if slice_count(problem.k, tile[2], split_k) > 1 else whole_store)

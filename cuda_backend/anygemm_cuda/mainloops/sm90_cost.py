@@ -12,8 +12,8 @@ from anygemm import Target
 from anygemm.plugin import Atom, Choice, Problem, ceil_div, round_up, slice_depth
 
 from .atoms import SPLIT_TF32, WIDE_ATOMS, promotes, sum_bytes
-from .sm90_kernel import patch_width
 from .sm90_schedules import STREAM_K, TRIANGLE, cluster_slots
+from .sm90_stores import patch_width, staged_outputs
 
 _POWER_CYCLES = 2e5
 """About how long a kernel runs before the power limit lowers the clock."""
@@ -243,7 +243,7 @@ def demands(
         own_sectors=sectors,
         received_lines=received,
         thread_load=thread_load,
-        patches=patches,
+        patches=patches * (1 + staged_outputs(problem)) / 2,
         elements=min(rows, m) * cols / products,
         work=problem.epilogue_work + _store_work(config, problem),
         stored_bytes=min(rows, m) * min(cols, n) * problem.element_bytes / products,

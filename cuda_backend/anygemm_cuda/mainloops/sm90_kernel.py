@@ -35,68 +35,22 @@ from .sm90_registers import (
     warp_groups,
 )
 from .sm90_schedules import PINGPONG, most_groups, tiling_for
+from .sm90_stores import SINKS, STAGED, patch_bytes, patch_width, staged_outputs, turns_store
 from .tensor_cores import (
     TMA,
     TensorCoreMainloop,
-    patch_columns,
     patch_sink,
     rolls_epilogue,
     sink_headers,
 )
-from .tensor_map import im2col_field, tma_field, unreachable, unreachable_windows, unwritable, window_block_bytes
+from .tensor_map import im2col_field, tma_field, unreachable, unreachable_windows, window_block_bytes
 from .wgmma import wgmma_source
 
-STAGED, DIRECT = "staged", "direct"
-SINKS = {TMA: "sm90::TmaStore<Config, ", STAGED: "sm90::StagedStore<Config, ", DIRECT: "DirectStore<"}
 BARRIER_BYTES = 1024
-
-
-def patch_width(config: Choice, problem: Problem) -> int:
-    """Each patch has a fixed cost. So where it is harmless to store some columns twice, wide ones may overlap."""
-    cols, out = config.tile[1], problem.outputs[0]
-    dividing = patch_columns(cols, problem)
-    if config.store == DIRECT or problem.is_paired or problem.sink.reductions or rolls_epilogue(problem):
-        return dividing
-    read = [(x.row_stride, x.col_stride) for x in problem.inputs if isinstance(x, Matrix)]
-    if problem.keeps_outputs or (out.row_stride, out.col_stride) in read:  # that input may be the output itself
-        return dividing
-    widest = min(cols, 64 if problem.epilogue_work <= 8 else 32)
-    return max(dividing, patch_columns(1 << widest.bit_length() - 1, problem))
-
-
-def _patch_bytes(config: Choice, problem: Problem) -> int:
-    """The shared memory for one staging buffer in each consumer warp."""
-    if config.store == DIRECT:
-        return 0
-    patch = 16 * patch_width(config, problem) * problem.outputs[0].dtype.size
-    return 4 * consumer_count(config) * round_up(patch, 1024)
 
 
 def sink_bytes(rows: int, cols: int, problem: Problem) -> int:
     return round_up(problem.sink_bytes(rows, SUMS.lanes_in_a_row, cols), 1024)
-
-
-def _turns_store(problem: Problem) -> bool:
-    """After a swap, the result's rows are the kernel's columns. TMA then stores by columns."""
-    return not problem.outputs[0].access
-
-
-def stored_by_tma(problem: Problem) -> Matrix:
-    return problem.outputs[0].lines(not _turns_store(problem))
-
-
-def tma_store_obstacle(problem: Problem) -> str | None:
-    if _turns_store(problem) and problem.outputs[0].dtype.size > 8:
-        return "a column of a patch would be longer than 128 bytes"
-    return unwritable(stored_by_tma(problem), problem.batch)
-
-
-def best_store(problem: Problem) -> str:
-    """The fastest store that suits both the sink and the layout of the first output."""
-    sink, out = problem.sink, problem.outputs[0]
-    if not sink.refuses_store(TMA) and not tma_store_obstacle(problem):
-        return TMA
-    return STAGED if out.access and not sink.refuses_store(STAGED) else DIRECT
 
 
 class Sm90Kernel(TensorCoreMainloop):
@@ -150,7 +104,7 @@ class Sm90Kernel(TensorCoreMainloop):
         stages = config.stages * self.stage_bytes(config.tile, config.loaders, problem)
         sink = sink_bytes(consumer_count(config) * config.block[0], config.tile[1], problem)
         exchange = self.exchange_bytes(config.tile, problem)
-        return stages + BARRIER_BYTES + exchange + sink + store_buffers * _patch_bytes(config, problem)
+        return stages + BARRIER_BYTES + exchange + sink + store_buffers * patch_bytes(config, problem)
 
     def parts(self, config: Choice, problem: Problem, target: Target) -> KernelParts:
         atom, consumers = self.atom_for(problem), consumer_count(config)
@@ -164,10 +118,11 @@ class Sm90Kernel(TensorCoreMainloop):
             for side, loader in enumerate(config.loaders)
         )
         fields, patch = [field_a, field_b], patch_width(config, problem)
-        turns_store = config.store == TMA and _turns_store(problem)
+        is_turned, staged = config.store == TMA and turns_store(problem), staged_outputs(problem)
         if config.store == TMA:
-            out, box = stored_by_tma(problem), (patch, 16) if turns_store else (16, patch)
-            fields.append(tma_field("out0_map", out, problem.batch, box, streamed[2], slices=tiling.slices))
+            box = (patch, 16) if is_turned else (16, patch)
+            for at, out in enumerate(each.lines(not is_turned) for each in problem.outputs[:staged]):
+                fields.append(tma_field(f"out{at}_map", out, problem.batch, box, streamed[2], slices=tiling.slices))
         wanted = (4, 2, 1) if config.store == TMA else (1,)
         buffers = next(count for count in wanted if self._shared_bytes(config, problem, count) <= target.shared_bytes)
 
@@ -205,7 +160,8 @@ class Sm90Kernel(TensorCoreMainloop):
                 "kRollsEpilogue": rolls_epilogue(problem),
                 "kStoringWarps": 4 * consumers,
                 "kStoreBuffers": buffers,
-                "kTurnsStore": turns_store,
+                "kTurnsStore": is_turned,
+                "kStagedOutputs": staged,
             },
             fields=fields,
             definitions=""
@@ -218,6 +174,7 @@ class Sm90Kernel(TensorCoreMainloop):
             sink=patch_sink(problem, SINKS[config.store]),
             run=2,
             store_run=16 if config.store == STAGED else 0,
+            regrouped=staged,
             max_groups=most_groups(tiling, problem, target),
         )
 

@@ -12,7 +12,7 @@ from anygemm.plugin import (
 
 from .atoms import WARP_MMA, WIDE_ATOMS, rounds_to_tf32
 from .quantized import CODES, SCALED_SLAB
-from .sm90_kernel import SINKS, STAGED, Sm90Kernel, tma_store_obstacle
+from .sm90_kernel import Sm90Kernel
 from .sm90_registers import (
     LOADER_REGISTERS,
     consumer_count,
@@ -21,6 +21,7 @@ from .sm90_registers import (
     warp_groups,
 )
 from .sm90_schedules import COOPERATIVE, PINGPONG, SCHEDULES, suits_schedule
+from .sm90_stores import SINKS, STAGED, tma_store_obstacle
 from .tensor_cores import (
     CP_ASYNC,
     THREAD_LOADERS,

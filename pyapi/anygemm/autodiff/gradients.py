@@ -22,19 +22,23 @@ _BACKWARD: dict[str, type[Backward]] = {
 class Tape:
     """It holds no array. The framework keeps those, so that its checkpointing and its hooks apply to them."""
 
-    __slots__ = ("framework", "numbers", "recording", "specs")
-
     def __init__(self, framework: Framework, call: Call, values: Sequence[Any], needed: tuple[bool, ...]) -> None:
         self.framework = framework
         self.specs: list[Spec] = [spec_of(framework, each) for each in values]
         self.numbers = [each if is_number(each) else None for each in values]
         self.recording: Recording = recording_of(call, tuple([each.kind for each in self.specs]), needed)
 
+    def results(self, values: Sequence[Any]) -> Sequence[Any]:
+        """Runs the call. Returns its results, and then any others that were stored."""
+        return self.recording.run(self.framework, values)
+
     def kept(self, values: Sequence[Any], results: Sequence[Any]) -> list[Any]:
-        """The arrays that `gradients` needs, given the results of `Recording.run`."""
+        """The arrays that `gradients` needs, given what `results` returned."""
         return [values[at] for at in self.recording.kept_values] + [results[at] for at in self.recording.kept_results]
 
     def gradients(self, kept: Sequence[Any], gradients: Sequence[Any], needed: Sequence[bool]) -> list[Any]:
         """Takes the gradient of each result, or None. Returns that of each value that is needed and has one."""
-        backward = _BACKWARD[self.recording.call.operation]
-        return backward(self.framework, self.recording, self.specs, self.numbers, kept).gradients(gradients, needed)
+        return self.backward(self.framework, kept).gradients(gradients, needed)
+
+    def backward(self, framework: Framework, kept: Sequence[Any]) -> Backward:
+        return _BACKWARD[self.recording.call.operation](framework, self.recording, self.specs, self.numbers, kept)

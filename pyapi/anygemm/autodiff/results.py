@@ -67,6 +67,4 @@ def result_types(call: Call, kinds: tuple[Kind, ...]) -> tuple[DType, ...]:
         out_dtypes=call.out_dtypes,
     )
     a, b = (each.spec.dtype for each in described[:2])
-    return fuse(
-        a, b, 1, fusion.with_types_of(()), lambda graph, _: graph.add("row", I64)
-    ).result_dtypes
+    return fuse(a, b, 1, fusion.with_types_of(()), lambda graph, _: graph.add("row", I64)).result_dtypes

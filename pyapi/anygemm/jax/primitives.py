@@ -145,7 +145,7 @@ def _call_and_tangents(arrays: Sequence[Any], tangents: Sequence[Any], *, text: 
     values, given = filled(numbers, arrays), [None if type(each) is ad.Zero else each for each in tangents]
     given = [None if is_number(each) else each for each in filled(numbers, given)]
     tape = Tape(JAX, call, values, tuple(each is not None for each in given))
-    results = tape.recording.run(JAX, values)
+    results = tape.results(values)
     kept = tape.kept(values, results)
     pushed = iter(
         _tangents.bind(*kept, *(x for x in given if x is not None), pullback=_Pullback(tape, results, len(kept)))

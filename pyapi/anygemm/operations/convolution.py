@@ -22,6 +22,7 @@ from .fused import Epilogue, FusedOperation, fusion_of, parsed
 Steps = int | Sequence[int]
 Padding = int | str | Sequence[int | Sequence[int]]
 
+_INTEGERS = int, numbers.Integral  # the first is much quicker to test for
 _MODE_NAMES, _PADDING_NAMES = Names("mode", MODES), Names("padding", ("same", "valid"))
 
 
@@ -95,7 +96,7 @@ def convolve2d(
 
 
 def conv_options(stride: Steps, padding: Padding, dilation: Steps, groups: int, channel_axis: int) -> ConvOptions:
-    if not isinstance(channel_axis, numbers.Integral):
+    if not isinstance(channel_axis, _INTEGERS):
         raise ArgumentError(
             f"channel_axis must be -1 for channels last, or 1 for PyTorch's order, not {channel_axis!r}"
         )
@@ -104,7 +105,7 @@ def conv_options(stride: Steps, padding: Padding, dilation: Steps, groups: int, 
 
 
 def _integer(name: str, value: object, least: int) -> int:
-    if not isinstance(value, numbers.Integral) or isinstance(value, bool) or not least <= int(value) < 2**31:
+    if not isinstance(value, _INTEGERS) or isinstance(value, bool) or not least <= int(value) < 2**31:
         raise ArgumentError(f"{name} must be made of integers from {least} to 2**31 - 1, but it has {value!r}")
     return int(value)
 

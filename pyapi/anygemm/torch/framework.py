@@ -16,15 +16,10 @@ from anygemm_builder.model.dtypes import DType, as_dtype
 from anygemm_builder.model.shapes import Shape
 
 from .custom_op import LIBRARY, NAMES, launch, through_operator, torch_type
-from .kinds import NOT_PLAIN, kind_of
+from .kinds import are_plain
+from .tapes import scripted_tape
 
 _dtype_of = cache(as_dtype)
-
-
-def _is_plain(tensors: Sequence[Tensor]) -> bool:
-    """Whether the dispatcher may be skipped. Indices and the operands of an empty product have no say."""
-    deciding = [x for x in tensors if (x.is_floating_point() or x.is_complex()) and (x.numel() or x.is_meta)]
-    return kind_of(*deciding) != NOT_PLAIN
 
 
 def _is_inside_func_grad() -> bool:
@@ -42,13 +37,10 @@ def _needed(values: Sequence[Any]) -> tuple[bool, ...] | None:
 class Torch(Framework):
     def run(self, call: Call, values: Sequence[Any], turned: tuple[int, ...] = ()) -> Sequence[Any]:
         tensors = [each for each in values if isinstance(each, Tensor)]
-        if _is_plain(tensors):
-            needed = _needed(values)
-            return (
-                _record(Tape(self, call, values, needed), *tensors)[: len(call.out_dtypes)]
-                if needed
-                else launch(call, values)
-            )
+        if are_plain(values):
+            if needed := _needed(values):
+                return tuple(_record(scripted_tape(self, call, values, needed), *tensors)[: len(call.out_dtypes)])
+            return launch(call, values)
         if torch.is_grad_enabled() and _is_inside_func_grad():  # which cannot look into an operator
             # Under vmap, a tensor does not say whether it requires gradients.
             needed = tuple(isinstance(x, Tensor) and (x.is_floating_point() or x.is_complex()) for x in values)
@@ -56,7 +48,7 @@ class Torch(Framework):
         return through_operator(call, values)
 
     def run_into(self, call: Call, values: Sequence[Any], turned: tuple[int, ...] = ()) -> Sequence[Any]:
-        if _is_plain([each for each in values if isinstance(each, Tensor)]) and not _needed(values):
+        if are_plain(values) and not _needed(values):
             return call.run(values)
         return self.run(call, values)
 
@@ -112,7 +104,7 @@ class AnygemmCall(torch.autograd.Function):  # type: ignore[misc]
 
     @staticmethod
     def forward(tape: Tape, *tensors: Tensor) -> tuple[Tensor, ...]:
-        return tuple(tape.recording.run(TORCH, filled(tape.numbers, tensors)))
+        return tuple(tape.results(filled(tape.numbers, tensors)))
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:

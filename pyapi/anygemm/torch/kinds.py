@@ -3,6 +3,8 @@
 Whatever PyTorch must see, such as a call under `torch.compile`, `vmap` or a tensor mode, goes to an operator.
 """
 
+from collections.abc import Sequence
+
 import torch
 
 from anygemm import _core
@@ -18,3 +20,9 @@ _is_compiling, _is_transformed = torch.compiler.is_compiling, torch._C._are_func
 def kind_of(*tensors: object) -> int:
     """Each may also be None. Only real floating-point tensors that hold their values in memory are plain."""
     return NOT_PLAIN if _is_compiling() or _is_transformed() else _core.kind_of_tensors(tensors)
+
+
+def are_plain(values: Sequence[object]) -> bool:
+    """The same for a call's values. Numbers, indices and the operands of an empty product have no say."""
+    floats = [x for x in values if isinstance(x, torch.Tensor) and (x.is_floating_point() or x.is_complex())]
+    return kind_of(*floats) != NOT_PLAIN or kind_of(*[x for x in floats if x.numel() or x.is_meta]) != NOT_PLAIN

@@ -68,7 +68,9 @@ def gated_mlp(stage: Stage, tokens: int = 16384, hidden: int = 2048, width: int 
     yield _steps(stage, f"Training a gated MLP, {tokens}x{hidden}x{width}", ours, eager, inputs)
 
 
-def experts(stage: Stage, count: int = 64, tokens: int = 8192, width: int = 2048, hidden: int = 1024) -> Iterator[Timing]:
+def experts(
+    stage: Stage, count: int = 64, tokens: int = 8192, width: int = 2048, hidden: int = 1024
+) -> Iterator[Timing]:
     """Each token goes to four gated experts, and gets the weighted sum of their results."""
     from anygemm.torch import grouped_gemm
 
@@ -79,7 +81,9 @@ def experts(stage: Stage, count: int = 64, tokens: int = 8192, width: int = 2048
     def ours(x: Any, share: Any, gate: Any, up: Any, down: Any) -> Any:
         inner = grouped_gemm(x, ag.Pair(gate, up), offsets=ends, gather=routes, epilogue=_gated)
         scaled: dict[str, Any] = {"epilogue": lambda acc, share: acc * share, "epilogue_inputs": {"share": share}}
-        return grouped_gemm(inner, down, offsets=ends, scatter=routes, accumulate=True, out=torch.zeros_like(x), **scaled)
+        return grouped_gemm(
+            inner, down, offsets=ends, scatter=routes, accumulate=True, out=torch.zeros_like(x), **scaled
+        )
 
     def eager(x: Any, share: Any, gate: Any, up: Any, down: Any) -> Any:
         rows = x.index_select(0, routes)
@@ -102,7 +106,9 @@ def convolutions(stage: Stage, images: int = 128) -> Iterator[Timing]:
         inputs = [each.detach().movedim(-1, 1).requires_grad_() for each in made]
         ours = partial(conv, stride=stride, padding=1, channel_axis=1)
         eager = partial(stage.torch.conv2d, stride=stride, padding=1)
-        yield _steps(stage, f"Training a 3x3 layer, {images}x{side}x{side}x{channels}, stride {stride}", ours, eager, inputs)
+        yield _steps(
+            stage, f"Training a 3x3 layer, {images}x{side}x{side}x{channels}, stride {stride}", ours, eager, inputs
+        )
 
 
 def training(stage: Stage) -> Iterator[Timing]:
