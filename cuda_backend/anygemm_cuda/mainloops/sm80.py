@@ -190,8 +190,8 @@ class Sm80(TensorCoreMainloop):
         """The cycles that a loader takes for one element."""
         if loader == CODES:
             return float(encoding_of(operand).bytes_a_weight / 40)
-        if loader == REGISTERS:
-            return 0.12
+        if loader == REGISTERS:  # a window's elements may each lie in a cache line of their own
+            return 0.5 if operand.indirect and not operand.access_along(True) else 0.12
         return operand.dtype.size / (10 if loader == REALIGN else min(40, 5 * self.access_bytes(problem, operand)))
 
     def parts(self, config: Choice, problem: Problem, target: Target) -> KernelParts:

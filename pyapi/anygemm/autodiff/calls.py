@@ -16,6 +16,7 @@ from anygemm.operations.segments import segment_products
 from anygemm.planning import stored
 from anygemm_builder.epilogue.tracing import IDENTITY, Trace
 from anygemm_builder.model.dtypes import DType, as_dtype
+from anygemm_builder.model.errors import ArgumentError
 
 FUNCTIONS: dict[str, Callable[..., Any]] = {
     each.__name__: each for each in (gemm, conv, grouped_gemm, segment_products, nearest)
@@ -134,7 +135,10 @@ def to_text(call: Call, numbers: Sequence[Any]) -> str:
 
 @lru_cache(maxsize=1024)
 def from_text(text: str) -> tuple[Call, tuple[Any, ...]]:
-    _, fields, spelled = ast.literal_eval(text)
+    number, *parts = ast.literal_eval(text)
+    if number != _FORMAT:
+        raise ArgumentError(f"this graph holds a call in format {number}, which needs a newer release of anygemm")
+    fields, spelled = parts
     call = Call(*stored.from_plain(fields))
     call = call._replace(
         trace=IDENTITY if call.trace == IDENTITY else call.trace,
