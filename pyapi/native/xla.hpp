@@ -56,12 +56,13 @@ class Handlers {
     const size_t bytes = prepared->program->workspace_bytes();
     if (!bytes) return run(*prepared, frame, stream.value, 0), nullptr;
 
-    // XLA may hold all of the device's memory. It reuses a block only in the order of this stream.
-    Allocation workspace{sizeof(Allocation), nullptr, frame.context, bytes, 256, nullptr};
+    // XLA may hold all of the device's memory. It reuses a block only in the order of this stream, and
+    // promises no more than 16 bytes of alignment.
+    Allocation workspace{sizeof(Allocation), nullptr, frame.context, bytes + 256, 16, nullptr};
     if (Error* error = api.allocate(&workspace)) return error;
-    Release release{sizeof(Release), nullptr, frame.context, bytes, workspace.data};
+    Release release{sizeof(Release), nullptr, frame.context, bytes + 256, workspace.data};
     const std::unique_ptr<Release, Error* (*)(Release*)> released(&release, api.release);
-    run(*prepared, frame, stream.value, reinterpret_cast<uint64_t>(workspace.data));
+    run(*prepared, frame, stream.value, (reinterpret_cast<uint64_t>(workspace.data) + 255) / 256 * 256);
     return nullptr;
   }
 

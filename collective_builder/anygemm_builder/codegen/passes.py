@@ -1,6 +1,5 @@
 """Helper passes. Each is the portable map kernel with an epilogue: a copy, a repack, or the sum of a split K."""
 
-import os
 from dataclasses import dataclass, replace
 
 from anygemm_builder.epilogue.graph import Graph
@@ -68,7 +67,7 @@ def _gpu_shape(problem: Problem, source: Matrix, sums: bool, target: Target) -> 
     """With `sums` a work-item takes few elements, as it needs the room for their slices or for its sink."""
     items = group_size(128 if sums else 256, target)
     run = lanes = max(1, 16 // (source.dtype if sums else problem.outputs[0].dtype).size)
-    down = max(1, items // 32) if source.row_major else min(int(os.environ.get("AG_DOWN", 16)), items)
+    down = max(1, items // 32) if source.row_major else min(16, items)
     if source.row_major and not sums:
         # Where the source is read an element at a time, short runs keep neighbouring work-items in one cache line.
         lanes = min(16, 2 * lanes)
@@ -82,10 +81,21 @@ def _gpu_shape(problem: Problem, source: Matrix, sums: bool, target: Target) -> 
     return _MapShape(items, down, lanes, run, (down * (4 if crowded else 1), items // down * lanes))
 
 
+def _reducing_shape(problem: Problem, target: Target) -> _MapShape | None:
+    """For an epilogue that reduces its own inputs, as a backward pass does. None if its sink needs too much room."""
+    items, lanes = group_size(256, target), max(1, 16 // max(2, problem.a.dtype.size))
+    down = max(1, items // 32)
+    tile = 4 * down, items // down * lanes
+    fits = problem.sink_bytes(tile[0], items // down, tile[1]) <= target.shared_bytes // 2
+    return _MapShape(items, down, lanes, lanes, tile) if fits else None
+
+
 def _map_parts(problem: Problem, source: Matrix, slices: int | None, target: Target) -> KernelParts:
     simd, sums = target.vector_bytes > 0, slices is not None
     is_narrow = sums and (slices != 0 or problem.sink.reduces_rows)
     shape = _cpu_shape(source, problem.n, target) if simd else _gpu_shape(problem, source, is_narrow, target)
+    if is_narrow and not (simd or slices):
+        shape = _reducing_shape(problem, target) or shape
     access = 1 if simd else shape.run
     tiling = problem.tiling(Cut((*shape.tile, 1)))
     owners = shape.lanes if simd else shape.items // shape.down

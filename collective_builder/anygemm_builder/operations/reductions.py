@@ -28,7 +28,8 @@ def walked(
 ) -> Walking:
     """The kernel's tiles in patches. Each walk costs as much as `overhead` more tiles."""
     units = target.compute_units
-    slots = units if target.kind == "cpu" else min(parts.max_groups, max(2, parts.groups_per_unit) * units)
+    resident = max(2, parts.groups_per_unit) if problem.k else 8  # with nothing to multiply, groups wait for memory
+    slots = units if target.kind == "cpu" else min(parts.max_groups, resident * units)
     # A wave reads its rows of A again at every step, so it must not have more of them than the cache holds.
     row_bytes, room, cut = problem.k * problem.a.dtype.size, target.cache_bytes // 4, parts.tiling.cut
     is_crowded = target.kind != "cpu" and problem.m * row_bytes > room

@@ -121,13 +121,14 @@ class Geometry:
 
 
 def _copy(purpose: str, old: Source, new: Source, extents: tuple[int, ...], channels: tuple[int, int]) -> Copy:
-    """A copy whose columns are the channels, and whose rows are the longest of the other axes."""
+    """A copy whose columns are the channels. Its rows are an axis of adjacent elements, or else the longest."""
     old_strides, new_strides = ((each.outer, *each.space, each.group) for each in (old, new))
     pairs = [list(pair) for pair in zip(old_strides, new_strides, strict=True)]
     no_axis = (1, [0, 0])
     axes = merged(zip(extents, pairs, strict=True))
-    rows, row_strides = longest = max(axes, key=lambda axis: axis[0], default=no_axis)
-    batch = [axis for axis in axes if axis is not longest] or [no_axis]
+    adjacent = [axis for axis in axes if axis[1][0] == 1 and axis[0] >= 16 and old.channel != 1]
+    rows, row_strides = chosen = max(adjacent or axes, key=lambda axis: axis[0], default=no_axis)
+    batch = [axis for axis in axes if axis is not chosen] or [no_axis]
 
     def matrix(source: Source, side: int) -> Matrix:
         batch_strides = (strides[side] for _, strides in batch)

@@ -1,7 +1,7 @@
 """The cost model of the `sm90` mainloop.
 
 `demands` counts what a config asks of the matrix units, of TMA, of L2 and of main memory, and `cycles` turns that into
-a time. The coefficients fit an H200, and tools/fit_sm90.py measures and fits them again. The constants in `demands`,
+a time. The coefficients fit an H100, and tools/fit_sm90.py measures and fits them again. The constants in `demands`,
 for loaders that use threads, are set by hand from the benchmark's `grouped` and `conv` suites.
 """
 
@@ -49,6 +49,8 @@ class Coefficients(NamedTuple):
     narrow_copy: float = 16.6
     """For each cp.async instruction of a warp that moves under 16 bytes a thread."""
     copy_latency: float = 1850
+    register_load: float = 0.6
+    """For each 16 bits that threads load through their registers."""
     received_line: float = 1.1
     l2_line: float = 0.00972
     """The same in L2, which all multiprocessors share."""
@@ -108,6 +110,7 @@ class Demands(NamedTuple):
     alone: float
     splits_floats: float
     narrow_copies: float
+    register_loads: float
     relay_bytes: float
     relayed_share: float
     small_columns: float
@@ -176,7 +179,7 @@ def demands(
     if relays:
         waves = clusters / slots
 
-    own = straddles = sectors = received = thread_load = narrow_copies = 0.0
+    own = straddles = sectors = received = thread_load = narrow_copies = register_loads = 0.0
     sides = zip(operands, config.loaders, (rows, cols), (m, n), (cluster_n, cluster_m), strict=True)
     for operand, loader, side, extent, sharers in sides:
         if loader == "codes":
@@ -194,9 +197,10 @@ def demands(
             thread_load += 1150 * ceil_div(spanned, 16 * 128 * in_flight) / config.producers + 0.01 * spanned
         elif loader == "cp_async" and operand.access < 16:
             narrow_copies += side * slab * size / operand.access / 32 / (1 + 0.3 * (config.producers - 1))
+        elif loader == "registers":
+            register_loads += side * slab * max(1, size / 2) / (1 + 0.7 * (config.producers - 1))
         elif loader != "tma":
-            each = 0.6 if loader == "registers" else size / 48
-            thread_load += side * slab * each / (1 + 0.7 * (config.producers - 1))
+            thread_load += side * slab * size / 48 / (1 + 0.7 * (config.producers - 1))
 
     out, strips, steps = problem.outputs[0], rows / 64, slab * size / 32
     consumers, products = rows // config.block[0], 2 if problem.is_paired else 1
@@ -233,6 +237,7 @@ def demands(
         alone=consumers == 1,
         splits_floats=atom is SPLIT_TF32,
         narrow_copies=narrow_copies,
+        register_loads=register_loads,
         relay_bytes=relays * rows * cols * sum_bytes(atom, problem),
         relayed_share=relays * (1 + waves % 1) / waves,
         small_columns=patches * patch * (config.store != "direct" and (patch < 32 or out.dtype.size != 2)),
@@ -264,7 +269,7 @@ def cycles(need: Demands, c: Coefficients = Coefficients()) -> float:  # noqa: B
     multiply = narrow + (wide * (1 + c.wide_alone * need.alone) - narrow) * need.wide
     matrix_units = slowest(8, multiply, c.shared_read * need.shared_read)
     tma = c.own_line * need.own_lines + c.own_straddle * need.own_straddles + need.thread_load
-    tma += c.narrow_copy * need.narrow_copies
+    tma += c.narrow_copy * need.narrow_copies + c.register_load * need.register_loads
     l2 = need.active * (
         c.l2_line * need.own_lines + c.l2_straddle * need.own_straddles + c.l2_sector * need.own_sectors
     )

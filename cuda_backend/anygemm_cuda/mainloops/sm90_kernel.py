@@ -215,13 +215,11 @@ def columns_share_scale(config: Choice, problem: Problem) -> bool:
 
 def _streamed(tiling: Tiling, problem: Problem, target: Target) -> tuple[bool, bool, bool]:
     """For A, B and the result: whether it should leave L2 first, as it is read once or is too large to stay."""
-    one_wave, (down, across) = tiling.tiles <= target.compute_units, tiling.grid
+    (down, across), (cluster_m, cluster_n) = tiling.grid, tiling.cut.cluster
     a, b = (
-        one_wave or (uses == 1 and x.matrix.copies(problem.batch) == problem.count)
-        for x, uses in ((problem.a, across), (problem.b, down))
+        uses <= sharers and x.matrix.copies(problem.batch) == problem.count
+        for x, uses, sharers in ((problem.a, across, cluster_n), (problem.b, down, cluster_m))
     )
-    if os.environ.get("AG_STREAM") == "0":
-        a, b = (uses == 1 for uses in (across, down))
-    if os.environ.get("AG_STREAM") == "n":
-        a = b = False
+    if os.environ.get("AG_STREAM") == "old" and tiling.tiles <= target.compute_units:
+        a = b = True
     return a, b, problem.outputs[0].footprint(problem.batch) > target.cache_bytes

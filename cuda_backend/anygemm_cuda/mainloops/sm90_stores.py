@@ -1,6 +1,5 @@
 """How the `sm90` mainloop writes its results: by TMA, through shared memory, or straight from the registers."""
 
-import os
 from dataclasses import replace
 from itertools import takewhile
 
@@ -18,7 +17,7 @@ _MOST_STAGED = 3
 def staged_outputs(problem: Problem) -> int:
     """How many outputs go through shared memory: the first, and those after it that are laid out like it."""
     first = problem.outputs[0]
-    if first.dtype.size > 4 or os.environ.get("AG_MULTI") == "0":  # wide ones fill whole sectors from the registers
+    if first.dtype.size > 4:  # wide ones fill whole sectors from the registers
         return 1
 
     def is_alike(other: Matrix) -> bool:

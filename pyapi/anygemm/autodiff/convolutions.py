@@ -1,7 +1,9 @@
 """The gradients of `conv`. Each is one more convolution, so it runs on the same mainloops."""
 
+import math
 from collections.abc import Sequence
 from functools import cached_property
+from itertools import chain
 from typing import Any
 
 from anygemm_builder.epilogue.tracing import Step, Trace
@@ -84,36 +86,45 @@ class ConvBackward(Backward):
         framework, groups, rank = self.framework, self.call.option("groups"), len(self.axes)
         if groups == 1 and all(axis.stride == 1 for axis in self.axes):
             return framework.swap(framework.flip(w, range(1, rank + 1)), 0, -1)
-        w = w.reshape(groups, -1, *w.shape[1:])
-        for number, axis in enumerate(self.axes):
-            w = self._in_phases(w, 2 + 2 * number, axis)
+        for at, axis in enumerate(self.axes, 1):
+            w = self._spread(w, at, axis) if axis.stride > 1 and axis.dilation > 1 else w
+        # Each axis of taps is split in two: a tap of each phase's filter, and the phase.
+        split = [(ceil_div(taps, _phases(x)), _phases(x)) for taps, x in zip(w.shape[1:-1], self.axes, strict=True)]
+        w = self._padded(w, (w.shape[0], *map(math.prod, split), w.shape[-1]))
+        w = w.reshape(groups, -1, *chain(*split), w.shape[-1])
         taps, phases = range(2, 2 + 2 * rank, 2), range(3, 3 + 2 * rank, 2)
         w = framework.permute(framework.flip(w, taps), [0, *phases, w.ndim - 1, *taps, 1])
         return w.reshape(-1, *w.shape[-rank - 1 :])
 
-    def _in_phases(self, w: Any, at: int, axis: Axis) -> Any:
-        """Splits an axis of taps in two: a tap of each phase's filter, and the phase."""
-        before, after, phases = w.shape[:at], w.shape[at + 1 :], _phases(axis)
-        if axis.stride > 1 and axis.dilation > 1:
-            spread = self.framework.pad(w.reshape(*before, axis.taps, 1, *after), at + 1, axis.dilation - 1)
-            w = spread.reshape(*before, -1, *after)[(*[slice(None)] * at, slice(axis.reach))]
-        taps = ceil_div(w.shape[at], phases)
-        return self._padded(w, at, taps * phases).reshape(*before, taps, phases, *after)
+    def _spread(self, w: Any, at: int, axis: Axis) -> Any:
+        """Writes out the zeros between the taps of a dilated axis."""
+        before, after = w.shape[:at], w.shape[at + 1 :]
+        w = self._padded(w.reshape(*before, axis.taps, 1, *after), (*before, axis.taps, axis.dilation, *after))
+        return w.reshape(*before, -1, *after)[(*[slice(None)] * at, slice(axis.reach))]
 
     def _interleaved(self, result: Any) -> Any:
         """Moves each phase from among the channels to its own pixels. A phase that no tap reaches is zero."""
         if all(axis.stride == 1 for axis in self.axes):
             return result
-        (images, *pixels, _), rank = result.shape, len(self.axes)
-        result = result.reshape(images, *pixels, self.call.option("groups"), *map(_phases, self.axes), -1)
+        (images, *pixels, _), rank, groups = result.shape, len(self.axes), self.call.option("groups")
+        result = result.reshape(images, *pixels, groups, *map(_phases, self.axes), -1)
         pairs = [at for number in range(rank) for at in (1 + number, 2 + rank + number)]
         result = self.framework.permute(result, [0, *pairs, 1 + rank, result.ndim - 1])
-        for number, axis in enumerate(self.axes):
-            result = self._padded(result, 2 + 2 * number, axis.stride)
-        return result.reshape(images, *(count * x.stride for count, x in zip(pixels, self.axes, strict=True)), -1)
+        spaced = [(count, axis.stride) for count, axis in zip(pixels, self.axes, strict=True)]
+        if (shape := (images, *chain(*spaced), *result.shape[-2:])) != result.shape:
+            result = self.framework.pad(result, shape)
+        elif groups == 1 and rank > 1:
+            result = self._copied(result.reshape(*shape[:-3], -1))
+        return result.reshape(images, *map(math.prod, spaced), -1)
 
-    def _padded(self, array: Any, axis: int, extent: int) -> Any:
-        return array if array.shape[axis] == extent else self.framework.pad(array, axis, extent - array.shape[axis])
+    def _copied(self, array: Any) -> Any:
+        """A row-major copy. PyTorch's own moves an element at a time."""
+        shape, dtype = array.shape, self.framework.dtype(array)
+        _, empty = self.empty_matrices(array, (*shape[:-1], 0), (0, shape[-1]))
+        return self.framework.run(Call("gemm", ("a", "b", "bias"), out_dtypes=(dtype,)), [*empty, array])[0]
+
+    def _padded(self, array: Any, shape: Shape) -> Any:
+        return array if array.shape == shape else self.framework.pad(array, shape)
 
     def _conv(self, x: Any, w: Any, stride: list[int], dilation: list[int], padding: Padding, position: int) -> Any:
         call = _call(tuple(stride), tuple(padding), tuple(dilation), self.call.option("groups"), -1)

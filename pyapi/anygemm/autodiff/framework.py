@@ -54,8 +54,8 @@ class Framework(ABC):
     def flip(self, array: Any, axes: Sequence[int]) -> Any: ...
 
     @abstractmethod
-    def pad(self, array: Any, axis: int, count: int) -> Any:
-        """Appends so many zeros along an axis."""
+    def pad(self, array: Any, shape: Shape) -> Any:
+        """Appends zeros along each axis, up to this shape."""
 
     @abstractmethod
     def take_rows(self, matrix: Any, indices: Any) -> Any:

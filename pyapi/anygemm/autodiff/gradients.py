@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from .backward import Backward
-from .calls import Call, is_number
+from .calls import Call, filled, is_number
 from .convolutions import ConvBackward
 from .framework import Framework
 from .groups import GroupedBackward, SegmentsBackward
@@ -28,12 +28,13 @@ class Tape:
         self.numbers = [each if is_number(each) else None for each in values]
         self.recording: Recording = recording_of(call, tuple([each.kind for each in self.specs]), needed)
 
-    def results(self, values: Sequence[Any]) -> Sequence[Any]:
-        """Runs the call. Returns its results, and then any others that were stored."""
-        return self.recording.run(self.framework, values)
+    def results(self, arrays: Sequence[Any]) -> Sequence[Any]:
+        """Runs the call on those of its values that are arrays. Returns its results, and any others that it stored."""
+        return self.recording.run(self.framework, filled(self.numbers, arrays))
 
-    def kept(self, values: Sequence[Any], results: Sequence[Any]) -> list[Any]:
-        """The arrays that `gradients` needs, given what `results` returned."""
+    def kept(self, arrays: Sequence[Any], results: Sequence[Any]) -> list[Any]:
+        """The arrays that `gradients` needs, given what `results` took and returned."""
+        values = filled(self.numbers, arrays)
         return [values[at] for at in self.recording.kept_values] + [results[at] for at in self.recording.kept_results]
 
     def gradients(self, kept: Sequence[Any], gradients: Sequence[Any], needed: Sequence[bool]) -> list[Any]:

@@ -62,12 +62,12 @@ class Jax(Framework):
     def flip(self, array: Any, axes: Sequence[int]) -> Any:
         return jnp.flip(array, tuple(axes))
 
-    def pad(self, array: Any, axis: int, count: int) -> Any:
-        return jnp.pad(array, [(0, count if each == axis else 0) for each in range(array.ndim)])
+    def pad(self, array: Any, shape: Shape) -> Any:
+        return jnp.pad(array, [(0, wanted - extent) for wanted, extent in zip(shape, array.shape, strict=True)])
 
     def take_rows(self, matrix: Any, indices: Any) -> Any:
         rows = matrix.shape[0]
-        return self.pad(matrix, 0, 1)[
+        return self.pad(matrix, (rows + 1, matrix.shape[1]))[
             jnp.where((indices < 0) | (indices.astype(int) > rows), rows, indices.astype(int))
         ]
 
@@ -145,8 +145,8 @@ def _call_and_tangents(arrays: Sequence[Any], tangents: Sequence[Any], *, text: 
     values, given = filled(numbers, arrays), [None if type(each) is ad.Zero else each for each in tangents]
     given = [None if is_number(each) else each for each in filled(numbers, given)]
     tape = Tape(JAX, call, values, tuple(each is not None for each in given))
-    results = tape.results(values)
-    kept = tape.kept(values, results)
+    results = tape.results(arrays)
+    kept = tape.kept(arrays, results)
     pushed = iter(
         _tangents.bind(*kept, *(x for x in given if x is not None), pullback=_Pullback(tape, results, len(kept)))
     )

@@ -17,7 +17,6 @@ from anygemm_builder.model.shapes import Shape
 
 from .custom_op import LIBRARY, NAMES, launch, through_operator, torch_type
 from .kinds import are_plain
-from .tapes import scripted_tape
 
 _dtype_of = cache(as_dtype)
 
@@ -34,12 +33,17 @@ def _needed(values: Sequence[Any]) -> tuple[bool, ...] | None:
     return needed if any(needed) else None
 
 
+def is_unrecorded(values: Sequence[Any]) -> bool:
+    """Whether PyTorch need not know of a call at all."""
+    return not _needed(values) and are_plain(values)
+
+
 class Torch(Framework):
     def run(self, call: Call, values: Sequence[Any], turned: tuple[int, ...] = ()) -> Sequence[Any]:
         tensors = [each for each in values if isinstance(each, Tensor)]
         if are_plain(values):
             if needed := _needed(values):
-                return tuple(_record(scripted_tape(self, call, values, needed), *tensors)[: len(call.out_dtypes)])
+                return tuple(record(Tape(self, call, values, needed), *tensors)[: len(call.out_dtypes)])
             return launch(call, values)
         if torch.is_grad_enabled() and _is_inside_func_grad():  # which cannot look into an operator
             # Under vmap, a tensor does not say whether it requires gradients.
@@ -48,9 +52,7 @@ class Torch(Framework):
         return through_operator(call, values)
 
     def run_into(self, call: Call, values: Sequence[Any], turned: tuple[int, ...] = ()) -> Sequence[Any]:
-        if are_plain(values) and not _needed(values):
-            return call.run(values)
-        return self.run(call, values)
+        return call.run(values) if is_unrecorded(values) else self.run(call, values)
 
     def dtype(self, array: Tensor) -> DType:
         return _dtype_of(array.dtype)
@@ -82,12 +84,15 @@ class Torch(Framework):
     def flip(self, array: Tensor, axes: Sequence[int]) -> Tensor:
         return array.flip(tuple(axes))
 
-    def pad(self, array: Tensor, axis: int, count: int) -> Tensor:
-        return torch.constant_pad_nd(array, [0, 0] * (array.ndim - 1 - axis) + [0, count])
+    def pad(self, array: Tensor, shape: Shape) -> Tensor:
+        counts = [wanted - extent for wanted, extent in zip(shape, array.shape, strict=True)]
+        return torch.constant_pad_nd(array, [side for count in reversed(counts) for side in (0, count)])
 
     def take_rows(self, matrix: Tensor, indices: Tensor) -> Tensor:
         indices, rows = indices.to(matrix.device, torch.int64), matrix.shape[0]
-        return self.pad(matrix, 0, 1).index_select(0, indices.clamp(-1, rows).remainder(rows + 1))
+        return self.pad(matrix, (rows + 1, matrix.shape[1])).index_select(
+            0, indices.clamp(-1, rows).remainder(rows + 1)
+        )
 
     def group_masks(self, like: Tensor, offsets: Tensor, rows: int) -> Tensor:
         ends, row = offsets.to(like.device, torch.int64).cummax(0).values, torch.arange(rows, device=like.device)
@@ -104,12 +109,12 @@ class AnygemmCall(torch.autograd.Function):  # type: ignore[misc]
 
     @staticmethod
     def forward(tape: Tape, *tensors: Tensor) -> tuple[Tensor, ...]:
-        return tuple(tape.results(filled(tape.numbers, tensors)))
+        return tuple(tape.results(tensors))
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
         ctx.tape = tape = inputs[0]
-        ctx.save_for_backward(*tape.kept(filled(tape.numbers, inputs[1:]), output))
+        ctx.save_for_backward(*tape.kept(inputs[1:], output))
         ctx.set_materialize_grads(False)
         if not all(tape.recording.smooth):
             ctx.mark_non_differentiable(
@@ -128,14 +133,14 @@ class AnygemmCall(torch.autograd.Function):  # type: ignore[misc]
 
 
 # `Function.apply` adds many microseconds of checks for `torch.func`, which its callers have ruled out.
-_record = super(torch.autograd.Function, AnygemmCall).apply
+record = super(torch.autograd.Function, AnygemmCall).apply
 
 
 def _with_autograd(operator: Any, keys: Any, tensors: list[Tensor], text: str) -> Sequence[Tensor]:
     call, numbers = from_text(text)
     values = filled(numbers, tensors)
     if needed := _needed(values):
-        return list(_record(Tape(TORCH, call, values, needed), *tensors)[: len(call.out_dtypes)])
+        return list(record(Tape(TORCH, call, values, needed), *tensors)[: len(call.out_dtypes)])
     with torch._C._AutoDispatchBelowAutograd():
         return operator.redispatch(keys & torch._C._after_autograd_keyset, tensors, text)  # type: ignore[no-any-return]
 

@@ -14,7 +14,9 @@ from anygemm.operations.fused import Epilogue
 from anygemm_builder.operations.gemm import Product
 
 from .custom_op import LIBRARY
+from .repeats import Repeat
 from .running import Running
+from .tapes import Turns
 
 
 def gemm(
@@ -40,14 +42,27 @@ def gemm(
     Example:
         ag.torch.gemm(x, w, epilogue=lambda acc, gain: ep.tanh(acc) * gain, epilogue_inputs={"gain": gain})
     """
+    settings = alpha, beta, out_dtype, precision, batch_invariant, False
+    return product(a, b, bias, c, epilogue, epilogue_inputs, settings)
+
+
+def product(a: Any, b: Any, bias: Any, c: Any, epilogue: Any, inputs: Any, settings: tuple[Any, ...]) -> Any:
+    """`gemm` or `linear`. The last of the settings says whether `b` is (N, K)."""
+    if (repeat := Repeat.of_arguments(settings, (a, b, bias, c), epilogue, inputs)) and repeat.tape:
+        return repeat.returned()
+    alpha, beta, out_dtype, precision, batch_invariant, by_rows = settings
     alpha = 1 if isinstance(alpha, float) and alpha == 1 else alpha
-    given = signatures.gemm_arguments(a, b, c, alpha, beta, bias, epilogue_inputs)
+    given = signatures.gemm_arguments(a, b, c, alpha, beta, bias, inputs)
     running = Running("gemm", given, epilogue)
     left, right = given.values[0].shape, given.values[1].shape
-    if not (left and right) or left[-1] != right[0 if len(right) == 1 else -2]:
+    turned = (1, 2)[: 1 + isinstance(b, Pair)] if by_rows and len(right) == 2 else ()
+    if by_rows:
+        signatures.check_layer(a, b)
+    elif not (left and right) or left[-1] != right[0 if len(right) == 1 else -2]:
         Product.of(tuple(left), tuple(right))  # raises the error that explains the mismatch
     added = () if running.names_axes else signatures.with_matrices(given)
-    results = running.results(signatures.settings(precision, batch_invariant=batch_invariant), out_dtype)
+    options = signatures.settings(precision, batch_invariant=batch_invariant)
+    results = running.results(options, out_dtype, repeat, Turns(dict.fromkeys(turned, (1, 0))))
     return running.returned([each.squeeze(added) for each in results] if added else results)
 
 
@@ -85,7 +100,7 @@ def grouped_gemm(
     given = signatures.grouped_arguments(own, epilogue_inputs, out, accumulate)
     flags = {"accumulate": accumulate, "deterministic": deterministic, "batch_invariant": batch_invariant}
     running = Running("grouped_gemm", given, epilogue)
-    results = running.results(signatures.settings(precision, **flags), out_dtype, into_outs=True)
+    results = running.results(signatures.settings(precision, **flags), out_dtype, None)
     if given.outs:
         pairs = zip(given.values[-given.outs :], results, strict=True)
         results = [each if each is result else each.copy_(result) for each, result in pairs]
@@ -124,6 +139,9 @@ def conv(
     Example:
         ag.torch.conv(images, layer.weight, bias=layer.bias, padding=1, channel_axis=1, epilogue="relu")
     """
+    settings = "conv", stride, padding, dilation, groups, channel_axis, out_dtype, precision
+    if (repeat := Repeat.of_arguments(settings, (x, w, bias), epilogue, epilogue_inputs)) and repeat.tape:
+        return repeat.returned()
     options = signatures.conv_settings(stride, padding, dilation, groups, channel_axis) | signatures.settings(precision)
     given = signatures.plain_numbers(
         flattened({"x": x, "w": w, "bias": bias}, signatures.checked_inputs(epilogue_inputs))
@@ -136,13 +154,15 @@ def conv(
     # The operator's results are row-major, so tensors that have their channels last in memory are shown as such.
     is_moved = channel_axis == 1 and not running.names_axes and values[0].ndim == rank > 3
     is_moved = is_moved and any(_has_channels_last(each) for each in values[:2])
+    turned = []
     if is_moved:
         options["channel_axis"] = -1
         for at, each in enumerate(values):
             if not (is_number(each) or each.ndim > rank or (at == 2 and bias is not None and each.ndim == 1)):
-                values[at] = (each if each.ndim == rank else each[(None,) * (rank - each.ndim)]).movedim(1, -1)
-    results = running.results(options, out_dtype)
-    results = [each.movedim(-1, 1) for each in results] if is_moved else results
+                values[at] = each if each.ndim == rank else each[(None,) * (rank - each.ndim)]
+                turned.append(at)
+    back = (0, rank - 1, *range(1, rank - 1)) if is_moved else None
+    results = running.results(options, out_dtype, repeat, Turns({at: (0, *range(2, rank), 1) for at in turned}, back))
     return running.returned([each[0] for each in results] if is_one_image else results)
 
 

@@ -16,7 +16,7 @@ from anygemm_builder.problem.problem import PRECISION_NAMES
 
 from . import autocast, eager, quantized
 from .checks import check_tensors, refuse_func_grad
-from .functions import gemm
+from .functions import gemm, product
 from .kinds import NOT_PLAIN, PLAIN, kind_of
 
 _is_autocasting = torch._C._is_any_autocast_enabled
@@ -73,23 +73,15 @@ def layer(x: Any, weight: Any, bias: Any, epilogue: str | None, by_rows: bool, p
 
 
 def _fused(x: Any, weight: Any, bias: Any, epilogue: Any, inputs: Any, by_rows: bool, *settings: Any) -> Any:
-    halves = [weight.first, weight.second] if isinstance(weight, Pair) else [weight]
-    keywords = {
-        "epilogue": epilogue,
-        "epilogue_inputs": inputs,
-        "precision": settings[0],
-        "batch_invariant": settings[1],
-    }
-    is_quantized = any(isinstance(each, Quantized) for each in halves)
-    check_tensors({"input": x} if is_quantized else {"input": x, "weight": halves[0]})
-    if by_rows:
+    halves = (weight.first, weight.second) if isinstance(weight, Pair) else (weight, weight)
+    if isinstance(halves[0], Quantized) or isinstance(halves[1], Quantized):
+        check_tensors({"input": x})
         check_layer(x, weight)
-    if is_quantized:
-        return _quantized(x, weight, bias, keywords)
-    if _is_autocasting():  # which keeps the cast of a parameter, but not of its transpose
-        halves = [autocast.narrowed(x.new_empty(0), each)[1] for each in halves]
-    halves = [each.t() for each in halves] if by_rows else halves
-    return gemm(x, Pair(*halves) if len(halves) == 2 else halves[0], bias=bias, **keywords)
+        keywords = {"epilogue": epilogue, "epilogue_inputs": inputs}
+        return _quantized(x, weight, bias, keywords | {"precision": settings[0], "batch_invariant": settings[1]})
+    if not (isinstance(x, Tensor) and isinstance(halves[0], Tensor)):
+        check_tensors({"input": x, "weight": halves[0]})  # so that the error has the layer's names
+    return product(x, weight, bias, None, epilogue, inputs, (1, None, None, *settings, by_rows))
 
 
 def _quantized(x: Tensor, weight: Any, bias: Any, keywords: dict[str, Any]) -> Any:

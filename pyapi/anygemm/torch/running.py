@@ -13,7 +13,11 @@ from anygemm_builder.epilogue.tracing import Trace
 
 from . import autocast, compiled
 from .checks import check_tensors
-from .framework import TORCH
+from .framework import TORCH, is_unrecorded
+from .repeats import Repeat
+from .tapes import Turns
+
+_NO_TURNS = Turns({})
 
 
 class Running:
@@ -48,12 +52,22 @@ class Running:
         self.names_axes = "axis" in ops or "reduce" in ops
         """Whether the epilogue would notice a change in the result's axes."""
 
-    def results(self, options: dict[str, Any], out_dtype: Any, into_outs: bool = False) -> Sequence[Tensor]:
-        """With `into_outs`, the outs may be overwritten where that saves a copy."""
+    def results(
+        self, options: dict[str, Any], out_dtype: Any, repeat: Repeat | None, turns: Turns = _NO_TURNS
+    ) -> Sequence[Tensor]:
+        """The call's outs may be overwritten, where that saves a copy."""
+        given = self.given
         if self.is_compiling:
-            return compiled.run(self.operation, self.given, options, self.epilogue, out_dtype)
-        call = call_of(self.operation, self.given, options, self.epilogue, out_dtype)
-        return (TORCH.run_into if into_outs else TORCH.run)(call, self.given.values)
+            given = given._replace(values=turns.of_values(TORCH, given.values))
+            return turns.of_results(TORCH, compiled.run(self.operation, given, options, self.epilogue, out_dtype))
+        call = call_of(self.operation, given, options, self.epilogue, out_dtype)
+        if repeat is None and turns == _NO_TURNS and not (call.outs and is_unrecorded(given.values)):
+            repeat = Repeat.of_call(call, given.values)
+        if repeat and not repeat.tape:
+            repeat.learn(call, given.values, turns)
+        if repeat and repeat.tape:
+            return repeat.results()
+        return turns.of_results(TORCH, TORCH.run_into(call, turns.of_values(TORCH, given.values)))
 
     def returned(self, results: Sequence[Tensor]) -> Any:
         return tuple(results) if self.returns_tuple else results[0]

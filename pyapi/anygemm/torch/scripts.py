@@ -18,12 +18,18 @@ from anygemm_builder.model.dtypes import DType
 from anygemm_builder.model.shapes import Shape
 
 Pass = Callable[[Any, list[Any]], Sequence[Any]]
-"""It takes a framework and values, which are tensors, numbers or None, and returns such values."""
+"""It takes a framework and a list, and returns a list. Both hold tensors, or None."""
 
 
 def layouts(values: Sequence[Any]) -> tuple[Any, ...]:
     """All that a script may depend on. A number is spelled out, as 1 equals 1.0, and 0.0 equals -0.0."""
-    return tuple([(x.shape, x.stride(), x.dtype, x.device) if isinstance(x, Tensor) else repr(x) for x in values])
+    return tuple([_layout(each) for each in values])
+
+
+def _layout(value: Any) -> Any:
+    if value is None:
+        return None
+    return (value.shape, value.stride(), value.dtype, value.device) if isinstance(value, Tensor) else repr(value)
 
 
 class Script:
@@ -40,10 +46,14 @@ class Script:
         """Runs the pass. Returns its script and its results."""
         writer = _Writer(framework, cls())
         # `detach` tells two places apart that hold the same tensor this time.
-        noted = [writer.noted(each.detach() if isinstance(each, Tensor) else each) for each in values]
-        results = function(writer, [x if isinstance(x.value, Tensor) else x.value for x in noted])
+        noted = [writer.noted(None if each is None else each.detach()) for each in values]
+        results = function(writer, [None if each.value is None else each for each in noted])
         writer.script.results = [writer.noted(each).place for each in results]
         return writer.script, [_plain(each) for each in results]
+
+    def new_place(self, value: Any) -> int:
+        self.constants.append(None if isinstance(value, Tensor) else value)
+        return len(self.constants) - 1
 
     def __call__(self, values: Sequence[Any]) -> list[Any]:
         places = self.constants.copy()
@@ -54,10 +64,24 @@ class Script:
 
 
 class _Noted:
-    """A value with its place. For a tensor, it has what `Framework` expects of an array."""
+    """A value in a script. For a tensor, it has what `Framework` expects of an array."""
 
-    def __init__(self, writer: "_Writer", value: Any, place: int) -> None:
-        self.writer, self.value, self.place = writer, value, place
+    def __init__(self, writer: "_Writer", value: Any, base: "_Noted | None" = None) -> None:
+        """A view names its `base`."""
+        self.writer, self.value, self.base = writer, value, base
+        self._place = None if base else writer.script.new_place(value)
+
+    @property
+    def place(self) -> int:
+        """A view gets its step only now, so a chain of them takes one step, or none."""
+        if self._place is None:
+            assert self.base is not None
+            layout, script = (self.value.shape, self.value.stride()), self.writer.script
+            if layout == (self.base.shape, self.base.value.stride()):
+                return self.base.place
+            self._place = script.new_place(self.value)
+            script.steps.append((Tensor.as_strided, [self.base.place, *map(script.new_place, layout)], self._place))
+        return self._place
 
     @property
     def shape(self) -> Any:
@@ -68,8 +92,7 @@ class _Noted:
         return self.value.ndim
 
     def reshape(self, *shape: Any) -> Any:
-        result = self.value.reshape(*shape)
-        return self if result.shape == self.shape else self.writer.step(Tensor.reshape, self, result.shape)
+        return self.writer.step(Tensor.reshape, self, *shape)
 
     def sum(self, axes: Any) -> Any:
         return self.writer.step(Tensor.sum, self, axes)
@@ -103,18 +126,17 @@ class _Writer:
         return partial(self.step, getattr(self.framework, name))
 
     def noted(self, value: Any) -> _Noted:
-        if isinstance(value, _Noted):
-            return value
-        self.script.constants.append(None if isinstance(value, Tensor) else value)
-        return _Noted(self, value, len(self.script.constants) - 1)
+        return value if isinstance(value, _Noted) else _Noted(self, value)
 
     def step(self, function: Callable[..., Any], *arguments: Any) -> Any:
-        """An answer about a layout needs no step, and nor does a function that leaves its tensor as it is."""
-        result = function(*map(_plain, arguments))
+        """The first argument is a tensor. An answer about its layout needs no step."""
+        first, result = arguments[0], function(*map(_plain, arguments))
         if not isinstance(result, Tensor):
             return result
-        if result is _plain(arguments[0]):
-            return arguments[0]
+        if result is first.value:
+            return first
+        if result.numel() and result.data_ptr() == first.value.data_ptr():
+            return _Noted(self, result, first.base or first)
         places, found = [self.noted(each).place for each in arguments], self.noted(result)
         self.script.steps.append((function, places, found.place))
         return found

@@ -22,7 +22,11 @@ def assert_same():
     """Compares two functions' results, and the gradients of a random mix of those."""
     torch = pytest.importorskip("torch")
 
-    def compare(ours, theirs, *inputs, **tolerances):
+    def compare(*arguments, **tolerances):
+        for _ in range(2):  # the second call repeats the steps of the first
+            compare_once(*arguments, **tolerances)
+
+    def compare_once(ours, theirs, *inputs, **tolerances):
         found, expected = (each if isinstance(each, tuple) else (each,) for each in (ours(*inputs), theirs(*inputs)))
         torch.testing.assert_close(found, expected, **tolerances)
         assert [each.requires_grad for each in found] == [each.requires_grad for each in expected]

@@ -26,7 +26,7 @@ def test_gradients(tensor, assert_same, x, w, options):
 def test_channels_stay_last_in_memory(tensor, assert_same):
     x, w = (tensor(*shape).movedim(-1, 1) for shape in ((2, 9, 8, 4), (6, 3, 3, 4)))
     ours = partial(conv, channel_axis=1, padding=1)
-    assert_same(ours, partial(functional.conv2d, padding=1), x, w)
+    assert_same(lambda x, w: ours(x, w).relu_(), lambda x, w: functional.conv2d(x, w, padding=1).relu(), x, w)
     result = ours(x, w)
     for each in (result, torch.autograd.grad(result, x, result)[0]):
         assert each.is_contiguous(memory_format=torch.channels_last)

@@ -221,7 +221,13 @@ AG_DEVICE Vec<T, N> log(const Vec<T, N>& x) {
 template <class T, int N>
 AG_DEVICE Vec<T, N> erfc_of_positive(const Vec<T, N>& z) {
   using Fit = detail::ErfcFit<T>;
-  const Vec<T, N> t = Vec<T, N>(3) / (z + 3);
+  const Vec<T, N> t = [&]() AG_INLINE {
+    if constexpr (requires { native_reciprocal(z); }) {  // a GPU's exact division branches for each lane
+      return native_reciprocal(z + 3) * 3;
+    } else {
+      return Vec<T, N>(3) / (z + 3);
+    }
+  }();
   return detail::polynomial<Fit, Fit::kTerms>(multiply_add(t, 2, -1)) * t * exp(-z * z);
 }
 

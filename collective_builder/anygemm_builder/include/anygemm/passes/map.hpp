@@ -15,9 +15,11 @@ struct MapMainloop {
                             Sink& sink) {
     constexpr int kLanes = Config::kLanes, kRun = Config::kRun, kDown = Config::kItemsDown,
                   kAcross = Config::kItems / kDown;
-    // Neighbouring work-items read neighbouring elements, even if that is down a column.
-    const int first_row = Config::kDownFirst ? group.item() % kDown : group.item() / kAcross;
-    const int first_col = Config::kDownFirst ? group.item() / kDown : group.item() % kAcross;
+    // Neighbouring work-items read neighbouring elements, even if that is down a column. But then only 16
+    // do, so that a sub-group also writes two neighbouring runs, which fill a sector of memory.
+    constexpr int kTogether = Config::kDownFirst ? least(16, kDown) : 1;
+    const int first_row = group.item() / (kTogether * kAcross) * kTogether + group.item() % kTogether;
+    const int first_col = group.item() / kTogether % kAcross;
 
     for (; !scheduler.done() && !stopped<Config>(group); scheduler.advance()) {
       const auto tile = scheduler.tile();
