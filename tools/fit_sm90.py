@@ -24,6 +24,8 @@ from scipy.optimize import least_squares
 import anygemm as ag
 from anygemm.bench.contest import Workload
 from anygemm.bench.convolution import Layer
+from anygemm.bench.fused import Gated
+from anygemm.bench.grouped import Experts
 from anygemm.bench.products import EPILOGUES, LAYOUTS, Product
 from anygemm.compilation import kernels
 from anygemm.planning import scratch
@@ -36,11 +38,13 @@ from anygemm_cuda.mainloops.sm90_cost import Coefficients, Demands
 from anygemm_cuda.mainloops.sm90_floats import Sm90Split, Sm90Wide
 
 Shape = dict[str, Any]
-"""The arguments of a `Product` or a `Layer`, with the type by name."""
+"""The arguments of a workload, with the type by name."""
 
 CALLS = 7
 HELD_OUT = 4
 """One shape in this many is left out of the fit, and judges it."""
+FORGIVEN = 0.6
+"""How much of an error does not count if all of a shape's configs share it, as it cannot mislead the choice."""
 PULL = 0.05
 """How hard each coefficient is held to its present value. This matters only where the timings say little."""
 
@@ -61,11 +65,19 @@ def _sixteen_bits(generator: np.random.Generator) -> Shape:
 
 def _linear_layer(generator: np.random.Generator) -> Shape:
     """A model's widths are round, and its number of tokens is not."""
-    tokens = round(2 ** generator.uniform(7, 12.5))
+    tokens = round(2 ** generator.uniform(7, 14))
     inputs, outputs = (128 * round(2 ** generator.uniform(2.5, 6.7)) for _ in range(2))
     layout = str(generator.choice(["nt", "nn", "tn"]))
     m, k = (inputs, tokens) if layout == "tn" else (tokens, inputs)
     return {"m": m, "n": outputs, "k": k, "dtype": "bf16", "layout": layout}
+
+
+def _gate_or_experts(generator: np.random.Generator) -> Shape:
+    n, k = (128 * round(2 ** generator.uniform(2, 5)) for _ in range(2))
+    if generator.random() < 0.5:
+        return {"gated": True, "m": round(2 ** generator.uniform(8, 14)), "n": n, "k": k, "dtype": "bf16"}
+    groups, rows = int(generator.choice([8, 16, 64])), 8 * round(2 ** generator.uniform(3, 7))
+    return {"groups": groups, "m": rows, "n": n, "k": k, "dtype": "bf16"}
 
 
 def _wide_floats(generator: np.random.Generator) -> Shape:
@@ -90,15 +102,17 @@ def _convolution(generator: np.random.Generator) -> Shape:
 
 def random_shapes(count: int, seed: int) -> list[Shape]:
     generator = np.random.default_rng(seed)
-    kinds = cycle(
-        [_sixteen_bits, _linear_layer, _wide_floats, _convolution, _sixteen_bits, _wide_floats, _linear_layer]
-    )
+    kinds = cycle([_convolution, _gate_or_experts, _linear_layer, *[_sixteen_bits, _linear_layer, _wide_floats] * 2])
     return [draw(generator) for draw in islice(kinds, count)]
 
 
 def workload_of(shape: Shape) -> Workload:
     arguments: dict[str, Any] = shape | {"dtype": as_dtype(shape["dtype"])}
-    return Layer(**arguments) if "taps" in shape else Product(**arguments)
+    if "taps" in shape:
+        return Layer(**arguments)
+    if arguments.pop("gated", False):
+        return Gated(**arguments)
+    return Experts(**arguments) if "groups" in shape else Product(**arguments)
 
 
 def time_configs(shape: Shape, device: ag.Device, count: int) -> list[dict[str, Any]]:
@@ -187,12 +201,15 @@ class Timings:
 def fit(timings: Timings) -> Coefficients:
     """Least squares on the logarithm of the time. Fast configs weigh most, as the builder chooses among those."""
     weights = (timings.fastest_of_shape() / timings.seconds) ** 2 * ~timings.held_out
+    numbers = timings.shape_numbers.astype(int)
 
     def scaled(log_factors: NDArray[Any]) -> Coefficients:
         return Coefficients(*(np.array(Coefficients()) * np.exp(log_factors)).tolist())
 
     def residuals(log_factors: NDArray[Any]) -> NDArray[Any]:
-        return np.concatenate([weights * timings.errors(scaled(log_factors)), PULL * log_factors])
+        errors = timings.errors(scaled(log_factors))
+        shared = np.bincount(numbers, weights * errors) / np.maximum(np.bincount(numbers, weights), 1e-9)
+        return np.concatenate([weights * (errors - FORGIVEN * shared[numbers]), PULL * log_factors])
 
     return scaled(least_squares(residuals, np.zeros(len(Coefficients._fields)), bounds=(-3, 1.5)).x)
 

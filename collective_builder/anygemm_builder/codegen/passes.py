@@ -63,11 +63,16 @@ def _cpu_shape(source: Matrix, width: int, target: Target) -> _MapShape:
     return _MapShape(1, 1, lanes, lanes, (ceil_div(16384, cols), cols))
 
 
+def _goes_down_first(problem: Problem, source: Matrix) -> bool:
+    """Whether neighbouring work-items take neighbouring rows, as the source or the result is stored by columns."""
+    return not source.row_major or not (problem.outputs[0].row_major or problem.sink.reduces_rows)
+
+
 def _gpu_shape(problem: Problem, source: Matrix, sums: bool, target: Target) -> _MapShape:
     """With `sums` a work-item takes few elements, as it needs the room for their slices or for its sink."""
     items = group_size(128 if sums else 256, target)
     run = lanes = max(1, 16 // (source.dtype if sums else problem.outputs[0].dtype).size)
-    down = max(1, items // 32) if source.row_major else min(16, items)
+    down = min(16, items) if _goes_down_first(problem, source) else max(1, items // 32)
     if source.row_major and not sums:
         # Where the source is read an element at a time, short runs keep neighbouring work-items in one cache line.
         lanes = min(16, 2 * lanes)
@@ -96,6 +101,8 @@ def _map_parts(problem: Problem, source: Matrix, slices: int | None, target: Tar
     shape = _cpu_shape(source, problem.n, target) if simd else _gpu_shape(problem, source, is_narrow, target)
     if is_narrow and not (simd or slices):
         shape = _reducing_shape(problem, target) or shape
+    if slices == 0 and any(problem.ragged) and not (simd or problem.tile_bytes):  # finding a group's tile is slow
+        shape = replace(shape, tile=(shape.tile[0], min(round_up(problem.n, shape.tile[1]), 8 * shape.tile[1])))
     access = 1 if simd else shape.run
     tiling = problem.tiling(Cut((*shape.tile, 1)))
     owners = shape.lanes if simd else shape.items // shape.down
@@ -108,7 +115,7 @@ def _map_parts(problem: Problem, source: Matrix, slices: int | None, target: Tar
             "kLanes": shape.lanes,
             "kRun": shape.run,
             "kItemsDown": shape.down,
-            "kDownFirst": not source.row_major,
+            "kDownFirst": _goes_down_first(problem, source),
             "kSum": sums,
             "kEmpty": slices == 0,
             **for_sink,

@@ -25,9 +25,9 @@ def _gated(g: Expr, x: Expr, weight: Expr, inner_slope: object) -> Expr:
     return g * (weight + x * (weight * (1 - weight)) * inner_slope)
 
 
-def _gelu(g: Expr, value: Expr, x: Expr) -> Expr:
+def _gelu_slope(g: Expr, value: Expr, x: Expr) -> Expr:
     density = Expr("exp", x * x * -0.5) * (1 / math.sqrt(2 * math.pi))
-    return g * (0.5 + 0.5 * Expr("erf", x * math.sqrt(0.5)) + x * density)
+    return g * density * (2 - x * x)
 
 
 def _gelu_tanh(g: Expr, value: Expr, x: Expr) -> Expr:
@@ -79,7 +79,8 @@ _RULES: dict[str, tuple[Rule | None, ...]] = {
     "tanh": (lambda g, v, x: g * (1 - v * v),),
     "sigmoid": (lambda g, v, x: g * (v * (1 - v)),),
     "silu": (lambda g, v, x: _gated(g, x, Expr("sigmoid", x), 1),),
-    "gelu": (_gelu,),
+    "gelu": (lambda g, v, x: g * Expr("gelu_slope", x),),
+    "gelu_slope": (_gelu_slope,),
     "gelu_tanh": (_gelu_tanh,),
     "real": (_same,),
     "imag": (_zero,),

@@ -49,6 +49,7 @@ _SPECIAL: dict[str, Callable[..., Array]] = {
     "sigmoid": _in_float64(_sigmoid),
     "silu": _in_float64(lambda x: _gated(x, _sigmoid(x))),
     "gelu": _in_float64(lambda x: _gated(x, _erfc(-x / math.sqrt(2)) / 2)),
+    "gelu_slope": _in_float64(lambda x: _erfc(-x / math.sqrt(2)) / 2 + x * np.exp(-x * x / 2) / math.sqrt(2 * math.pi)),
     "gelu_tanh": _in_float64(lambda x: _gated(x, _sigmoid(math.sqrt(8 / math.pi) * (x + 0.044715 * x**3)))),
     "cast": _cast,
     "astype": lambda x, dtype: np.asarray(x).astype(dtype.numpy),

@@ -18,7 +18,8 @@ MAX_SIZE = 400
 """The size limit of an epilogue. Each operation counts 1, and each of `TRANSCENDENTAL` counts 8."""
 
 TRANSCENDENTAL = frozenset(
-    {"exp", "exp2", "log", "log2", "log10", "power", "cbrt", "erf", "sigmoid", "tanh", "silu", "gelu", "gelu_tanh"}
+    {"exp", "exp2", "log", "log2", "log10", "power", "cbrt", "erf", "sigmoid", "tanh", "silu"}
+    | {"gelu", "gelu_slope", "gelu_tanh"}
 )
 
 _MOST_FACTORS = 16

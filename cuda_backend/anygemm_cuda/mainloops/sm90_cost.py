@@ -22,73 +22,75 @@ _POWER_CYCLES = 2e5
 class Coefficients(NamedTuple):
     """The fitted numbers. Each is in cycles of the nominal clock, or is a ratio."""
 
-    launch: float = 11200
-    cluster_launch: float = 176
-    cluster_split: float = 937
+    launch: float = 9390
+    cluster_launch: float = 229
+    cluster_split: float = 635
     """The pass that adds a split K starts later behind a kernel with clusters."""
-    split_overlap: float = 1090
+    split_overlap: float = 61.7
     """That pass starts while the multiply drains, and finds its input in L2."""
-    fill: float = 0.284
+    edge_line: float = 0.581
+    """For each line of a stage that lies past the end of its matrix."""
+    fill: float = 2.23
     """For each line of the first slabs, which nothing hides."""
-    multiply: float = 0.999
+    multiply: float = 0.962
     """Under load the clock drops."""
-    shared_read: float = 0.987
-    wide_multiply: float = 0.851
-    wide_read: float = 0.6
+    shared_read: float = 1.26
+    wide_multiply: float = 1.04
+    wide_read: float = 0.127
     """For each element that a warp of the f64 atom reads, and for each that it widens first."""
-    wide_widen: float = 0.501
-    wide_alone: float = 0.374
+    wide_widen: float = 0.274
+    wide_alone: float = 0.38
     """One warp group alone cannot keep the f64 units busy."""
-    split_multiply: float = 1.3
-    slab: float = 155
+    split_multiply: float = 1.61
+    slab: float = 228
     """The least that a slab takes, for its barriers."""
-    latency: float = 2680
-    own_line: float = 1.09
+    latency: float = 2150
+    own_line: float = 0.412
     """What TMA takes to request a line, and what it adds if the line straddles two in memory."""
-    own_straddle: float = 1.33
-    narrow_copy: float = 16.6
+    own_straddle: float = 1.51
+    narrow_copy: float = 18.9
     """For each cp.async instruction of a warp that moves under 16 bytes a thread."""
-    copy_latency: float = 1850
-    register_load: float = 0.6
+    copy_latency: float = 3440
+    register_load: float = 1.73
     """For each 16 bits that threads load through their registers."""
-    received_line: float = 1.1
-    l2_line: float = 0.00972
+    received_line: float = 0.377
+    l2_line: float = 0.0147
     """The same in L2, which all multiprocessors share."""
-    l2_straddle: float = 0.0259
-    l2_sector: float = 0.000173
-    interference: float = 0.124
-    cluster_stall: float = 45.2
-    power: float = 0.702
+    l2_straddle: float = 0.0249
+    l2_sector: float = 0.000257
+    interference: float = 0.0394
+    cluster_stall: float = 53
+    power: float = 0.139
     """In a long run, power limits the clock, and traffic from L2 costs power."""
-    drift: float = 5.22
+    drift: float = 3.94
     """In a long run multiprocessors also fall out of step, and L2 must then serve each one's lines separately."""
-    relay: float = 4910
-    relay_byte: float = 0.0245
+    relay: float = 11000
+    relay_byte: float = 0.00878
     """What stream-K takes to hand a tile's sums over."""
-    relay_drift: float = 0.202
+    relay_drift: float = 0.252
     """Under stream-K, multiprocessors are at different points of K, and share less of what L2 holds."""
-    tile: float = 388
-    patch: float = 89.3
-    small_patch: float = 0.827
+    tile: float = 248
+    patch: float = 392
+    small_patch: float = 0.635
     """For each column of a patch that is too narrow, or of the wrong type, for stmatrix."""
-    turned_store: float = 0.0448
-    element: float = 0.00045
+    turned_store: float = 0.0644
+    element: float = 0.000367
     """For each element of a tile and each instruction of the epilogue."""
-    shared_issue: float = 39
-    contention: float = 0.863
+    shared_issue: float = 46
+    contention: float = 0.071
     """An epilogue is slower beside the other consumer's multiply."""
-    store: float = 0.00717
-    ragged_store: float = 0.0451
-    read: float = 1.03
+    store: float = 0.00279
+    ragged_store: float = 0.0568
+    read: float = 1.26
     """Main memory's time over its nominal time."""
-    write: float = 0.906
-    lone_writer: float = 0.378
+    write: float = 0.824
+    lone_writer: float = 0.0336
     """Fewer warps keep fewer writes in flight."""
-    reread: float = 0.0632
-    unshared: float = 0.0197
+    reread: float = 0.0237
+    unshared: float = 0.00496
     """For an operand that is larger than L2, each further tile that reads it by itself may miss."""
-    sharpness: float = 12.7
-    overlap: float = 1.47
+    sharpness: float = 3.68
+    overlap: float = 2.01
 
 
 class Demands(NamedTuple):
@@ -100,6 +102,7 @@ class Demands(NamedTuple):
     stages: float
     cluster: float
     split: float
+    edge_lines: float
     pingpong: float
     consumers: float
     multiply: float
@@ -179,7 +182,7 @@ def demands(
     if relays:
         waves = clusters / slots
 
-    own = straddles = sectors = received = thread_load = narrow_copies = register_loads = 0.0
+    own = straddles = sectors = received = thread_load = narrow_copies = register_loads = edge_lines = 0.0
     sides = zip(operands, config.loaders, (rows, cols), (m, n), (cluster_n, cluster_m), strict=True)
     for operand, loader, side, extent, sharers in sides:
         if loader == "codes":
@@ -190,6 +193,7 @@ def demands(
         width = min(128, slab * size) if operand.along_k else math.gcd(128, side * size)
         lines = (min(side, extent) if operand.along_k else side) * slab * size / width
         received, own = received + lines, own + lines / sharers
+        edge_lines += (operand.along_k and extent > side) * (-extent % side) * slab * size / width / sharers
         straddles += lines / sharers * max(0, width - operand.alignment) / 128
         sectors += lines / sharers * (width + 16 * (operand.alignment < 32)) / 32
         if loader == "realign":  # a producer waits for memory once for each round of 16-byte chunks
@@ -227,6 +231,7 @@ def demands(
         stages=config.stages,
         cluster=cluster,
         split=slices > 1,
+        edge_lines=edge_lines / math.sqrt(waves),
         pingpong=is_pingpong,
         consumers=consumers,
         multiply=rows * cols * slab / cast(float, atom.rate) * stalls,
@@ -270,6 +275,7 @@ def cycles(need: Demands, c: Coefficients = Coefficients()) -> float:  # noqa: B
     matrix_units = slowest(8, multiply, c.shared_read * need.shared_read)
     tma = c.own_line * need.own_lines + c.own_straddle * need.own_straddles + need.thread_load
     tma += c.narrow_copy * need.narrow_copies + c.register_load * need.register_loads
+    tma += c.edge_line * need.edge_lines
     l2 = need.active * (
         c.l2_line * need.own_lines + c.l2_straddle * need.own_straddles + c.l2_sector * need.own_sectors
     )

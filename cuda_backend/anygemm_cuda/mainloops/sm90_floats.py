@@ -54,7 +54,10 @@ class Sm90Wide(_Lopsided):
 
     atoms = WIDE_ATOMS
     widths = (8, 16, 24, 32, 48, 64, 96, 128)
-    general_tiles = ((256, 64), (128, 64), (256, 32), (128, 32), (64, 32), (64, 16), (64, 8), (32, 8), (16, 8))
+    general_tiles = (
+        *((rows, cols) for cols in (64, 48, 32) for rows in (256, 128)),
+        *((64, 32), (64, 16), (128, 8), (64, 8), (32, 32), (32, 8), (16, 8)),
+    )
 
     def step_columns(self, problem: Problem) -> int:
         return 8 if problem.outputs[0].dtype.size > 1 else 16  # a patch's line has 16 bytes at least

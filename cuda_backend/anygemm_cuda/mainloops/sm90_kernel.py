@@ -1,6 +1,5 @@
 """The kernel of the `sm90` mainloop: its loaders, its store, its shared memory and its C++ parts."""
 
-import os
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -137,6 +136,8 @@ class Sm90Kernel(TensorCoreMainloop):
         elif atom.takes_codes:
             constants["kColumnsShareScale"] = columns_share_scale(config, problem)
         read_bytes = problem.element_bytes - sum(each.dtype.size for each in problem.stored)
+        if rolls_epilogue(problem):  # whose fence would wait for a bias that was fetched just before it
+            read_bytes = sum(each.dtype.size for each in problem.inputs if isinstance(each, Matrix))
         if 0 < read_bytes * patch // 8 <= consumer_registers - needed_registers(config, atom, problem):
             constants["kFetchesEarly"] = True
         if problem.b.abreast:
@@ -216,10 +217,10 @@ def columns_share_scale(config: Choice, problem: Problem) -> bool:
 def _streamed(tiling: Tiling, problem: Problem, target: Target) -> tuple[bool, bool, bool]:
     """For A, B and the result: whether it should leave L2 first, as it is read once or is too large to stay."""
     (down, across), (cluster_m, cluster_n) = tiling.grid, tiling.cut.cluster
+    # In one wave, two readers stay close enough in time. More would drift apart, and some would miss.
+    readers = 2 if tiling.tiles <= target.compute_units else 1
     a, b = (
-        uses <= sharers and x.matrix.copies(problem.batch) == problem.count
+        uses <= readers * sharers and x.matrix.copies(problem.batch) == problem.count
         for x, uses, sharers in ((problem.a, across, cluster_n), (problem.b, down, cluster_m))
     )
-    if os.environ.get("AG_STREAM") == "old" and tiling.tiles <= target.compute_units:
-        a = b = True
     return a, b, problem.outputs[0].footprint(problem.batch) > target.cache_bytes

@@ -90,9 +90,8 @@ class Torch(Framework):
 
     def take_rows(self, matrix: Tensor, indices: Tensor) -> Tensor:
         indices, rows = indices.to(matrix.device, torch.int64), matrix.shape[0]
-        return self.pad(matrix, (rows + 1, matrix.shape[1])).index_select(
-            0, indices.clamp(-1, rows).remainder(rows + 1)
-        )
+        with_zeros = torch.cat([matrix, matrix.new_zeros(1, matrix.shape[1])])
+        return with_zeros.index_select(0, indices.clamp(-1, rows).remainder(rows + 1))
 
     def group_masks(self, like: Tensor, offsets: Tensor, rows: int) -> Tensor:
         ends, row = offsets.to(like.device, torch.int64).cummax(0).values, torch.arange(rows, device=like.device)

@@ -217,24 +217,41 @@ AG_DEVICE Vec<T, N> log(const Vec<T, N>& x) {
   return logarithm_or_limit(x, multiply_add(exponent, kLn2High<T>, small));
 }
 
-// For z >= 0; accurate relative to itself far into the tail.
+// erfc(z) exp(z^2), for z >= 0.
 template <class T, int N>
-AG_DEVICE Vec<T, N> erfc_of_positive(const Vec<T, N>& z) {
+AG_DEVICE Vec<T, N> scaled_erfc(const Vec<T, N>& z) {
   using Fit = detail::ErfcFit<T>;
   const Vec<T, N> t = [&]() AG_INLINE {
     if constexpr (requires { native_reciprocal(z); }) {  // a GPU's exact division branches for each lane
-      return native_reciprocal(z + 3) * 3;
+      return native_reciprocal(multiply_add(z, T(1) / 3, 1));
     } else {
       return Vec<T, N>(3) / (z + 3);
     }
   }();
-  return detail::polynomial<Fit, Fit::kTerms>(multiply_add(t, 2, -1)) * t * exp(-z * z);
+  return detail::polynomial<Fit, Fit::kTerms>(multiply_add(t, 2, -1)) * t;
+}
+
+// exp(-x^2 / 2), which may be 0 where it would be subnormal.
+template <class T, int N>
+AG_DEVICE Vec<T, N> bell(const Vec<T, N>& x) {
+  if constexpr (requires { native_exp2(x); }) {
+    return native_exp2(x * x * (-detail::kLog2E<T> / 2));
+  } else {
+    return exp(x * x * T(-0.5f));
+  }
+}
+
+// The normal distribution's integral up to x, given `bell(x)`. It is accurate far into the negative tail.
+template <class T, int N>
+AG_DEVICE Vec<T, N> normal_integral(const Vec<T, N>& x, const Vec<T, N>& bell) {
+  const Vec<T, N> tail = scaled_erfc(abs(x) * detail::kRootHalf<T>) * bell * T(0.5f);
+  return select(x < 0, tail, -tail + 1);
 }
 
 template <class T, int N>
 AG_DEVICE Vec<T, N> erf(const Vec<T, N>& x) {
   const Vec<T, N> near_zero = x * detail::polynomial<detail::ErfSeries, kSame<T, f32> ? 7 : 13>(x * x);
-  return select(abs(x) < T(0.5f), near_zero, with_sign_of(x, -erfc_of_positive(abs(x)) + 1));
+  return select(abs(x) < T(0.5f), near_zero, with_sign_of(x, -(scaled_erfc(abs(x)) * exp(-x * x)) + 1));
 }
 
 template <class T, int N>
@@ -257,8 +274,14 @@ AG_DEVICE Vec<T, N> silu(const Vec<T, N>& x) {
 
 template <class T, int N>
 AG_DEVICE Vec<T, N> gelu(const Vec<T, N>& x) {
-  const Vec<T, N> tail = erfc_of_positive(abs(x) * detail::kRootHalf<T>) * T(0.5f);
-  return detail::gated(x, select(x < 0, tail, -tail + 1));
+  return detail::gated(x, normal_integral(x, bell(x)));
+}
+
+// The derivative of `gelu`.
+template <class T, int N>
+AG_DEVICE Vec<T, N> gelu_slope(const Vec<T, N>& x) {
+  const Vec<T, N> height = bell(x);
+  return multiply_add(x * T(0.3989422804014327), height, normal_integral(x, height));
 }
 
 // (1 + tanh(u)) / 2 is sigmoid(2u), which does not cancel for negative x.
