@@ -42,6 +42,11 @@ class Lowering:
 
     def multiply(self, problem: Problem) -> None:
         """Adds the product. If the scheduler splits K, a second pass adds the slices and feeds the problem's sink."""
+        if not (problem.a.cols or problem.ragged_k or all(problem.ragged)):  # a list's tiles have been cut for the mainloop
+            problem = problem.unpaired()
+            unread = problem.room_for_partial_sums(1, Workspace())
+            self.feed_sink("epilogue of an empty sum", problem, sum_parts(problem, unread, 0, self.target))
+            return
         slices = tiling_of(self.config, problem).slices
         if slices == 1:
             self._add_mainloop(problem)
@@ -97,9 +102,5 @@ def lower_product(problem: Problem, lowering: Lowering) -> None:
         lower_product(replace(problem.storing_to(temporaries), aliased=False), lowering)
         for temporary, out in zip(temporaries, problem.stored, strict=True):
             lowering.copy(Copy("copy to an output that overlaps an input", temporary, out, problem.batch))
-    elif problem.k == 0:
-        problem = problem.unpaired()
-        unread = problem.room_for_partial_sums(1, Workspace())
-        lowering.feed_sink("epilogue of an empty sum", problem, sum_parts(problem, unread, 0, lowering.target))
     else:
-        lowering.multiply(lowering.repack(problem))
+        lowering.multiply(lowering.repack(problem) if problem.k else problem)

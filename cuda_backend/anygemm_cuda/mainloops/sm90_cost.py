@@ -22,75 +22,75 @@ _POWER_CYCLES = 2e5
 class Coefficients(NamedTuple):
     """The fitted numbers. Each is in cycles of the nominal clock, or is a ratio."""
 
-    launch: float = 9390
-    cluster_launch: float = 229
-    cluster_split: float = 635
+    launch: float = 9870
+    cluster_launch: float = 154
+    cluster_split: float = 434
     """The pass that adds a split K starts later behind a kernel with clusters."""
-    split_overlap: float = 61.7
+    split_overlap: float = 41.5
     """That pass starts while the multiply drains, and finds its input in L2."""
-    edge_line: float = 0.581
+    edge_line: float = 0.336
     """For each line of a stage that lies past the end of its matrix."""
-    fill: float = 2.23
+    fill: float = 1.03
     """For each line of the first slabs, which nothing hides."""
-    multiply: float = 0.962
+    multiply: float = 0.979
     """Under load the clock drops."""
-    shared_read: float = 1.26
-    wide_multiply: float = 1.04
-    wide_read: float = 0.127
+    shared_read: float = 1.23
+    wide_multiply: float = 1.01
+    wide_read: float = 0.123
     """For each element that a warp of the f64 atom reads, and for each that it widens first."""
-    wide_widen: float = 0.274
-    wide_alone: float = 0.38
+    wide_widen: float = 0.437
+    wide_alone: float = 0.246
     """One warp group alone cannot keep the f64 units busy."""
     split_multiply: float = 1.61
-    slab: float = 228
+    slab: float = 232
     """The least that a slab takes, for its barriers."""
-    latency: float = 2150
-    own_line: float = 0.412
+    latency: float = 2710
+    own_line: float = 0.609
     """What TMA takes to request a line, and what it adds if the line straddles two in memory."""
-    own_straddle: float = 1.51
-    narrow_copy: float = 18.9
+    own_straddle: float = 1.96
+    narrow_copy: float = 20.2
     """For each cp.async instruction of a warp that moves under 16 bytes a thread."""
-    copy_latency: float = 3440
-    register_load: float = 1.73
+    copy_latency: float = 1350
+    register_load: float = 1.82
     """For each 16 bits that threads load through their registers."""
-    received_line: float = 0.377
-    l2_line: float = 0.0147
+    received_line: float = 0.39
+    l2_line: float = 0.0135
     """The same in L2, which all multiprocessors share."""
-    l2_straddle: float = 0.0249
-    l2_sector: float = 0.000257
-    interference: float = 0.0394
-    cluster_stall: float = 53
-    power: float = 0.139
+    l2_straddle: float = 0.0254
+    l2_sector: float = 0.000161
+    interference: float = 0.177
+    cluster_stall: float = 50.1
+    power: float = 0.152
     """In a long run, power limits the clock, and traffic from L2 costs power."""
-    drift: float = 3.94
+    drift: float = 4.02
     """In a long run multiprocessors also fall out of step, and L2 must then serve each one's lines separately."""
-    relay: float = 11000
-    relay_byte: float = 0.00878
+    relay: float = 8890
+    relay_byte: float = 0.00788
     """What stream-K takes to hand a tile's sums over."""
-    relay_drift: float = 0.252
+    relay_drift: float = 0.345
     """Under stream-K, multiprocessors are at different points of K, and share less of what L2 holds."""
-    tile: float = 248
-    patch: float = 392
-    small_patch: float = 0.635
+    tile: float = 240
+    patch: float = 408
+    small_patch: float = 0.603
     """For each column of a patch that is too narrow, or of the wrong type, for stmatrix."""
-    turned_store: float = 0.0644
-    element: float = 0.000367
+    turned_store: float = 0.0526
+    element: float = 0.000383
     """For each element of a tile and each instruction of the epilogue."""
-    shared_issue: float = 46
-    contention: float = 0.071
+    shared_issue: float = 33.1
+    contention: float = 0.0932
     """An epilogue is slower beside the other consumer's multiply."""
-    store: float = 0.00279
-    ragged_store: float = 0.0568
-    read: float = 1.26
+    store: float = 0.00228
+    ragged_store: float = 0.0711
+    read: float = 1.3
     """Main memory's time over its nominal time."""
-    write: float = 0.824
-    lone_writer: float = 0.0336
+    write: float = 1.01
+    lone_writer: float = 0.0181
     """Fewer warps keep fewer writes in flight."""
-    reread: float = 0.0237
-    unshared: float = 0.00496
+    reread: float = 0.022
+    unshared: float = 0.0222
     """For an operand that is larger than L2, each further tile that reads it by itself may miss."""
-    sharpness: float = 3.68
-    overlap: float = 2.01
+    sharpness: float = 5.14
+    overlap: float = 2.21
 
 
 class Demands(NamedTuple):

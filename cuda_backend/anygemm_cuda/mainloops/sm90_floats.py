@@ -77,7 +77,8 @@ class Sm90Wide(_Lopsided):
 
     def tiles(self, problem: Problem) -> Iterator[tuple[int, int, int]]:
         if self.has_low_tiles(problem) and problem.n <= 32:
-            yield from (self.tile_of(rows, round_up(problem.n, 8), problem) for rows in LOW_HEIGHTS)
+            widths = dict.fromkeys((round_up(problem.n, 8), 8))
+            yield from (self.tile_of(rows, cols, problem) for rows in LOW_HEIGHTS for cols in widths)
         yield from super().tiles(problem)
 
     def tile_of(self, rows: int, cols: int, problem: Problem) -> tuple[int, int, int]:

@@ -23,6 +23,14 @@ struct Tile {
   AG_DEVICE int depth_at(i64 k, int limit) const { return least<i64>(limit, k_end - k); }
 };
 
+// The address for a store of whole vectors that has a store of single elements as its alternative.
+template <int kAccess, class T, int N>
+AG_DEVICE T* for_whole_store(T* address, const Vec<T, N>& values) {
+  if constexpr (requires { native_store_address(address, values); } && kAccess > 1 && N > 1)
+    return native_store_address(address, values);
+  return address;
+}
+
 // A rectangle of elements: `lines` lines of `length` each. Outside it everything reads as zero.
 //
 // kAccess is 0 if the elements of a line lie `step` apart. Otherwise they are adjacent, and every line is
@@ -82,7 +90,8 @@ struct Window {
   AG_DEVICE void store(int line, int offset, const Vec<T, N>& values) const {
     const int count = remaining(line, offset);
     if constexpr (kAccess) {
-      if (count >= N) return anygemm::store<kAccess>(for_whole_store(address(line, offset), values), values);
+      if (count >= N)
+        return anygemm::store<kAccess>(for_whole_store<kAccess>(address(line, offset), values), values);
     }
     if constexpr (kSimd<N> && kAccess) {
       store_first(address(line, offset), count, values);
@@ -95,13 +104,6 @@ struct Window {
   }
 
  private:
-  template <int N>
-  AG_DEVICE static T* for_whole_store(T* address, const Vec<T, N>& values) {
-    if constexpr (requires { native_store_address(address, values); } && kAccess > 1 && N > 1)
-      return native_store_address(address, values);
-    return address;
-  }
-
   template <int N>
   AG_DEVICE Vec<T, N> gather_first(int count, int line, int offset) const {
     Vec<T, N> values = zeros<T, N>();

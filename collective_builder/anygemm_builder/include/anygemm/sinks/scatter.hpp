@@ -49,7 +49,8 @@ struct ScatteredTensor {
     AG_DEVICE void store(int, int offset, const Vec<Element, N>& given) const {
       const Vec<Element, N> values = kWriting == Writing::kFill && blank ? zeros<Element, N>() : given;
       if constexpr (kAccess && !kScattersColumns && N > 1) {
-        if (written && offset + N <= length) return write<kAccess>(data + offset, values);
+        if (written && offset + N <= length)
+          return write<kAccess>(for_whole_store<kAccess>(data + offset, values), values);
       }
       AG_UNROLL
       for (int i = 0; i < N; ++i) {
