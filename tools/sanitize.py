@@ -16,6 +16,7 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 import anygemm as ag
+from anygemm.operations.segments import segment_products
 from anygemm_builder.model.dtypes import as_dtype
 
 SM90 = {"mainloop": "sm90", "tile": (128, 128, 64), "repack": (False, False)}
@@ -97,6 +98,18 @@ def even_shares(device: ag.Device) -> None:
     np.testing.assert_array_equal(found[0], np.einsum("pct,ftc->pf", sliding_window_view(values, 3, axis=0), w))
 
 
+def backward_passes(device: ag.Device) -> None:
+    """Several staged outputs; a pass with no K that sums columns; and products over each group's own K."""
+    a, b = np.random.default_rng(7).integers(-2, 3, (2, 137, 72)).astype(np.float16)
+    x = a.astype(float) @ b[:40].T
+    found = ag.gemm(a, b[:40].T, epilogue=lambda acc: (acc, -acc, acc + 1), device=device)
+    np.testing.assert_array_equal(found, (x, -x, x + 1))
+    found = ag.gemm(a[:, :0], b[:0], bias=a, epilogue=lambda acc: (acc, ag.epilogue.sum(acc, -2)), device=device)
+    np.testing.assert_array_equal(found[1], a.sum(0))
+    found = segment_products(a, b, offsets=[5, 5, 130], device=device)
+    np.testing.assert_array_equal(found[2], a[5:130].astype(float).T @ b[5:130])
+
+
 def stencils(device: ag.Device) -> None:
     x = np.random.default_rng(2).integers(-2, 3, (1, 37, 45, 21)).astype(np.float32)
     found = ag.convolve2d(x[0, 0].copy(), np.ones((2, 5), np.float32), device=device)
@@ -139,7 +152,7 @@ def sweep(name: str, threads: int | None = 1) -> None:
         ]
         shapes = CUDA_SHAPES
     jobs = [partial(stencils, device), partial(new_lengths, device), partial(quantized, device, "int4", 32, 5, {})]
-    jobs.append(partial(fused, device, {"mainloop": "universal"}))
+    jobs += [partial(fused, device, {"mainloop": "universal"}), partial(backward_passes, device)]
     if device.target.architecture == "sm90":
         jobs.append(partial(even_shares, device))
         jobs += [partial(quantized, device, *each) for each in SM90_QUANTIZED]

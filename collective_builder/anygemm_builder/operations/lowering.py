@@ -42,7 +42,9 @@ class Lowering:
 
     def multiply(self, problem: Problem) -> None:
         """Adds the product. If the scheduler splits K, a second pass adds the slices and feeds the problem's sink."""
-        if not (problem.a.cols or problem.ragged_k or all(problem.ragged)):  # a list's tiles have been cut for the mainloop
+        if not (
+            problem.a.cols or problem.ragged_k or all(problem.ragged)
+        ):  # a list's tiles have been cut for the mainloop
             problem = problem.unpaired()
             unread = problem.room_for_partial_sums(1, Workspace())
             self.feed_sink("epilogue of an empty sum", problem, sum_parts(problem, unread, 0, self.target))

@@ -210,3 +210,11 @@ def test_codes_are_loaded_only_by_a_power_of_two_of_warps():
     config = ag.Config(mainloop="sm80", tile=(96, 64, 128), block=(32, 64), loaders=("cp_async", "codes"), swap=False)
     with pytest.raises(ag.ConfigError, match="power of two"):
         ag.plan(ag.gemm, ag.TensorSpec((256, 4096), "bf16"), quantized("int8", 4096), target="sm90", config=config)
+
+
+def test_a_grouped_product_stores_whole_vectors():
+    a, b, ends = ag.TensorSpec((4096, 512), "bf16"), ag.TensorSpec((8, 512, 512), "bf16"), ag.TensorSpec(8, "int32")
+    keywords = {"offsets": ends, "epilogue": lambda acc: (ep.gelu(acc), acc), "config": ag.Config(tile=(128, 256, 64))}
+    ptx = assert_compiles_to(ag.Plan(ag.grouped_gemm, (a, b), keywords, "sm90"))
+    assert ptx.count("st.global.v4") == ptx.count("ld.shared.v4") > 0
+    assert "div.rn" not in ptx

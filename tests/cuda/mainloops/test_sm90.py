@@ -101,3 +101,14 @@ def test_the_warps_of_a_low_tile_share_k(hopper, dtype, rows, cols, order):
     for m, n, k in ((5000, 1, 1000), (37, 24, 2051), (20, 40, 3)):
         a, b = (np.asarray(each, order=order) for each in drawn(dtype, (m, k), (k, n)))
         np.testing.assert_array_equal(ag.gemm(a, b, config=config, device=hopper), a @ b)
+
+
+@pytest.mark.parametrize(("store", "swap"), [("tma", False), ("tma", True), ("staged", False)])
+@pytest.mark.parametrize("dtype", ["f16", "f32"])
+def test_outputs_that_are_laid_out_alike_are_staged_together(hopper, dtype, store, swap):
+    config = ag.Config(tile=(128, 96, 64), schedule="pingpong", store=store, swap=swap, split_k=1)
+    for m, n in ((2200, 1864), (7, 8)):
+        a, b = drawn("f16", (m, 40), (n, 40))
+        found = ag.gemm(a, b.T, epilogue=lambda x: (x, -x, x + 1, 2 * x), out_dtype=dtype, config=config, device=hopper)
+        x = a.astype(float) @ b.T
+        np.testing.assert_array_equal(found, (x, -x, x + 1, 2 * x))
