@@ -103,7 +103,7 @@ class Backward(ABC):
         """The gradient of each of the sums, and of each of the other values. It takes one pass, or none."""
         trace, shapes = self.recording.storing.trace, [self.broadcast_shape(at) for at in others]
         shape = self._as_matrix(shapes)
-        shapes = shapes if shape == self.shape else [_with_one_row_axis(each) for each in shapes]
+        shapes = [_with_one_row_axis(each) for each in shapes] if self._is_merged(shape) else shapes
         wanted = [*sums, *(self.wanted(at, shape, own) for at, own in zip(others, shapes, strict=True))]
         given = tuple([at for at, each in enumerate(gradients) if each is not None])
         backward = backward_of(trace, given, tuple(wanted), self.recording.stored)
@@ -123,7 +123,7 @@ class Backward(ABC):
         found = []
         for each, place in zip(wanted, backward.outputs, strict=True):
             gradient = gradients[place.number] if isinstance(place, Read) else None if place is None else results[place]
-            if gradient is not None and (each.axes or shape != self.shape):
+            if gradient is not None and (each.axes or self._is_merged(shape)):
                 gradient = gradient.reshape(self._with_axes(each.axes, shape))
             found.append(gradient)
         return found
@@ -134,11 +134,11 @@ class Backward(ABC):
         if product.kind == "complex":
             return product
         rest = [x for x in broadcast_axes(self.broadcast_shape(position), self.shape) if x not in self.summed_in_kernel]
-        return F32 if rest and shape == self.shape and dtype is not F64 else dtype
+        return F32 if rest and not self._is_merged(shape) and dtype is not F64 else dtype
 
     def _with_axes(self, summed: tuple[int, ...], shape: Shape) -> Shape:
         """The shape of a result of the pass, with the rank of the product."""
-        summed = (*range(-len(self.shape), -2), *summed) if shape != self.shape and -2 in summed else summed
+        summed = (*range(-len(self.shape), -2), *summed) if self._is_merged(shape) and -2 in summed else summed
         return tuple(1 if axis in summed else self.shape[axis] for axis in range(-len(self.shape), 0))
 
     def _as_matrix(self, wanted: Sequence[Shape]) -> Shape:
@@ -152,6 +152,10 @@ class Backward(ABC):
         if all(each[:-1] == shape[:-1] or math.prod(each[:-1]) == 1 for each in (*wanted, *inputs)):
             return math.prod(shape[:-1]), shape[-1]
         return shape
+
+    def _is_merged(self, shape: Shape) -> bool:
+        """Only the ranks are compared, as `torch.compile` would specialise on a comparison of extents."""
+        return len(shape) != len(self.shape)
 
     def is_last_axis(self, step: Step) -> bool:
         """Whether a step is the index along the product's last axis."""
@@ -183,7 +187,7 @@ class Backward(ABC):
     def _run_pass(
         self, trace: Trace, arrays: list[Any], like: Any, shape: Shape, marked: Sequence[int], dtypes: tuple[DType, ...]
     ) -> Sequence[Any]:
-        if shape == self.shape:
+        if not self._is_merged(shape):
             call, values = self.empty_product(like, trace)
         else:
             call, values = self.empty_matrices(like, (shape[0], 0), (0, shape[1]))

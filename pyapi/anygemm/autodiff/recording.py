@@ -110,9 +110,10 @@ def recording_of(call: Call, kinds: tuple[Kind, ...], needed: tuple[bool, ...]) 
     live, product = differentiation.following(trace, leaves), product_type(*kinds[:2])  # type: ignore[arg-type]
     exact = F64 if F64 in (product, *dtypes) or any(step.detail is F64 for step in trace.steps) else F32
     given = tuple(at for at, output in enumerate(trace.outputs) if output in live and dtypes[at].is_inexact)
+    real = differentiation.following(trace, (*SUMS, *leaves))  # an input's gradient may need the sums' values
 
     def backward(trace: Trace, dtypes: Sequence[DType]) -> tuple[Stored, differentiation.Backward]:
-        floats = [(at, dtype) for at, dtype in enumerate(dtypes) if trace.outputs[at] in live and dtype.is_inexact]
+        floats = [(at, dtype) for at, dtype in enumerate(dtypes) if trace.outputs[at] in real and dtype.is_inexact]
         rounded = tuple(at for at, dtype in floats if dtype is product or dtype.size > product.size)
         stored = Stored(rounded, tuple(at for at, dtype in floats if dtype is exact))
         return stored, differentiation.backward_of(trace, given, tuple(Wanted((leaf,)) for leaf in leaves), stored)

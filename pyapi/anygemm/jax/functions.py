@@ -127,6 +127,7 @@ def conv(
 
     Args:
         x, w: (N, *space, C) and (K, *taps, C / groups). For weights of (*taps, C, K), pass `jnp.moveaxis(w, -1, 0)`.
+            `x` may be one image without an axis of images, as under `vmap`.
         stride, padding, dilation, groups, channel_axis, bias, epilogue, epilogue_inputs, out_dtype, precision: As for
             `anygemm.conv`.
 
@@ -138,6 +139,9 @@ def conv(
         flattened({"x": x, "w": w, "bias": bias}, signatures.checked_inputs(epilogue_inputs))
     )
     call = _described("conv", given, options, epilogue, out_dtype)
+    images, filters, *others = given.values
+    if images.ndim == filters.ndim - 1:
+        return _returned(call, [each[0] for each in JAX.run(call, [images[None], filters, *others])])
     return _returned(call, JAX.run(call, given.values))
 
 

@@ -108,10 +108,10 @@ def grouped_gemm(
 
 
 def _indices(given: Any) -> Any:
-    """A list or a NumPy array stays on the host, where its entries are checked."""
+    """A list or a NumPy array stays on the host, where it is checked. The backward pass reads a copy."""
     if given is None or isinstance(given, Tensor):
         return given
-    return torch.as_tensor(given, device="cpu", dtype=None if len(given) else torch.int64)
+    return torch.tensor(given, device="cpu", dtype=None if len(given) else torch.int64)
 
 
 def conv(

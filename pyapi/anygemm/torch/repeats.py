@@ -56,7 +56,7 @@ class Repeat:
                 values[3] = autocast.narrowed(values[0], values[3])[1]
             tensors = [each for each in values if isinstance(each, Tensor)]
         trace = traced(epilogue, inputs, lambda: "that of the product", values[3] is not None)
-        return Repeat((repr(settings), trace, inputs and tuple(inputs), layouts(values)), tensors)
+        return Repeat((repr(settings), trace, tuple(inputs or ()), layouts(values)), tensors)
 
     @staticmethod
     def of_call(call: Call, values: Sequence[Any]) -> "Repeat | None":

@@ -77,6 +77,7 @@ def test_gradients_of_a_convolution(array):
     assert_close(
         layer(x, w), jax.lax.conv_general_dilated(x, w, (2, 2), [(1, 1)] * 2, None, None, ("NHWC", "OHWI", "NHWC"))
     )
+    assert_close(jax.vmap(layer, (0, None))(x, w), layer(x, w))
     check_grads(layer, (x, w), order=1, modes=["rev"])
 
 

@@ -131,6 +131,11 @@ def scaled_in_pytorch(x, w, bias, gain):
     return functional.gelu(functional.linear(x, w, bias)) * gain
 
 
+def test_an_input_is_trained_on_frozen_weights(tensor, assert_same):
+    frozen = [tensor(*shape).detach() for shape in ((2, 7, 5), (6, 5), (6,))]
+    assert_same(partial(scaled, *frozen), partial(scaled_in_pytorch, *frozen), tensor(6))
+
+
 def per_example_gradients(layer):
     gradients = torch.func.grad(lambda *inputs: layer(*inputs).square().sum(), (0, 1, 2, 3))
     return torch.vmap(gradients, (0, None, None, None))

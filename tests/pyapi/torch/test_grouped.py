@@ -1,6 +1,7 @@
 from functools import partial
 from itertools import pairwise
 
+import numpy as np
 import pytest
 
 import anygemm as ag
@@ -63,6 +64,13 @@ def test_rows_in_no_group_reach_no_gradient(where, tensor):
     result = grouped_gemm(a.requires_grad_(), b, offsets=torch.tensor(ENDS, device=where))
     found, expected = (torch.autograd.grad(each[:77].sum(), (a, b)) for each in (result, looped(a, b)))
     torch.testing.assert_close(found, expected)
+
+
+def test_a_numpy_array_of_offsets_may_be_reused_before_the_backward_pass(tensor):
+    a, b, offsets = tensor(77, 5), tensor(4, 5, 6), np.array(ENDS)
+    result = grouped_gemm(a, b, offsets=offsets)
+    offsets[0] = 1
+    torch.testing.assert_close(*(torch.autograd.grad(each.sum(), b) for each in (result, looped(a, b))))
 
 
 def test_second_derivatives(tensor):

@@ -44,7 +44,7 @@ def test_no_tensor_is_kept(tensor):
 
 def test_second_derivatives_and_mistakes_after_repeats(tensor):
     def layer(x, w):
-        return agt.linear(x, w, epilogue="relu")
+        return agt.linear(x, w, epilogue="relu", epilogue_inputs={})
 
     assert torch.autograd.gradgradcheck(layer, (tensor(5, 5), tensor(5, 5)), fast_mode=True)
     with pytest.raises(ag.ShapeError, match="weight must be"):
