@@ -29,7 +29,7 @@ def modelled(tmp_path):
 
 
 def test_the_fit_follows_the_builders_estimates_and_finds_a_slower_device(modelled):
-    timings = tool.Timings.read(modelled)
+    timings = tool.Timings.read([modelled])
     assert len(timings.seconds) > 100
     assert abs(timings.errors(Coefficients())).max() < 1e-9
 
@@ -52,6 +52,6 @@ def test_measuring_saves_times_that_can_be_fitted(gpu, tmp_path):
     if gpu.target.architecture != "sm90":
         pytest.skip("needs an SM90 GPU")
     tool.measure(tmp_path / "timings.json", shapes=2, configs=4, seed=0)
-    timings = tool.Timings.read(tmp_path / "timings.json")
+    timings = tool.Timings.read([tmp_path / "timings.json"])
     assert len(timings.seconds) == 8
     assert (timings.seconds > 1e-6).all()

@@ -184,7 +184,8 @@ class Sm90(Sm90Rules):
             return sm90_cost.with_walks(cycles, cast(Choice, cut), problem, target) + second_pass
 
         # If every cut is refused, some are kept so that the user learns why.
-        valid = [each for each in cuts if not self._fits_target(cast(Choice, each), problem, target)]
+        rules = self._fits_target, self._suits_pair
+        valid = [each for each in cuts if not any(rule(cast(Choice, each), problem, target) for rule in rules)]
         return heapq.nsmallest(_CUTS_KEPT, valid, estimate) or cuts[:_CUTS_KEPT]
 
     def _loaders(self, problem: Problem, request: Config) -> Iterator[Config]:

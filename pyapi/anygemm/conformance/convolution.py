@@ -106,6 +106,8 @@ def _whole_lines(subject: Subject, generator: np.random.Generator) -> None:
 def implicit(subject: Subject) -> None:
     """Convolves as a matrix product: in each rank and order of axes, in place and repacked."""
     generator, config = np.random.default_rng(11), subject.config()
+    if config.block is None:  # a taller tile may have more windows than its loader has registers for
+        config = replace(config, tile=(min(config.tile[0], 128), *config.tile[1:]))
     _pitched_image(subject, config)
     for layer, repack, split_k in (
         (Layer((13, 11), (3, 3), 64, 72), False, 1),

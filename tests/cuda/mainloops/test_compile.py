@@ -141,6 +141,19 @@ def test_gather_and_scatter_add(target):
     assert_compiles_to(ag.Plan(ag.grouped_gemm, operands, keywords, target), "mma", r"cp\.async\.cg", r"red\.global")
 
 
+def test_ordered_sums_into_several_arrays():
+    a, b, out = ([ag.TensorSpec(shape, "f32")] * 2 for shape in ((30, 16), (16, 70), (30, 70)))
+    plan = ag.Plan(ag.grouped_gemm, (a, b), {"out": out, "accumulate": True, "deterministic": True}, "sm90")
+    plan.compile()
+    assert "add the products in order" in plan.explain()
+
+
+def test_a_pair_gets_a_tile_that_holds_both_halves():
+    a, b = ag.TensorSpec((300, 40), "f32"), ag.TensorSpec((40, 200), "f32")
+    plan = ag.Plan(ag.gemm, (a, ag.Pair(b, b)), {"epilogue": gated, "config": ag.Config(mainloop="sm90")}, "sm90")
+    assert plan.config.tile[1] == 128
+
+
 @pytest.mark.parametrize("workload", [*suite("nearest", "gpu")[:3], *suite("conv", "gpu")], ids=str)
 def test_nearest_and_convolution(workload):
     plan = workload.plan(None, "sm90")

@@ -43,7 +43,7 @@ def test_pending_work_is_awaited(ones):
 def test_they_cannot_be_written_or_traced(ones):
     with pytest.raises(ag.ArgumentError, match="read-only"):
         ag.gemm(ones(2, 2), ones(2, 2), out=ones(2, 2))
-    with pytest.raises(ag.ArgumentTypeError, match="outside jit"):
+    with pytest.raises(ag.ArgumentTypeError, match=r"use anygemm\.jax"):
         jax.jit(ag.gemm)(ones(2, 2), ones(2, 2))
 
 
@@ -55,7 +55,7 @@ def test_no_tracer_is_taken_in_any_role(ones, transform):
         lambda x: ag.gemm([x], w),
         lambda x: ag.grouped_gemm([w], [x])[0],
     ):
-        with pytest.raises(ag.ArgumentTypeError, match="outside jit"):
+        with pytest.raises(ag.ArgumentTypeError, match=r"use anygemm\.jax"):
             transform(function)(w)
 
 

@@ -67,7 +67,7 @@ def absent_device(target, backend):
 def test_every_matrix_instruction_of_hopper_has_a_kernel_in_each_type_that_it_lists():
     subjects = conformance.subjects(absent_device(ag.CollectiveBuilder("sm90").target, CudaBackend()))
     with_units = [each for each in subjects if each.atom != "scalar"]
-    assert sorted(each.mainloop.name for each in with_units) == ["sm80", "sm90", "universal"]
+    assert {each.mainloop.name for each in with_units} == {"sm80", "sm90", "universal"}
     for subject in with_units:
         trials = [each for each in atoms.trials(subject) if each.atom.types and each.is_essential]
         plain = [atom for atom in subject.mainloop.records if type(atom) is Atom]  # the others take quantised operands

@@ -116,9 +116,11 @@ struct KeysByAddress {
     return reinterpret_cast<u64>(window.to.window({greatest<i64>(row, 0)}, window.cols).data);
   }
 
+  // The pointer is derived from the array's, as NVRTC 13.0 never finishes if a key itself becomes one.
   template <class T, int kAccess>
   AG_DEVICE Window<T, kAccess> destination(const Matrix<T, kAccess>& out, int col, u64 key) const {
-    return {pointer_to<T, Group>(key), 0, out.step, 1, int(least<i64>(out.length, kHighest<i32>)) - col};
+    const i64 offset = i64(key - reinterpret_cast<u64>(out.data)) / i64(sizeof(T));
+    return {out.data + offset, 0, out.step, 1, int(least<i64>(out.length, kHighest<i32>)) - col};
   }
 };
 
