@@ -2,7 +2,8 @@
 
 `demands` counts what a config asks of the matrix units, of TMA, of L2 and of main memory, and `cycles` turns that into
 a time. The coefficients fit an H100, and tools/fit_sm90.py measures and fits them again. The constants in `demands`,
-for loaders that use threads, are set by hand from the benchmark's `grouped` and `conv` suites.
+for loaders that use threads, are set by hand from the benchmark's `grouped`, `conv` and `quantized` suites.
+Those for codes are multiplied by `shared_read`, so rescale them when a new fit moves it.
 """
 
 import math
@@ -213,9 +214,8 @@ def demands(
     stalls = 1 + 0.5 / consumers**2 if promotes(atom) else 1
     step = 16 + cols / 4
     if config.loaders[0] == "codes":  # expanding them takes the place of reading A
-        step = (
-            operands[0].expanding * 7 + cols / 2 if config.atom == "warp_mma" else operands[0].expanding * 11 + cols / 8
-        )
+        each_instruction, each_column = (6.4, 0.46) if config.atom == "warp_mma" else (10.1, 0.115)
+        step = each_instruction * operands[0].expanding + each_column * cols
     is_wide, is_pingpong = atom in WIDE_ATOMS, config.schedule == "pingpong"
     wide_reads = is_wide * min(4 * consumers, rows / 16) * slab / 8 * (max(64, config.block[0]) / 16 + cols / 4)
     patches = strips / consumers * ceil_div(cols // products, math.ceil(patch))
