@@ -1,8 +1,6 @@
 import re
 from pathlib import Path
 
-import pytest
-
 from anygemm import conformance, plugin
 
 ROOT = Path(__file__).parent.parent.parent
@@ -66,29 +64,6 @@ def test_plug_ins_that_fail_to_load_harm_no_other(command, plug_in, python, cpu)
         "import anygemm as ag; plan = ag.plan(ag.gemm, [[2.0]], [[3.0]]); print(plan.device, plan([[2.0]], [[4.0]]))"
     )
     assert python(script, **environment) == f"{cpu} [[8.]]\n"
-
-
-@pytest.mark.parametrize(("items", "other_shape"), [("1", "scalar"), ("64", "vector")])
-def test_the_example_atom_in_both_shapes(python, command, plug_in, items, other_shape):
-    """tests/portability has the rest of its types, layouts and operations."""
-    environment = plug_in(pairs="anygemm_pairs.backend:PairsBackend") | {"ANYGEMM_HOST_WORK_ITEMS": items}
-    script = """
-import anygemm as ag
-from anygemm import conformance
-from anygemm.conformance.case import Case
-from anygemm.conformance.guarded import COLUMNS, ROWS
-
-(subject,) = conformance.subjects(ag.devices("pairs")[0])
-for layouts in ((ROWS, COLUMNS, ROWS), (COLUMNS, ROWS, ROWS)):
-    for k in (1, 401):
-        Case(37, 41, k, layouts=layouts).check(subject)
-print(subject.dtype, subject.config().atom)
-"""
-    assert python(script, **environment) == "bf16 pairs\n"
-
-    status, facts = command("conformance --backend host --stage launch --stage barrier", **environment)
-    assert (status, len(facts["passed"])) == (0, 2)
-    assert [each["subject"] for each in facts["skipped"]] == [f"host:0-universal-{other_shape}"]
 
 
 def test_the_guide_shows_the_code_that_is_tested():

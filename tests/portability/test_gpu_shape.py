@@ -1,4 +1,4 @@
-"""The kernels that GPUs run, on the CPU: the checks of conformance that a quick run leaves out."""
+"""The kernels that GPUs run, on the CPU, through every check of conformance."""
 
 import pytest
 
@@ -10,8 +10,7 @@ CHECKS = [
     for subject in conformance.subjects(default_device())
     if not subject.is_first
     for stage in conformance.STAGES
-    for name, check, is_quick in conformance.checks(subject, stage)
-    if not is_quick
+    for name, check, _ in conformance.checks(subject, stage)
 ]
 
 

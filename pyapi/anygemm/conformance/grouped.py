@@ -124,8 +124,8 @@ def _accumulations(subject: Subject, dtype: DType) -> list[str]:
 
 
 def scatter(subject: Subject) -> None:
-    """Scatters rows, or rows and columns, and either stores or adds them."""
-    put, generator = subject.put, np.random.default_rng(6)
+    """Adds rows that meet in one place, from lists and from a stack."""
+    put = subject.put
     for how in _accumulations(subject, F32):
         a, b, out = [put(np.ones((2, 1)))] * 2, [put(np.ones((1, 1)))] * 2, subject.filled([[10], [10]])
         keywords = {"scatter": [put([0, 0], I64)] * 2, "config": subject.config(accumulation=how), "accumulate": True}
@@ -135,6 +135,10 @@ def scatter(subject: Subject) -> None:
         keywords |= {"scatter": put(np.zeros(4096), I32), "config": subject.config(BF16, accumulation=how)}
         subject.expect("4096 rows onto one", 4096, a, b, out, grouped_gemm, offsets=put([4096], I32), **keywords)
 
+
+def random_scatters(subject: Subject) -> None:
+    """Scatters rows, or rows and columns, and either stores or adds them."""
+    generator = np.random.default_rng(6)
     for adding, by_columns, _ in product([None, *_accumulations(subject, F32)], (False, True), range(2)):
         _scattered_lists(subject, generator, adding, by_columns)
         if by_columns == (adding is None):  # these two combinations use every path of a stack

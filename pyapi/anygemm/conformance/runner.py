@@ -51,6 +51,7 @@ STAGES: dict[str, Sequence[Callable[..., None]]] = {
     "epilogue": [epilogues.known_cases, epilogues.activations, epilogues.random_expressions],
     "grouped": [
         grouped.scatter,
+        grouped.random_scatters,
         grouped.stacked,
         grouped.listed,
         grouped.split_k,

@@ -13,11 +13,12 @@ from anygemm_cuda.mainloops.atoms import mma_atoms
 # Another back end's CPU device gets the quick run of tests/portability.
 DEVICES = [device for device in ag.devices() if device.kind != "cpu" or device.plugin is default_device().plugin]
 SUBJECTS = [subject for device in DEVICES for subject in conformance.subjects(device)]
+PLAIN_STAGES = ("launch", "barrier", "copies", "gemm", "edges")
 BY_TRIAL = (atoms.one_tile, atoms.partial_tiles)
 
 
 def gets_every_check(subject):
-    """On a CPU, the shape for GPUs gets a quick run here, and the rest in tests/portability."""
+    """On a CPU, the shape for GPUs gets a quick run of the plain products here, and all checks in tests/portability."""
     return subject.device.kind != "cpu" or subject.is_first
 
 
@@ -26,7 +27,7 @@ CHECKS = [
     for subject in SUBJECTS
     for stage, checks in conformance.STAGES.items()
     for check in (checks if gets_every_check(subject) else checks[:1])
-    if check not in BY_TRIAL
+    if check not in BY_TRIAL and (gets_every_check(subject) or stage in PLAIN_STAGES)
 ]
 # To save compiles, only a subject's own atom gets more types than a quick run gives it.
 TRIALS = [

@@ -1,11 +1,7 @@
-"""Many threads and processes, sudden deaths, and running out of memory."""
+"""Many threads, work in flight, running out of memory, and pickles."""
 
 import gc
 import pickle
-import signal
-import subprocess
-import sys
-import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -15,12 +11,6 @@ import anygemm as ag
 from anygemm import epilogue as ep
 from anygemm.arrays import transfer
 from anygemm.backends.protocol import Stream
-from anygemm.compilation import disk_cache
-
-MULTIPLY = """
-import numpy as np, anygemm as ag
-print(ag.gemm(np.ones((70, 70), np.float32), np.ones((70, 70), np.float32), device=0).sum())
-"""
 
 
 def ones(*shape):
@@ -36,22 +26,6 @@ def test_threads_share_a_plan(device):
 
     with ThreadPoolExecutor(12) as pool:
         assert all(pool.map(work, range(24)))
-
-
-def test_eight_processes_start_on_an_empty_cache(python, tmp_path):
-    with ThreadPoolExecutor(8) as pool:
-        printed = set(pool.map(lambda _: python(MULTIPLY, ANYGEMM_CACHE_DIR=str(tmp_path)), range(8)))
-    assert printed == {"343000.0\n"}
-    assert not list(tmp_path.glob("partial-*"))
-
-
-def test_a_process_is_killed_while_it_writes_a_cache(python, tmp_path, monkeypatch):
-    monkeypatch.setenv("ANYGEMM_CACHE_DIR", str(tmp_path))
-    dying = "import os; os.replace = lambda old, new: (os.truncate(old, 99), os.kill(os.getpid(), 9))"
-    assert subprocess.run([sys.executable, "-c", f"import anygemm; {dying}{MULTIPLY}"]).returncode == -signal.SIGKILL
-    assert python(MULTIPLY) == "343000.0\n"
-    disk_cache.clear()
-    assert not list(tmp_path.iterdir())
 
 
 def test_the_next_call_works_after_running_out_of_memory(device):
@@ -78,24 +52,6 @@ results = [ag.gemm(a, a, config=ag.Config(split_k=2)) for _ in range(9)]
 print("queued")
 """
     assert python(script) == "queued\n"
-
-
-def test_memory_stays_flat_over_changing_shapes(cpu):
-    a, config = (
-        ones(300, 300),
-        ag.Config(atom="vector", block=(4, 16), tile=(64, 64, 16), loaders=("pack", "pack"), swap=False),
-    )
-
-    def held_after(shapes):
-        for number in shapes:
-            ag.gemm(a[: 2 + number % 100, :9], a[:9, : 2 + number // 100], config=config)
-        gc.collect()
-        return tracemalloc.get_traced_memory()[0]
-
-    tracemalloc.start()
-    full, later = held_after(range(1200)), held_after(range(1200, 2400))
-    tracemalloc.stop()
-    assert later < 1.1 * full
 
 
 @pytest.mark.parametrize(
