@@ -32,7 +32,8 @@ if TYPE_CHECKING:
     from .arrays.packing import pack
     from .backends.protocol import Device
     from .backends.registry import devices
-    from .operations.convolution import conv, convolve2d
+    from .operations.convolution import conv
+    from .operations.filters import convolve2d
     from .operations.gemm import gemm
     from .operations.grouped import grouped_gemm
     from .operations.nearest import Neighbours, nearest
@@ -54,7 +55,8 @@ _MODULES = {
     ".arrays.packing": ["pack", "unpickle_packed"],  # a pickled Packed names the second
     ".backends.protocol": ["Device"],
     ".planning.collective": ["CollectiveBuilder"],
-    ".operations.convolution": ["conv", "convolve2d"],
+    ".operations.convolution": ["conv"],
+    ".operations.filters": ["convolve2d"],
     ".operations.grouped": ["grouped_gemm"],
     ".operations.gemm": ["gemm"],
     ".arrays.memory": ["from_pointer", "to_device"],
