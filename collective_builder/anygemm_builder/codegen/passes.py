@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 from anygemm_builder.epilogue.graph import Graph
 from anygemm_builder.model.dtypes import U8, DType, widened
-from anygemm_builder.model.shapes import ceil_div, round_up
+from anygemm_builder.model.shapes import ceil_div, power_of_two_from, power_of_two_up_to, round_up
 from anygemm_builder.model.target import Target
 from anygemm_builder.problem.fields import Field, words
 from anygemm_builder.problem.matrix import WORKSPACE, Matrix
@@ -26,7 +26,7 @@ def pass_seconds(bytes_moved: int, target: Target) -> float:
 
 def group_size(wanted: int, target: Target) -> int:
     """The work-items of a group: `wanted`, or the largest power of two that the target allows."""
-    return min(wanted, 1 << target.max_work_items.bit_length() - 1)
+    return min(wanted, power_of_two_up_to(target.max_work_items))
 
 
 def copy_pass(copy: Copy, target: Target) -> Launch:
@@ -78,7 +78,7 @@ def _gpu_shape(problem: Problem, source: Matrix, sums: bool, target: Target) -> 
         lanes = min(16, 2 * lanes)
         if source.access * source.dtype.size < 16 and not isinstance(source, Codes):
             run = max(1, run // 4)
-    width = 1 << (problem.n - 1).bit_length()
+    width = power_of_two_from(problem.n)
     if width < items // down * lanes and not sums:  # short rows would leave most work-items idle
         lanes = run = min(width, max(1, 16 // problem.outputs[0].dtype.size))
         down = max(down, items // (width // lanes))
@@ -101,14 +101,16 @@ def _map_parts(problem: Problem, source: Matrix, slices: int | None, target: Tar
     shape = _cpu_shape(source, problem.n, target) if simd else _gpu_shape(problem, source, is_narrow, target)
     if is_narrow and not (simd or slices):
         shape = _reducing_shape(problem, target) or shape
-    if slices == 0 and any(problem.ragged) and not (simd or problem.tile_bytes):  # finding a group's tile is slow
+    if slices == 0 and problem.is_ragged and not (simd or problem.tile_bytes):  # finding a group's tile is slow
         shape = replace(shape, tile=(shape.tile[0], min(round_up(problem.n, shape.tile[1]), 8 * shape.tile[1])))
     access = 1 if simd else shape.run
     tiling = problem.tiling(Cut((*shape.tile, 1)))
     owners = shape.lanes if simd else shape.items // shape.down
     for_sink: dict[str, int | DType] = {}
+    shared_bytes = 0
     if problem.sink.reduces_rows:
         for_sink = {"kTileM": shape.tile[0], "kTileN": shape.tile[1], "kOwners": owners, "kOwnedWidth": shape.tile[1]}
+        shared_bytes = 0 if simd else problem.sink_bytes(shape.tile[0], owners, shape.tile[1]) + 16
     return KernelParts(
         headers=["passes/map.hpp"],
         constants={
@@ -127,9 +129,7 @@ def _map_parts(problem: Problem, source: Matrix, slices: int | None, target: Tar
         mainloop="MapMainloop<Config>",
         tiling=tiling,
         items=shape.items,
-        shared_bytes=0
-        if simd or not problem.sink.reduces_rows
-        else problem.sink_bytes(shape.tile[0], owners, shape.tile[1]) + 16,
+        shared_bytes=shared_bytes,
         run=access,
         simd=simd,
         max_groups=tiling.most_groups(16 * target.compute_units),

@@ -21,37 +21,11 @@ _DEEPEST = 12
 """How far functions and containers may be nested. It also ends the walk through a recursive function."""
 _LONGEST = 256
 
-_PURE_BUILTINS = {
-    getattr(builtins, name)
-    for name in [
-        "abs",
-        "all",
-        "any",
-        "bool",
-        "complex",
-        "dict",
-        "divmod",
-        "enumerate",
-        "float",
-        "int",
-        "isinstance",
-        "len",
-        "list",
-        "map",
-        "max",
-        "min",
-        "pow",
-        "print",
-        "range",
-        "reversed",
-        "round",
-        "sorted",
-        "str",
-        "sum",
-        "tuple",
-        "zip",
-    ]
-}
+_PURE_NAMES = (
+    "abs all any bool complex dict divmod enumerate float int isinstance len list map max min pow print range "
+    "reversed round sorted str sum tuple zip"
+)
+_PURE_BUILTINS = {getattr(builtins, name) for name in _PURE_NAMES.split()}
 _PURE_MODULES = ("math", "cmath", "_operator", "_functools")
 _OUR_MODULES = ("anygemm.epilogue", "anygemm_builder.epilogue.expression")
 _CONSTANT_TYPES = (np.ufunc, type(np.where), np.dtype, DType, range)

@@ -7,41 +7,32 @@ from anygemm_builder.model.shapes import ceil_div, round_up
 from anygemm_builder.model.target import Target
 from anygemm_builder.problem.problem import Problem
 
-Pair = tuple[int, int]
+Sides = tuple[int, int]
 
 _SUMS_BYTES = 9 * 2**18
 """The most that a tile's accumulators take."""
 
 
-def strip_width(block: Pair, column_bytes: int, target: Target) -> int:
+def strip_width(block: Sides, column_bytes: int, target: Target) -> int:
     """The columns of a slab of B that stay in the second-level cache, with room beside them for the next slab."""
     return max(1, round(target.cache_bytes * 3 / 8 / column_bytes / block[1])) * block[1]
 
 
-def square_capacity(block: Pair, problem: Problem) -> Pair:
+def oblong_capacity(block: Sides, problem: Problem, widening: int = 1) -> Sides:
+    """The square that `_SUMS_BYTES` allows, made `widening` times lower and as many times wider."""
     side = math.isqrt(_SUMS_BYTES // problem.accumulator.size)
-    return round_up(side, block[0]), round_up(side, block[1])
+    return round_up(side // widening, block[0]), round_up(side * widening, block[1])
 
 
-def flat_capacity(block: Pair, problem: Problem) -> Pair:
-    side = math.isqrt(_SUMS_BYTES // problem.accumulator.size)
-    return round_up(side // 12, block[0]), round_up(side * 12, block[1])
-
-
-def wide_capacity(block: Pair, problem: Problem) -> Pair:
-    side = math.isqrt(_SUMS_BYTES // problem.accumulator.size)
-    return round_up(side // 3, block[0]), round_up(side * 3, block[1])
-
-
-def strip_capacity(block: Pair, strip: int, problem: Problem) -> Pair:
+def strip_capacity(block: Sides, strip: int, problem: Problem) -> Sides:
     """One strip, which is packed once for as many rows as possible."""
-    cols = min(strip, square_capacity(block, problem)[1])
+    cols = min(strip, oblong_capacity(block, problem)[1])
     return round_up(min(2048, _SUMS_BYTES // problem.accumulator.size // cols), block[0]), cols
 
 
-def even_tiles(problem: Problem, block: Pair, capacity: Pair, cores: int) -> Iterable[Pair]:
+def even_tiles(problem: Problem, block: Sides, capacity: Sides, cores: int) -> Iterable[Sides]:
     """Tiles that cut the result into equal parts, in a number that keeps all the cores busy."""
-    if any(problem.ragged):  # no size is even for all groups, so these just halve the longer side in turn
+    if problem.is_ragged:  # no size is even for all groups, so these just halve the longer side in turn
         tiles = [capacity]
         for _ in range(5):
             rows, cols = tiles[-1]
@@ -63,7 +54,7 @@ def even_tiles(problem: Problem, block: Pair, capacity: Pair, cores: int) -> Ite
     }
 
 
-def square_tiles(problem: Problem, capacity: Pair, cores: int) -> Iterable[Pair]:
+def square_tiles(problem: Problem, capacity: Sides, cores: int) -> Iterable[Sides]:
     """Tiles for one triangle of a symmetric result. Two of those on the diagonal are about one core's work."""
     fewest = ceil_div(problem.m, min(capacity) // 16 * 16)
     filling = math.isqrt(2 * max(1, cores // problem.count))

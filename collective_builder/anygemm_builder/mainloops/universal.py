@@ -17,6 +17,15 @@ from .helpers import composed
 FIXED = {"stages": 2, "cluster": (1, 1), "schedule": "tiled", "store": DIRECT, "producers": None}
 """The fields in which no shape has a choice."""
 
+GPU_FIXED = FIXED | {"loaders": ("registers", "registers")}
+"""The fields in which the GPU shape and the matrix shape have no choice."""
+
+
+def staged_size(atom: Atom, problem: Problem) -> int:
+    """The bytes of one element in either of the atom's stages."""
+    staged = atom.staged(problem)
+    return (staged.a if staged else problem.accumulator).size
+
 
 class Universal(Mainloop):
     name = "universal"

@@ -23,7 +23,7 @@ from .cpu_cost import IN_PLACE, PACK, PANELS, STREAMED_SLAB, TRIANGLE, TileCost,
 from .cpu_quantized import BLOCK_ATOMS, CODES, BlockAtom, has_code_panels, keeps_codes_of_a
 from .helpers import options, owner_constants, split_options, tile_constants, tiling_of, with_defaults
 from .rules import fixed_rules, one_of
-from .universal import FIXED, Universal
+from .universal import FIXED, Universal, staged_size
 
 _PRIVATE_BYTES = 8 * 2**20
 """The most that a work-item may keep to itself."""
@@ -51,12 +51,6 @@ def _registers(target: Target) -> int:
 
 def _b_is_large(problem: Problem) -> bool:
     return problem.b.footprint(problem.batch) > problem.count * 2**16
-
-
-def _staged_size(atom: Atom, problem: Problem) -> int:
-    staged = atom.staged(problem)
-    assert staged is not None
-    return staged.b.size
 
 
 def loaders_suit_layout(config: Choice, problem: Problem, target: Target) -> Refusal | None:
@@ -130,23 +124,21 @@ class UniversalCpu(Universal):
             return Refusal(
                 f"block {config.block} takes {vectors} vector registers; {target.name} has {_registers(target)}"
             )
-        if config.schedule == TRIANGLE and not (
-            self._can_mirror(atom, config, problem) and config.tile[0] == config.tile[1]
-        ):
+        is_square = config.tile[0] == config.tile[1]
+        if config.schedule == TRIANGLE and not (is_square and self._can_mirror(atom, config, problem)):
             return Refusal(
                 "a triangle needs a matrix times its own transpose, square tiles, and B packed for our atoms"
             )
-        return self._refuses_memory(atom, config, problem, target) or super().refuses_atom(
-            atom, config, problem, target
-        )
+        if refusal := self._refuses_memory(atom, config, problem, target):
+            return refusal
+        return super().refuses_atom(atom, config, problem, target)
 
     def _refuses_memory(self, atom: Atom, config: Choice, problem: Problem, target: Target) -> Refusal | None:
         rows, cols = self._compiled_tile(atom, config, problem, target)
         staged_rows = config.block[0] if self._streams_a(atom, config, problem) else rows
         packed = sum(side for side, loader in zip((staged_rows, cols), config.loaders, strict=True) if loader == PACK)
-        size = rows * cols * problem.accumulator.size * (1 + problem.is_paired) + packed * config.tile[
-            2
-        ] * _staged_size(atom, problem)
+        sums_bytes = rows * cols * problem.accumulator.size * (2 if problem.is_paired else 1)
+        size = sums_bytes + packed * config.tile[2] * staged_size(atom, problem)
         if size > _PRIVATE_BYTES:
             return Refusal(f"tile {config.tile} needs {size} bytes of private memory; the limit is {_PRIVATE_BYTES}")
         return None
@@ -163,10 +155,8 @@ class UniversalCpu(Universal):
     def _schedules(self, atom: Atom, config: Choice, problem: Problem, request: Config) -> list[str]:
         """An atom that does not commute gives an exactly symmetric result only by mirroring."""
         schedules = [TRIANGLE] if self._can_mirror(atom, config, problem) else []
-        is_free = self._is_ours(atom) and not (
-            request.atom or request.loaders or request.tile or problem.batch_invariant
-        )
-        must_mirror = problem.symmetric and is_free and not self.commutes(problem, atom)
+        is_steered = request.atom or request.loaders or request.tile or problem.batch_invariant
+        must_mirror = problem.symmetric and self._is_ours(atom) and not (is_steered or self.commutes(problem, atom))
         return schedules if must_mirror else ["tiled", *schedules]
 
     def _streams_a(self, atom: Atom, config: Choice, problem: Problem) -> bool:
@@ -174,17 +164,17 @@ class UniversalCpu(Universal):
         return problem.a.row_major and self._is_ours(atom) and not (problem.a.codes or atom.takes_codes)
 
     def _strip(self, atom: Atom, config: Choice, problem: Problem, target: Target) -> int:
-        return cpu_tiles.strip_width(config.block, config.tile[2] * _staged_size(atom, problem), target)
+        return cpu_tiles.strip_width(config.block, config.tile[2] * staged_size(atom, problem), target)
 
     def _capacity(self, atom: Atom, config: Choice, problem: Problem, target: Target) -> tuple[int, int]:
         """The largest tile that the builder picks. The kernel has room for it, and so serves every smaller one."""
         if config.loaders[1] == CODES and config.block[0] > 2:
-            return cpu_tiles.wide_capacity(config.block, problem)
+            return cpu_tiles.oblong_capacity(config.block, problem, widening=3)
         if config.loaders[1] in (IN_PLACE, CODES):
-            return cpu_tiles.flat_capacity(config.block, problem)
+            return cpu_tiles.oblong_capacity(config.block, problem, widening=12)
         if config.schedule != TRIANGLE and self._streams_a(atom, config, problem):
             return cpu_tiles.strip_capacity(config.block, self._strip(atom, config, problem, target), problem)
-        return cpu_tiles.square_capacity(config.block, problem)
+        return cpu_tiles.oblong_capacity(config.block, problem)
 
     def _compiled_tile(self, atom: Atom, config: Choice, problem: Problem, target: Target) -> tuple[int, int]:
         rows, cols = self._capacity(atom, config, problem, target)
@@ -232,7 +222,7 @@ class UniversalCpu(Universal):
     ) -> Iterator[Config]:
         choice = cast(Choice, kernel)
         slab, capacity = choice.tile[2], self._capacity(atom, choice, problem, target)
-        fewest = problem.count * ceil_div(problem.m, capacity[0]) * ceil_div(problem.n, capacity[1])
+        fewest = problem.tile_count(capacity)
         least_slabs = ceil_div(1024 * atom.packing, slab)
         for split_k in split_options(request, problem.k, slab, fewest, target.compute_units, least_slabs):
             cores = target.compute_units // split_k
@@ -247,17 +237,18 @@ class UniversalCpu(Universal):
 
     def general_configs(self, problem: Problem, target: Target) -> Sequence[Config]:
         """A large B that meets many rows always repays packing. An A that needs no converting hardly does."""
-        is_special = problem.constant_side is not None or problem.symmetric or problem.a.codes or problem.b.codes
+        is_special = problem.constant_side is not None or problem.symmetric or problem.has_codes
         if is_special or not _b_is_large(problem):
             return super().general_configs(problem, target)
-        is_plain = problem.a.dtype is problem.b.dtype is problem.accumulator and problem.a.access_along(True)
-        is_plain = (
-            is_plain
-            and not problem.a.indirect
+        a = problem.a
+        a_is_ready = (
+            a.dtype is problem.b.dtype is problem.accumulator
+            and a.access_along(True)
+            and not a.indirect
             and problem.accumulator.kind != "complex"
             and all(each.types is None for each in self.usable_atoms(problem, target))
         )
-        of_a = [IN_PLACE] if is_plain and problem.outputs[0].row_major else [PACK, IN_PLACE]
+        of_a = [IN_PLACE] if a_is_ready and problem.outputs[0].row_major else [PACK, IN_PLACE]
         loaders = [(each, PACK) for each in of_a]
         if min(problem.m, problem.n) <= 64:
             loaders.append((IN_PLACE, IN_PLACE))
@@ -306,8 +297,8 @@ class UniversalCpu(Universal):
             ways = [(PACK, PACK), (IN_PLACE, PACK), (IN_PLACE, IN_PLACE)] if atom.types is None else [(PACK, PACK)]
             for loaders in options(request.loaders, ways):
                 blocks = list(atom.blocks) or self.blocks(problem, target)
-                slab = _SLAB if atom.packing == 1 else 4 * _SLAB // _staged_size(atom, problem)
-                if problem.k <= slab // 4 and not any(problem.ragged):  # a shallow strip may be wider
+                slab = _SLAB if atom.packing == 1 else 4 * _SLAB // staged_size(atom, problem)
+                if problem.k <= slab // 4 and not problem.is_ragged:  # a shallow strip may be wider
                     slab //= 4
                 if loaders[1] == IN_PLACE:
                     blocks = blocks + flat_blocks

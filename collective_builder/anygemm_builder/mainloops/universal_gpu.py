@@ -22,11 +22,10 @@ from .helpers import (
     with_defaults,
 )
 from .rules import blocks_divide_tile, fixed_rules, within_limits
-from .universal import FIXED, Universal
+from .universal import GPU_FIXED, Universal, staged_size
 
 _TILES = ((128, 128), (128, 64), (64, 64), (32, 64), (32, 32), (16, 64), (64, 16), (16, 16), (8, 8))
 _BLOCKS = ((8, 8), (8, 4), (4, 4), (2, 4), (2, 2))
-_FIXED = FIXED | {"loaders": ("registers", "registers")}
 _REGISTERS = 65536
 """32-bit registers in one compute unit. A guess for devices other than NVIDIA's, and used only for scoring."""
 
@@ -42,11 +41,8 @@ def _accumulator_words(block: tuple[int, int], problem: Problem) -> int:
 def _registers(config: Choice, problem: Problem) -> int:
     """An estimate for one work-item: its sums, its share of a slab, two sets of operands, and addresses."""
     staged = (config.tile[0] + config.tile[1]) * config.tile[2] // _items(config)
-    return (
-        _accumulator_words(config.block, problem)
-        + (staged + 2 * sum(config.block)) * problem.accumulator.size // 4
-        + 16
-    )
+    operands = (staged + 2 * sum(config.block)) * problem.accumulator.size // 4
+    return _accumulator_words(config.block, problem) + operands + 16
 
 
 class UniversalGpu(Universal):
@@ -68,7 +64,7 @@ class UniversalGpu(Universal):
         """
         self.tiles, self.registers = tiles, registers
         self.slab_bytes, self.spare_registers = slab_bytes, spare_registers
-        self.rules = (*fixed_rules(_FIXED), blocks_divide_tile, self._fits_target)
+        self.rules = (*fixed_rules(GPU_FIXED), blocks_divide_tile, self._fits_target)
 
     def copy_type(self, config: Choice, problem: Problem, side: int) -> str:
         return self.copy_policy("RegisterCopy", config, problem, side, f"Config::kTile{'MN'[side]}")
@@ -117,12 +113,11 @@ class UniversalGpu(Universal):
         return [] if target.vector_bytes else [Config()]  # with SIMD registers, the CPU shape is far faster
 
     def configs(self, problem: Problem, target: Target, request: Config) -> Iterator[Config]:
-        base = with_defaults(request, _FIXED)
+        base = with_defaults(request, GPU_FIXED)
         for atom in self.atoms_to_try(problem, target, request):
-            size = (atom.staged(problem) or [problem.accumulator])[0].size
-            depth = round_up(self.slab_bytes // min(8, size), atom.shape[2])
+            depth = round_up(self.slab_bytes // min(8, staged_size(atom, problem)), atom.shape[2])
             for tile in options(request.tile, [(*sides, depth) for sides in self.tiles]):
-                tiles = problem.count * ceil_div(problem.m, tile[0]) * ceil_div(problem.n, tile[1])
+                tiles = problem.tile_count(tile)
                 block = request.block or self._block_for(tile, problem)
                 for split_k in split_options(request, problem.k, tile[2], tiles, 2 * target.compute_units, 8):
                     yield base.completed(atom=atom.name, tile=tile, block=block, split_k=split_k)

@@ -11,7 +11,7 @@ from anygemm_builder.model.shapes import ceil_div
 from anygemm_builder.model.target import Target
 from anygemm_builder.problem.fields import instance
 from anygemm_builder.problem.operands import Operand
-from anygemm_builder.problem.problem import Layout, Problem
+from anygemm_builder.problem.problem import Problem
 
 from .arrangement import Arrangement, Reads, arranged
 from .atoms import Atom
@@ -28,7 +28,7 @@ from .helpers import (
     with_defaults,
 )
 from .rules import blocks_divide_tile, fixed_rules, within_limits
-from .universal import FIXED, Universal
+from .universal import GPU_FIXED, Universal, staged_size
 
 _TILES = ((128, 256), (256, 128), (128, 128), (128, 64), (64, 128), (64, 64), (32, 64), (16, 64), (64, 16), (32, 32))
 _GENERAL_TILES = ((128, 128), (64, 64), (16, 64))
@@ -36,7 +36,6 @@ _BLOCKS = ((64, 64), (32, 64), (32, 32), (16, 32), (16, 16), (8, 16))
 _SLAB_BYTES = (128, 64)
 _SPILLING = 20
 """How many times slower a kernel that may spill is taken to be. Almost any other is then preferred."""
-_FIXED = FIXED | {"loaders": ("registers", "registers")}
 
 
 class Registers(NamedTuple):
@@ -65,7 +64,7 @@ class UniversalMatrix(Universal):
             if atom.types is None or atom.layouts.keys() != {"a", "b", "sums"}:
                 raise ArgumentError(f"the matrix atom {atom.name!r} must list its types, and all three of its layouts")
         self.atoms, self.registers, self.on_request = atoms, registers or Registers(), on_request
-        self.rules = (*fixed_rules(_FIXED), blocks_divide_tile, self._fits_target)
+        self.rules = (*fixed_rules(GPU_FIXED), blocks_divide_tile, self._fits_target)
 
     def usable_atoms(self, problem: Problem, target: Target) -> list[Atom]:
         return super().usable_atoms(problem, target)[:1]
@@ -155,9 +154,6 @@ class UniversalMatrix(Universal):
         by_memory = target.shared_bytes // self._shared_bytes(config, problem)
         return max(1, min(4, by_memory, self.registers.of_a_unit // registers))
 
-    def preferred_layout(self, problem: Problem, operand: Operand) -> Layout:
-        return operand.dtype, operand.row_major
-
     def gains_from_repack(self, problem: Problem, operand: Operand) -> bool:
         return operand.access_along(operand.row_major) * operand.dtype.size < 16
 
@@ -167,15 +163,15 @@ class UniversalMatrix(Universal):
 
     @staticmethod
     def _tiles(sides: Sequence[tuple[int, int]], atom: Atom, problem: Problem) -> list[tuple[int, int, int]]:
-        size = (atom.staged(problem) or [problem.accumulator])[0].size
+        size = staged_size(atom, problem)
         return [(rows, cols, slab_bytes // size) for rows, cols in sides for slab_bytes in _SLAB_BYTES]
 
     def configs(self, problem: Problem, target: Target, request: Config) -> Iterator[Config]:
         for atom in self.atoms_to_try(problem, target, request):
             for tile in options(request.tile, self._tiles(_TILES, atom, problem)):
-                base = with_defaults(request, _FIXED).completed(atom=atom.name, tile=tile)
+                base = with_defaults(request, GPU_FIXED).completed(atom=atom.name, tile=tile)
                 base = base if request.block else self._with_block(base, atom, problem, target)
-                tiles = problem.count * ceil_div(problem.m, tile[0]) * ceil_div(problem.n, tile[1])
+                tiles = problem.tile_count(tile)
                 for split_k in split_options(request, problem.k, tile[2], tiles, 2 * target.compute_units):
                     yield base.completed(split_k=split_k)
 

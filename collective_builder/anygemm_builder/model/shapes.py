@@ -42,3 +42,13 @@ def round_up(value: int, multiple: int) -> int:
 
 def ceil_div(value: int, divisor: int) -> int:
     return -(-value // divisor)
+
+
+def power_of_two_up_to(limit: int) -> int:
+    """The largest power of two that is at most `limit`, or 1 if there is none."""
+    return 1 << (max(1, limit).bit_length() - 1)
+
+
+def power_of_two_from(least: int) -> int:
+    """The smallest power of two that is at least `least`."""
+    return 1 << max(0, least - 1).bit_length()

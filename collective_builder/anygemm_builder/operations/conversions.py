@@ -4,13 +4,14 @@ import math
 import struct
 from dataclasses import replace
 
-from anygemm_builder.codegen.emitter import KernelParts, emit
+from anygemm_builder.codegen.emitter import emit
 from anygemm_builder.codegen.passes import copy_pass, group_size
 from anygemm_builder.codegen.schedule import Launch, Schedule
+from anygemm_builder.codegen.teams import team_parts
 from anygemm_builder.epilogue.graph import Graph
 from anygemm_builder.model.dtypes import F32, U8, DType
 from anygemm_builder.model.quantized import E2M1, PANEL, Encoding, QuantizedArgument, Storage
-from anygemm_builder.model.shapes import ceil_div, round_up
+from anygemm_builder.model.shapes import ceil_div, power_of_two_up_to, round_up
 from anygemm_builder.model.target import Target
 from anygemm_builder.model.tensors import ArrayArgument, TensorSpec
 from anygemm_builder.problem.fields import Field, words
@@ -88,20 +89,10 @@ def _launch(
     purpose: str, mainloop: str, fields: list[Field], tiling: Tiling, team: int, target: Target, **constants: int
 ) -> Launch:
     """`team` is how many work-items can share a line."""
-    simd = target.vector_bytes > 0
-    items = 1 if simd else group_size(128, target)
-    team = min(items, 1 << team.bit_length() - 1)
-    parts = KernelParts(
-        headers=["passes/quantize.hpp"],
-        constants={"Accumulator": F32, "kTeam": team, "kLanes": _LANES, **constants},
-        fields=fields,
-        mainloop=mainloop,
-        tiling=tiling,
-        items=items,
-        shared_bytes=0 if simd else 16 * items + 16,
-        simd=simd,
-        max_groups=64 * target.compute_units,
-    )
+    items = 1 if target.vector_bytes else group_size(128, target)
+    team = min(items, power_of_two_up_to(team))
+    members: dict[str, int | DType] = {"Accumulator": F32, "kTeam": team, "kLanes": _LANES, **constants}
+    parts = team_parts("passes/quantize.hpp", mainloop, members, fields, tiling, items, target)
     return emit(purpose, None, parts)
 
 

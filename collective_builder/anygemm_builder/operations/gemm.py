@@ -132,27 +132,30 @@ def _with_simplest_batch(problem: Problem, reductions: Sequence[Reduction]) -> P
     inputs = [each for each in problem.inputs if isinstance(each, Matrix)]
     reduced = [matrix for each in reductions for matrix in (each.destination, each.positions)]
     bs = [each for each in (problem.b.matrix, problem.b.second) if each]
-    others = [problem.a.matrix, *problem.outputs, *inputs, *reduced]
-    axes = merged((extent, [x.batch_strides[axis] for x in bs + others]) for axis, extent in enumerate(problem.batch))
-
+    with_rows = [problem.a.matrix, *problem.outputs, *inputs, *reduced]  # the matrices that have M rows
+    axes = merged(
+        (extent, [x.batch_strides[axis] for x in bs + with_rows]) for axis, extent in enumerate(problem.batch)
+    )
     if axes and not problem.epilogue.uses("row", "batch") and not problem.a.codes:
-        extent, b_strides, strides = axes[-1][0], axes[-1][1][: len(bs)], list(axes[-1][1][len(bs) :])
-        rows_carry_on = problem.m == 1 or strides == [matrix.row_stride * problem.m for matrix in others]
+        extent, all_strides = axes[-1]
+        b_strides, strides = all_strides[: len(bs)], all_strides[len(bs) :]
+        rows_carry_on = problem.m == 1 or strides == [matrix.row_stride * problem.m for matrix in with_rows]
         if not any(b_strides) and rows_carry_on:
             axes.pop()
-            others = [
+            with_rows = [
                 replace(matrix, rows=problem.m * extent, row_stride=stride if problem.m == 1 else matrix.row_stride)
-                for matrix, stride in zip(others, strides, strict=True)
+                for matrix, stride in zip(with_rows, strides, strict=True)
             ]
+    matrices = bs + with_rows
+    axes = axes or [(1, [0] * len(matrices))]
+    batch_strides = zip(*(strides for _, strides in axes), strict=True)
+    simpler = (replace(x, batch_strides=strides) for x, strides in zip(matrices, batch_strides, strict=True))
 
-    axes = axes or [(1, [0] * len(bs + others))]
-    new_strides = zip(*(strides for _, strides in axes), strict=True)
-    new = (replace(x, batch_strides=strides) for x, strides in zip(bs + others, new_strides, strict=True))
-    return replace(
-        problem,
-        b=Operand(next(new), second=next(new) if problem.b.second else None),
-        a=Operand(next(new)),
-        batch=tuple(extent for extent, _ in axes),
-        outputs=tuple(next(new) for _ in problem.outputs),
-        inputs=tuple(next(new) if isinstance(each, Matrix) else each for each in problem.inputs),
-    ).reducing([replace(each, destination=next(new), positions=next(new)) for each in reductions])
+    # The matrices are put back in the order in which they were listed above.
+    b = Operand(next(simpler), second=next(simpler) if problem.b.second else None)
+    a = Operand(next(simpler))
+    outputs = tuple(next(simpler) for _ in problem.outputs)
+    new_inputs = tuple(next(simpler) if isinstance(each, Matrix) else each for each in problem.inputs)
+    reductions = [replace(each, destination=next(simpler), positions=next(simpler)) for each in reductions]
+    batch = tuple(extent for extent, _ in axes)
+    return replace(problem, a=a, b=b, batch=batch, outputs=outputs, inputs=new_inputs).reducing(reductions)

@@ -42,9 +42,8 @@ class Lowering:
 
     def multiply(self, problem: Problem) -> None:
         """Adds the product. If the scheduler splits K, a second pass adds the slices and feeds the problem's sink."""
-        if not (
-            problem.a.cols or problem.ragged_k or all(problem.ragged)
-        ):  # a list's tiles have been cut for the mainloop
+        # Groups that differ in K always take the mainloop, for which their tiles have been cut.
+        if not (problem.a.cols or problem.ragged_k or problem.is_listed):
             problem = problem.unpaired()
             unread = problem.room_for_partial_sums(1, Workspace())
             self.feed_sink("epilogue of an empty sum", problem, sum_parts(problem, unread, 0, self.target))
@@ -76,7 +75,7 @@ class Lowering:
         if not problem.sink.reductions:
             self.launches.append(emit(purpose, problem, parts))
             return
-        if not any(problem.ragged):
+        if not problem.is_ragged:
             parts = replace(parts, tiling=walked(problem, parts, self.target))
         reductions = [replace(each, tile_cols=parts.tiling.cut.tile[1]) for each in problem.sink.reductions]
         states = [problem.room_for_states(each, parts.tiling, self.workspace) for each in reductions]

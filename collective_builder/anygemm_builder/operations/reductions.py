@@ -52,7 +52,7 @@ def combine_passes(
         last = problem.combining(reduction, count, elements, workspace)
         if last.empty:
             return
-        slices = 1 if simd or any(problem.ragged) else max(1, ceil_div(count, _FAN_IN))
+        slices = 1 if simd or problem.is_ragged else max(1, ceil_div(count, _FAN_IN))
         depth, cols = max(1, ceil_div(count, slices)), min(last.n, elements)
         parts = KernelParts(
             headers=["passes/combine.hpp"],

@@ -8,8 +8,8 @@ from anygemm_builder.model.dtypes import DType
 from anygemm_builder.model.errors import ArgumentTypeError, ShapeError
 from anygemm_builder.model.target import Target
 from anygemm_builder.model.tensors import ArrayArgument, TensorSpec
-from anygemm_builder.problem.fields import Field, composite
-from anygemm_builder.problem.matrix import Matrix
+from anygemm_builder.problem.fields import Field, joined
+from anygemm_builder.problem.matrix import Matrix, matrix_of
 from anygemm_builder.problem.operands import Operand
 from anygemm_builder.problem.problem import Copy, Layout, Problem
 from anygemm_builder.problem.tiling import Cut, Tiling
@@ -32,7 +32,7 @@ class SegmentTiling(Tiling):
 
     def field(self) -> Field:
         ends = self.ends.field("")
-        return replace(composite("tiling", "Segments", [super().field(), ends]), cpp_type=f"Segments<{ends.cpp_type}>")
+        return joined("tiling", f"Segments<{ends.cpp_type}>", [super().field(), ends])
 
     def constants(self) -> dict[str, int | DType]:
         return super().constants() | {"Offset": self.ends.dtype, "kSplitsK": self.slices > 1}
@@ -67,8 +67,8 @@ class Segments(Problem):
 
 
 def _columns(array: ArrayArgument) -> Operand:
-    (k, rows), (along_k, along_rows) = array.spec.shape, array.strides(2)
-    matrix = Matrix(array.position, array.spec.dtype, rows, k, along_rows, along_k, (0,), array.alignment)
+    """The operand whose rows are the array's columns. A group may start at any k, so runs along K are not aligned."""
+    matrix = matrix_of(array).transposed()
     return Operand(replace(matrix, alignment=matrix.dtype.size) if matrix.row_major else matrix)
 
 

@@ -68,11 +68,15 @@ def laid_out(fields: Sequence[Field]) -> tuple[bytes, tuple[Slot, ...], tuple[in
     return data, tuple(slots), tuple(rows_at)
 
 
-def composite(name: str, template: str, members: Sequence[Field], *options: object, tail: bytes = b"") -> Field:
-    """A field that holds the members in order, and then `tail`. Its type is `template<member types, options>`."""
+def joined(name: str, cpp_type: str, members: Sequence[Field], tail: bytes = b"") -> Field:
+    """A field of this C++ type that holds the members in order, and then the bytes of `tail`."""
     data, slots, rows_at = laid_out(members)
-    cpp_type = instance(template, *(member.cpp_type for member in members), *options)
     return Field(name, cpp_type, data + tail, slots=slots, rows_at=rows_at)
+
+
+def composite(name: str, template: str, members: Sequence[Field], *options: object, tail: bytes = b"") -> Field:
+    """A `joined` field whose C++ type is `template<member types, options>`."""
+    return joined(name, instance(template, *(member.cpp_type for member in members), *options), members, tail)
 
 
 def instance(template: str, *arguments: object) -> str:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import ClassVar
 
 from anygemm_builder.model.dtypes import DType
-from anygemm_builder.model.tensors import MAX_ALIGNMENT
+from anygemm_builder.model.tensors import MAX_ALIGNMENT, ArrayArgument
 
 from .fields import Field, Slot, instance, rows_among, words
 
@@ -88,3 +88,10 @@ class Matrix:
         return Field(
             name, cpp_type, words(*values), slots=(Slot(self.argument, self.offset),), rows_at=rows_among(*values)
         )
+
+
+def matrix_of(array: ArrayArgument) -> Matrix:
+    """An array of two axes, as a batch of one matrix."""
+    (rows, cols), (row_stride, col_stride) = array.spec.shape, array.strides(2)
+    layout = rows, cols, row_stride, col_stride, (0,)
+    return Matrix(array.position, array.spec.dtype, *layout, array.alignment, array.offset)

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 from anygemm_builder.model.dtypes import DType
 
-from .fields import Field, composite
+from .fields import Field, composite, joined
 from .matrix import Matrix
 from .quantized import Codes
 
@@ -97,8 +97,8 @@ class Operand:
         first = describe(self.matrix)
         if self.second is None:
             return first
-        both = composite(first.name, "Both", [first, describe(self.second)])
-        return replace(both, cpp_type=f"Both<{first.cpp_type}>", alignment=first.alignment)
+        both = joined(first.name, f"Both<{first.cpp_type}>", [first, describe(self.second)])
+        return replace(both, alignment=first.alignment)
 
     if not TYPE_CHECKING:
 

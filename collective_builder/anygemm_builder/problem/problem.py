@@ -160,6 +160,21 @@ class Problem:
         return replace(self, outputs=outputs, sink=self.sink.reducing(reductions, len(self.stored)))
 
     @property
+    def has_codes(self) -> bool:
+        """Whether either operand is quantised."""
+        return bool(self.a.codes or self.b.codes)
+
+    @property
+    def is_ragged(self) -> bool:
+        """Whether the products of the batch differ in M or N, as in both forms of a grouped product."""
+        return any(self.ragged)
+
+    @property
+    def is_listed(self) -> bool:
+        """Whether the products of the batch differ in every extent, as in the list form of a grouped product."""
+        return all(self.ragged)
+
+    @property
     def is_paired(self) -> bool:
         return bool(self.a.second or self.b.second)
 
@@ -189,8 +204,12 @@ class Problem:
     @property
     def headers(self) -> tuple[str, ...]:
         """What its kernels include for its operands and its sink."""
-        own = [part.header for part in (self.a, self.b, self.a.matrix, self.b.matrix, self.sink) if part.header]
-        return (*own, *["sinks/reduce.hpp"] * bool(self.sink.reductions), *["pairs.hpp"] * self.is_paired)
+        headers = [part.header for part in (self.a, self.b, self.a.matrix, self.b.matrix, self.sink) if part.header]
+        if self.sink.reductions:
+            headers.append("sinks/reduce.hpp")
+        if self.is_paired:
+            headers.append("pairs.hpp")
+        return tuple(headers)
 
     @property
     def keeps_outputs(self) -> bool:
@@ -212,6 +231,10 @@ class Problem:
     def pieces(self, side: int, extent: int, size: int) -> float:
         """How many pieces of `size` cover `extent` rows (side 0) or columns (side 1), on average."""
         return max(1, extent / size + 0.5) if self.ragged[side] else ceil_div(extent, size)
+
+    def tile_count(self, tile: Sequence[int]) -> int:
+        """How many tiles of so many rows and columns cover all the results of the batch."""
+        return self.count * ceil_div(self.m, tile[0]) * ceil_div(self.n, tile[1])
 
     def tiling(self, cut: Cut) -> Tiling:
         return Tiling((self.m, self.n, self.k), self.batch, cut)

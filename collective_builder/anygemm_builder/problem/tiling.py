@@ -8,7 +8,7 @@ from typing import ClassVar, NamedTuple, Self
 from anygemm_builder.model.dtypes import DType
 from anygemm_builder.model.shapes import ceil_div
 
-from .fields import Field, Slot, composite, rows_among, words
+from .fields import Field, Slot, joined, rows_among, words
 from .matrix import WORKSPACE
 from .workspace import Workspace
 
@@ -103,9 +103,8 @@ class Tiling:
         down, across = self.grid
         band = min(self.cut.band, down)
         last_band = down % band or band
-        data = words(*self.shape, *self.cut.tile[:2], self.clusters, across, down // band) + self.cut_of_k(
-            self.shape[2]
-        )
+        data = words(*self.shape, *self.cut.tile[:2], self.clusters, across, down // band)
+        data += self.cut_of_k(self.shape[2])
         data += b"".join(map(divisor, (down * across, band * across, band, last_band, *self.batch)))
         return Field("tiling", f"Tiling<{len(self.batch)}>", data, rows_at=rows_among(*self.shape))
 
@@ -182,7 +181,7 @@ class StreamTiling(Tiling):
         relay = Field("relay", "char*", words(0), slots=(Slot(WORKSPACE, self.relay_offset),))
         tail = words(whole, *divmod((self.clusters - whole) * slabs, self.slots)) + divisor(slabs)
         order = self.order.field()
-        return replace(composite("tiling", "Stream", [order, relay], tail=tail), cpp_type=f"Stream<{order.cpp_type}>")
+        return joined("tiling", f"Stream<{order.cpp_type}>", [order, relay], tail)
 
     def constants(self) -> dict[str, int | DType]:
         return self.order.constants()

@@ -1,12 +1,12 @@
 """The Python half of the scheduler for sinks that reduce; see `schedulers/walks.hpp`."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from anygemm_builder.model.dtypes import DType
 from anygemm_builder.model.shapes import ceil_div
 
-from .fields import Field, composite, words
+from .fields import Field, joined, words
 from .tiling import Cut, Tiling
 
 _WAVES = 4
@@ -59,14 +59,12 @@ class Walking(Tiling):
         """Steps of the golden ratio spread evenly, however few of them have been taken."""
         if not self.jumps:
             return 1
-        return next(
-            each for each in range(round(0.382 * self.steps), self.steps + 1) if math.gcd(each, self.steps) == 1
-        )
+        near_golden = range(round(0.382 * self.steps), self.steps + 1)
+        return next(jump for jump in near_golden if math.gcd(jump, self.steps) == 1)  # so that it meets every tile
 
     def field(self) -> Field:
         tail = words(*self.shape[:2], *self.cut.tile[:2], self.grid[1], self.down, self.steps, self._jump)
-        inner = composite("walking", "Walking", [self.patches.field()], tail=tail)
-        return replace(inner, cpp_type=f"Walking<{len(self.batch)}>")
+        return joined("walking", f"Walking<{len(self.batch)}>", [self.patches.field()], tail)
 
     def constants(self) -> dict[str, int | DType]:
         is_wide = max(self.patches.clusters, *self.grid) >= 2**30

@@ -26,7 +26,7 @@ def order_of(candidate: Candidate, problem: Problem) -> Hashable:
     config = cast(Choice, candidate.config)
     depth = min(problem.k, slice_depth(problem.k, config.tile[2], config.split_k))
     # Where groups differ in K, each one's slices are cut from its own slabs.
-    slices = (depth, config.tile[2]) if depth < problem.k and all(problem.ragged) else depth
+    slices = (depth, config.tile[2]) if depth < problem.k and problem.is_listed else depth
     padding = config.repack[config.swap] if problem.a.indirect else None  # a repack may put zeros between the terms
     own = candidate.mainloop.sum_order(config, problem)
     if any(each.is_rounded for each in problem.sink.reductions):  # which every field has a say in

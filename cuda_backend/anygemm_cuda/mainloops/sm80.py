@@ -95,9 +95,8 @@ class Sm80(TensorCoreMainloop):
         return None if config.stages >= 2 else Refusal("needs at least 2 stages")
 
     def _shared_bytes(self, config: Choice, problem: Problem) -> int:
-        return config.stages * self.stage_bytes(config.tile, config.loaders, problem) + _sink_bytes(
-            config.tile, config.block, problem
-        )
+        stages = config.stages * self.stage_bytes(config.tile, config.loaders, problem)
+        return stages + _sink_bytes(config.tile, config.block, problem)
 
     def _fits_target(self, config: Choice, problem: Problem, target: Target) -> Refusal | None:
         if refusal := within_limits(_threads(config), self._shared_bytes(config, problem), target):
@@ -131,15 +130,10 @@ class Sm80(TensorCoreMainloop):
             block = request.block or self._block_for(tile, atom, problem)
             # A group of four warps needs company on its multiprocessor, so it gets half the shared memory.
             room = target.shared_bytes // (2 if tile[0] * tile[1] <= 4 * block[0] * block[1] else 1)
-            stages = request.stages or max(
-                2,
-                min(
-                    5,
-                    (room - _sink_bytes(tile, block, problem))
-                    // self.stage_bytes(tile, request.loaders or loaders, problem),
-                ),
-            )
-            tiles = problem.count * ceil_div(problem.m, tile[0]) * ceil_div(problem.n, tile[1])
+            room -= _sink_bytes(tile, block, problem)
+            fitting = room // self.stage_bytes(tile, request.loaders or loaders, problem)
+            stages = request.stages or max(2, min(5, fitting))
+            tiles = problem.tile_count(tile)
             for split_k in split_options(request, problem.k, tile[2], tiles, 2 * target.compute_units):
                 yield base.completed(tile=tile, block=block, stages=stages, split_k=split_k)
 
@@ -171,9 +165,8 @@ class Sm80(TensorCoreMainloop):
             for side, loader, operand in zip((rows, cols), config.loaders, (problem.a, problem.b), strict=True)
         )
         # Every warp expands its own fragments, with four instructions a cycle between them all.
-        for operand, loader, repeats in zip(
-            (problem.a, problem.b), config.loaders, (cols / block_n * rows, rows / block_m * cols), strict=True
-        ):
+        expansions = cols / block_n * rows, rows / block_m * cols
+        for operand, loader, repeats in zip((problem.a, problem.b), config.loaders, expansions, strict=True):
             if loader == CODES:
                 multiply += repeats * slab / 64 * (expanding_instructions(operand) + 2) / 3
         busy = max(multiply, read, load) + 0.15 * (read + load)

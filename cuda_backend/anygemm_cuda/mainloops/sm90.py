@@ -27,26 +27,12 @@ from .sm90_registers import LOADER_REGISTERS, register_budget
 from .sm90_rules import CLUSTERS, LOW_HEIGHTS, WIDEST_WARP_MMA, Sm90Rules
 from .sm90_schedules import COOPERATIVE, PINGPONG, STREAM_K, TRIANGLE, can_mirror, can_stream, squares_up
 from .sm90_stores import STAGED, best_store, staged_outputs
-from .tensor_cores import (
-    CP_ASYNC,
-    REALIGN,
-    TMA,
-    chunks_in_flight,
-    code_stages,
-)
+from .tensor_cores import CP_ASYNC, REALIGN, TMA, chunks_in_flight, code_stages
 
+_GENERAL_TILES = ((128, 256), (128, 128), (256, 64), (64, 128), (64, 64), (64, 32), (64, 16))
 _GENERAL_CODE_TILES = (
-    (256, 128),
-    (128, 256),
-    (128, 128),
-    (128, 64),
-    (128, 16),
-    (64, 64),
-    (64, 32),
-    (64, 16),
-    (32, 16),
-    (16, 16),
-)
+    (256, 128), (128, 256), (128, 128), (128, 64), (128, 16), (64, 64), (64, 32), (64, 16), (32, 16), (16, 16),
+)  # fmt: skip
 _CUTS_KEPT = 12
 _FINELY_CUT = 2560
 """Past this many columns, widths in steps of 16 already cut them evenly enough."""
@@ -59,23 +45,23 @@ def _is_short(problem: Problem) -> bool:
     return (problem.m if problem.outputs[0].row_major else problem.n) <= 48
 
 
+def _block_of(tile: tuple[int, int, int], schedule: str) -> tuple[int, int]:
+    """One consumer's part of a tile: all of it under pingpong, and otherwise half of its rows, or 64 of them."""
+    rows, cols, _ = tile
+    if schedule == PINGPONG:
+        return rows, cols
+    return rows // 2 if rows % 128 == 0 else min(64, rows), cols
+
+
 class Sm90(Sm90Rules):
     heights: Sequence[int] = (64, 128, 192, 256)
     widths: Sequence[int] = range(16, 257, 8)
-    general_tiles: Sequence[tuple[int, int]] = (
-        (128, 256),
-        (128, 128),
-        (256, 64),
-        (64, 128),
-        (64, 64),
-        (64, 32),
-        (64, 16),
-    )
+    general_tiles: Sequence[tuple[int, int]] = _GENERAL_TILES
 
     def swaps(self, problem: Problem) -> Sequence[bool]:
         if not any(each.staged(problem) for each in self.records):
             return [False]  # and the builder will say so
-        if problem.a.codes or problem.b.codes:
+        if problem.has_codes:
             for swap, seen in ((False, problem), (True, problem.transposed())):
                 if self.can_stage_codes(seen, seen.a):  # only A can be expanded in registers
                     return [swap]
@@ -110,7 +96,7 @@ class Sm90(Sm90Rules):
     def general_configs(self, problem: Problem, target: Target) -> Sequence[Config]:
         if not self.usable_atoms(problem, target):
             return []
-        if problem.a.codes or problem.b.codes:
+        if problem.has_codes:
             return self._general_for_codes(problem)
         widest = 128 if promotes(self.atom_for(problem)) else 256
         if problem.is_paired:  # a tile has the columns of both halves
@@ -120,13 +106,14 @@ class Sm90(Sm90Rules):
             is_tall = rows > 2 * cols > 64 and self.atom_for(problem) not in WIDE_ATOMS
             fits = rows < problem.m + 64 and cols < 2 * problem.n and cols <= widest
             is_needed = rows >= 64 or (self.has_low_tiles(problem) and min(problem.m, problem.n) <= 32)
-            if is_needed and ((cols <= 32 and rows <= 64) or (fits and (problem.n <= cols or not is_tall))):
+            is_small = rows <= 64 and cols <= 32
+            if is_needed and (is_small or (fits and (problem.n <= cols or not is_tall))):
                 found.append(Config(tile=self.tile_of(rows, cols, problem), schedule=COOPERATIVE, cluster=(1, 1)))
-        if problem.m > 128 and not all(problem.ragged):  # lists have no clusters
+        if problem.m > 128 and not problem.is_listed:  # lists have no clusters
             found.append(found[0].completed(cluster=(2, 1)))
         if (problem.is_paired or problem.sink.reduces_rows) and min(problem.m, problem.n) > 128:
             # Their epilogues are long, and are best hidden under the other consumer's multiply.
-            cluster = (1, 1) if all(problem.ragged) else None
+            cluster = (1, 1) if problem.is_listed else None
             for sides in ((128, 128), (192, 128) if problem.is_paired else (128, 192)):
                 found.append(Config(tile=self.tile_of(*sides, problem), schedule=PINGPONG, cluster=cluster))
         if self._may_mirror(problem):
@@ -149,7 +136,7 @@ class Sm90(Sm90Rules):
         return [Config(tile=tile, schedule=COOPERATIVE, cluster=(1, 1)) for tile in tiles]
 
     def supersedes(self, problem: Problem) -> Collection[str]:
-        if problem.a.codes or problem.b.codes:
+        if problem.has_codes:
             return ("universal",)
         converts = any(x.dtype is not self.stage_type(problem, x) for x in (problem.a, problem.b))
         turns = any(x.row_major != self.along_k(problem, x) for x in (problem.a, problem.b))
@@ -223,7 +210,7 @@ class Sm90(Sm90Rules):
             atom = request.atom or (WARP_MMA.name if is_narrow else self.atom_for(problem).name)
             needs_threads = not set(loaders) <= {TMA, CODES}
             teams = options(request.producers, [1, 2] if needs_threads or (is_narrow and tile[0] < 64) else [1])
-            tiles = problem.count * ceil_div(problem.m, tile[0]) * ceil_div(problem.n, tile[1])
+            tiles = problem.tile_count(tile)
             deepest = 4 if is_narrow and tile[2] >= 256 else most_stages
             stage_bytes = self.stage_bytes(tile, loaders, problem)
             patches = 4 * (3 if tile[0] == 192 else 2) * 1024 * max(2, staged) if problem.sink.stores else 0
@@ -235,10 +222,7 @@ class Sm90(Sm90Rules):
                     sink = sink_bytes(tile[0] * (2 if schedule == PINGPONG else 1), tile[1], problem)
                     fitting = (target.shared_bytes - BARRIER_BYTES - patches - sink) // stage_bytes
                     stages = request.stages or max(2, min(deepest, fitting)) // producers * producers
-                    height = (
-                        tile[0] if schedule == PINGPONG else tile[0] // 2 if tile[0] % 128 == 0 else min(64, tile[0])
-                    )
-                    block = request.block or (height, tile[1])
+                    block = request.block or _block_of(tile, schedule)
                     if request.tile or not request.block or self._is_made_of(tile, block, schedule):
                         yield base.completed(
                             atom=atom,

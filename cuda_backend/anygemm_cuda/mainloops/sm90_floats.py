@@ -27,7 +27,7 @@ class _Lopsided(Sm90):
 
     def general_configs(self, problem: Problem, target: Target) -> Sequence[Config]:
         """Plain tf32 is faster, and so is `universal` at expanding codes into floats as wide as these."""
-        has_better = problem.precision == "tf32" or problem.a.codes or problem.b.codes
+        has_better = problem.precision == "tf32" or problem.has_codes
         return [] if has_better else super().general_configs(problem, target)
 
 

@@ -35,13 +35,7 @@ from .sm90_registers import (
 )
 from .sm90_schedules import PINGPONG, most_groups, tiling_for
 from .sm90_stores import SINKS, STAGED, patch_bytes, patch_width, staged_outputs, turns_store
-from .tensor_cores import (
-    TMA,
-    TensorCoreMainloop,
-    patch_sink,
-    rolls_epilogue,
-    sink_headers,
-)
+from .tensor_cores import TMA, TensorCoreMainloop, patch_sink, rolls_epilogue, sink_headers
 from .tensor_map import im2col_field, tma_field, unreachable, unreachable_windows, window_block_bytes
 from .wgmma import wgmma_source
 
@@ -80,7 +74,7 @@ class Sm90Kernel(TensorCoreMainloop):
     ) -> tuple[Problem, list[Copy]]:
         """A pair that TMA can load goes side by side into one tile."""
         problem, copies = super().prepared(problem, repack, workspace, target)
-        if problem.b.second and not (problem.a.codes or problem.b.codes or self._tma_obstacle(problem, problem.b)):
+        if problem.b.second and not (problem.has_codes or self._tma_obstacle(problem, problem.b)):
             problem = replace(problem, b=replace(problem.b, abreast=True))
         return problem, copies
 
@@ -142,6 +136,8 @@ class Sm90Kernel(TensorCoreMainloop):
             constants["kFetchesEarly"] = True
         if problem.b.abreast:
             constants["kAbreast"] = True
+        uses_wgmma = atom not in (WARP_MMA, *WIDE_ATOMS)
+        wrapper = wgmma_source(config.tile[1], types, along_k, from_registers) if uses_wgmma else ""
         return KernelParts(
             headers=[
                 "sm90/mainloop.hpp",
@@ -165,9 +161,7 @@ class Sm90Kernel(TensorCoreMainloop):
                 "kStagedOutputs": staged,
             },
             fields=fields,
-            definitions=""
-            if atom in (WARP_MMA, *WIDE_ATOMS)
-            else wgmma_source(config.tile[1], types, along_k, from_registers),
+            definitions=wrapper,
             mainloop=composed("sm90::Mainloop", loader_a, loader_b, atom.cpp_type),
             tiling=tiling,
             items=128 * warp_groups(config),

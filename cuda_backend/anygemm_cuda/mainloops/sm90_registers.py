@@ -36,13 +36,12 @@ def needed_registers(config: Choice, atom: Atom, problem: Problem) -> int:
     if atom in WIDE_ATOMS:  # one step of A, and a few of B
         partial = words * (block[0] // 16 + 4) + 20
     # One activation needs few registers, but whole patches of several arrays need many.
-    lean = (
-        problem.epilogue_work <= (28 if problem.sink.reductions else 24)
-        and problem.element_bytes <= problem.outputs[0].dtype.size
-    )
+    is_short = problem.epilogue_work <= (28 if problem.sink.reductions else 24)
+    lean = is_short and problem.element_bytes <= problem.outputs[0].dtype.size
     epilogue = min(20, problem.epilogue_work) if lean else 40
     epilogue += 16 if problem.sink.row_cycles else 0  # for the addresses of what a search sets aside
-    return max(64, block[0]) * block[1] // 128 * words + max(partial, epilogue) + (36 if any(problem.ragged) else 28)
+    sums, addresses = max(64, block[0]) * block[1] // 128 * words, 36 if problem.is_ragged else 28
+    return sums + max(partial, epilogue) + addresses
 
 
 def register_budget(config: Choice, atom: Atom, problem: Problem) -> tuple[int, int]:
@@ -52,7 +51,7 @@ def register_budget(config: Choice, atom: Atom, problem: Problem) -> tuple[int, 
         return at_launch, at_launch
     total = at_launch * warp_groups(config)
     if config.loaders == (TMA, TMA):
-        has_more_state = any(problem.ragged) or problem.ragged_k or problem.a.indirect or problem.b.indirect
+        has_more_state = problem.is_ragged or problem.ragged_k or problem.a.indirect or problem.b.indirect
         producer = 40 if has_more_state or config.schedule in (STREAM_K, TRIANGLE) else 24
         producer = 56 if atom is SPLIT_TF32 else producer  # whose idle warps split B
     elif config.loaders == (CODES, TMA):

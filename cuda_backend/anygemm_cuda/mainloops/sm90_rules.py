@@ -1,32 +1,15 @@
 """The rules that a config of the `sm90` mainloop must meet."""
 
 from anygemm import Target
-from anygemm.plugin import (
-    Choice,
-    Problem,
-    Refusal,
-    blocks_divide_tile,
-    one_of,
-    within_limits,
-)
+from anygemm.plugin import Choice, Problem, Refusal, blocks_divide_tile, one_of, within_limits
 
 from .atoms import WARP_MMA, WIDE_ATOMS, rounds_to_tf32
 from .quantized import CODES, SCALED_SLAB
 from .sm90_kernel import Sm90Kernel
-from .sm90_registers import (
-    LOADER_REGISTERS,
-    consumer_count,
-    needed_registers,
-    register_budget,
-    warp_groups,
-)
+from .sm90_registers import LOADER_REGISTERS, consumer_count, needed_registers, register_budget, warp_groups
 from .sm90_schedules import COOPERATIVE, PINGPONG, SCHEDULES, suits_schedule
 from .sm90_stores import SINKS, STAGED, tma_store_obstacle
-from .tensor_cores import (
-    CP_ASYNC,
-    THREAD_LOADERS,
-    TMA,
-)
+from .tensor_cores import CP_ASYNC, THREAD_LOADERS, TMA
 
 LOW_HEIGHTS = (16, 32)
 """For the atoms whose warps multiply by themselves."""

@@ -16,7 +16,7 @@ SCHEDULES = (COOPERATIVE, PINGPONG, STREAM_K, TRIANGLE)
 
 def can_stream(problem: Problem) -> bool:
     """Whether its tiles are all known, and can be taken in any order."""
-    return not (any(problem.ragged) or problem.ragged_k or problem.sink.reduces_rows or problem.repeats_tiles)
+    return not (problem.is_ragged or problem.ragged_k or problem.sink.reduces_rows or problem.repeats_tiles)
 
 
 def can_mirror(problem: Problem) -> bool:

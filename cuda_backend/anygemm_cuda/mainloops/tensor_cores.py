@@ -46,9 +46,8 @@ class TensorCoreMainloop(Mainloop):
         return dtype, operand.row_major or dtype.size == 1 or self.along_k(problem, operand)
 
     def gains_from_repack(self, problem: Problem, operand: Operand) -> bool:
-        return (
-            self.access_bytes(problem, operand) < 16 or self.preferred_layout(problem, operand)[1] != operand.row_major
-        )
+        _, along_k = self.preferred_layout(problem, operand)
+        return self.access_bytes(problem, operand) < 16 or along_k != operand.row_major
 
     def can_stage_codes(self, problem: Problem, operand: Operand) -> bool:
         """Past the end of K such a stage need not give zeros, so both operands have one only if K is whole slabs."""

@@ -3,6 +3,7 @@
 `passes/row_index.hpp` describes the index that the passes share.
 """
 
+import math
 import struct
 from dataclasses import dataclass
 from typing import ClassVar
@@ -12,7 +13,7 @@ import numpy as np
 from anygemm_builder.codegen.emitter import KernelParts, emit
 from anygemm_builder.codegen.passes import group_size
 from anygemm_builder.codegen.schedule import Launch
-from anygemm_builder.model.shapes import ceil_div, round_up
+from anygemm_builder.model.shapes import ceil_div, power_of_two_from, power_of_two_up_to, round_up
 from anygemm_builder.model.target import Target
 from anygemm_builder.problem.fields import Field, Slot, composite, instance, words
 from anygemm_builder.problem.matrix import TABLES, WORKSPACE, Matrix
@@ -40,13 +41,9 @@ def is_sorted_first(problem: GroupedProblem, target: Target) -> bool:
     return problem.placement.atomic and not problem.placement.cols and not is_huge
 
 
-def _power_of_two(least: float) -> int:
-    return 1 << max(0, int(np.ceil(least)) - 1).bit_length()
-
-
 def _fitting(items: int, bytes_each: int, target: Target) -> int:
     """The work-items of a group: `items`, or fewer if the target or its work-group memory allows no more."""
-    return min(group_size(items, target), 1 << (target.shared_bytes // bytes_each).bit_length() - 1)
+    return min(group_size(items, target), power_of_two_up_to(target.shared_bytes // bytes_each))
 
 
 def _in_turns(rows: int, cols: int, tile: tuple[int, int]) -> Tiling:
@@ -136,7 +133,7 @@ class SortedSums:
         )
 
     def _merge(self, count: int, length: int, ways: int, fields: list[Field]) -> KernelParts:
-        items, longest_step = group_size(256, self.target), 1 << length.bit_length() - 1
+        items, longest_step = group_size(256, self.target), power_of_two_up_to(length)
         return KernelParts(
             headers=["passes/sort_rows.hpp"],
             constants={"kWays": ways},
@@ -155,7 +152,7 @@ class SortedSums:
         bytes_each = 16 * depth + 16
         items = _fitting(256, bytes_each + 1, self.target)
         # A wide team reads whole cache lines, but a narrow one leaves more teams to load for a crowded destination.
-        team = min(8, _power_of_two(self.width / lanes))
+        team = min(8, power_of_two_from(ceil_div(self.width, lanes)))
         # A span ends before its round does, so that its last sum usually ends in that round too.
         teams = items // team
         span = depth * (teams - teams // 8)
@@ -173,9 +170,8 @@ class SortedSums:
 def _by_row(rows: int, pieces: int, width: int) -> tuple[Field, int]:
     """A C++ `KeysByRow`, and the bits that tell its keys from each other and from `kNowhere`."""
     piece_bits, width_bits = (pieces - 1).bit_length(), min(31, (width - 1).bit_length())
-    return Field("keying", "KeysByRow", struct.pack("=2i", piece_bits, width_bits)), (
-        (rows << piece_bits) + 1
-    ).bit_length()
+    key_bits = ((rows << piece_bits) + 1).bit_length()
+    return Field("keying", "KeysByRow", struct.pack("=2i", piece_bits, width_bits)), key_bits
 
 
 class StackedSums(SortedSums):
@@ -198,7 +194,7 @@ class ListedSums(SortedSums):
     def __init__(self, problem: Listing, target: Target, workspace: Workspace) -> None:
         m, n, _ = problem.sizes
         widest, usual = int(n[m > 0].max()), np.average(n, weights=m * (n > 0))
-        self.piece = max(PADDING, _power_of_two(2 * usual))
+        self.piece = max(PADDING, power_of_two_from(math.ceil(2 * usual)))
         if problem.shared_rows is None:
             keying = Field("keying", "KeysByAddress", words(0)), 64
         else:

@@ -12,7 +12,7 @@ from anygemm_builder.operations.fusion import Fusion, fuse
 from anygemm_builder.operations.gemm import Product
 from anygemm_builder.operations.pairs import common_type, multiplied_pair, with_one_layout
 from anygemm_builder.operations.results import Out, check_outputs, out_name
-from anygemm_builder.problem.matrix import Matrix
+from anygemm_builder.problem.matrix import Matrix, matrix_of
 from anygemm_builder.problem.operands import Operand
 from anygemm_builder.problem.problem import Scalar
 
@@ -69,11 +69,6 @@ def _indices(
         raise ShapeError(f"{name} has {shape[0]} entries, but needs one for each of {length[1]}")
     dtype = dtype if shape[0] else I64
     return Matrix(given.position, dtype, shape[0], limit, given.strides(1)[0], 1, (0,), given.alignment)
-
-
-def _matrix(array: ArrayArgument) -> Matrix:
-    (rows, cols), (row_stride, col_stride) = array.spec.shape, array.strides(2)
-    return Matrix(array.position, array.spec.dtype, rows, cols, row_stride, col_stride, (0,), array.alignment)
 
 
 def stacked_extents(a: Shape, b: Shape) -> tuple[int, int, int, int]:
@@ -151,16 +146,15 @@ def stacked_problem(
 
     matrices = {}
     for name, array in fusion.named_arrays().items():
-        bias_for_each = (
-            array in (fusion.bias, fusion.second_bias) and len(array.spec.shape) > 1 and array.spec.shape[0] != 1
-        )
+        is_bias = array in (fusion.bias, fusion.second_bias)
+        bias_for_each = is_bias and len(array.spec.shape) > 1 and array.spec.shape[0] != 1
         matrices[array.position] = _input(name, array, bias_for_each or array.position in per_group, groups, product)
     fused = fuse(a.spec.dtype, common_type(b, second), k, fusion.settled(outs, product.shape), product.coordinate)
     results = fused.results(outs, shape)
 
     depth = k if groups else 0
     weights = replace(product, batch=(groups,)).right_operand(b, second)
-    source = replace(_matrix(a), cols=depth)
+    source = replace(matrix_of(a), cols=depth)
     if not source.row_major:  # it is read down its columns, from whichever row a group starts at
         source = replace(source, alignment=source.dtype.size)
     problem = Stacked(
@@ -170,7 +164,7 @@ def stacked_problem(
         accumulator=fused.accumulator,
         epilogue=fused.graph,
         inputs=tuple(each if isinstance(each, Scalar) else matrices[each.position] for each in fused.inputs),
-        outputs=tuple(map(_matrix, results.stored)),
+        outputs=tuple(map(matrix_of, results.stored)),
         sink=Scatter(picks=picks, rows=rows, cols=cols, writing=writing),
         precision=options.precision,
         aliased=options.aliased,

@@ -12,7 +12,7 @@ from anygemm_builder.model.target import Target
 from anygemm_builder.model.tensors import ArrayArgument, TensorSpec
 from anygemm_builder.operations.results import Out, check_outputs
 from anygemm_builder.problem.fields import Field, Slot, words
-from anygemm_builder.problem.matrix import KEPT, WORKSPACE, Matrix
+from anygemm_builder.problem.matrix import KEPT, WORKSPACE, Matrix, matrix_of
 from anygemm_builder.problem.operands import Operand
 from anygemm_builder.problem.problem import Problem
 from anygemm_builder.problem.reductions import NEAREST, Reduction
@@ -102,8 +102,7 @@ def _points(name: str, array: ArrayArgument) -> Matrix:
         )
     if dtype.kind == "complex":
         raise ArgumentTypeError(f"{name} is {dtype}, but nearest takes real numbers; make features of the two parts")
-    row_stride, col_stride = array.strides(2)
-    return Matrix(array.position, dtype, shape[0], shape[1], row_stride, col_stride, (0,), array.alignment)
+    return matrix_of(array)
 
 
 def _score(metric: str, accumulator: DType) -> Graph:
@@ -127,6 +126,13 @@ def _results(outs: Sequence[Out], shape: tuple[int, ...], accumulator: DType) ->
             f"out is ({indices.spec.dtype}, {distances.spec.dtype}), but must be int64 indices and then float distances"
         )
     return [indices, distances]
+
+
+def _result_matrix(result: ArrayArgument, rows: int, k: int | None) -> Matrix:
+    """A result as `rows` by k. With no `k` it has one axis, and becomes a column."""
+    strides = result.strides(1)
+    layout = (rows, k, strides[0], strides[-1]) if k else (rows, 1, strides[0], 1)
+    return Matrix(result.position, result.spec.dtype, *layout, (0,), result.alignment)
 
 
 def nearest_problem(
@@ -158,12 +164,7 @@ def nearest_problem(
     # A difference of narrow floats would have to be rounded, and their products are exact as they are.
     centred = metric.endswith("euclidean") and common not in (F16, BF16, *FP8) and x.cols > 0
     b = workspace.matrix(y, accumulator, (1,), row_major=True) if centred else y
-    indices, distances = (
-        Matrix(
-            r.position, r.spec.dtype, x.rows, k or 1, r.strides(1)[0], r.strides(1)[-1] if k else 1, (0,), r.alignment
-        )
-        for r in results
-    )
+    indices, distances = (_result_matrix(each, x.rows, k) for each in results)
     problem = NearestProblem(
         a=Operand(x),
         b=Operand(b),
