@@ -7,6 +7,7 @@ from anygemm_builder.model.dtypes import DType
 from anygemm_builder.model.shapes import merged, round_up
 from anygemm_builder.model.tensors import dense_strides
 
+from .border import Border
 from .matrix import WORKSPACE, Matrix
 from .operands import Operand
 from .problem import Copy
@@ -64,6 +65,8 @@ class Geometry:
     """The input channels in each group."""
     filters: int
     """The output channels in each group."""
+    border: Border | None = None
+    """What the padding holds, if that is not zeros."""
 
     @property
     def taps(self) -> int:
@@ -117,7 +120,8 @@ class Geometry:
         steps = "".join(f" {name} {each(name)}" for name in unusual)
         groups = f"{self.groups} groups of " if self.groups > 1 else ""
         channels = f"{groups}{self.channels} to {self.filters} channels"
-        return f"{self.images} of {each('size')} by {each('taps')} taps{steps}, {channels}"
+        border = ", with a border" if self.border else ""
+        return f"{self.images} of {each('size')} by {each('taps')} taps{steps}, {channels}{border}"
 
 
 def _copy(purpose: str, old: Source, new: Source, extents: tuple[int, ...], channels: tuple[int, int]) -> Copy:

@@ -2,9 +2,13 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import cast
 
-from .fields import Field, Slot, instance, words
+from anygemm_builder.model.dtypes import DType
+
+from .border import FILL, Border
+from .fields import Field, Slot, composite, instance, words
 from .geometry import Geometry
 from .matrix import Matrix
 from .operands import Operand
@@ -64,3 +68,26 @@ class Windows(Operand):
             data += divisor(axis.outputs) + divisor(axis.taps)
         options = matrix.compiled_access(widest), len(geometry.axes), self.is_wide, len(matrix.batch_strides)
         return Field(name, instance("WindowOperand", x.dtype.cpp, *options), data, slots=(Slot(x.argument, x.offset),))
+
+
+@dataclass(frozen=True)
+class BorderedWindows(Windows):
+    """Windows whose padding is a `Border`; see `operands/bordered_windows.hpp`. They have no adjacent elements."""
+
+    header = "operands/bordered_windows.hpp"
+
+    @staticmethod
+    def around(windows: Windows, accumulator: DType) -> "BorderedWindows":
+        """A fill value need not fit the image's type, so with one the elements are converted as they are loaded."""
+        is_filled = cast(Border, windows.geometry.border).boundary == FILL
+        matrix = replace(windows.matrix, dtype=accumulator if is_filled else windows.dtype, row_stride=0, col_stride=0)
+        return BorderedWindows(matrix, windows.geometry)
+
+    @property
+    def run(self) -> int:
+        return 1
+
+    def operand_field(self, name: str, along_k: bool, widest: int) -> Field:
+        plain = Windows.of(self.geometry, self.rows, len(self.matrix.batch_strides)).operand_field(name, along_k, 1)
+        border = cast(Border, self.geometry.border).field(self.dtype)
+        return composite(name, "BorderedWindows", [plain], self.dtype.cpp, tail=border.data)

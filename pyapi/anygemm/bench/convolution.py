@@ -9,7 +9,8 @@ import numpy as np
 from anygemm import Config, conv, convolve2d
 from anygemm.conformance.accuracy import Array, Reference
 from anygemm.conformance.convolution import correlate
-from anygemm_builder.model.dtypes import DType, widened
+from anygemm.conformance.filters import convolved
+from anygemm_builder.model.dtypes import U8, DType, widened
 
 from .contest import Arena, Contest, Run, Specs, Workload, installed
 
@@ -116,3 +117,44 @@ class Filter(Workload):
 
     def __str__(self) -> str:
         return f"{self.taps[0]}x{self.taps[1]} filter on {self.side}^2 {self.dtype}"
+
+
+@dataclass(frozen=True)
+class Photograph(Workload):
+    """A 5x5 blur of an 8-bit RGB image to 8 bits, with mirrored borders. A GPU's peer is ours with zero borders."""
+
+    side: int
+    peer: str = "scipy.ndimage"
+    """On a CPU, this or "cv2"."""
+    config: Config | None = None
+
+    @property
+    def flops(self) -> int:
+        return 2 * 3 * self.side**2 * 25
+
+    def operation(self, arrays: Specs) -> partial[Any]:
+        weights = np.random.default_rng(0).random((5, 5), np.float32)
+        image, kernel = arrays.random((self.side, self.side, 3), U8), arrays.put(weights / weights.sum())
+        return partial(convolve2d, image, kernel, mode="same", boundary="mirror", channel_axis=-1, out_dtype="uint8")
+
+    def contest(self, arena: Arena) -> Contest:
+        ours = self.ours(arena)
+        image, kernel = ours.args
+
+        def check(result: Any) -> None:
+            strip, weights = arena.wide(image[-128:]), arena.wide(kernel)
+            exact = np.stack([convolved(strip[..., each], weights, "same", "mirror") for each in range(3)], -1)
+            if not abs(arena.wide(result[-64:]) - exact[-64:]).max() < 0.501:
+                raise AssertionError(f"{self}: a pixel is not the nearest to the exact result")
+
+        peers: dict[str, Run] = {}
+        if arena.on_gpu:
+            peers["zero borders"] = partial(ours, boundary="fill")
+        elif (library := installed(self.peer)) and self.peer == "cv2":
+            peers["OpenCV"] = partial(library.filter2D, image, -1, kernel[::-1, ::-1].copy())
+        elif library:
+            peers["ndimage.convolve"] = partial(library.convolve, image, kernel[..., None], mode="mirror")
+        return Contest(ours, peers, check)
+
+    def __str__(self) -> str:
+        return f"5x5 filter on {self.side}^2 RGB uint8, mirrored"

@@ -13,7 +13,7 @@ from anygemm_builder.model.shapes import round_up
 
 from . import architectures
 from .contest import Workload
-from .convolution import Filter, Layer
+from .convolution import Filter, Layer, Photograph
 from .fused import Gated
 from .grouped import Experts, Ragged, Routed
 from .nearest import Search
@@ -166,6 +166,7 @@ def _convolutions(gpu: bool) -> Sequence[Workload]:
     images, dtype = (64, BF16) if gpu else (8, F32)
     return [
         *(Filter(4096, taps, F32) for taps in ((1, 17), (17, 1), (5, 5))),
+        *([Photograph(4096)] if gpu else [Photograph(4096), Photograph(4096, "cv2")]),
         *(Layer(images, side, channels, channels, 3, dtype) for side, channels in ((56, 64), (28, 128), (14, 256))),
         Layer(images, 224, 3, 64, 7, dtype, stride=2),
         Layer(images, 56, 128, 128, 3, dtype, groups=128),

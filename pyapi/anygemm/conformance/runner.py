@@ -11,6 +11,7 @@ from . import (
     atoms,
     convolution,
     epilogues,
+    filters,
     grouped,
     known_cases,
     nearest,
@@ -68,7 +69,7 @@ STAGES: dict[str, Sequence[Callable[..., None]]] = {
         quantized.conversions,
     ],
     "nearest": [nearest.known_cases, nearest.shapes, nearest.metrics, nearest.several],
-    "convolution": [convolution.implicit, convolution.stencil],
+    "convolution": [convolution.implicit, convolution.stencil, filters.borders, filters.stencil_borders],
     "reductions": [
         reductions.rows,
         reductions.columns,

@@ -1,4 +1,4 @@
-"""`conv` and `convolve2d`."""
+"""`conv`, the convolution of a neural network's layer."""
 
 import numbers
 from collections.abc import Mapping, Sequence
@@ -14,7 +14,7 @@ from anygemm_builder.model.config import Config
 from anygemm_builder.model.errors import ArgumentError
 from anygemm_builder.model.spelling import Names
 from anygemm_builder.model.tensors import TensorSpec
-from anygemm_builder.operations.conv.arguments import MODES, ConvOptions, conv_geometry, convolve2d_geometry
+from anygemm_builder.operations.conv.arguments import ConvOptions, conv_geometry
 from anygemm_builder.operations.conv.problem import conv_problem
 
 from .fused import Epilogue, FusedOperation, fusion_of, parsed
@@ -23,7 +23,7 @@ Steps = int | Sequence[int]
 Padding = int | str | Sequence[int | Sequence[int]]
 
 _INTEGERS = int, numbers.Integral  # the first is much quicker to test for
-_MODE_NAMES, _PADDING_NAMES = Names("mode", MODES), Names("padding", ("same", "valid"))
+_PADDING_NAMES = Names("padding", ("same", "valid"))
 
 
 @public_operation
@@ -63,36 +63,16 @@ def conv(
     Returns:
         `out`, or a new array in the order of `x`, with K channels. With `channel_axis=1` it has its channels last in
         memory if `x` or `w` does, as in PyTorch.
+
+    Example:
+        >>> x, w = np.ones((1, 8, 8, 3), np.float32), np.ones((16, 3, 3, 3), np.float32)
+        >>> y = ag.conv(x, w, stride=2, padding=1, bias=np.full(16, -20, np.float32), epilogue="relu")
+        >>> y.shape, float(y[0, 1, 1, 0])
+        ((1, 4, 4, 16), 7.0)
     """
     options = conv_options(stride, padding, dilation, groups, channel_axis)
     fusion, settings = (epilogue, epilogue_inputs, out, out_dtype), (backend, device, config, precision)
     return parsed(Conv(options), (x, w, bias), lambda: "that of x, with K channels", fusion, settings, stream)
-
-
-@public_operation
-def convolve2d(
-    image: Any,
-    kernel: Any,
-    mode: str = "full",
-    *,
-    out: Any = None,
-    backend: str = "auto",
-    device: DeviceLike = None,
-    stream: Any = None,
-    config: Config | None = None,
-    precision: str = "ieee",
-) -> Parsed:
-    """Convolves two 2-D arrays, with the shapes and centring of `scipy.signal.convolve2d` and zeros outside.
-
-    Args:
-        image, kernel: (height, width) arrays with any strides. For a 1-D filter, pass `k[None, :]` or `k[:, None]`.
-        mode: "full" for wherever the two overlap, "same" for the middle of that in the image's shape, or "valid"
-            for where the kernel is wholly inside.
-        out, backend, device, stream, config, precision: As for `gemm`.
-    """
-    mode = _MODE_NAMES.read(mode)
-    fusion, settings = (None, None, out, None), (backend, device, config, precision)
-    return parsed(Convolve2d(mode), (image, kernel), lambda: "(height, width)", fusion, settings, stream)
 
 
 def conv_options(stride: Steps, padding: Padding, dilation: Steps, groups: int, channel_axis: int) -> ConvOptions:
@@ -150,28 +130,13 @@ class Conv(FusedOperation):
 
     def pose(self, request: Request, described: Sequence[Described], aliased: bool) -> Posed:
         x, w = operand("x", described[0]), operand("w", described[1])
-        geometry, order = conv_geometry(x, w, self.options)
+        geometry, form = conv_geometry(x, w, self.options)
         fusion, outs = fusion_of(request, described, described[2])
-        channels_last = self.keeps_format and order == "first" and any(map(_is_channels_last, (x.spec, w.spec)))
-        return Posed(*conv_problem(geometry, order, fusion, outs, request.precision, aliased, channels_last))
+        channels_last = self.keeps_format and form.channel_axis == 1 and any(map(_is_channels_last, (x.spec, w.spec)))
+        return Posed(*conv_problem(geometry, form, fusion, outs, request.precision, aliased, channels_last))
 
     def with_row_major_results(self) -> "Conv":
         return replace(self, keeps_format=False)
 
     def keywords(self, request: Request, objects: Objects) -> dict[str, Any]:
         return super().keywords(request, objects) | vars(self.options)
-
-
-@dataclass(frozen=True)
-class Convolve2d(FusedOperation):
-    mode: str
-
-    names = ("image", "kernel")
-
-    def pose(self, request: Request, described: Sequence[Described], aliased: bool) -> Posed:
-        geometry = convolve2d_geometry(operand("image", described[0]), operand("kernel", described[1]), self.mode)
-        fusion, outs = fusion_of(request, described, None)
-        return Posed(*conv_problem(geometry, "plain", fusion, outs, request.precision, aliased))
-
-    def keywords(self, request: Request, objects: Objects) -> dict[str, Any]:
-        return super().keywords(request, objects) | {"mode": self.mode}

@@ -1,4 +1,4 @@
-"""What `conv` and `convolve2d` do with their arguments. The conformance stages test their kernels."""
+"""What `conv` does with its arguments. The conformance stages test its kernels."""
 
 import pickle
 
@@ -16,32 +16,6 @@ def ones(*shape):
 
 def small(generator, *shape):
     return generator.integers(-3, 4, shape).astype(np.float32)
-
-
-@pytest.mark.parametrize("taps", [(4, 3), (1, 8)])
-@pytest.mark.parametrize("mode", ["full", "same", "valid"])
-def test_convolve2d_against_scipy(device, mode, taps):
-    signal, generator = pytest.importorskip("scipy.signal"), np.random.default_rng(taps)
-    for _ in range(8):
-        height, width = generator.integers(8, 60, 2)
-        image, kernel = small(generator, height, width + 3)[::-1, 1:-2], small(generator, *taps)
-        found = ag.convolve2d(image, kernel, mode, device=device)
-        np.testing.assert_array_equal(found, signal.convolve2d(image, kernel, mode))
-
-
-@pytest.mark.parametrize("mode", ["full", "same", "valid"])
-def test_a_kernel_larger_than_the_image(device, mode):
-    signal, generator = pytest.importorskip("scipy.signal"), np.random.default_rng(0)
-    image, kernel = small(generator, 4, 3), small(generator, 6, 7).T
-    np.testing.assert_array_equal(
-        ag.convolve2d(image, kernel, mode, device=device), signal.convolve2d(image, kernel, mode)
-    )
-
-
-def test_a_pitched_out(device):
-    buffer = np.full((2, 8), -7, np.float32)
-    ag.convolve2d(ones(2, 4), ones(1, 3), "same", out=buffer[:, :4], device=device)
-    assert (buffer == [2, 3, 3, 2, -7, -7, -7, -7]).all()
 
 
 @pytest.mark.parametrize("seed", range(6))
@@ -133,12 +107,6 @@ def test_regions_count_along_the_axes_of_the_result(device):
     assert (found == np.array([-2, 2, 2])[:, None]).all()
 
 
-def test_in_place(cpu):
-    image = small(np.random.default_rng(1), 200, 700)
-    expected = ag.convolve2d(image, ones(4, 3), "same")
-    np.testing.assert_array_equal(ag.convolve2d(image, ones(4, 3), "same", out=image), expected)
-
-
 @pytest.mark.parametrize("target", ["sm90", "sm80", "avx2"])
 @pytest.mark.parametrize(
     ("channels", "filters", "groups", "atoms"),
@@ -194,20 +162,6 @@ def test_conv_explains_mistakes(device, changes, message):
     with pytest.raises(ValueError, match=message) as caught:
         ag.conv(**{"x": ones(1, 9, 9, 3), "w": ones(8, 5, 5, 3), "device": device} | changes)
     assert isinstance(caught.value, ag.Error)
-
-
-@pytest.mark.parametrize(
-    ("arguments", "message"),
-    [
-        ((ones(4, 4), ones(3)), r"k\[None, :\].*k\[:, None\]"),
-        ((ones(4, 4, 3), ones(3, 3)), "use conv"),
-        ((ones(4, 4), ones(1, 5), "valid"), "its width is larger"),
-        ((ones(4, 4), ones(1, 3), "wrap"), "'full', 'same', 'valid'"),
-    ],
-)
-def test_convolve2d_explains_mistakes(device, arguments, message):
-    with pytest.raises(ag.Error, match=message):
-        ag.convolve2d(*arguments, device=device)
 
 
 @pytest.mark.parametrize("space", [(6, 5), (4, 4, 5)])

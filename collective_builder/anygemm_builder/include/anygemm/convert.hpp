@@ -111,12 +111,26 @@ AG_DEVICE Vec<f32, N> round_to_odd(const Vec<From, N>& x) {
 
 template <class To, class From, int N>
 AG_DEVICE Vec<To, N> float_to_integer(const Vec<From, N>& x) {
-  using Wide = If<(sizeof(To) < 4), i32, To>;
   constexpr From kLow = kLowest<To>, kPastHigh = From(kHighest<To> / 2 + 1) * 2;
   const Vec<From, N> whole = rint(x);
-  Vec<Wide, N> result = c_cast<Wide>(select((whole >= kLow) & (whole < kPastHigh), whole, 0));
+  Vec<To, N> result = c_cast<To>(select((whole >= kLow) & (whole < kPastHigh), whole, 0));
   result = select(~(whole < kLow), result, kLowest<To>);
-  return c_cast<To>(select(~(whole >= kPastHigh), result, kHighest<To>));
+  return select(~(whole >= kPastHigh), result, kHighest<To>);
+}
+
+// A float holds both limits of a short integer exactly, so it is clamped first. Adding a large number then
+// rounds it, and leaves it in the lowest bits. NaN gives 0.
+template <class To, class From, int N>
+  requires(sizeof(To) < 4)
+AG_DEVICE Vec<To, N> float_to_integer(const Vec<From, N>& x) {
+  const auto clamp = [](auto value) AG_INLINE {
+    constexpr From kLow = kLowest<To>, kHigh = kHighest<To>;
+    if constexpr (kIsSigned<To>) value = value == value ? value : From(0);
+    value = value > kLow ? value : kLow;
+    return value < kHigh ? value : kHigh;
+  };
+  constexpr From kLarge = u64(3) << (kMantissaBits<From> - 1);
+  return c_cast<To>(c_cast<i32>(bit_cast<Signed<From>>(lanewise<From>(clamp, x) + kLarge)));
 }
 
 template <class To, class From, int N>

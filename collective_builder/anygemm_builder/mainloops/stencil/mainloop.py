@@ -76,7 +76,8 @@ class Stencil(Mainloop):
 
     def _fits_target(self, config: Choice, problem: Problem, target: Target) -> Refusal | None:
         if config.atom not in self._views:
-            return Refusal(f"the {config.atom} atom needs {_PLANNERS[config.atom].needs}")
+            needs = "zeros outside the image" if self._views[PLANES].geometry.border else _PLANNERS[config.atom].needs
+            return Refusal(f"the {config.atom} atom needs {needs}")
         if config.tile[2] > 256:
             return Refusal("at most 256 taps are unrolled")
         planner = self._planner(config.atom, target)

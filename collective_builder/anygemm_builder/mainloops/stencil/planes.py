@@ -109,6 +109,7 @@ class Planes(Blocks):
         x_pitches, w_pitches = ((0, 0, *each.space)[-3:] for each in (x, w))
         constants = {
             "kLanes": self.lanes,
+            "kInterleaved": self.view.interleaved,
             "kTapsY": patch.taps[0],
             "kTapsX": patch.taps[1],
             "kWholeFilter": patch.taps == (down.taps, along.taps),
@@ -124,4 +125,6 @@ class Planes(Blocks):
         )
         planes = x.matrix((down.size, x_pitches[1]), (along.size, x_pitches[2]), x.outer, 0, x.group, 0)
         fields = [planes.field("x"), self.view.weights.field("w"), Field("layers", "stencil::Layers", layers)]
+        if geometry.border:
+            fields.append(geometry.border.field(self.view.accumulator))
         return Parts(self.atom.cpp_type, [self.atom.header], constants, fields)

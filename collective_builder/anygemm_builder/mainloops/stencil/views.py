@@ -18,6 +18,8 @@ class View(Problem):
 
     geometry: Geometry
     weights: Matrix
+    interleaved: int = 1
+    """How many channels of each pixel the last axis of `geometry` runs through."""
 
 
 def three_axes(geometry: Geometry) -> tuple[Axis, ...]:

@@ -1,6 +1,5 @@
-"""Turns the arguments of `conv` and `convolve2d` into a geometry. An error names each dimension by its meaning."""
+"""Turns the arguments of `conv` into a geometry. An error names each dimension by its meaning."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -10,7 +9,8 @@ from anygemm_builder.model.shapes import Shape
 from anygemm_builder.model.tensors import ArrayArgument
 from anygemm_builder.problem.geometry import Axis, Geometry, Source
 
-MODES = ("full", "same", "valid")
+from .result import Form
+
 _NAMES = {1: ("length",), 2: ("height", "width"), 3: ("depth", "height", "width")}
 
 
@@ -127,8 +127,8 @@ def conv_axes(sizes: Sequence[int], taps: Sequence[int], given: ConvOptions) -> 
     return tuple(_padded(Axis(sizes[i], taps[i], strides[i], dilations[i]), paddings[i]) for i in range(rank))
 
 
-def conv_geometry(x: ArrayArgument, w: ArrayArgument, given: ConvOptions) -> tuple[Geometry, str]:
-    """Returns the geometry, and whether the result has its channels "first" or "last"."""
+def conv_geometry(x: ArrayArgument, w: ArrayArgument, given: ConvOptions) -> tuple[Geometry, Form]:
+    """Returns the geometry, and the form of the result."""
     channels_first, groups, rank = given.channel_axis == 1, given.groups, len(x.spec.shape) - 2
     check_ranks(x.spec.shape, w.spec.shape, channels_first)
     if given.channel_axis not in (1, -1, rank + 1):
@@ -145,42 +145,10 @@ def conv_geometry(x: ArrayArgument, w: ArrayArgument, given: ConvOptions) -> tup
         _check_fits(axis, name, w.spec.shape)
     x_source = _source(x, x_strides, group_stride=channels * x_strides[-1])
     w_source = _source(w, w_strides, group_stride=filters * w_strides[0])
-    return Geometry(x_source, w_source, axes, images, groups, channels, filters), "first" if channels_first else "last"
+    form = Form(has_images=True, channel_axis=1 if channels_first else rank + 1)
+    return Geometry(x_source, w_source, axes, images, groups, channels, filters), form
 
 
 def _source(array: ArrayArgument, strides: list[int], group_stride: int) -> Source:
     outer, *space, channel = strides
     return Source(array.position, array.spec.dtype, outer, tuple(space), group_stride, channel, array.alignment)
-
-
-def _check_planes(image: Shape, kernel: Shape) -> None:
-    if len(image) != 2:
-        hint = "for a signal, pass image[None, :]" if len(image) < 2 else "for channels or several images, use conv"
-        raise ShapeError(f"image has shape {image}, but must be (height, width); {hint}")
-    if len(kernel) != 2 or 0 in kernel:
-        hint = "; to filter along each row pass k[None, :], and down each column k[:, None]" if len(kernel) == 1 else ""
-        raise ShapeError(f"kernel has shape {kernel}, but must be (height, width), with at least one tap{hint}")
-
-
-def convolve2d_geometry(image: ArrayArgument, kernel: ArrayArgument, mode: str) -> Geometry:
-    _check_planes(image.spec.shape, kernel.spec.shape)
-    spare = [size - taps for size, taps in zip(image.spec.shape, kernel.spec.shape, strict=True)]
-    if mode == "valid" and min(spare) < 0:
-        if max(spare) > 0 or 0 in image.spec.shape:
-            too_long = _NAMES[2][spare.index(min(spare))]
-            raise ShapeError(
-                f"kernel has shape {kernel.spec.shape}, so its {too_long} is larger than that of image, of shape "
-                f"{image.spec.shape}; with mode='valid' one must fit inside the other, so use 'same' or 'full'"
-            )
-        image, kernel = kernel, image  # as in SciPy, the smaller one slides over the larger
-
-    axes = []
-    for size, taps in zip(image.spec.shape, kernel.spec.shape, strict=True):
-        paddings = {"full": (taps - 1, taps - 1), "same": (taps // 2, (taps - 1) // 2), "valid": (0, 0)}
-        axes.append(Axis(size, taps, padding=paddings[mode]))
-    # A convolution is a correlation with the kernel read backwards, from the byte offset of its last tap.
-    last = sum((taps - 1) * stride for taps, stride in zip(kernel.spec.shape, kernel.spec.byte_strides, strict=True))
-    backwards = tuple(-stride for stride in kernel.strides(2))
-    x = Source(image.position, image.spec.dtype, 0, tuple(image.strides(2)), 0, 0, image.alignment)
-    w = Source(kernel.position, kernel.spec.dtype, 0, backwards, 0, 0, math.gcd(kernel.alignment, last), last)
-    return Geometry(x, w, tuple(axes), images=1, groups=1, channels=1, filters=1)

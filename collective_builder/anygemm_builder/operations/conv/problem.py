@@ -14,10 +14,10 @@ from anygemm_builder.operations.results import Out
 from anygemm_builder.problem.geometry import Geometry
 from anygemm_builder.problem.operands import Operand
 from anygemm_builder.problem.problem import Copy, Layout, Problem
-from anygemm_builder.problem.windows import Windows
+from anygemm_builder.problem.windows import BorderedWindows, Windows
 from anygemm_builder.problem.workspace import Workspace
 
-from .result import Arrangement, Result
+from .result import Arrangement, Form, Result
 from .views import views
 
 
@@ -42,11 +42,16 @@ class ConvProblem(Problem):
         request = super().constrain(request, target)
         return request if self.flops else request.completed(repack=(False, False))
 
+    def may_repack(self, side: int) -> bool:
+        return not isinstance((self.a, self.b)[side], BorderedWindows)
+
     def repacked(self, layouts: Sequence[Layout | None], workspace: Workspace) -> tuple[Problem, list[Copy]]:
         """Copies x to channels-last order, never as windows. If its channels are padded for alignment, so are w's."""
         if self.b.indirect:
             turned, copies = self.transposed().repacked(layouts[::-1], workspace)
             return turned.transposed(), copies
+        if not self.may_repack(0):
+            return super().repacked([None, layouts[1]], workspace)
         if not (layouts[0] and self.a.indirect):
             return super().repacked(layouts, workspace)
         dtype, channels = layouts[0][0], self.geometry.channels
@@ -83,14 +88,14 @@ def _pixels(geometry: Geometry, result: Result, way: Arrangement) -> Operand | N
 
 def conv_problem(
     geometry: Geometry,
-    order: str,
+    form: Form,
     fusion: Fusion,
     outs: Sequence[Out],
     precision: str,
     aliased: bool,
     channels_last: bool = False,
 ) -> tuple[ConvProblem, list[TensorSpec]]:
-    result, workspace = Result(geometry, order, fusion, outs, channels_last), Workspace()
+    result, workspace = Result(geometry, form, fusion, outs, channels_last), Workspace()
     *leading, rows = result.in_even_runs(result.pixel_axes)
     way = Arrangement([[result.group], *leading], rows, [result.filter])
     preparation: tuple[Copy, ...] = ()
@@ -98,10 +103,13 @@ def conv_problem(
         dense, copy = geometry.with_dense_weights(geometry.w.dtype, geometry.channels, workspace)
         b, preparation = dense.weights(len(way.batch)), (copy,)
     assert b is not None
+    arranged, windows = result.arranged(way), Windows.of(geometry, result.extent(rows), len(way.batch))
+    if geometry.border:
+        windows = BorderedWindows.around(windows, arranged["accumulator"])
     problem = ConvProblem(
-        a=_pixels(geometry, result, way) or Windows.of(geometry, result.extent(rows), len(way.batch)),
+        a=_pixels(geometry, result, way) or windows,
         b=b,
-        **result.arranged(way),
+        **arranged,
         precision=precision,
         aliased=aliased,
         reserved=workspace.size,

@@ -10,7 +10,7 @@ from anygemm_builder.epilogue.evaluation import checked_axis
 from anygemm_builder.epilogue.graph import GraphBuilder
 from anygemm_builder.model.dtypes import I64
 from anygemm_builder.model.errors import ShapeError
-from anygemm_builder.model.shapes import Shape, merged
+from anygemm_builder.model.shapes import Shape, ceil_div, merged
 from anygemm_builder.model.tensors import ArrayArgument, TensorSpec, channels_last_strides
 from anygemm_builder.operations.fusion import Fused, Fusion, fuse
 from anygemm_builder.operations.results import Out
@@ -32,6 +32,16 @@ class Arrangement:
     cols: Order
 
 
+@dataclass(frozen=True)
+class Form:
+    """Which axes the caller's result has, beside those of space."""
+
+    has_images: bool
+    """Whether its first axis counts images, as a layer's does. A filter's result is a single image."""
+    channel_axis: int | None
+    """Where its channels are, or None if it has no such axis."""
+
+
 def _with_channels_last(array: ArrayArgument) -> ArrayArgument:
     shape, dtype = array.spec.shape, array.spec.dtype
     return replace(array, spec=TensorSpec(shape, dtype, byte_strides=channels_last_strides(shape, dtype.size)))
@@ -41,22 +51,18 @@ class Result:
     """The outputs of a convolution and the inputs of its epilogue, over the logical axes."""
 
     def __init__(
-        self, geometry: Geometry, order: str, fusion: Fusion, outs: Sequence[Out], channels_last: bool = False
+        self, geometry: Geometry, form: Form, fusion: Fusion, outs: Sequence[Out], channels_last: bool = False
     ) -> None:
-        """`order` is "last" or "first" for where the channels are, or "plain" for neither images nor channels.
-
-        With `channels_last`, new outputs of the order "first" have their channels last in memory.
-        """
-        self.geometry, self._order = geometry, order
+        """With `channels_last`, new outputs in PyTorch's order have their channels last in memory."""
+        self.geometry, self._form = geometry, form
         space, channels = tuple(axis.outputs for axis in geometry.axes), geometry.groups * geometry.filters
         self.extents = (geometry.images, *space, geometry.groups, geometry.filters)
         self.pixel_axes, self.group, self.filter = list(range(len(space) + 1)), len(space) + 1, len(space) + 2
-        shapes = {
-            "last": (geometry.images, *space, channels),
-            "first": (geometry.images, channels, *space),
-            "plain": space,
-        }
-        self.shape: Shape = shapes[order]
+        self._visible = [[axis] for axis in self.pixel_axes[0 if form.has_images else 1 :]]
+        """The logical axes that make up each axis of the caller's result."""
+        if form.channel_axis is not None:
+            self._visible.insert(form.channel_axis, [self.group, self.filter])
+        self.shape: Shape = tuple(map(self.extent, self._visible))
 
         fusion = replace(fusion, bias=self._per_channel(fusion.bias, channels))
         fusion.check(outs, self.shape)
@@ -71,13 +77,13 @@ class Result:
         self._arrays = [*fusion.named_arrays().values(), *self._stored, *reduced]
 
     def _per_channel(self, bias: Any, channels: int) -> Any:
-        if not isinstance(bias, ArrayArgument) or len(bias.spec.shape) != 1:
+        if not isinstance(bias, ArrayArgument) or len(bias.spec.shape) != 1 or self._form.channel_axis is None:
             return bias
         if bias.spec.shape[0] not in (1, channels):
             raise ShapeError(
                 f"bias has {bias.spec.shape[0]} entries, but needs one for each of the {channels} output channels"
             )
-        after = len(self.geometry.axes) if self._order == "first" else 0  # the axes that follow the channels
+        after = len(self.shape) - 1 - self._form.channel_axis  # the axes that follow the channels
         spec = TensorSpec(
             (*bias.spec.shape, *[1] * after), bias.spec.dtype, byte_strides=(*bias.spec.byte_strides, *[0] * after)
         )
@@ -85,11 +91,11 @@ class Result:
 
     def _strides(self, array: ArrayArgument) -> list[int]:
         """The array's stride along each logical axis."""
-        strides = array.strides(len(self.shape))
-        if self._order == "plain":
-            return [0, *strides, 0, 0]
-        channel = strides.pop(1 if self._order == "first" else -1)
-        return [*strides, channel * self.geometry.filters, channel]
+        strides = [0] * len(self.extents)
+        for axes, stride in zip(self._visible, array.strides(len(self.shape)), strict=True):
+            for place, axis in enumerate(axes):
+                strides[axis] = stride * self.extent(axes[place + 1 :])
+        return strides
 
     def in_even_runs(self, axes: Order) -> list[Order]:
         """The axes, cut wherever some array's stride does not carry on from one to the next."""
@@ -117,14 +123,14 @@ class Result:
         )
 
     def _coordinate(self, way: Arrangement, graph: GraphBuilder, which: str | int) -> int:
-        """An epilogue's coordinate, from the kernel's. `batch` is the image, `row` the pixel, and `col` the channel."""
+        """An epilogue's coordinate, from the kernel's."""
         space, channel = self.pixel_axes[1:], [self.group, self.filter]
-        if isinstance(which, str):
+        if not isinstance(which, str):
+            wanted = self._visible[checked_axis(which, len(self.shape))]
+        elif self._form.has_images:
             wanted = {"batch": [0], "row": space, "col": channel}[which]
         else:
-            visible = [[0], *([each] for each in space)]
-            visible.insert(1 if self._order == "first" else len(visible), channel)
-            wanted = visible[checked_axis(which, len(self.shape))]
+            wanted = {"batch": channel, "row": space[:1], "col": space[1:]}[which]
 
         counters = {"batch": [axis for run in way.batch for axis in run], "row": list(way.rows), "col": list(way.cols)}
         counters = {name: [axis for axis in axes if self.extents[axis] > 1] for name, axes in counters.items()}
@@ -140,8 +146,12 @@ class Result:
         return graph.convert(graph.constant(0), I64) if total is None else total
 
     def _fuse(self, way: Arrangement) -> Fused:
-        x, w, depth = self.geometry.x, self.geometry.w, self.geometry.taps * self.geometry.channels
-        return fuse(x.dtype, w.dtype, depth, self._fusion, partial(self._coordinate, way))
+        geometry, x, w = self.geometry, self.geometry.x, self.geometry.w
+        terms = geometry.taps * geometry.channels
+        if geometry.border and isinstance(fill := geometry.border.fill, int) and not x.dtype.is_inexact:
+            # To the bound on an integer sum, a fill value that is larger than any pixel counts as several pixels.
+            terms *= max(1, ceil_div(abs(fill), x.dtype.highest))
+        return fuse(x.dtype, w.dtype, terms, self._fusion, partial(self._coordinate, way))
 
     def arranged(self, way: Arrangement) -> dict[str, Any]:
         """The fields of a `Problem` that have to do with its result."""

@@ -17,7 +17,7 @@ from anygemm_builder.mainloops.stencil.views import (
 )
 from anygemm_builder.model.shapes import round_up
 from anygemm_builder.model.tensors import dense_strides
-from anygemm_builder.problem.geometry import Source
+from anygemm_builder.problem.geometry import Axis, Geometry, Source
 from anygemm_builder.problem.matrix import WORKSPACE, Matrix
 from anygemm_builder.problem.operands import Operand
 from anygemm_builder.problem.problem import Copy, Problem
@@ -45,6 +45,23 @@ def _suits_lines(result: Result) -> bool:
     )
 
 
+def _is_one_plane(result: Result) -> bool:
+    """Whether one filter serves all channels, and the channels of a line's pixels are evenly spaced in every array."""
+    geometry, x, along = result.geometry, result.geometry.x, result.geometry.axes[-1]
+    shares_filter = geometry.groups > 1 and geometry.channels == geometry.filters == 1 and geometry.w.group == 0
+    is_even = x.space[-1] == geometry.groups * x.group and along.stride == 1
+    return shares_filter and is_even and len(result.in_even_runs([result.pixel_axes[-1], result.group])) == 1
+
+
+def _as_one_plane(geometry: Geometry) -> Geometry:
+    """A colour image as a wider grey one, whose filter has a whole pixel between its taps."""
+    *leading, along = geometry.axes
+    count, (before, after) = geometry.groups, along.padding
+    wide = Axis(along.size * count, along.taps, 1, along.dilation * count, (before * count, after * count))
+    x = replace(geometry.x, space=(*geometry.x.space[:-1], geometry.x.group), group=0)
+    return replace(geometry, x=x, axes=(*leading, wide), groups=1)
+
+
 def views(result: Result, aliased: bool) -> Iterator[tuple[str, Problem]]:
     geometry = result.geometry
     if not (geometry.channels and all(result.extents)):
@@ -64,7 +81,13 @@ def views(result: Result, aliased: bool) -> Iterator[tuple[str, Problem]]:
     space = [[axis] for axis in result.pixel_axes[1:]]
     depth, rows, cols = ([], [], *space)[-3:]
     weights = w.matrix((height.taps, down), (width.taps, along), 0, 0, w.group, w.outer)
-    yield PLANES, view(Arrangement([[0], depth, [result.group], [result.filter]], rows, cols), weights, Workspace())
+    if _is_one_plane(result):
+        plane = view(Arrangement([[0], depth, [], []], rows, [*cols, result.group]), weights, Workspace())
+        yield PLANES, replace(plane, geometry=_as_one_plane(geometry), interleaved=geometry.groups)
+    else:
+        yield PLANES, view(Arrangement([[0], depth, [result.group], [result.filter]], rows, cols), weights, Workspace())
+    if geometry.border:  # the other atoms pad only with zeros
+        return
 
     depthwise = geometry.groups > 1 and geometry.channels == geometry.filters == 1
     if depthwise and geometry.x.group == 1:

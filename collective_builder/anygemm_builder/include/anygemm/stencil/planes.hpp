@@ -1,7 +1,8 @@
 // Convolutions with too few channels to fill a tile of a matrix product, computed a plane at a time.
 #pragma once
 
-#include "../operands/windows.hpp"
+#include "../kernel.hpp"
+#include "../operands/border.hpp"
 
 namespace anygemm::stencil {
 
@@ -60,7 +61,7 @@ struct Planes {
       each_chunk(params, tile, [&](const auto x, const auto w, i64 top, i64 left) AG_INLINE {
         if (stopped<Config>(group)) return;
         if constexpr (!AG_SIMD) group.barrier();
-        fill(shared, x, w, top, left, tile, group.item());
+        fill(params, shared, x, w, top, left, tile, group.item());
         if constexpr (!AG_SIMD) group.barrier();
         each_block([&](int row, int col, Sums& sums)
                        AG_INLINE { accumulate(shared, row, col, w.lines, w.length, sums); });
@@ -111,9 +112,11 @@ struct Planes {
     }
   }
 
-  template <class T, int kAccess, class Weights, class Tile>
-  AG_DEVICE static void fill(Shared& shared, const Matrix<T, kAccess>& x, const Weights& w, i64 top, i64 left,
-                             const Tile& tile, u32 item) {
+  // Copies the patch whose corner is at (top, left) in the plane x, and the weights.
+  template <class Params, class T, int kAccess, class Weights, class Tile>
+  AG_DEVICE static void fill(const Params& params, Shared& shared, const Matrix<T, kAccess>& x,
+                             const Weights& w, i64 top, i64 left, const Tile& tile, u32 item) {
+    constexpr bool kHasBorder = requires { params.border; };
     constexpr int kSpanned = kWidth * kStrideX;
     const auto within = [](i64 from, i64 size, int limit) AG_INLINE {
       const int first = least<i64>(greatest<i64>(-from, 0), limit);
@@ -121,32 +124,37 @@ struct Planes {
     };
     const auto holds = [](Range range, int index)
                            AG_INLINE { return u32(index - int(range.first)) < u32(range.count); };
-    const Range rows = within(top, x.lines, kHeight), cols = within(left, x.length, kSpanned);
-    const auto window = x.window({top, kHeight}, {left, kSpanned});
-    const auto read = [&](int row, int col) AG_INLINE {
-      return holds(rows, row) & holds(cols, col) ? load<1>(window.address(row, col)) : zeros<T, 1>();
-    };
     const auto write = [&](int row, u32 col, const auto& values) AG_INLINE {
       store(&shared.patch[row][col % kStrideX][col / kStrideX], promote<Acc>(values));
     };
+    const Range cols = within(left, x.length, kSpanned);
+    // The part of the patch that the tile's blocks read.
+    const int height =
+        kHeight - (Config::kTileM - ceil_div(tile.rows.count, kRows) * kRows) * Config::kStrideY;
+    const int width =
+        kSpanned - (Config::kTileN - ceil_div(tile.cols.count, Config::kBlockN) * Config::kBlockN) * kStrideX;
 
     if constexpr (AG_SIMD) {
-      const int height =
-          kHeight - (Config::kTileM - ceil_div(tile.rows.count, kRows) * kRows) * Config::kStrideY;
-      const int width =
-          kSpanned -
-          (Config::kTileN - ceil_div(tile.cols.count, Config::kBlockN) * Config::kBlockN) * kStrideX;
       for (int row = 0; row < height; ++row) {
-        int col = 0;
-        if (kStrideX == 1 && holds(rows, row)) {
-          for (; col < least<int>(cols.first, width); ++col) write(row, col, zeros<T, 1>());
-          for (; col + kLanes <= least<int>(cols.first + cols.count, width); col += kLanes)
-            write(row, col, window.template load_inside<kLanes>(row, col));
-        }
+        i64 line = top + row;
+        if constexpr (kHasBorder) line = params.border.source(line, x.lines);
+        const auto pixels = x.window({line, 1}, {left, kSpanned});
+        const int first = least<int>(cols.first, width);
+        const int end = u64(line) < u64(x.lines) ? least<int>(cols.first + cols.count, width) : first;
+        int col = first;
+        for (; kStrideX == 1 && col + kLanes <= end; col += kLanes)
+          write(row, col, pixels.template load_inside<kLanes>(0, col));
         AG_NO_UNROLL
-        for (; col < width; ++col) write(row, col, read(row, col));
+        for (; col < end; ++col) write(row, col, load<1>(pixels.address(0, col)));
+        AG_NO_UNROLL
+        for (col = 0; col < first; ++col) write(row, col, outside(params, x, line, left + col));
+        AG_NO_UNROLL
+        for (col = end; col < width; ++col) write(row, col, outside(params, x, line, left + col));
       }
     } else {
+      const Range rows = within(top, x.lines, kHeight);
+      const auto window = x.window({top, kHeight}, {left, kSpanned});
+      const auto is_inside = [&](int row, int col) AG_INLINE { return holds(rows, row) & holds(cols, col); };
       // All of a work-item's loads are in flight together.
       constexpr int kTall = ceil_div(kHeight, kDown), kLong = ceil_div(kSpanned, kAcross);
       Vec<T, 1> held[kTall][kLong];
@@ -157,14 +165,39 @@ struct Planes {
                 held[i / kLong][i % kLong]);
       };
       AG_ASSUME(item < Config::kItems);
-      each_element([&](int row, int col, auto& value) AG_INLINE { value = read(row, col); });
+      each_element([&](int row, int col, auto& value) AG_INLINE {
+        value = is_inside(row, col) ? load<1>(window.address(row, col)) : zeros<T, 1>();
+      });
       each_element([&](u32 row, u32 col, auto& value) AG_INLINE {
         if (row < kHeight && col < kSpanned) write(row, col, value);
       });
+      // Few patches cross an edge. In those, each work-item then replaces the zeros that it wrote.
+      if (kHasBorder && (rows.count < kHeight || cols.count < kSpanned)) {
+        AG_NO_UNROLL
+        for (int row = item / kAcross; row < height; row += kDown) {
+          AG_NO_UNROLL
+          for (int col = item % kAcross; col < width; col += kAcross) {
+            if (!is_inside(row, col)) write(row, col, outside(params, x, top + row, left + col));
+          }
+        }
+      }
     }
     for (u32 tap = item; tap < kTapsY * kTapsX; tap += Config::kItems)
       store(&shared.weights[tap / kTapsX][tap % kTapsX],
             promote<Acc>(w.template gather<1>(tap / kTapsX, tap % kTapsX)));
+  }
+
+  // The value of a place outside the plane x.
+  template <class Params, class Plane>
+  AG_DEVICE static Vec<Acc, 1> outside(const Params& params, const Plane& x, i64 line, i64 col) {
+    if constexpr (requires { params.border; }) {
+      const Border& border = params.border;
+      if (border.is_filled()) return border.fill_value<Acc>();
+      const i64 source = border.source_element<Config::kInterleaved>(col, x.length);
+      return promote<Acc>(load<1>(x.window({border.source(line, x.lines), 1}, {source, 1}).data));
+    } else {
+      return zeros<Acc, 1>();
+    }
   }
 
   AG_DEVICE static void accumulate(const Shared& shared, int row, int col, int taps_y, int taps_x,
