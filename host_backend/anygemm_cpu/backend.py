@@ -32,6 +32,14 @@ def _machine_flags() -> str:
     return "-mcpu=native"
 
 
+def _work_items() -> int:
+    """The work-items of a group: 1, unless the device is told to pose as a GPU."""
+    text = os.environ.get("ANYGEMM_HOST_WORK_ITEMS", "").strip() or "1"
+    if not text.isdecimal():
+        raise BackendError(f"ANYGEMM_HOST_WORK_ITEMS must be a whole number, such as 64, not {text!r}")
+    return int(text)
+
+
 class HostBackend(Backend):
     interface = 1
     name = "host"
@@ -70,14 +78,14 @@ class HostBackend(Backend):
             bandwidth=min(2e11, 2e10 * processor_cores()),
             features=processor_features(),
         )
-        items = int(os.environ.get("ANYGEMM_HOST_WORK_ITEMS", 1))
+        items = _work_items()
         return replace(cpu, kind="gpu", compute_units=1, max_work_items=items, vector_bytes=0) if items > 1 else cpu
 
     @cached_property
     def _command(self) -> list[str]:
         flags = f"-x c++ -std=c++20 -O2 {_machine_flags()} -ffp-contract=fast -fno-strict-aliasing -fno-math-errno"
         flags += " -fPIC -pthread -w"
-        return shlex.split(f"{os.environ.get('CXX', 'c++')} {flags} {os.environ.get('ANYGEMM_HOST_FLAGS', '')}")
+        return shlex.split(f"{os.environ.get('CXX') or 'c++'} {flags} {os.environ.get('ANYGEMM_HOST_FLAGS', '')}")
 
     @cached_property
     def _macros(self) -> str:

@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 import anygemm as ag
+from anygemm_cpu.backend import HostBackend
 
 ROOT = Path(__file__).parent.parent.parent
 MULTIPLY = """
@@ -75,3 +76,16 @@ print([float(ag.gemm(a, a, backend=name)[0, 0]) for name in ("host", "zeta")])
 """
     printed = python(script, **plug_in(host="anygemm_host.backend:HostBackend", zeta="derived:Derived"))
     assert printed == "[('host', 'anygemm_cpu'), ('zeta', 'anygemm_host')]\n[1500.0, 1500.0]\n"
+
+
+def test_empty_variables_count_as_unset(monkeypatch):
+    monkeypatch.setenv("CXX", "")
+    monkeypatch.setenv("ANYGEMM_HOST_WORK_ITEMS", "")
+    (device,) = HostBackend().find_devices()
+    assert (device.target.kind, device.target.max_work_items) == ("cpu", 1)
+
+
+def test_work_items_that_are_no_number_get_a_clear_error(monkeypatch):
+    monkeypatch.setenv("ANYGEMM_HOST_WORK_ITEMS", "many")
+    with pytest.raises(ag.BackendError, match="ANYGEMM_HOST_WORK_ITEMS must be a whole number"):
+        HostBackend().find_devices()
