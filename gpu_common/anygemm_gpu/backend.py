@@ -13,7 +13,7 @@ _LEGACY, _PER_THREAD = 1, 2
 
 
 def stream_from(handle: int, source: object = None) -> Stream:
-    """The legacy default stream has two handles, 0 and 1. Not every library takes the second."""
+    """The stream of a handle. The legacy default stream's handle 1 becomes 0, which every library takes."""
     return Stream() if handle in (0, _LEGACY) else Stream(handle, source)
 
 
@@ -26,17 +26,17 @@ def _handle_of(given: Any) -> Any:
 
 
 class GpuBackend(Backend):
-    """PyTorch and CuPy say "cuda" in their builds for ROCm too."""
+    """The base of the CUDA and HIP back ends. PyTorch and CuPy say "cuda" in their builds for ROCm too."""
 
     kinds = ("gpu",)
 
     @abstractmethod
     def find_targets(self) -> Sequence[Target]:
-        """One for each device, in the order of the driver's ordinals."""
+        """A target for each device, in the order of the driver's ordinals."""
 
     @abstractmethod
     def is_capturing(self, handle: int) -> bool:
-        """Asks the driver about a stream that is not the default one."""
+        """Whether a graph is being captured on a stream, which is not the default one."""
 
     @abstractmethod
     def synchronize(self, ordinal: int) -> bool:

@@ -44,7 +44,7 @@ def _on_stream(stream: Stream | None, device: Device) -> Any:
 
 
 class Cupy(Library):
-    """A build of CuPy is for either CUDA or ROCm, and its arrays belong to that back end."""
+    """The adapter for CuPy. A build of CuPy is for either CUDA or ROCm, and its arrays belong to that back end."""
 
     def __init__(self, memory_type: int) -> None:
         self._memory_type = memory_type

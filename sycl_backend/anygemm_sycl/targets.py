@@ -73,9 +73,9 @@ ALIASES = {"alchemist": "xe-hpg", "a770": "xe-hpg", "pvc": "xe-hpc", "battlemage
 
 
 def atoms_of(target: Target) -> Sequence[Atom]:
-    """Those of the target's matrix instructions that are for the sub-group which its kernels are compiled with."""
+    """The target's matrix instructions for the size of sub-group that its kernels are compiled with."""
     atoms = matrix_atoms(set(target.features) & set(_matrix_features(target.architecture)))
-    if target.architecture == "xe2":  # whose cores have half the rate of Xe-HPC's
+    if target.architecture == "xe2":  # its cores have half the rate of Xe-HPC's
         return [replace(each, rate=each.rate and each.rate / 2) for each in atoms]
     return atoms
 

@@ -36,8 +36,9 @@ class KernelParts:
     """A C++ type, which may name `Config`, `Params`, and what `definitions` defines."""
     tiling: Tiling
     items: int
+    """The work-items in a work-group."""
     shared_bytes: int = 0
-    """0 for a kernel that keeps everything in private memory."""
+    """The work-group memory. It is 0 for a kernel that keeps everything in private memory."""
     sink: str | None = None
     """A C++ type to use in place of the portable form of the problem's sink."""
     run: int = 1
@@ -45,9 +46,12 @@ class KernelParts:
     store_run: int = 0
     """Replaces `run` for the first `regrouped` outputs, if the sink regroups those before it writes them."""
     simd: bool = False
+    """Whether a `Vec` is one SIMD register, as on a CPU."""
     max_groups: int = MAX_GROUPS
     definitions: str = ""
+    """C++ that goes before the mainloop's type, such as the wrapper of an instruction."""
     regrouped: int = 1
+    """How many of the first outputs `store_run` applies to."""
 
     @property
     def groups(self) -> int:
@@ -113,8 +117,8 @@ def emit(purpose: str, problem: Problem | None, parts: KernelParts) -> Launch:
         **parts.tiling.constants(),
         "kItems": parts.items,
         "kSharedBytes": parts.shared_bytes,
+        "kGroupsPerUnit": parts.groups_per_unit,
     }
-    constants["kGroupsPerUnit"] = parts.groups_per_unit
     switches = {
         "AG_SIMD": parts.simd,
         "AG_SHARES_MEMORY": parts.shared_bytes > 0,

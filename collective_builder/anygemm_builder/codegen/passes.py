@@ -30,6 +30,7 @@ def group_size(wanted: int, target: Target) -> int:
 
 
 def copy_pass(copy: Copy, target: Target) -> Launch:
+    """The launch that carries out a copy. A batch axis that the destination broadcasts is copied only once."""
     purpose, source, destination, batch = copy
     batch = tuple(extent if stride else 1 for extent, stride in zip(batch, destination.batch_strides, strict=True))
     source, destination = (matrix.lines(destination.row_major) for matrix in (source, destination))
@@ -69,7 +70,10 @@ def _goes_down_first(problem: Problem, source: Matrix) -> bool:
 
 
 def _gpu_shape(problem: Problem, source: Matrix, sums: bool, target: Target) -> _MapShape:
-    """With `sums` a work-item takes few elements, as it needs the room for their slices or for its sink."""
+    """The shape of the map kernel on a GPU.
+
+    With `sums`, a work-item takes few elements, because it needs its registers for their slices or for its sink.
+    """
     items = group_size(128 if sums else 256, target)
     run = lanes = max(1, 16 // (source.dtype if sums else problem.outputs[0].dtype).size)
     down = min(16, items) if _goes_down_first(problem, source) else max(1, items // 32)
@@ -87,7 +91,10 @@ def _gpu_shape(problem: Problem, source: Matrix, sums: bool, target: Target) -> 
 
 
 def _reducing_shape(problem: Problem, target: Target) -> _MapShape | None:
-    """For an epilogue that reduces its own inputs, as a backward pass does. None if its sink needs too much room."""
+    """The shape for an epilogue that reduces its own inputs, as a backward pass does.
+
+    It is None if the sink would need too much work-group memory.
+    """
     items, lanes = group_size(256, target), max(1, 16 // max(2, problem.a.dtype.size))
     down = max(1, items // 32)
     tile = 4 * down, items // down * lanes
@@ -96,6 +103,7 @@ def _reducing_shape(problem: Problem, target: Target) -> _MapShape | None:
 
 
 def _map_parts(problem: Problem, source: Matrix, slices: int | None, target: Target) -> KernelParts:
+    """The map kernel. It copies `source` if `slices` is None, and otherwise adds up so many slices of it."""
     simd, sums = target.vector_bytes > 0, slices is not None
     is_narrow = sums and (slices != 0 or problem.sink.reduces_rows)
     shape = _cpu_shape(source, problem.n, target) if simd else _gpu_shape(problem, source, is_narrow, target)

@@ -28,7 +28,7 @@ class Schedule:
     launches: tuple[Launch, ...]
     workspace_bytes: int = 0
     main: int = 0
-    """Which launch multiplies."""
+    """The index of the launch that multiplies."""
     tables: bytes = b""
     """Constant data that the launches read from device memory."""
     seconds: float = 0
@@ -39,5 +39,5 @@ class Schedule:
 
     @property
     def kernels(self) -> tuple[Launch, ...]:
-        """All that must be compiled for it."""
+        """Every launch whose source must be compiled."""
         return self.setup + self.launches

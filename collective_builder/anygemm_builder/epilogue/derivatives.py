@@ -21,7 +21,7 @@ def _shared(g: Expr, loses: Expr, is_tied: Expr) -> Expr:
 
 
 def _gated(g: Expr, x: Expr, weight: Expr, inner_slope: object) -> Expr:
-    """For `x * weight`, where the weight is the sigmoid of something with this slope."""
+    """The gradient of x in `x * weight`, where the weight is the sigmoid of a function with the slope `inner_slope`."""
     return g * (weight + x * (weight * (1 - weight)) * inner_slope)
 
 
@@ -95,7 +95,7 @@ _CLIPS: dict[str, tuple[Rule, ...]] = {
 
 
 def rules_of(step: Step) -> tuple[Rule | None, ...]:
-    """One for each argument. None is for an argument that the value does not follow smoothly, as in a comparison."""
+    """The rule for each of a step's arguments. It is None for one that has no gradient, as in a comparison."""
     if step.op in ("cast", "astype"):
         return (_same if step.detail.is_inexact else None,)
     if step.op == "reduce":

@@ -38,16 +38,16 @@ class Wanted(NamedTuple):
     leaves: tuple[Leaf, ...]
     axes: tuple[int, ...] = ()
     may_pass: bool = True
-    """Whether an output's gradient may be handed on as it is, if that is what this comes to."""
+    """Whether the result may be an output's own gradient, with no kernel, if it turns out to equal that."""
 
 
 class Stored(NamedTuple):
     """The forward outputs that the backward pass may take in place of the steps that gave them."""
 
     rounded: tuple[int, ...]
-    """Those that are at least as wide as the product's type."""
+    """The outputs that are at least as wide as the product's type."""
     exact: tuple[int, ...]
-    """Those that have the type in which the epilogue computes."""
+    """The outputs that have the type in which the epilogue computes."""
 
 
 class Backward(NamedTuple):
@@ -83,7 +83,7 @@ def following(trace: Trace, leaves: tuple[Leaf, ...]) -> frozenset[int]:
 
 @lru_cache(maxsize=512)
 def backward_of(trace: Trace, given: tuple[int, ...], wanted: tuple[Wanted, ...], stored: Stored) -> Backward:
-    """`given` are the outputs that have a gradient."""
+    """The backward pass that computes the `wanted` gradients. `given` are the outputs that have a gradient."""
     forward = _Forward(trace, stored)
     reached = _propagate(forward, given, following(trace, tuple(leaf for each in wanted for leaf in each.leaves)))
     results: dict[Wanted, Expr] = {}

@@ -210,7 +210,10 @@ class Expr(Recorded):
 
 
 def as_expr(value: object) -> Expr:
-    """`torch.compile` follows this too, and takes no union of types."""
+    """A traced value for a number, an array or a traced value.
+
+    `torch.compile` traces this function too, and cannot follow `isinstance` with a union of types.
+    """
     if isinstance(value, Expr):
         return value
     if isinstance(value, (np.generic, np.ndarray)) and value.ndim == 0:

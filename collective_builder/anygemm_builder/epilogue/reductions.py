@@ -18,7 +18,7 @@ class Reducer(NamedTuple):
 
     rule: str
     axes: tuple[int, ...]
-    """Those of the result, in rising order. A traced one may count from either end."""
+    """The axes of the result that are reduced, in rising order. Until `over` is called, they may be negative."""
 
     @staticmethod
     def of(rule: str, axis: Any) -> "Reducer":

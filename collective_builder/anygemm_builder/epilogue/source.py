@@ -234,7 +234,7 @@ def epilogue_headers(graph: Graph) -> tuple[str, ...]:
 
 @lru_cache(maxsize=64)
 def epilogue_source(graph: Graph, inputs: tuple[InputKind, ...], paired: DType | None = None) -> str:
-    """`paired` is the accumulator's type, if the sink has a second product to fill in."""
+    """The C++ `Epilogue` struct. For a pair, `paired` is the type of the second accumulator."""
     writer = _Writer(graph, inputs)
     body = writer.body() + [
         f"put(Constant<{index}>{{}}, params.out{index}, {writer.value(output, wide=True)});"

@@ -58,7 +58,7 @@ class Arrangement(NamedTuple):
     steps: int
     """How many instructions along K one read serves."""
     depth: int
-    """The values of K in those."""
+    """The values of K that those instructions cover."""
     a: Reads
     b: Reads
     sums: Sums

@@ -54,15 +54,15 @@ class LaneLayout(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Atom:
-    """A mainloop lists its atoms. Records may share a name if they take different types."""
+    """One way to multiply. A mainloop lists its atoms, and two may share a name if they take different types."""
 
     name: str
     """Its value of `Config.atom`."""
     cpp_type: str
-    """It may name `Config`."""
+    """The C++ type of the atom, which may name `Config`."""
     _: KW_ONLY
     header: str = ""
-    """What defines that type, as a path under `anygemm/` in one of the back end's include directories."""
+    """The header that defines that type, as a path under `anygemm/` in one of the include directories."""
     types: Sequence[Any] | None = None
     """Each (a, b, accumulator) that it takes. None means any, with both operands widened to the accumulator's type."""
     precisions: Sequence[str] = PRECISIONS
@@ -74,9 +74,9 @@ class Atom:
     lanes: int = 1
     """How many work-items issue an instruction together."""
     layouts: Mapping[str, LaneLayout] = field(default_factory=dict)
-    """For those of "a" (m x k), "b" (n x k) and "sums" (m x n) that the lanes hold in their registers."""
+    """The lane layouts of those of "a" (m x k), "b" (n x k) and "sums" (m x n) that are held in registers."""
     features: Sequence[str] = ()
-    """What `Target.features` must include."""
+    """The features that `Target.features` must include."""
     rate: float | None = None
     """Multiply-adds a cycle in one compute unit. None means that of the device's plain arithmetic."""
     error: float = 0.0

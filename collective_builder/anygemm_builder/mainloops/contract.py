@@ -38,6 +38,8 @@ class Choice(Protocol):
 
 @dataclass(frozen=True)
 class Refusal:
+    """Why a config cannot be used, in words for the user."""
+
     reason: str
 
 
@@ -45,15 +47,18 @@ Rule = Callable[[Choice, Problem, Target], Refusal | None]
 
 
 class Mainloop(ABC):
-    """A family of kernels. `configs`, the rules, `seconds` and `parts` see the problem after any swap and repack."""
+    """A family of kernels. The builder asks it for `configs`, applies its `rules`, and scores the rest by `seconds`.
+
+    `parts` then describes the winner's kernel. All four see the problem after any swap and repack.
+    """
 
     name: str
     atoms: Sequence[Atom | str]
-    """A bare name is an atom that says nothing of itself, so the mainloop's own rules must judge it."""
+    """Its atoms' records. An atom may also be a bare name, which the mainloop's own rules must then judge."""
     extra_fields: Mapping[str, Sequence[int | str]] = MappingProxyType({})
     """Config fields of its own, with the values that each can take. The builder tries them all, in `Config.extra`."""
     rules: Sequence[Rule] = ()
-    """Applied in order, so a rule may rely on those before it."""
+    """The rules that a config must meet. They are applied in order, so one may rely on those before it."""
     suits_neighbours: bool = False
     """Whether a config that it offers for one size also suits slightly smaller ones, once it is `resized`.
 
@@ -62,11 +67,14 @@ class Mainloop(ABC):
     batch_invariant: bool = False
     """Whether, for a `batch_invariant` problem, all its configs with one atom have the same `sum_order` at every M."""
     has_room_for_tiles: bool = False
-    """Whether it gives `Problem.sink_bytes` its tile's columns, which pairs and reductions down columns need."""
+    """Whether it leaves the sink memory for a whole tile, by passing the tile's columns to `Problem.sink_bytes`.
+
+    Pairs need that, and so do reductions down the columns.
+    """
     swaps_convolutions: bool = False
     """Whether it can take a convolution's windows as B. Its rules then say when."""
     on_request: bool = False
-    """Whether it is used only for a config that names it, or an atom that no other has. Another is always faster."""
+    """Whether it is used only for a config that names it or one of its own atoms, as another is always faster."""
     in_software: bool = False
     """Whether its atoms only model another device's. Then nothing but an atom's name asks for it."""
 
@@ -88,6 +96,7 @@ class Mainloop(ABC):
         return target.features
 
     def usable_atoms(self, problem: Problem, target: Target) -> list[Atom]:
+        """The records that take the problem's types and precision on this target."""
         return [each for each in self.records if not each.refuses(problem, self.features(target))]
 
     def atom_named(self, name: str, problem: Problem) -> Atom:
@@ -98,7 +107,7 @@ class Mainloop(ABC):
         return Atom(name, f"{self.name}::{str(name).title()}Atom<Config>")
 
     def refuses(self, problem: Problem, target: Target) -> Refusal | None:
-        """Why no config at all would do. The builder itself asks the atoms about types and features."""
+        """Why no config at all would do, or None. The builder itself asks the atoms about types and features."""
         return None
 
     def refuses_atom(self, atom: Atom, config: Choice, problem: Problem, target: Target) -> Refusal | None:
@@ -115,7 +124,7 @@ class Mainloop(ABC):
         return [not problem.outputs[0].row_major]
 
     def preferred_layout(self, problem: Problem, operand: Operand) -> Layout:
-        """What a repack turns an operand into."""
+        """The type that a repack gives an operand, and whether the copy's lines run along K."""
         return operand.dtype, operand.row_major
 
     def gains_from_repack(self, problem: Problem, operand: Operand) -> bool:
@@ -134,7 +143,7 @@ class Mainloop(ABC):
     def prepared(
         self, problem: Problem, repack: tuple[bool, bool], workspace: Workspace, target: Target
     ) -> tuple[Problem, list[Copy]]:
-        """What the builder calls for `repacked`. A mainloop whose layouts depend on the target overrides this one."""
+        """Applies `repacked`. A mainloop whose layouts depend on the target overrides this method instead."""
         return self.repacked(problem, repack, workspace)
 
     def view(self, config: Choice, problem: Problem) -> Problem:

@@ -45,6 +45,8 @@ def runs_along_k(config: Choice) -> bool:
 
 
 class TileCost:
+    """The cost of one config. Its private methods each count the cycles of one step of a tile."""
+
     def __init__(self, config: Choice, atom: Atom, problem: Problem, target: Target, strip: int) -> None:
         self.config, self.atom, self.problem, self.target = config, atom, problem, target
         self.lanes, self.slab = lanes_of(problem, target), config.tile[2]
@@ -81,7 +83,10 @@ class TileCost:
         return start + (rounds + 0.03) * cycles / target.clock_hz
 
     def _triangle_rounds(self, whole: int, diagonal: int, half: float) -> float:
-        """The time of so many tiles of each kind, in whole ones. Those on the diagonal come last, and take `half`."""
+        """The time of `whole` tiles above the diagonal and `diagonal` tiles on it, in units of one whole tile.
+
+        Those on the diagonal come last, and each takes the fraction `half` of a whole one's time.
+        """
         cores = self.target.compute_units
         rounds, late = divmod(whole, cores)
         ends = (max(half * ceil_div(diagonal - late * more, cores - late), bool(late) + more * half) for more in (0, 1))

@@ -25,7 +25,7 @@ def oblong_capacity(block: Sides, problem: Problem, widening: int = 1) -> Sides:
 
 
 def strip_capacity(block: Sides, strip: int, problem: Problem) -> Sides:
-    """One strip, which is packed once for as many rows as possible."""
+    """A tile that is one strip wide and as tall as fits, so that B is packed once for many rows."""
     cols = min(strip, oblong_capacity(block, problem)[1])
     return round_up(min(2048, _SUMS_BYTES // problem.accumulator.size // cols), block[0]), cols
 

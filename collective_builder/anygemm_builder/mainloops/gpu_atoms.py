@@ -34,7 +34,7 @@ def _down(first: int, end: int) -> tuple[Step, ...]:
 
 
 def _along(first: int, end: int) -> tuple[Step, ...]:
-    """The same for columns, which in A and B are values of k."""
+    """The steps that count columns in multiples of `first`, up to `end`. In A and B, columns are values of k."""
     return tuple((0, step) for step in doubling(first, end))
 
 
@@ -48,7 +48,10 @@ def _forms(
     signed_only: bool = False,
     **more: Any,
 ) -> _Forms:
-    """`instruction` names a C++ template in `atoms/<vendor>.hpp`, and `manual` a type in `atoms/software.hpp`."""
+    """The record of an instruction, and that of its software form.
+
+    `instruction` names a C++ template in `atoms/<vendor>.hpp`, and `manual` a type in `atoms/software.hpp`.
+    """
     a, b = pair
 
     def cpp_type(template: str, *arguments: str) -> str:
@@ -100,7 +103,7 @@ def _mma(feature: str, instruction: str, pair: tuple[DType, DType], m: int, word
 
 
 def _nvidia() -> Iterator[_Forms]:
-    """The rates are an A100's, a T4's and a V100's."""
+    """NVIDIA's instructions. The rates are an A100's, a T4's and a V100's."""
     for pair in (*_HALVES, *_BYTES):
         yield _mma("mma", "nvidia::Mma", pair, m=16, words=8, rate=2048 / pair[0].size)
     yield _mma("mma", "nvidia::Mma", (F64, F64), m=16, words=8, rate=64)
@@ -133,7 +136,7 @@ def _mfma(features: tuple[str, ...], pair: tuple[DType, DType], k: int, rate: in
 
 
 def _amd() -> Iterator[_Forms]:
-    """The rates are gfx90a's, or for its own instruction gfx942's; gfx1100's; and gfx1201's."""
+    """AMD's instructions. The rates are gfx90a's for MFMA (gfx942's for its own), then gfx1100's and gfx1201's."""
     for pair in _HALVES:
         yield _mfma(("mfma",), pair, k=16, rate=512)
     for dtype in (F32, F64):
@@ -155,7 +158,7 @@ def _amd() -> Iterator[_Forms]:
 
 
 def _intel() -> Iterator[_Forms]:
-    """The rates are Xe-HPG's and Xe-HPC's."""
+    """Intel's instructions. The rates are Xe-HPG's and Xe-HPC's."""
     for lanes, pair in product((8, 16), (*_HALVES, *_BYTES)):
         k = 32 // pair[0].size
         layouts = {

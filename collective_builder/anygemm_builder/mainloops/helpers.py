@@ -45,7 +45,7 @@ def split_options(request: Config, k: int, slab: int, tiles: int, slots: int, le
 
 
 def overlapped(first: float, second: float) -> float:
-    """The time of two things that run side by side, but get in each other's way."""
+    """The time of two things that run side by side, but get in each other's way a little."""
     return max(first, second) + 0.25 * min(first, second)
 
 

@@ -32,6 +32,7 @@ def blocks_divide_tile(config: Choice, problem: Problem, target: Target) -> Refu
 
 
 def within_limits(items: int, shared_bytes: int, target: Target) -> Refusal | None:
+    """Refuses a work-group that needs more work-items or more memory than the target has."""
     if shared_bytes > target.shared_bytes:
         return Refusal(f"needs {shared_bytes} bytes of shared memory; {target.name} has {target.shared_bytes}")
     if items > target.max_work_items:

@@ -28,9 +28,11 @@ def staged_size(atom: Atom, problem: Problem) -> int:
 
 
 class Universal(Mainloop):
+    """The base of the CPU, GPU and matrix shapes. Each kernel is two copy policies and an atom."""
+
     name = "universal"
     headers: Sequence[str]
-    """Paths under `anygemm/` in any of the back end's include directories. They define the copy policies."""
+    """The headers that define the copy policies, as paths under `anygemm/` in any of the include directories."""
     plain_atoms: Sequence[Atom]
     """The shape's atoms that are written in plain arithmetic, and so take every type on every device."""
     batch_invariant = suits_neighbours = has_room_for_tiles = True
@@ -57,7 +59,7 @@ class Universal(Mainloop):
         return self.free_swaps(problem)
 
     def free_swaps(self, problem: Problem) -> Sequence[bool]:
-        """The values of `Config.swap` worth trying where the bits may depend on it."""
+        """The values of `Config.swap` worth trying when `batch_invariant` does not rule a swap out."""
         return super().swaps(problem)
 
     def staged_type(self, config: Choice, problem: Problem, side: int) -> DType:

@@ -28,10 +28,10 @@ from .universal import FIXED, Universal, staged_size
 _PRIVATE_BYTES = 8 * 2**20
 """The most that a work-item may keep to itself."""
 _SLAB = 384
-"""In 4-byte words for a packed atom. Updating the accumulators costs little, and a panel of A stays in the cache."""
+"""The usual depth of a slab, which a packed atom counts in 4-byte words. A panel of A then stays in the cache."""
 _DOT_SLAB = 8192
 _CODES_SLAB, _STREAMED_CODES_SLAB = 1024, 4096
-"""For codes that are read in place: by many rows of A, and by so few that the time is that of reading them."""
+"""The slabs for codes that are read in place: by many rows of A, and by so few that memory sets the pace."""
 _OWN_ATOMS = frozenset((*cpu_atoms.PLAIN, *cpu_atoms.INSTRUCTIONS, *BLOCK_ATOMS))
 _FIXED = {name: value for name, value in FIXED.items() if name != "schedule"}
 
@@ -100,7 +100,7 @@ class UniversalCpu(Universal):
         return cpu_atoms.features_at_width(target)
 
     def usable_atoms(self, problem: Problem, target: Target) -> list[Atom]:
-        """Of our vector instructions only the fastest is worth trying, and likewise of each other kind."""
+        """The atoms that take the problem. Of each kind of built-in instruction, only the fastest is kept."""
         usable = super().usable_atoms(problem, target)
         ours = sorted((each for each in usable if each in _OWN_ATOMS and each.rate), key=lambda atom: atom.rate or 0)
         fastest = {(bool(each.blocks), each.takes_codes): each for each in ours}.values()
@@ -144,7 +144,7 @@ class UniversalCpu(Universal):
         return None
 
     def _is_ours(self, atom: Atom) -> bool:
-        """Whether no part of the kernel has been replaced. Only then is the order of its steps known."""
+        """Whether a plug-in has replaced no part of the kernel. Only then is the order of its steps known."""
         parts = ("atom_type", "copy_type", "mainloop_type")
         return atom in _OWN_ATOMS and all(getattr(type(self), each) is getattr(UniversalCpu, each) for each in parts)
 
@@ -153,7 +153,7 @@ class UniversalCpu(Universal):
         return problem.symmetric and config.loaders[1] == PACK and self._is_ours(atom) and not changes_bits
 
     def _schedules(self, atom: Atom, config: Choice, problem: Problem, request: Config) -> list[str]:
-        """An atom that does not commute gives an exactly symmetric result only by mirroring."""
+        """The schedules to try. If the atom does not commute, only mirroring gives an exactly symmetric result."""
         schedules = [TRIANGLE] if self._can_mirror(atom, config, problem) else []
         is_steered = request.atom or request.loaders or request.tile or problem.batch_invariant
         must_mirror = problem.symmetric and self._is_ours(atom) and not (is_steered or self.commutes(problem, atom))
@@ -177,6 +177,7 @@ class UniversalCpu(Universal):
         return cpu_tiles.oblong_capacity(config.block, problem)
 
     def _compiled_tile(self, atom: Atom, config: Choice, problem: Problem, target: Target) -> tuple[int, int]:
+        """The tile that the kernel has room for: the usual capacity, or the caller's tile if that is larger."""
         rows, cols = self._capacity(atom, config, problem, target)
         if config.tile[0] <= rows and config.tile[1] <= cols:
             return rows, cols
@@ -205,7 +206,7 @@ class UniversalCpu(Universal):
         return replace(problem, b=b), copies + more
 
     def _keeps_panels(self, problem: Problem) -> bool:
-        """A back end that has its own copy policies gets the plain operand that they expect."""
+        """Whether a repack turns B into panels. It does not for a back end that has its own copy policies."""
         return problem.constant_side == 1 and problem.k > 0 and type(self).copy_type is UniversalCpu.copy_type
 
     def configs(self, problem: Problem, target: Target, request: Config) -> Iterator[Config]:
@@ -236,7 +237,10 @@ class UniversalCpu(Universal):
             yield min(configs, key=lambda config: self._seconds(atom, cast(Choice, config), problem, target))
 
     def general_configs(self, problem: Problem, target: Target) -> Sequence[Config]:
-        """A large B that meets many rows always repays packing. An A that needs no converting hardly does."""
+        """The loaders of the general kernels.
+
+        A large B that meets many rows always repays packing. An A that needs no converting hardly does.
+        """
         is_special = problem.constant_side is not None or problem.symmetric or problem.has_codes
         if is_special or not _b_is_large(problem):
             return super().general_configs(problem, target)
@@ -278,6 +282,7 @@ class UniversalCpu(Universal):
         return [*blocks, (12, lanes)] if problem.n <= lanes and (problem.n > 2 or problem.batch_invariant) else blocks
 
     def _kernels(self, problem: Problem, target: Target, request: Config) -> Iterator[_Kernel]:
+        """Each atom, block, pair of loaders and slab that is worth trying."""
         lanes = lanes_of(problem, target)
         is_complex = problem.accumulator.kind == "complex"
         flat_blocks = [(1, 4 * lanes)] if is_complex else [(1, 8 * lanes), (2, 4 * lanes)]
@@ -310,7 +315,7 @@ class UniversalCpu(Universal):
                     yield _Kernel(atom, block, loaders, round_up(slab, k))
 
     def _code_kernels(self, atom: Atom, problem: Problem, target: Target, request: Config) -> Iterator[_Kernel]:
-        """Those that read B's codes in place. With many rows of A, only a block atom gains from that."""
+        """The kernels that read B's codes in place. With many rows of A, only a block atom gains from that."""
         if (atom.types is not None and not atom.takes_codes) or (request.loaders and request.loaders[1] != CODES):
             return
         lanes = lanes_of(problem, target)
@@ -322,6 +327,7 @@ class UniversalCpu(Universal):
             yield _Kernel(atom, block, request.loaders or (PACK, CODES), slab)
 
     def _panel_kernels(self, atom: Atom, problem: Problem, target: Target, request: Config) -> Iterator[_Kernel]:
+        """The kernels for a constant B that is kept in panels."""
         tallest, width = self.blocks(problem, target)[0]
         blocks = [(height, width) for height in sorted({1, 2, 4, tallest})]
         for loaders in options(request.loaders, [(PACK, PANELS), (IN_PLACE, PANELS)]):

@@ -104,7 +104,10 @@ class UniversalGpu(Universal):
         return operand.dtype, operand.indirect
 
     def gains_from_repack(self, problem: Problem, operand: Operand) -> bool:
-        """A stage's lines run across the rows. If an operand stored along K is read often, one transposition pays."""
+        """Whether the operand is stored along K, and read often enough to repay transposing it once.
+
+        A stage's lines run across the rows, so otherwise every load of a slab transposes it.
+        """
         if operand.indirect:
             return not operand.access_along(True)
         return operand.row_major and problem.m * problem.n >= 2**15 * operand.rows

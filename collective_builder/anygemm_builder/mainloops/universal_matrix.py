@@ -46,7 +46,7 @@ class Registers(NamedTuple):
     spare: int = 40
     """How many of a lane's the compiler needs for addresses and the like."""
     for_a_load: int = 0
-    """And how many more for each load of a slab."""
+    """How many more of a lane's the compiler needs for each load of a slab."""
 
 
 def _run_of(operand: Operand) -> int:
@@ -103,7 +103,7 @@ class UniversalMatrix(Universal):
         return stages + problem.sink_bytes(rows, self._owners(config, problem), cols) + 32
 
     def _block_registers(self, config: Choice, problem: Problem) -> int:
-        """What a lane holds for its block: the sums, all of B's shares, and two of A's."""
+        """The registers that a lane needs for its block: the sums, all of B's shares, and two of A's."""
         arrangement, lanes = self._arrangement(config, problem), self.atom_named(config.atom, problem).lanes
         sums = config.block[0] * config.block[1] // lanes * problem.accumulator.size // 4
         return sums + 2 * arrangement.a.registers + (arrangement.b.registers << len(arrangement.b.repeats))
@@ -118,11 +118,15 @@ class UniversalMatrix(Universal):
         return min(self.registers.of_a_lane, self.registers.of_a_unit // self._items(config, problem))
 
     def _may_spill(self, config: Choice, problem: Problem) -> bool:
-        """This depends on the operands' layouts. So it steers the builder's own choice, but refuses nobody's."""
+        """Whether the kernel may need more registers than a lane has.
+
+        That depends on the operands' layouts. So it steers the builder's own choice, but never refuses a caller's
+        config.
+        """
         return self._registers(config, problem) > self._register_limit(config, problem)
 
     def _copy_registers(self, config: Choice, problem: Problem, side: int) -> int:
-        """What a lane holds of one operand's next slab, with the addresses of its loads."""
+        """The registers for a lane's part of one operand's next slab, with the addresses of its loads."""
         operand, chunk = (problem.a, problem.b)[side], 16 // self.staged_type(config, problem, side).size
         chunks = ceil_div(config.tile[side] * config.tile[2] // chunk, self._items(config, problem))
         woven = self._reads(config, problem, side).woven
@@ -239,7 +243,7 @@ class SoftwareMatrix(UniversalMatrix):
 
 
 def _in_software() -> Iterator[SoftwareMatrix]:
-    """A mainloop for each atom that takes f16. With it go the atoms that need its feature too."""
+    """One mainloop for each atom that takes f16. It has the software forms of all atoms that need that feature."""
     for family in (each.hardware.name for each in FORMS if each.hardware.types == ((F16, F16, F32),)):
         yield SoftwareMatrix([each.software for each in FORMS if family in each.hardware.features], on_request=True)
 
@@ -248,5 +252,5 @@ _IN_SOFTWARE = tuple(_in_software())
 
 
 def software_mainloops(target: Target) -> Sequence[Mainloop]:
-    """What every CPU gets beside the mainloops of its back end."""
+    """The mainloops of software forms, which every CPU gets beside those of its back end."""
     return _IN_SOFTWARE if target.kind == "cpu" else ()

@@ -25,43 +25,57 @@ class Extra(dict[str, int | str]):
 
 @dataclass(frozen=True, kw_only=True, repr=False)
 class Config:
-    """A choice of kernel. The builder fills in every field that is left as None, if it applies.
+    """A choice of kernel, to pass as `config=`. The builder fills in every field that is left as None.
 
     Pairs are (rows, columns) or (A, B), as the kernel sees them: after `swap`, if that is set.
+
+    Args:
+        mainloop: The family of kernels, such as "universal", "sm80" or "sm90".
+        atom: The name of one of the mainloop's atoms, such as "vector" in `universal` or "wgmma" in `sm90`.
+        tile: The rows and columns of the result that a work-group takes at a time, and the depth of one slab of K.
+        block: The part of a tile in the registers of one work-item, or of the lanes that issue a matrix instruction.
+        stages: How many slabs are on their way at once.
+        split_k: Into how many slices, at most, K is cut. A second pass adds their sums in a fixed order.
+        cluster: How many neighbouring tiles, down and across, run together and share their loads.
+        schedule: "tiled", or in `sm90` "cooperative", "pingpong" or "stream_k". In `sm90` and on a CPU, "triangle"
+            computes only half of a matrix times its own transpose.
+        loaders: How each operand reaches its stage. "pack", "in_place", "panels" or "codes" on a CPU; "registers",
+            "realign", "cp_async", "tma" or "codes" on a GPU.
+        store: How results are written: "direct", or in `sm90` "staged" or "tma".
+        repack: Whether each operand is first copied to an aligned layout.
+        swap: Whether the transposed product is computed, as B.T @ A.T.
+        producers: In `sm90` only: how many warp groups load. Two take slabs in turn.
+        accumulation: With `accumulate=True` only: "atomic", or "ordered" through a workspace and a second pass.
+        extra: Values for the fields that a plug-in's mainloop declares in `Mainloop.extra_fields`.
+
+    Example:
+        >>> config = ag.Config(mainloop="sm90", tile=(128, 128, 64))
+        >>> spec = ag.TensorSpec((4096, 4096), "bf16")
+        >>> ag.Plan(ag.gemm, (spec, spec), {"config": config}, "sm90").config.atom
+        'wgmma'
+        >>> ag.Config.from_json(config.to_json()) == config
+        True
+        >>> config.completed(stages=4).fixed("in this example", split_k=1).given()
+        {'mainloop': 'sm90', 'tile': (128, 128, 64), 'stages': 4, 'split_k': 1}
     """
 
     __module__ = "anygemm"  # so that a pickle holds the public name
 
     mainloop: str | None = None
-    """"universal", "sm80" or "sm90"."""
     atom: str | None = None
-    """The name of one of the mainloop's atoms, such as "vector" in `universal` or "wgmma" in `sm90`."""
     tile: tuple[int, int, int] | None = None
-    """The rows and columns of the result that a work-group takes at a time, and the depth of one slab of K."""
     block: tuple[int, int] | None = None
-    """The part of a tile in the registers of one work-item, or of the lanes that issue a matrix instruction."""
     stages: int | None = None
-    """How many slabs are on their way at once."""
     split_k: int | None = None
-    """Into how many parts, at most, K is cut. Their sums are added in a fixed order by a second pass."""
     cluster: tuple[int, int] | None = None
-    """Neighbouring tiles that run together and share their loads."""
     schedule: str | None = None
-    """"tiled"; in `sm90` "cooperative", "pingpong" or "stream_k"; there and on a CPU, "triangle" for a Gram matrix."""
     loaders: tuple[str, str] | None = None
-    """"pack" or "in_place" on a CPU; "registers", "realign", "cp_async" or "tma" on a GPU."""
     store: str | None = None
-    """"direct", or in `sm90` "staged" or "tma"."""
     repack: tuple[bool, bool] | None = None
-    """Whether an operand is first copied to an aligned layout."""
     swap: bool | None = None
-    """Whether the transposed product is computed, as B.T @ A.T."""
     producers: int | None = None
-    """In `sm90` only: how many warp groups load. Two take slabs in turn."""
     accumulation: str | None = None
-    """With `accumulate=True` only: "atomic", or "ordered" through a workspace and a second pass."""
     extra: Mapping[str, int | str] = Extra()
-    """Values for the fields that a plug-in's mainloop declares in `Mainloop.extra_fields`."""
 
     def __post_init__(self) -> None:
         for name, value in vars(self).items():
@@ -69,13 +83,16 @@ class Config:
                 object.__setattr__(self, name, _checked(name, value))
 
     def completed(self, **choices: Any) -> "Config":
-        """A copy with these fields set. The builder makes hundreds of configs, so this skips the checks."""
+        """A copy with the fields in `choices` set. The builder makes hundreds of configs, so this skips the checks."""
         config = object.__new__(Config)
         vars(config).update(vars(self), **choices)
         return config
 
     def fixed(self, where: str, **values: Any) -> "Config":
-        """A copy with these fields set. Raises if the caller gave one of them another value; `where` says why."""
+        """A copy with the fields in `values` set. Raises `ConfigError` if one of them already has another value.
+
+        `where` is a phrase for that error which says why there is no choice, such as "with a Pair".
+        """
         for name, value in values.items():
             if (asked := getattr(self, name)) not in (None, value):
                 rule = "has no meaning" if value is None else f"can only be {value!r}"
@@ -88,10 +105,12 @@ class Config:
         return given | {"extra": dict(self.extra)} if self.extra else given
 
     def to_json(self) -> str:
+        """The fields that have a value, as JSON text that `from_json` reads."""
         return json.dumps(self.__getstate__())
 
     @staticmethod
     def from_json(text: str) -> "Config":
+        """The config that `to_json` wrote as `text`. Raises `ConfigError` if the text holds none."""
         try:
             stored = json.loads(text, parse_float=_whole_if_possible)
         except (TypeError, ValueError, RecursionError) as error:

@@ -79,6 +79,7 @@ class Encoding:
 
     @property
     def planes(self) -> tuple[DType | None, ...]:
+        """The types of the scales, the zeros and the offsets. None stands for those that it does not have."""
         return self.scale, self.zero, self.offset
 
     @property
@@ -87,6 +88,7 @@ class Encoding:
 
     @property
     def bytes_a_weight(self) -> float:
+        """The memory that one weight takes, with its share of the factors."""
         return self.element.bits / 8 + sum(each.size for each in self.planes if each) / self.block[1]
 
     def __str__(self) -> str:
@@ -147,12 +149,12 @@ class Storage:
 
     @property
     def words(self) -> int:
-        """In one row."""
+        """How many 32-bit words of codes one row has."""
         return self.padded_cols * self.encoding.element.bits // 32
 
     @property
     def blocks(self) -> int:
-        """In one row."""
+        """How many blocks one row has."""
         return ceil_div(self.cols, self.encoding.block[1])
 
     @cached_property
@@ -177,15 +179,16 @@ class QuantizedSpec:
 
     encoding: Encoding
     shape: Shape
-    """That of what is stored."""
+    """The shape of what is stored."""
     turned: bool
+    """Whether the caller has the transpose of what is stored."""
 
     @property
     def storage(self) -> Storage:
         return Storage(self.encoding, self.shape, in_panels=False)
 
     def to_plain(self) -> list[Any]:
-        """Its form in a pickled plan."""
+        """The spec as a list of plain values, which is its form in a pickled plan."""
         element, block, *planes, has_global_scale, reordered = vars(self.encoding).values()
         names = [each and each.name for each in planes]
         return [element.name, block, names, has_global_scale, reordered, self.shape, self.turned]
@@ -212,7 +215,10 @@ class QuantizedArgument(ArrayArgument):
     """Whether the caller has the transpose of what is stored."""
 
     def as_matrices(self, dtype: DType) -> "QuantizedArgument":
-        """As an array of `dtype`. In place of strides, its batch axes have the bytes from one matrix to the next."""
+        """The argument as an array of `dtype`, with the shape that the caller sees.
+
+        Its batch strides, counted in elements, are the bytes from one matrix to the next. The last two strides are 0.
+        """
         *batch, rows, cols = self.storage.shape
         strides = [self.storage.sections.end * math.prod(batch[axis + 1 :]) * dtype.size for axis in range(len(batch))]
         shape = (*batch, cols, rows) if self.turned else self.storage.shape
@@ -220,7 +226,10 @@ class QuantizedArgument(ArrayArgument):
 
 
 def as_multiplied(a: ArrayArgument, b: ArrayArgument) -> tuple[ArrayArgument, ArrayArgument]:
-    """The operands, of which a quantised one takes the other's type. That is bf16 unless the other is a wider float."""
+    """Gives each quantised operand its own shape, and the type that it is multiplied as.
+
+    That is the other operand's type if that is a plain float of 16 bits or more, and otherwise bf16.
+    """
 
     def beside(own: ArrayArgument, other: ArrayArgument) -> ArrayArgument:
         if not isinstance(own, QuantizedArgument):

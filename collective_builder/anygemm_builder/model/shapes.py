@@ -11,6 +11,7 @@ Strided = tuple[int, list[int]]
 
 
 def broadcast(first: Shape, second: Shape) -> Shape | None:
+    """The shape that both broadcast to, or None if they do not."""
     pairs = list(zip_longest(reversed(first), reversed(second), fillvalue=1))
     if any(x != y and 1 not in (x, y) for x, y in pairs):
         return None

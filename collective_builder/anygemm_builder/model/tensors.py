@@ -21,6 +21,7 @@ def _integers(values: Iterable[int] | int, argument: str) -> tuple[int, ...]:
 
 
 def dense_strides(shape: Sequence[int], item_size: int) -> tuple[int, ...]:
+    """The strides of a row-major array with no gaps, whose elements are `item_size` apart."""
     return tuple(item_size * math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
 
 
@@ -33,7 +34,21 @@ def channels_last_strides(shape: Sequence[int], item_size: int) -> tuple[int, ..
 
 @dataclass(frozen=True, init=False)
 class TensorSpec:
-    """An array without its contents. `byte_strides` defaults to row-major, and is 0 on an axis of one element."""
+    """An array without its contents. It can stand in for any array that is given to `plan`.
+
+    Args:
+        shape: The extent of each axis.
+        dtype: The element type: a name such as "bf16", or a type of NumPy, PyTorch or a similar library.
+        byte_strides: The bytes from one element to the next along each axis. The default is row-major. On an axis of
+            one element, and in an empty array, a stride is kept as 0.
+
+    Example:
+        >>> ag.TensorSpec((3, 4), "f32").byte_strides
+        (16, 4)
+        >>> by_columns = ag.TensorSpec((3, 4), np.float32, byte_strides=(4, 12))
+        >>> by_columns.nbytes
+        48
+    """
 
     __module__ = "anygemm"  # the name that pickles use
 
@@ -73,6 +88,7 @@ class TensorSpec:
 
     @property
     def nbytes(self) -> int:
+        """The bytes of all its elements, without any gaps between them."""
         return math.prod(self.shape) * self.dtype.size
 
     def __str__(self) -> str:
@@ -87,7 +103,7 @@ class ArrayArgument:
     spec: TensorSpec
     alignment: int = MAX_ALIGNMENT
     offset: int = 0
-    """In bytes from the argument's address, if the array is only a section of the argument."""
+    """The bytes from the argument's address to the array, which may be only a section of the argument."""
 
     def strides(self, rank: int) -> list[int]:
         """The array's strides in elements, once it is broadcast to `rank` axes."""

@@ -29,7 +29,7 @@ _SURVEY_BANDS = 512
 
 
 class Conversion(Problem):
-    """It turns the matrices of `a` into those of its one output."""
+    """A problem that converts the matrices of `a` into those of its one output. This plain kind dequantises."""
 
     @classmethod
     def of(cls, source: Matrix, destination: Matrix, batch: tuple[int, ...]) -> "Conversion":
@@ -46,13 +46,15 @@ class Conversion(Problem):
 
 
 class Quantization(Conversion):
+    """A conversion whose output is quantised."""
+
     def schedule(self, target: Target) -> Schedule:
         source, codes, workspace = self.a.matrix, self.outputs[0], Workspace()
         assert isinstance(codes, Codes)
         if self.empty:
             return Schedule(())
         launches, largest = [], None
-        if codes.storage.encoding.has_global_scale:  # which needs a first look at all of the matrix
+        if codes.storage.encoding.has_global_scale:  # it comes from the whole matrix's largest magnitude
             largest = source
             for bands in (_SURVEY_BANDS, 1):
                 survey, largest = _survey(largest, self.batch, bands, workspace, target)
@@ -71,14 +73,14 @@ def _matrices(array: ArrayArgument) -> Matrix:
 
 
 def dequantization(codes: QuantizedArgument, out: int, dtype: DType) -> tuple[Problem, TensorSpec]:
-    """Poses the problem, and also returns the layout of the result, which is at position `out`."""
+    """The problem of `dequantize`, and the layout of its result, which is the argument at position `out`."""
     codes = codes.as_matrices(F32)
     result = ArrayArgument(out, TensorSpec(codes.spec.shape, dtype))
     return Conversion.of(_matrices(codes), _matrices(result), codes.spec.shape[:-2] or (1,)), result.spec
 
 
 def quantization(w: ArrayArgument, out: int, encoding: Encoding) -> tuple[Problem, TensorSpec]:
-    """Likewise. The result is the bytes of a `Storage`, in the layout that the target likes."""
+    """The problem of `quantize`, and the layout of its result, which is the bytes of a `Storage`."""
     storage = Storage(encoding, w.spec.shape, in_panels=False)
     result = QuantizedArgument(out, TensorSpec(storage.nbytes, U8), storage=storage, turned=False)
     batch = w.spec.shape[:-2] or (1,)
@@ -88,7 +90,7 @@ def quantization(w: ArrayArgument, out: int, encoding: Encoding) -> tuple[Proble
 def _launch(
     purpose: str, mainloop: str, fields: list[Field], tiling: Tiling, team: int, target: Target, **constants: int
 ) -> Launch:
-    """`team` is how many work-items can share a line."""
+    """A launch of a mainloop in `passes/quantize.hpp`. `team` is how many work-items can share a line."""
     items = 1 if target.vector_bytes else group_size(128, target)
     team = min(items, power_of_two_up_to(team))
     members: dict[str, int | DType] = {"Accumulator": F32, "kTeam": team, "kLanes": _LANES, **constants}
@@ -97,7 +99,7 @@ def _launch(
 
 
 def _source_field(source: Matrix, run: int, target: Target) -> Field:
-    """`run` is a number of columns that divides every block."""
+    """The parameter of the matrix that is quantised. `run` is a number of columns that divides every block."""
     return source.field("source", 1 if target.vector_bytes else min(run, 16 // source.dtype.size))
 
 

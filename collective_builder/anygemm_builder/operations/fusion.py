@@ -48,10 +48,11 @@ class Fusion:
     trace: Trace = IDENTITY
     inputs: Mapping[str, Input] = field(default_factory=dict)
     out_dtypes: Sequence[DType | None] = (None,)
+    """The type asked for each output, or None. After `settled`, a reduction's entry is the type it combines in."""
     reduced_dtypes: Sequence[DType | None] = ()
-    """Once it is settled, these are the types asked for, and a reduction's `out_dtypes` is what it combines in."""
+    """After `settled`, the type asked for each output, which is what a reduction's result is stored as."""
     scales: tuple[ArrayArgument, ...] = ()
-    """Those of two quantised operands whose codes are multiplied as plain arrays. They come before all else."""
+    """The scales of two quantised operands whose codes are multiplied as plain arrays. They are applied first."""
 
     def named_arrays(self) -> dict[str, ArrayArgument]:
         named = {"c": self.c, "bias": self.bias, "the second bias": self.second_bias}
@@ -71,6 +72,7 @@ class Fusion:
         return self.with_types_of(outs)
 
     def with_types_of(self, outs: Sequence[Out]) -> "Fusion":
+        """A copy whose output types are those of the caller's `out` arrays, where there are any."""
         out_dtypes = list(self.out_dtypes)
         for index, out in enumerate(outs):
             if isinstance(out, ArrayArgument):
@@ -108,14 +110,16 @@ class Fused:
 
     accumulator: DType
     graph: Graph
-    """Its stored outputs come first, and then the values that are reduced."""
+    """The typed epilogue. Its stored outputs come first, and then the values that are reduced."""
     inputs: tuple[ArrayArgument | Scalar, ...]
     out_dtypes: tuple[DType, ...]
-    """What the graph gives for each output, in the epilogue's own order, as in the other two."""
+    """The type that the graph gives for each output. This and the next two are in the epilogue's own order."""
     result_dtypes: tuple[DType, ...]
+    """The type of each array that the caller gets. It differs from the graph's only for a reduction."""
     reducers: tuple[Reducer | None, ...]
 
     def results(self, outs: Sequence[Out], shape: Shape) -> Results:
+        """The array of each output, which is either the caller's or a new one of the right shape."""
         found = Results([], [], [])
         for out, dtype, result_dtype, traced in zip(
             outs, self.out_dtypes, self.result_dtypes, self.reducers, strict=True
@@ -176,6 +180,8 @@ _KEEP_BOOLS = ("add", "multiply", "minimum", "maximum", "absolute", "where")
 
 
 class _Fuser:
+    """Builds the graph of a `Fusion` for one choice of accumulator."""
+
     def __init__(
         self, product: DType, accumulator: DType, fusion: Fusion, coordinate: Coordinate, whole: bool = False
     ) -> None:
@@ -194,7 +200,10 @@ class _Fuser:
         """The values that NumPy would hold as bools, and that are held here as counts of true terms."""
 
     def build(self, narrow_sum: bool = False) -> Fused:
-        """With `narrow_sum`, the sum takes the product's own type before the epilogue, as it does in NumPy."""
+        """Builds the graph.
+
+        With `narrow_sum`, the sum takes the product's own type before the epilogue, as it does in NumPy.
+        """
         graph, trace = self.graph, self.fusion.trace
         inputs = list(self.fusion.inputs.values())
         self._sum(None, narrow_sum)  # so that c and bias are inputs, and come first, whatever the epilogue uses

@@ -71,6 +71,7 @@ class Product:
         return graph.apply("remainder", inner, graph.constant(self.batch[axis]))
 
     def operand(self, array: ArrayArgument, rows: int, k_is_last: bool) -> Operand:
+        """An array as an operand of so many rows. `k_is_last` says which of its last two axes is K."""
         *batch, first, last = array.strides(len(self.batch) + 2)
         along_rows, along_k = (first, last) if k_is_last or len(array.spec.shape) == 1 else (last, first)
         if isinstance(array, QuantizedArgument):
@@ -83,7 +84,7 @@ class Product:
         return Operand(first, second=others[0] if others else None)
 
     def elementwise(self, array: ArrayArgument) -> Matrix:
-        """An array that broadcasts against the result."""
+        """The M x N matrices of an array that broadcasts against the result."""
         strides = array.strides(len(self.shape))
         col = strides.pop() if self.has_cols else 0
         row = strides.pop() if self.has_rows else 0

@@ -29,6 +29,7 @@ class Lowering:
         self._partial_sums: Matrix | None = None
 
     def copy(self, copy: Copy) -> None:
+        """Adds a copy, unless it is empty. One into kept memory goes in the setup."""
         if copy.source.rows and copy.source.cols and all(copy.batch):
             launches = self.setup if copy.destination.argument == KEPT else self.launches
             launches.append(copy_pass(copy, self.target))
@@ -59,10 +60,12 @@ class Lowering:
         self.feed_sink(purpose, problem, sum_parts(problem, room, slices, self.target))
 
     def parts(self, problem: Problem) -> KernelParts:
+        """The mainloop's kernel for the problem, with any workspace that its scheduler needs."""
         parts = self.mainloop.parts(self.config, problem, self.target)
         return replace(parts, tiling=parts.tiling.with_room(self.workspace))
 
     def add_main(self, problem: Problem, parts: KernelParts) -> None:
+        """Adds the kernel that multiplies, for an operation that has prepared its sink by itself."""
         self._main = len(self.launches)
         self.launches.append(emit("multiply", problem, parts))
 
@@ -86,7 +89,7 @@ class Lowering:
             self.launches += combine_passes(problem, *each, self.workspace, self.target)
 
     def reduce_nothing(self, problem: Problem) -> None:
-        """For an empty product. A sum over an empty axis still has a value."""
+        """Adds the passes that write the reductions of an empty product. A sum over an empty axis still has a value."""
         for each in problem.sink.reductions:
             self.launches += combine_passes(problem, each, None, self.workspace, self.target)
 

@@ -42,7 +42,7 @@ def common_type(b: ArrayArgument, second: ArrayArgument | None) -> DType:
 
 
 def with_one_layout(problem: P) -> P:
-    """Halves whose types or strides differ are both copied first."""
+    """Gives both halves of a pair one layout. If their types or strides differ, both are copied first."""
     first, second = problem.b.matrix, problem.b.second
     if second is None:
         return problem

@@ -26,7 +26,7 @@ _FAN_IN = 64
 def walked(
     problem: Problem, parts: KernelParts, target: Target, overhead: float = 0.3, most_across: int = 2**16
 ) -> Walking:
-    """The kernel's tiles in patches. Each walk costs as much as `overhead` more tiles."""
+    """The kernel's tiling, with its tiles gathered into patches. Starting a walk costs as much as `overhead` tiles."""
     units = target.compute_units
     resident = max(2, parts.groups_per_unit) if problem.k else 8  # with nothing to multiply, groups wait for memory
     slots = units if target.kind == "cpu" else min(parts.max_groups, resident * units)

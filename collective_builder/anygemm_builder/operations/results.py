@@ -38,7 +38,7 @@ class Reduced(NamedTuple):
     dtype: DType
     destination: ArrayArgument
     positions: ArrayArgument
-    """It has no memory; see `Reduction.positions`."""
+    """An array with no memory, whose strides mark the reduced axes; see `Reduction.positions`."""
 
     @staticmethod
     def of(reducer: Reducer, dtype: DType, result: ArrayArgument, shape: Shape) -> "Reduced":
@@ -53,6 +53,7 @@ class Reduced(NamedTuple):
         return Reduced(reducer.rule, dtype, destination, ArrayArgument(WORKSPACE, positions))
 
     def seen(self, as_matrix: Callable[[ArrayArgument], Matrix]) -> Reduction:
+        """The reduction as a kernel sees it, given a function that turns an array into matrices."""
         is_long = self.positions.spec.nbytes >= 2**31 - 2**20
         return Reduction(self.rule, self.dtype, as_matrix(self.destination), as_matrix(self.positions), is_long)
 

@@ -23,6 +23,7 @@ _LOWERINGS: dict[type[Problem], Callable[[Any, Lowering], None]] = {
 
 
 def schedule_of(problem: Problem, mainloop: Mainloop, config: Choice, target: Target) -> Schedule:
+    """The launches that compute a problem with this mainloop and config."""
     problem = mainloop.view(config, problem)
     lowering = Lowering(mainloop, config, target, problem)
     if problem.empty:

@@ -22,7 +22,7 @@ from .results import Out
 
 @dataclass(frozen=True)
 class SegmentTiling(Tiling):
-    """The K in its `shape` is that of a typical group."""
+    """The Python half of `SegmentScheduler`. The K in its `shape` is that of a typical group."""
 
     ends: Matrix
 
@@ -40,7 +40,7 @@ class SegmentTiling(Tiling):
 
 @dataclass(frozen=True, kw_only=True)
 class Segments(Problem):
-    """The batch is the groups. They share A and B, and each has its own range of K."""
+    """A batch of groups that share A and B. Each has its own range of K, which stops at its entry of `ends`."""
 
     ends: Matrix
 
@@ -59,7 +59,7 @@ class Segments(Problem):
         return request if self.a.cols else request.completed(repack=(False, False))
 
     def repacked(self, layouts: Sequence[Layout | None], workspace: Workspace) -> tuple[Problem, list[Copy]]:
-        """A copy's lines cross K, as only then is every group's start aligned."""
+        """Repacks with the lines running across K, because only then is every group's start aligned."""
         return super().repacked([each and (each[0], False) for each in layouts], workspace)
 
     def tiling(self, cut: Cut) -> Tiling:

@@ -9,14 +9,15 @@ from anygemm_builder.model.shapes import round_up
 
 
 class Rows(int):
-    """An M that is left open, and is at most this. Wherever a field holds it, the field says so in `rows_at`.
+    """An open M: the most rows that a launch may be given. Each call patches in its own number of rows.
 
-    What is computed from it is a plain number, such as a count of tiles, and must also do for a slightly smaller M.
+    A field that holds this value says where, in `rows_at`. Arithmetic on it gives a plain number, such as a count of
+    tiles, which is not patched. So such a number must also be right for a slightly smaller M.
     """
 
 
 def rows_among(*values: int) -> tuple[int, ...]:
-    """The offsets of those of these consecutive 64-bit words that are an open M."""
+    """Takes the values as consecutive 64-bit words, and returns the byte offsets of those that are an open M."""
     return tuple([8 * index for index, value in enumerate(values) if type(value) is Rows])
 
 
@@ -26,10 +27,12 @@ class Slot:
 
     argument: int
     shift: int = 0
+    """The bytes that are added to the argument's address."""
     scalar: DType | None = None
     recipe: bytes = b""
     """If given, the back end's `prepare` builds the slot's contents from this and the address."""
     offset: int = 0
+    """Where the slot is, in bytes from the start of its field or of the parameters."""
     rows_at: tuple[int, ...] = ()
     """Where the recipe holds an open M."""
 
@@ -46,7 +49,7 @@ class Field:
     data: bytes
     alignment: int = 8
     slots: tuple[Slot, ...] = ()
-    """Their offsets count from the field's first byte."""
+    """The places in it that each call fills in. Their offsets count from the field's first byte."""
     rows_at: tuple[int, ...] = ()
     """Where its bytes hold an open M; see `Rows`."""
 

@@ -11,13 +11,13 @@ from anygemm_builder.model.tensors import MAX_ALIGNMENT, ArrayArgument
 from .fields import Field, Slot, instance, rows_among, words
 
 WORKSPACE = -1
-"""Stands in place of an argument's position, for the call's scratch memory."""
+"""The value of `Matrix.argument` or `Slot.argument` that means the call's scratch memory."""
 
 TABLES = -2
-"""Likewise, for the constant tables that a schedule brings with it."""
+"""The value that means the constant tables which a schedule brings with it."""
 
 KEPT = -3
-"""Likewise, for the memory in which a constant B keeps what has been derived from it."""
+"""The value that means the memory in which a constant B keeps what has been derived from it."""
 
 
 @dataclass(frozen=True)
@@ -25,6 +25,7 @@ class Matrix:
     """A batch of matrices in one argument, or in the workspace. Strides are in elements."""
 
     argument: int
+    """The position of its array among the call's arguments; or `WORKSPACE`, `TABLES` or `KEPT`."""
     dtype: DType
     rows: int
     cols: int
@@ -33,7 +34,7 @@ class Matrix:
     batch_strides: tuple[int, ...]
     alignment: int = MAX_ALIGNMENT
     offset: int = 0
-    """In bytes, from the argument's address."""
+    """The bytes from the argument's address to the first element."""
     slice_stride: int = 0
     """The distance between the partial sums of a split K."""
 
@@ -75,10 +76,11 @@ class Matrix:
         return math.prod(extent for extent, stride in zip(batch, self.batch_strides, strict=True) if stride)
 
     def footprint(self, batch: Sequence[int]) -> int:
+        """The bytes of the elements of all the distinct matrices in the batch."""
         return self.copies(batch) * self.rows * self.cols * self.dtype.size
 
     def compiled_access(self, widest: int) -> int:
-        """The access that a kernel is compiled for: `widest`, 1 or 0. So few values mean few kernels."""
+        """The access that a kernel is compiled for: `widest`, 1 or 0. Having only three keeps the kernels few."""
         return widest if self.access >= widest else min(self.access, 1)
 
     def field(self, name: str, widest: int = 1) -> Field:

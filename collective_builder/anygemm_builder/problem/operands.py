@@ -93,7 +93,7 @@ class Operand:
         )
 
     def of_halves(self, describe: Callable[[Matrix], Field]) -> Field:
-        """The field for its matrix; or for a pair, one that holds those of both."""
+        """Applies `describe` to the operand's matrix. For a pair, the field holds the results for both halves."""
         first = describe(self.matrix)
         if self.second is None:
             return first

@@ -14,9 +14,9 @@ from .workspace import Workspace
 
 @dataclass(frozen=True)
 class Panels(Operand):
-    """Each panel holds `width` rows, as one stream: their values at one k, then at the next. The last has zeros added.
+    """An operand that is stored in panels of `width` rows. The last panel is padded with rows of zeros.
 
-    The strides of `matrix` are those within a panel.
+    A panel holds its rows' values at one k, then at the next. The strides of `matrix` are those within a panel.
     """
 
     header = "operands/panels.hpp"
@@ -40,7 +40,7 @@ def in_panels(source: Matrix, width: int, batch: tuple[int, ...], room: Workspac
     stored = room.matrix(everything, source.dtype, batch, row_major=True, pitch=width)
 
     def copy(first: int, panels: int, rows: int) -> Copy:
-        """The panels from `first` on are one more batch axis, and each takes so many of the source's rows."""
+        """The copy that fills so many panels from `first` on, each with `rows` rows. Panels are a batch axis of it."""
         skipped = first * width * source.row_stride * size
         given = replace(
             source,

@@ -24,7 +24,7 @@ from .walking import Walking
 from .workspace import Workspace
 
 _TILE_PADDING = 8
-"""What `KeptTile` adds to each row."""
+"""The elements that the C++ `KeptTile` adds to each row of a tile."""
 
 PRECISIONS = ("ieee", "tf32", "tf32x3", "int8")
 PRECISION_NAMES = Names("precision", PRECISIONS, {"highest": "ieee", "tensorfloat32": "tf32", "3xtf32": "tf32x3"})
@@ -73,19 +73,22 @@ class Problem:
     aliased: bool = False
     """Whether writing an output might change an input that has not been read yet."""
     reserved: int = 0
-    """The bytes at the start of the workspace that its matrices already refer to."""
+    """The bytes at the start of the workspace that the problem's own matrices already refer to."""
     preparation: tuple[Copy, ...] = ()
-    """The copies that fill those bytes."""
+    """The copies that fill the `reserved` bytes before the product runs."""
     sink: Sink = Sink()  # noqa: RUF009
     batch_invariant: bool = False
     """Whether a row of the result must have the same bits whatever M is."""
     constant_side: int | None = None
-    """1 if B never changes, so that what is derived from it alone is kept between calls. It is 0 after a swap."""
+    """The side of an operand that never changes: 1 for a packed B, which a swap turns into 0. None if there is none.
+
+    What is derived from that operand alone is kept between calls.
+    """
     symmetric: bool = False
     """Whether A and B are one matrix, so that the sums are symmetric."""
 
     ragged: ClassVar[tuple[bool, bool]] = (False, False)
-    """Whether `m`, and whether `n`, is only typical of the products in the batch."""
+    """For `m` and for `n`: whether it differs between the products of the batch, and is only a typical value."""
     ragged_k: ClassVar[bool] = False
     """Whether the products of the batch share their operands, and each has its own range of K."""
     is_convolution: ClassVar[bool] = False
@@ -102,6 +105,7 @@ class Problem:
 
     @property
     def fused_traits(self) -> str:
+        """The part of `kind` that names a pair and the reductions."""
         return " pair" * self.is_paired + "".join(f" {each.rule} {each.kept}" for each in self.sink.reductions)
 
     @property
@@ -147,6 +151,7 @@ class Problem:
         return self.outputs[: len(self.outputs) - len(self.sink.reductions)] if self.sink.stores else ()
 
     def storing_to(self, stored: Sequence[Matrix]) -> Self:
+        """The same problem, with its stored outputs replaced by these."""
         return replace(self, outputs=(*stored, *self.outputs[len(stored) :]))
 
     def reducing(self, reductions: Sequence[Reduction]) -> Self:
@@ -176,10 +181,11 @@ class Problem:
 
     @property
     def is_paired(self) -> bool:
+        """Whether an operand is a `Pair`, so that the epilogue takes two accumulators."""
         return bool(self.a.second or self.b.second)
 
     def unpaired(self) -> Self:
-        """For a pass that multiplies nothing."""
+        """The problem without the second half of its pair, for a helper pass that multiplies nothing."""
         return replace(self, a=replace(self.a, second=None), b=replace(self.b, second=None, abreast=False))
 
     @property
@@ -194,6 +200,7 @@ class Problem:
 
     @cached_property
     def epilogue_work(self) -> int:
+        """A rough count of the instructions that the epilogue and the reductions take for one element."""
         return self.epilogue.work + sum(each.work for each in self.sink.reductions)
 
     @property
@@ -203,7 +210,7 @@ class Problem:
 
     @property
     def headers(self) -> tuple[str, ...]:
-        """What its kernels include for its operands and its sink."""
+        """The headers that its kernels include for its operands and its sink."""
         headers = [part.header for part in (self.a, self.b, self.a.matrix, self.b.matrix, self.sink) if part.header]
         if self.sink.reductions:
             headers.append("sinks/reduce.hpp")
@@ -213,10 +220,12 @@ class Problem:
 
     @property
     def keeps_outputs(self) -> bool:
+        """Whether some of what the outputs held before is left in them, or added to."""
         return self.sink.keeps_outputs
 
     @property
     def reduces_rows(self) -> bool:
+        """The sink's `reduces_rows`. Plug-ins for interface 1 may read it here."""
         return self.sink.reduces_rows
 
     @property
@@ -225,7 +234,7 @@ class Problem:
         return self.sink.tile_bytes + self.repeats_tiles * self.accumulator.size
 
     def sink_bytes(self, rows: int, owners: int, cols: int = 0) -> int:
-        """The work-group memory that the sink takes for so many rows, each shared between so many work-items."""
+        """The work-group memory that the sink takes for a tile of `rows` by `cols`, with `owners` on each row."""
         return round_up(rows, 4) * (owners * self.sink.owner_bytes + (cols + _TILE_PADDING) * self.tile_bytes)
 
     def pieces(self, side: int, extent: int, size: int) -> float:
@@ -237,6 +246,7 @@ class Problem:
         return self.count * ceil_div(self.m, tile[0]) * ceil_div(self.n, tile[1])
 
     def tiling(self, cut: Cut) -> Tiling:
+        """The problem's scheduler, for the tiles that a mainloop asks for."""
         return Tiling((self.m, self.n, self.k), self.batch, cut)
 
     def constrain(self, request: Config, target: Target) -> Config:
@@ -256,18 +266,18 @@ class Problem:
         return ()
 
     def room_for_partial_sums(self, slices: int, workspace: Workspace) -> Matrix:
-        """Where the slices of a split K wait to be added."""
+        """Reserves the matrices in which the slices of a split K wait to be added."""
         return workspace.matrix(self.outputs[0], self.accumulator, self.batch, True, slices)
 
     def room_for_states(self, reduction: Reduction, tiling: Tiling, workspace: Workspace) -> States:
-        """Where the partial results of a reduction wait to be merged."""
+        """Reserves the memory in which the partial results of a reduction wait to be merged."""
         down, across = cast(Walking, tiling).patches.shape[:2]
         return reduction.room(self.batch, {ROWS: across, COLUMNS: down}.get(reduction.kept, 1), workspace)
 
     def combining(self, reduction: Reduction, count: int, height: int, workspace: Workspace) -> "Problem":
-        """The problem whose sink takes a reduction's results, in tiles of up to `height` rows.
+        """The problem of the helper pass that merges a reduction's partial results, in tiles of up to `height` rows.
 
-        Nothing is multiplied. Its K is the `count` partial results of each element.
+        Nothing is multiplied. Its K is the `count` partial results of each element, and its output is the reduction's.
         """
         positions, dtype = reduction.positions, reduction.result_type
         extents = 1 if positions.row_stride else positions.rows, 1 if positions.col_stride else positions.cols
@@ -293,12 +303,12 @@ class Problem:
         return replace(self, b=replace(self.b, matrix=kept(self.b.matrix)), preparation=preparation, constant_side=1)
 
     def of_one_array(self) -> Self:
-        """The same problem, knowing that A and B start at one address."""
+        """The same problem for an A and a B at one address. It is `symmetric` if they also have one layout."""
         is_one = replace(self.b.matrix, argument=self.a.matrix.argument) == self.a.matrix
         return replace(self, symmetric=self.is_plain and is_one and self.m > 1 and not self.a.codes)
 
     def room_for(self, side: int, workspace: Workspace) -> Workspace:
-        """Where a copy of A (side 0) or B (side 1) goes."""
+        """The memory for a copy of A (side 0) or B (side 1). That of a constant operand outlives the call."""
         return workspace.kept if side == self.constant_side else workspace
 
     def may_repack(self, side: int) -> bool:
@@ -306,7 +316,7 @@ class Problem:
         return not (self.a, self.b)[side].codes
 
     def repacked(self, layouts: Sequence[Layout | None], workspace: Workspace) -> tuple["Problem", list[Copy]]:
-        """The problem on copies of those operands that are given a layout, and how to make the copies."""
+        """The problem on copies of the operands that are given a layout, and the passes that make those copies."""
         operands = [self.a, self.b]
         copies: list[Copy] = []
         for side, layout in enumerate(layouts):

@@ -13,20 +13,23 @@ from .matrix import Matrix
 
 @dataclass(frozen=True, kw_only=True)
 class Codes(Matrix):
-    """Its `dtype` is what it is multiplied as. Its batch strides are in bytes, and it has no others."""
+    """A batch of quantised matrices.
+
+    `dtype` is the type that the weights are multiplied as. The batch strides are in bytes, and the other strides are 0.
+    """
 
     storage: Storage
     turned: bool
     """Whether its rows are the stored columns."""
     in_stored_order: bool = False
-    """Whether reordered columns are taken as they lie, because the other operand's have been put in that order."""
+    """Whether reordered columns are read in their stored order, as the other operand has been given it too."""
 
     header = "quantized/tensor.hpp"
     irregularity = "it is quantised"
 
     @staticmethod
     def of(array: QuantizedArgument, batch_strides: Sequence[int]) -> "Codes":
-        """The matrices of an argument that has been given its own shape."""
+        """The matrices of an argument, after `QuantizedArgument.as_matrices` has given it its own shape."""
         rows, cols = array.spec.shape[-2:]
         strides = 0, 0, tuple(batch_strides)
         return Codes(array.position, array.spec.dtype, rows, cols, *strides, storage=array.storage, turned=array.turned)

@@ -12,7 +12,7 @@ from .matrix import WORKSPACE, Matrix
 from .workspace import Workspace
 
 ROWS, COLUMNS, ELEMENTS = "kRows", "kColumns", "kElements"
-"""What a work-group has a running state for. The values are the C++ names."""
+"""The values of `Reduction.kept`, as C++ spells them."""
 
 NEAREST = "nearest"
 """The rule of a search: an argmin that passes over NaN."""
@@ -35,20 +35,25 @@ class States(NamedTuple):
     partials: Matrix
     """Its elements are 32-bit words, and its slices are the patches that a row or a column is cut into."""
     number: int
-    """How many of them each element of the result has."""
+    """How many partial results each element of the result has."""
     spacing: int
-    """How many states apart those lie."""
+    """How many states lie from one of an element's partial results to the next."""
 
 
 @dataclass(frozen=True)
 class Reduction:
+    """One output that combines the epilogue's values by a `rule`, such as "sum" or "argmax"."""
+
     rule: str
     dtype: DType
     """The type of the values that are combined."""
     destination: Matrix
     """The result, with a stride of 0 on each axis that is reduced."""
     positions: Matrix
-    """Its strides count through the axes that are reduced, as an argmax does. On the others they are 0."""
+    """A matrix with no memory, whose strides say which axes are reduced. On the other axes they are 0.
+
+    An element's offset in it is the position that an argmax gives for that element.
+    """
     is_long: bool = False
     """Whether a position may not fit in 32 bits."""
     tile_cols: int = 0
@@ -59,6 +64,7 @@ class Reduction:
 
     @property
     def kept(self) -> str:
+        """What a work-group keeps a running state for: each row, each column or each element."""
         positions = self.positions
         if positions.col_stride or (positions.cols == 1 and not positions.row_stride):
             return ROWS
@@ -74,6 +80,7 @@ class Reduction:
 
     @property
     def state_bytes(self) -> int:
+        """The size of one running state: a value, with a position or a sum beside it if the rule needs one."""
         if self.rule in (*POSITIONS, NEAREST):
             return 2 * max(self.dtype.size, self.index_type.size)
         return self.dtype.size * (2 if self.rule == "logsumexp" else 1)
@@ -92,9 +99,9 @@ class Reduction:
         return "rules::" + _RULES[self.rule][0].format(value=self.dtype.cpp, index=self.index_type.cpp)
 
     def stand_in(self) -> Matrix:
-        """What a problem has among its outputs until room is found for the partial results.
+        """The matrix that takes its place among a problem's outputs, until room is found for the partial results.
 
-        It is laid out so that a mainloop would rather reduce along its rows than down its columns.
+        Mainloops choose `swap` by the first output's layout. This one leads them to reduce along the kernel's rows.
         """
         like = self.positions
         strides = (1, max(2, like.rows)) if self.kept == COLUMNS else (max(2, like.cols), 1)
@@ -107,7 +114,10 @@ class Reduction:
         return composite(name, "Partials", [partials.field(name, 0)], *options, tail=weights)
 
     def room(self, batch: tuple[int, ...], pieces: int, workspace: Workspace) -> States:
-        """The axes that the result keeps vary the fastest, so that an element's partial results are evenly spaced."""
+        """Reserves room for the partial results, of which each row or column has `pieces`.
+
+        The axes that the result keeps vary the fastest, so that an element's partial results are evenly spaced.
+        """
         positions, kept = self.positions, self.kept
         # For the columns, the rows and each batch axis: how many states lie along it, and whether it is reduced.
         axes = [

@@ -14,28 +14,31 @@ DIRECT = "direct"
 
 @dataclass(frozen=True, kw_only=True)
 class Sink:
-    """This plain kind writes each value to its own place in the problem's outputs; see `sinks.hpp`."""
+    """The part of a kernel that takes the epilogue's values.
+
+    This plain kind writes each value to its own place in the problem's outputs; see `sinks.hpp`.
+    """
 
     cpp_type: str = "Store<Params, Epilogue>"
-    """The portable form. A store other than "direct" replaces it with the mainloop's own."""
+    """The portable C++ sink. A store other than "direct" puts the mainloop's own sink in front of it."""
     header: str = ""
     reduces_rows: bool = False
     """Whether it combines the values of a row, or of a column, into a few. It must be told who shares a row."""
     stores_too: bool = False
-    """Whether, although it does, its first output is a whole matrix."""
+    """Whether a sink that reduces also stores a whole matrix, as its first output."""
     reductions: tuple[Reduction, ...] = ()
-    """What becomes of the last outputs."""
+    """The reductions, which are the last of the problem's outputs."""
     owner_bytes: int = 0
     """The work-group memory that it keeps for each row of a tile, and each work-item that holds part of that row."""
     tile_bytes: int = 0
     """The work-group memory that it keeps for each element of a tile."""
     row_cycles: float = 0
-    """What each row costs a GPU each time that it walks through some of the columns, beside the epilogue's work."""
+    """The cycles that a GPU spends on each row in each walk, beside the epilogue's work."""
     takes_partial_sums: bool = True
     """Whether K may be split, so that a second pass adds the slices and feeds this sink."""
 
     def reducing(self, reductions: Sequence[Reduction], stored: int) -> Self:
-        """The same sink for so many outputs, followed by these reductions; see `sinks/reduce.hpp`."""
+        """The same sink for `stored` plain outputs, followed by these reductions; see `sinks/reduce.hpp`."""
         if not reductions:
             return self
         members = (f"&Params::out{stored + index}" for index in range(len(reductions)))

@@ -13,7 +13,7 @@ from .matrix import WORKSPACE
 from .workspace import Workspace
 
 MAX_GROUPS = 2**20
-"""Past this, each work-group takes several tiles. Every device can launch so many."""
+"""The most work-groups in a launch, which every device allows. With more tiles, each group takes several."""
 
 
 def slice_depth(k: int, slab: int, split_k: int) -> int:
@@ -22,6 +22,7 @@ def slice_depth(k: int, slab: int, split_k: int) -> int:
 
 
 def slice_count(k: int, slab: int, split_k: int) -> int:
+    """How many slices a split really has. It may be fewer than `split_k`, as each takes whole slabs."""
     return max(1, ceil_div(k, slice_depth(k, slab, split_k)))
 
 
@@ -38,7 +39,7 @@ class Cut(NamedTuple):
     split_k: int = 1
     cluster: tuple[int, int] = (1, 1)
     band: int = 1
-    """Rows of clusters that are walked together."""
+    """How many rows of clusters are walked together, a column at a time, so that B is reused from the cache."""
     turns: int = 1
     """How many parts of a work-group take tiles in turn."""
 
@@ -75,6 +76,7 @@ class Tiling:
 
     @property
     def clusters(self) -> int:
+        """How many clusters there are in all, over the slices of K and the batch."""
         return math.prod(self.grid) * self.slices * math.prod(self.batch)
 
     @property
@@ -147,10 +149,11 @@ class StreamTiling(Tiling):
     """Stream-K over the tiles of a plain tiling or a triangle; see `schedulers/stream.hpp`."""
 
     order: Tiling
+    """The tiling whose tiles are shared out, in its order."""
     slots: int
     """How many clusters run at once."""
     relay_bytes: int
-    """What one work-group needs to hand a tile's sums over."""
+    """The workspace that one work-group needs to hand a tile's sums on to the next."""
     relay_offset: int = 0
 
     scheduler = "StreamScheduler"
@@ -158,7 +161,7 @@ class StreamTiling(Tiling):
 
     @staticmethod
     def can_count(order: Tiling, slots: int) -> bool:
-        """Whether the scheduler's 32-bit numbers will do."""
+        """Whether the tiles and slabs are few enough for the scheduler's 32-bit numbers."""
         return max(order.clusters, 2 * slots * order.slice_k // order.cut.tile[2]) < 2**30
 
     @staticmethod

@@ -10,12 +10,12 @@ from .fields import Field, joined, words
 from .tiling import Cut, Tiling
 
 _WAVES = 4
-"""Patches are about as large as leaves this many for each work-group, which is enough to share them out evenly."""
+"""The most patches to aim at for each work-group. So many are enough to share the work out evenly."""
 
 
 @dataclass(frozen=True)
 class Walking(Tiling):
-    """A work-group walks through a patch of `down` by `steps` tiles."""
+    """A tiling in which each work-group walks through patches of tiles, `down` high and `steps` wide."""
 
     down: int
     steps: int
@@ -29,7 +29,11 @@ class Walking(Tiling):
 
     @staticmethod
     def over(plain: Tiling, slots: int, overhead: float, patches_across: range, walks_down: bool) -> "Walking":
-        """Cuts the tiles into patches. Each walk costs as much as `overhead` more tiles."""
+        """Cuts the tiles of `plain` into the patches that `slots` work-groups finish soonest.
+
+        Starting a walk costs as much as `overhead` tiles. `patches_across` bounds the number of patches in a row. A
+        patch is one tile high unless `walks_down` is set.
+        """
         cut, count = plain.cut, math.prod(plain.batch)
         walkers = max(1, slots // cut.cluster[0]) * cut.turns
         bands, across = plain.grid
@@ -56,7 +60,7 @@ class Walking(Tiling):
 
     @property
     def _jump(self) -> int:
-        """Steps of the golden ratio spread evenly, however few of them have been taken."""
+        """The step between a row's tiles. One near the golden ratio spreads them evenly from the first few on."""
         if not self.jumps:
             return 1
         near_golden = range(round(0.382 * self.steps), self.steps + 1)

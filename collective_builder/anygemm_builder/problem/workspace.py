@@ -35,7 +35,10 @@ class Workspace:
     def matrix(
         self, like: Matrix, dtype: DType, batch: tuple[int, ...], row_major: bool, slices: int = 1, pitch: int = 0
     ) -> Matrix:
-        """Room for `like`, with every line aligned to 128 bytes if it is long. Broadcast batch axes stay so."""
+        """Reserves room for matrices of `like`'s shape. A batch axis that `like` broadcasts stays broadcast.
+
+        Unless `pitch` is given, lines are padded to 16 elements, and long ones to 128 bytes.
+        """
         lines = like.lines(row_major)
         pitch = pitch or round_up(lines.cols, max(16, 128 // dtype.size) if lines.cols > 64 else 16)
         elements = lines.rows * pitch

@@ -19,6 +19,8 @@ PORTABLE: tuple[Mainloop, ...] = (UniversalCpu(), UniversalGpu())
 
 
 class CollectiveBuilder:
+    """Chooses a config for a problem, from the mainloops that compete on one target."""
+
     def __init__(self, target: Target, mainloops: Sequence[Mainloop] = PORTABLE) -> None:
         self.target = target
         self.mainloops = tuple(mainloops)
@@ -26,7 +28,7 @@ class CollectiveBuilder:
         """Whether one decision may serve problems of about the same size."""
 
     def candidates(self, problem: Problem, config: Config | None = None) -> list[Candidate]:
-        """Every completion of `config`: the best first, and those that were refused last."""
+        """Every completion of `config` for `problem`: the best first, and those that were refused last."""
         mainloops, request = self._offer(problem, config or Config())
         found: list[Candidate] = []
         for mainloop in mainloops:
@@ -34,7 +36,7 @@ class CollectiveBuilder:
         return sorted(found, key=lambda candidate: (candidate.score is None, candidate.score or 0))
 
     def general_candidates(self, problem: Problem) -> list[Candidate]:
-        """The valid completions of each mainloop's general configs, the best first."""
+        """The candidates for `problem` that use a general kernel, the best first. None of them was refused."""
         mainloops, request = self._offer(problem, Config())
         found: list[Candidate] = []
         for mainloop in mainloops:
@@ -46,7 +48,7 @@ class CollectiveBuilder:
         return sorted(found, key=lambda candidate: candidate.score or 0)
 
     def _offer(self, problem: Problem, config: Config) -> tuple[list[Mainloop], Config]:
-        """The mainloops that compete for a problem, and the request with all that the problem leaves no choice in."""
+        """The mainloops that compete for a problem, and `config` with the fields that the problem fixes."""
         request = problem.constrain(config, self.target)
         if problem.needs_f64 and not self.target.f64:
             raise ArgumentTypeError(f"{self.target.name} has no f64 (double precision); convert the arrays to float32")
@@ -56,7 +58,10 @@ class CollectiveBuilder:
     def _one_for_every_m(
         self, mainloops: list[Mainloop], problem: Problem, request: Config
     ) -> tuple[list[Mainloop], Config]:
-        """The first mainloop that takes the problem's types, with its fastest atom. No extent has a say in that."""
+        """Narrows the choice for `batch_invariant` to one mainloop and one atom, whatever the extents are.
+
+        They are the first mainloop that takes the problem's types, and its fastest atom.
+        """
         able = [each for each in mainloops if each.batch_invariant]
         if not able:
             raise ConfigError(f"the {mainloops[0].name} mainloop does not offer batch_invariant=True; choose another")
@@ -66,12 +71,12 @@ class CollectiveBuilder:
                 continue
             atoms = [each for each in mainloop.usable_atoms(problem, self.target) if request.atom in (None, each.name)]
             if atoms and not mainloop.refuses(problem, self.target):
-                if problem.accumulator.is_integer:  # whose sums are the same in any order
+                if problem.accumulator.is_integer:  # integer sums are the same in any order
                     return [mainloop], request
-                if is_shaped:  # which only a plain atom is sure to take
+                if is_shaped:  # only a plain atom is sure to take the caller's tile, block or loaders
                     atoms = [each for each in atoms if each.types is None] or atoms
                 return [mainloop], request.completed(atom=max(atoms, key=lambda atom: atom.rate or 0).name)
-        return able, request  # each of which will say why it refuses
+        return able, request  # none takes the problem, and each will say why
 
     def _has_config(self, mainloop: Mainloop, problem: Problem, request: Config) -> bool:
         unsplit = request.completed(split_k=1, repack=request.repack or (False, False))
@@ -93,6 +98,7 @@ class CollectiveBuilder:
         return [each for each in able if each.is_wanted(request)] or able
 
     def choose(self, problem: Problem, config: Config | None = None) -> Candidate:
+        """The best completion of `config` for `problem`. If there is none, a `ConfigError` says why."""
         candidates = self.candidates(problem, config)
         if candidates[0].score is None:
             reasons = Counter(f"{each.config.mainloop}: {each.refusal}" for each in candidates)
@@ -104,7 +110,7 @@ class CollectiveBuilder:
         return candidates[0]
 
     def accepts(self, problem: Problem, config: Config) -> Candidate | None:
-        """The best completion of `config`, or None if there is none."""
+        """The best completion of `config` for `problem`, or None if there is none."""
         try:
             return self.choose(problem, config)
         except ConfigError:

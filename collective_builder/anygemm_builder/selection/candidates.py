@@ -20,6 +20,8 @@ from anygemm_builder.problem.workspace import Workspace
 
 @dataclass(frozen=True)
 class Candidate:
+    """A config and its mainloop, with either a score or the reason why it was refused."""
+
     config: Config
     mainloop: Mainloop
     score: float | None = None
@@ -108,7 +110,7 @@ class _Arrangement:
 
     @cached_property
     def _split(self) -> tuple[Problem, int]:
-        """What the mainloop computes if K is split, and the bytes of one slice's sums."""
+        """The problem that the mainloop computes if K is split, and the bytes of one slice's sums."""
         workspace = Workspace()
         return self.problem.partial_sums(self.problem.room_for_partial_sums(1, workspace)), workspace.size
 
@@ -121,7 +123,7 @@ class _Arrangement:
         return Candidate(config, self.mainloop, helper_seconds + seconds)
 
     def cost(self, config: Choice) -> tuple[Refusal | None, Problem, float]:
-        """Why the config is refused, if it is; what its mainloop computes; and the time of its helper passes."""
+        """Three things: the config's refusal or None, the mainloop's problem, and the time of the helper passes."""
         problem, workspace_bytes, helper_seconds = self.problem, self.repack_bytes, self.repack_seconds
         if (slices := slice_count(problem.k, config.tile[2], config.split_k)) > 1:
             if not problem.sink.takes_partial_sums:

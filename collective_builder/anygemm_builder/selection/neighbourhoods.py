@@ -13,7 +13,7 @@ from anygemm_builder.problem.quantized import Codes
 _MOST_ROWS = 2**14
 """Past this, more rows seldom change the choice of a kernel."""
 _MINOR, _MAJOR, _BATCH = 2**10, 2**20, 2**30
-"""What stands for the shorter of a matrix's two strides, for the longer, and for a stride between matrices."""
+"""The rounded values of a matrix's shorter stride, of its longer one, and of a stride between matrices."""
 
 
 def _rounded_up(extent: int, bits: int) -> int:
@@ -23,7 +23,7 @@ def _rounded_up(extent: int, bits: int) -> int:
 
 
 def _rounded_line(length: int) -> int:
-    """A length along which results are written. Its alignment decides how they can be stored, so that is kept."""
+    """Rounds an extent along which results are written. Its alignment is kept, as that decides the store."""
     if length <= 64:
         return length
     return _rounded_up(length, 3) - 16 + math.gcd(length, 16)
@@ -56,7 +56,7 @@ class _Layout(NamedTuple):
         return _Layout(matrix.argument, matrix.dtype, row, col, batch, matrix.alignment)
 
     def matrix(self, rows: int, cols: int) -> Matrix:
-        """As in any call, an axis of one element gets a stride of 0."""
+        """A matrix of this layout. As in a real call, a single row gets a stride of 0."""
         strides = self.row_stride if rows > 1 else 0, self.col_stride
         return Matrix(self.argument, self.dtype, rows, cols, *strides, self.batch_strides, self.alignment)
 
@@ -86,7 +86,7 @@ class Neighbourhood(NamedTuple):
 
     @staticmethod
     def of(problem: Problem) -> "Neighbourhood":
-        """M changes the most often in a program, so it is rounded the furthest."""
+        """The neighbourhood of a plain product. M changes the most often in a program, so it is rounded the most."""
         a, b, outputs = problem.a.matrix, problem.b.matrix, problem.outputs
         return Neighbourhood(
             _rounded_up(a.rows, 2) if outputs[0].row_major else _rounded_line(a.rows),

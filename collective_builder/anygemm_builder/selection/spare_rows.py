@@ -17,7 +17,10 @@ _FEWEST_ROWS = 33
 
 
 def suits(problem: Problem) -> bool:
-    """Whether M may be left open. Where results are written along M, its alignment decides how they can be stored."""
+    """Whether the problem's M may be left open.
+
+    It may not if results are written along M, because M's alignment then decides how they can be stored.
+    """
     return problem.m >= _FEWEST_ROWS and all(each.row_major for each in problem.outputs)
 
 
@@ -33,7 +36,7 @@ def rows_around(m: int, target: Target) -> range:
 
 
 def in_as_many_tiles(rows: range, m: int, config: Config) -> range:
-    """Those of the values that have as many tiles as `m` has, so that no tile is ever empty."""
+    """The values of M among `rows` that need as many tiles as `m` does, so that no tile is ever empty."""
     height = cast(Choice, config).tile[1 if config.swap else 0]
     most = round_up(m, height)
     return range(max(rows.start, most - height + 1), min(rows.stop, most + 1))

@@ -29,7 +29,7 @@ def order_of(candidate: Candidate, problem: Problem) -> Hashable:
     slices = (depth, config.tile[2]) if depth < problem.k and problem.is_listed else depth
     padding = config.repack[config.swap] if problem.a.indirect else None  # a repack may put zeros between the terms
     own = candidate.mainloop.sum_order(config, problem)
-    if any(each.is_rounded for each in problem.sink.reductions):  # which every field has a say in
+    if any(each.is_rounded for each in problem.sink.reductions):  # every field bears on a reduction's order
         return candidate.config
     return config.mainloop, config.atom, config.extra, config.accumulation, slices, padding, own
 
@@ -47,12 +47,12 @@ class StandIns(NamedTuple):
         return StandIns(problem, [each for each in general if order_of(each, problem) == order])
 
     def within(self, factor: float) -> list[Candidate]:
-        """Those whose estimate is at most `factor` times the best one's."""
+        """The candidates whose estimate is at most `factor` times the best one's."""
         limit = factor * (self.candidates[0].score or 0) + _SLACK_SECONDS if self.candidates else 0
         return [each for each in self.candidates if (each.score or 0) <= limit]
 
     def fitted(self, candidate: Candidate, builder: CollectiveBuilder, problem: Problem) -> Candidate | None:
-        """One of them, for a problem of about the same size. None if its mainloop's rules refuse that one."""
+        """Adjusts one of the candidates to a problem of about the same size. None if the rules then refuse it."""
         if problem == self.problem:
             return candidate
         config = candidate.mainloop.resized(candidate.config, self.problem, problem)

@@ -32,7 +32,7 @@ def _mma(name: str, cpp_type: str, types: Sequence[Any], packing: int, rate: flo
 
 @cache
 def mma_atoms(capability: int) -> tuple[Atom, ...]:
-    """The first that takes a problem is the fastest for it."""
+    """The atoms of `sm80`. The first that takes a problem is the fastest for it."""
     bytes_a_cycle = 2048 if capability in (80, 90, 100, 103) else 1024  # data-centre GPUs have twice the units
     f64_rate = {80: 64, 90: 100, 100: 64}.get(capability, 2)
     split: dict[str, Any] = {"precisions": ("tf32", "tf32x3"), "error": _TF32X3_ERROR}

@@ -37,7 +37,7 @@ def code_stage_bytes(operand: Operand, rows: int, slab: int) -> int:
 
 
 def expanding_instructions(operand: Operand) -> int:
-    """About what a lane takes for each pair of weights."""
+    """About how many instructions a lane takes to expand a pair of weights."""
     encoding = encoding_of(operand)
     in_pairs = encoding.element.bits == 4 and encoding.element.is_integer and not encoding.offset
     return 5 if in_pairs else 9
@@ -45,7 +45,7 @@ def expanding_instructions(operand: Operand) -> int:
 
 @dataclass(frozen=True, eq=False)
 class ScalingAtom(Atom):
-    """It multiplies two operands' 8-bit codes, and scales the sums of each slab."""
+    """An atom that multiplies two operands' 8-bit codes, and scales the sums of each slab."""
 
     def staged(self, problem: Problem) -> Types | None:
         for operand in (problem.a, problem.b):
@@ -60,7 +60,7 @@ class ScalingAtom(Atom):
 
 @dataclass(frozen=True, eq=False)
 class ExpandingAtom(Atom):
-    """It takes only an A that is in a stage of codes."""
+    """An atom that takes only an A whose stage holds codes."""
 
     def staged(self, problem: Problem) -> Types | None:
         return super().staged(problem) if has_runs_of_codes(problem.a) else None

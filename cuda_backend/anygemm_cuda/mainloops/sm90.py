@@ -54,13 +54,18 @@ def _block_of(tile: tuple[int, int, int], schedule: str) -> tuple[int, int]:
 
 
 class Sm90(Sm90Rules):
+    """The `sm90` mainloop. This class lists and scores the candidates.
+
+    Its bases hold the rest: `Sm90Rules` refuses configs, and `Sm90Kernel` describes the kernel.
+    """
+
     heights: Sequence[int] = (64, 128, 192, 256)
     widths: Sequence[int] = range(16, 257, 8)
     general_tiles: Sequence[tuple[int, int]] = _GENERAL_TILES
 
     def swaps(self, problem: Problem) -> Sequence[bool]:
         if not any(each.staged(problem) for each in self.records):
-            return [False]  # and the builder will say so
+            return [False]  # no atom takes the types, and the builder will say so
         if problem.has_codes:
             for swap, seen in ((False, problem), (True, problem.transposed())):
                 if self.can_stage_codes(seen, seen.a):  # only A can be expanded in registers
@@ -82,7 +87,10 @@ class Sm90(Sm90Rules):
         return True
 
     def sum_order(self, config: Choice, problem: Problem) -> Hashable:
-        """One chain of instructions runs through all of K, except for fp8, whose sums are promoted after each slab."""
+        """What the bits of a sum depend on, beside the atom and the split of K.
+
+        Usually that is nothing, as one chain of instructions runs through all of K. The branches are the exceptions.
+        """
         if config.tile[0] < 64:  # its warps each take a part of every slab
             return config.tile[0], config.tile[2]
         if self.atom_for(problem).takes_codes:
@@ -123,6 +131,7 @@ class Sm90(Sm90Rules):
         return found
 
     def has_low_tiles(self, problem: Problem) -> bool:
+        """Whether the general kernels include tiles of under 64 rows."""
         return False
 
     def _may_mirror(self, problem: Problem) -> bool:
@@ -143,9 +152,9 @@ class Sm90(Sm90Rules):
         return ("universal",) if converts or turns else ("sm80", "universal")
 
     def configs(self, problem: Problem, target: Target, request: Config) -> Iterator[Config]:
-        """There are too many ways to cut the problem to try each in every cluster, so the cuts are ranked first."""
+        """The configs to score. There are too many cuts to try each in every cluster, so the cuts are ranked first."""
         cuts = [cut for each in self._loaders(problem, request) for cut in self._cuts(problem, target, each)]
-        if not cuts and request.block:  # which no usual tile is made of, so try it as a tile of its own
+        if not cuts and request.block:  # no usual tile is made of that block, so try it as a tile of its own
             slab = 128 // self.stage_type(problem, problem.a).size
             yield from self.configs(problem, target, request.completed(tile=(*request.block, slab)))
         for cut in cuts if request.tile else self._most_promising(cuts, problem, target):
@@ -153,7 +162,7 @@ class Sm90(Sm90Rules):
             yield from (cut.completed(cluster=cluster) for cluster in options(request.cluster, clusters))
 
     def _clusters(self, cut: Choice, problem: Problem) -> list[tuple[int, int]]:
-        """Those that the tiles can fill. Only TMA can share a load between them."""
+        """The clusters that the cut's tiles can fill. A cluster needs TMA, as only that can share a load."""
         if cut.loaders != (TMA, TMA):
             return [(1, 1)]
         down, across = (
@@ -163,6 +172,7 @@ class Sm90(Sm90Rules):
         return [each for each in filled if self.can_share(cut.tile, each, problem)]
 
     def _most_promising(self, cuts: list[Config], problem: Problem, target: Target) -> list[Config]:
+        """The few valid cuts with the best estimates."""
         traffic = self._traffic(problem)
 
         def estimate(cut: Config) -> float:
@@ -243,7 +253,7 @@ class Sm90(Sm90Rules):
                 yield self.tile_of(rows, cols, problem)
 
     def _useful_widths(self, problem: Problem) -> list[int]:
-        """An odd width is of use only if it is the narrowest that cuts N into so many tiles."""
+        """The tile widths to try. One that is no multiple of 32 must cut N into fewer tiles than the next below."""
         n, found = max(1, problem.n), [self.widths[0]]
         step = self.step_columns(problem) if n <= _FINELY_CUT else 16
         for cols in self.widths[1:]:
@@ -254,7 +264,7 @@ class Sm90(Sm90Rules):
         return found
 
     def tile_of(self, rows: int, cols: int, problem: Problem) -> tuple[int, int, int]:
-        """Each slab has a fixed cost in barriers, which a small tile must spread over more of K."""
+        """A tile with its slab. Each slab has a fixed cost in barriers, so a small tile gets a deeper one."""
         slab = 128 // self.stage_type(problem, problem.a).size
         atom = self.atom_for(problem)
         if atom.takes_codes or (problem.batch_invariant and promotes(atom)):

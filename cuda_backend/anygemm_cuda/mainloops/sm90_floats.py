@@ -12,7 +12,7 @@ from .sm90_schedules import TRIANGLE
 
 
 class _Lopsided(Sm90):
-    """What both share. Their atoms may add the terms of one product in an order that depends on which operand is A."""
+    """The base of both shapes. The order in which their atoms add terms may depend on which operand is A."""
 
     def commutes(self, problem: Problem) -> bool:
         return False
@@ -26,13 +26,13 @@ class _Lopsided(Sm90):
         return config.swap, (config.tile, config.cluster) if config.schedule == TRIANGLE else None
 
     def general_configs(self, problem: Problem, target: Target) -> Sequence[Config]:
-        """Plain tf32 is faster, and so is `universal` at expanding codes into floats as wide as these."""
+        """No configs where another mainloop is faster: plain tf32 if that is allowed, and `universal` for codes."""
         has_better = problem.precision == "tf32" or problem.has_codes
         return [] if has_better else super().general_configs(problem, target)
 
 
 class Sm90Split(_Lopsided):
-    """For precision="tf32x3"; see `sm90/split.hpp`."""
+    """The shape for precision="tf32x3"; see `sm90/split.hpp`."""
 
     atoms = (SPLIT_TF32,)
     heights = (64, 128)
@@ -50,7 +50,7 @@ class Sm90Split(_Lopsided):
 
 
 class Sm90Wide(_Lopsided):
-    """For f32, f64 and complex numbers, on the f64 matrix units; see `sm90/wide.hpp`."""
+    """The shape for f32, f64 and complex numbers, on the f64 matrix units; see `sm90/wide.hpp`."""
 
     atoms = WIDE_ATOMS
     widths = (8, 16, 24, 32, 48, 64, 96, 128)

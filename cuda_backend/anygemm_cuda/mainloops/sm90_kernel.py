@@ -58,6 +58,7 @@ class Sm90Kernel(TensorCoreMainloop):
         return operand is problem.a and super().can_stage_codes(problem, operand)
 
     def _tma_obstacle(self, problem: Problem, operand: Operand) -> str | None:
+        """Why TMA cannot load the operand, or None if it can."""
         if operand.codes:
             return None if self.atom_for(problem).takes_codes else operand.irregularity
         if operand.dtype is not self.stage_type(problem, operand):
@@ -87,7 +88,7 @@ class Sm90Kernel(TensorCoreMainloop):
         return f"sm90::SplitStage<{stage}>" if side and self.atom_for(problem) is SPLIT_TF32 else stage
 
     def exchange_bytes(self, tile: tuple[int, int, int], problem: Problem) -> int:
-        """What the warps of a low tile need to add up their sums."""
+        """The shared memory in which the warps of a tile of under 64 rows add up their sums."""
         return 64 * tile[1] * sum_bytes(self.atom_for(problem), problem) if tile[0] < 64 else 0
 
     def tiling(self, config: Choice, problem: Problem, target: Target) -> Tiling:
@@ -130,7 +131,7 @@ class Sm90Kernel(TensorCoreMainloop):
         elif atom.takes_codes:
             constants["kColumnsShareScale"] = columns_share_scale(config, problem)
         read_bytes = problem.element_bytes - sum(each.dtype.size for each in problem.stored)
-        if rolls_epilogue(problem):  # whose fence would wait for a bias that was fetched just before it
+        if rolls_epilogue(problem):  # its fence would wait for a bias that was fetched just before it
             read_bytes = sum(each.dtype.size for each in problem.inputs if isinstance(each, Matrix))
         if 0 < read_bytes * patch // 8 <= consumer_registers - needed_registers(config, atom, problem):
             constants["kFetchesEarly"] = True

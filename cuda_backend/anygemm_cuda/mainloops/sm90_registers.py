@@ -25,7 +25,7 @@ def expanded_steps(config: Choice) -> int:
 
 
 def needed_registers(config: Choice, atom: Atom, problem: Problem) -> int:
-    """An estimate for one thread of a consumer."""
+    """An estimate of the registers that one thread of a consumer needs."""
     block = config.block
     partial = block[1] // 2 if promotes(atom) else 0
     if config.loaders[0] == CODES:  # two parts' fragments, and what it takes to make them
@@ -53,7 +53,7 @@ def register_budget(config: Choice, atom: Atom, problem: Problem) -> tuple[int, 
     if config.loaders == (TMA, TMA):
         has_more_state = problem.is_ragged or problem.ragged_k or problem.a.indirect or problem.b.indirect
         producer = 40 if has_more_state or config.schedule in (STREAM_K, TRIANGLE) else 24
-        producer = 56 if atom is SPLIT_TF32 else producer  # whose idle warps split B
+        producer = 56 if atom is SPLIT_TF32 else producer  # the producer's idle warps split B
     elif config.loaders == (CODES, TMA):
         producer = 56
     else:  # threads that load can use all that the consumers leave

@@ -12,7 +12,7 @@ from .sm90_stores import SINKS, STAGED, tma_store_obstacle
 from .tensor_cores import CP_ASYNC, THREAD_LOADERS, TMA
 
 LOW_HEIGHTS = (16, 32)
-"""For the atoms whose warps multiply by themselves."""
+"""The tile heights below one wgmma's 64 rows. Only atoms whose warps multiply by themselves take them."""
 CLUSTERS = ((1, 1), (2, 1), (1, 2), (2, 2), (4, 1), (1, 4))
 WIDEST_WARP_MMA = 32
 

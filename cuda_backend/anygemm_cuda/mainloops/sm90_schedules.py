@@ -20,7 +20,7 @@ def can_stream(problem: Problem) -> bool:
 
 
 def can_mirror(problem: Problem) -> bool:
-    """The mirror image has its own copy of the epilogue for each column, so that must be short."""
+    """Whether half of the result can be mirrored. The epilogue must be short, as each column gets a copy of it."""
     return problem.symmetric and not rolls_epilogue(problem)
 
 
@@ -44,12 +44,15 @@ def suits_schedule(config: Choice, problem: Problem, target: Target) -> Refusal 
 
 
 def cluster_slots(size: int, target: Target) -> int:
-    """How many clusters run at once. Each lies in one group of 16 to 18 multiprocessors, which fours leave gaps in."""
+    """How many clusters of `size` blocks run at once.
+
+    A cluster must lie within one group of 16 to 18 multiprocessors, so clusters of four leave some of those idle.
+    """
     return max(1, (target.compute_units if size <= 2 else target.compute_units * 10 // 11) // size)
 
 
 def tiling_for(config: Choice, problem: Problem, target: Target, sum_bytes: int) -> Tiling:
-    """`sum_bytes` is the size of one running sum in the atom's registers."""
+    """The scheduler that the config's schedule names. `sum_bytes` is the size of one sum in the atom's registers."""
     tiling = tiling_of(config, problem, _band(config, target), turns=1 + (config.schedule == PINGPONG))
     if config.schedule == TRIANGLE:
         tiling = TriangleTiling(tiling.shape, tiling.batch, tiling.cut)

@@ -27,7 +27,10 @@ def staged_outputs(problem: Problem) -> int:
 
 
 def patch_width(config: Choice, problem: Problem) -> int:
-    """Each patch has a fixed cost. So where it is harmless to store some columns twice, wide ones may overlap."""
+    """The columns of a patch, which go through the epilogue together.
+
+    Each patch has a fixed cost. So where it is harmless to store some columns twice, patches are wide and may overlap.
+    """
     cols, out = config.tile[1], problem.outputs[0]
     dividing = patch_columns(cols, problem)
     if config.store != DIRECT and staged_outputs(problem) > 1:  # they share the room that one would have
@@ -50,7 +53,7 @@ def patch_bytes(config: Choice, problem: Problem) -> int:
 
 
 def turns_store(problem: Problem) -> bool:
-    """After a swap, the result's rows are the kernel's columns. TMA then stores by columns."""
+    """Whether TMA stores by columns. It does after a swap, when the result's rows are the kernel's columns."""
     return not problem.outputs[0].access
 
 

@@ -11,16 +11,16 @@ from .quantized import CODES, code_stage_bytes, encoding_of, has_runs_of_codes, 
 TMA, CP_ASYNC, REALIGN, REGISTERS = "tma", "cp_async", "realign", "registers"
 THREAD_LOADERS = (CP_ASYNC, REALIGN, REGISTERS, CODES)
 _LONG_EPILOGUE = 80
-"""Each column of a patch has its own copy of the epilogue's code. Past this much work, 64 take too long to compile."""
+"""The work past which patches are narrow. Each column has a copy of the epilogue, and 64 compile too slowly."""
 
 
 class TensorCoreMainloop(Mainloop):
     batch_invariant = suits_neighbours = has_room_for_tiles = True
     streams_codes = False
-    """Whether a narrow tile, whose codes few others will read, has them leave L2 first."""
+    """Whether a narrow tile marks its codes to leave L2 first, as few other tiles will read them."""
 
     def features(self, target: Target) -> Collection[str]:
-        """Those of the architecture, which is what NVRTC compiles for. A target that lists features can narrow them."""
+        """The features of the architecture, which is what NVRTC compiles for. A target's own list can narrow them."""
         return [each for each in features_of(capability_of(target)) if each in target.features or not target.features]
 
     def atom_for(self, problem: Problem) -> Atom:
@@ -50,7 +50,10 @@ class TensorCoreMainloop(Mainloop):
         return self.access_bytes(problem, operand) < 16 or along_k != operand.row_major
 
     def can_stage_codes(self, problem: Problem, operand: Operand) -> bool:
-        """Past the end of K such a stage need not give zeros, so both operands have one only if K is whole slabs."""
+        """Whether the operand's stage can hold its codes as they are.
+
+        Past the end of K such a stage need not give zeros. So both operands get one only if K is whole slabs.
+        """
         if not has_runs_of_codes(operand) or self.stage_type(problem, operand).size != 2:
             return False
         return operand is problem.a or not has_runs_of_codes(problem.a) or problem.k % 64 == 0

@@ -79,6 +79,7 @@ def unreachable(lines: Matrix, batch: tuple[int, ...]) -> str | None:
 
 
 def unwritable(lines: Matrix, batch: tuple[int, ...]) -> str | None:
+    """Why TMA cannot store the rows of `lines`, or None if it can."""
     if lines.cols * lines.dtype.size % 16 and lines.argument != WORKSPACE:  # whose lines are padded
         return "its lines must be whole multiples of 16 bytes, or the bytes after each would be overwritten"
     return unreachable(lines, batch)
@@ -105,7 +106,7 @@ def tma_field(
 
 
 def _corners(axis: Any) -> tuple[int, int]:
-    """Where the first window starts, from the input's first element; and the last may, from its last."""
+    """The offsets of the first window from the input's first element, and of the last window from its last."""
     return -axis.padding[0], axis.padding[1] - (axis.reach - 1)
 
 

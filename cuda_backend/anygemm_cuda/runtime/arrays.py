@@ -11,7 +11,7 @@ from .driver import ordinal_holding
 
 
 class CudaArrayInterface(Library):
-    """Nothing says how to make more of such arrays, so results are `anygemm.Array`."""
+    """The adapter for such arrays. The interface has no way to allocate, so results are `anygemm.Array`."""
 
     def owns(self, array: object) -> bool:
         return not hasattr(array, "__dlpack__") and hasattr(array, "__cuda_array_interface__")

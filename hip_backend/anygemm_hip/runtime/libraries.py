@@ -14,7 +14,10 @@ INSTALL = "with an AMD GPU, install ROCm 6 or later and set ROCM_PATH to its fol
 
 
 def _folders() -> Iterator[Path]:
-    """The array library's come first, since its streams and memory mean nothing to another copy of the runtime."""
+    """The folders to look in, in order.
+
+    The array library's come first, since its streams and memory mean nothing to another copy of the runtime.
+    """
     if loaded := re.search(rb" (/.*)/libamdhip64\.so", Path("/proc/self/maps").read_bytes()):
         yield Path(os.fsdecode(loaded[1]))
     for package in ("torch", "_rocm_sdk_core"):  # the second holds the libraries of its newer wheels

@@ -31,27 +31,29 @@ _LARGEST = 2**31 - 2**16
 
 
 def first(where: Any) -> int | None:
+    """The index of the first true entry, or None if there is none."""
     found = np.flatnonzero(where)
     return int(found[0]) if len(found) else None
 
 
 @dataclass(frozen=True, eq=False)
 class Layouts:
-    """A list of arrays without their addresses. One of under two axes gains them on the left."""
+    """A list of arrays without their addresses. An array of under two axes gains axes of 1 on the left."""
 
     name: str
-    """An entry's, with {} for its group; or without, if one array stands for all."""
+    """What messages call an entry, with {} for its group. It has no {} if one array stands for all the groups."""
     dtype: DType
     ranks: Integers
     rows: Integers
     cols: Integers
     row_strides: Integers
-    """In elements."""
+    """Like `col_strides`, these count elements."""
     col_strides: Integers
     alignment: int
 
     @property
     def shared(self) -> bool:
+        """Whether one array stands for all the groups."""
         return self.entry(0) == self.entry(1)
 
     def numbers(self) -> Integers:
@@ -83,7 +85,7 @@ class Layouts:
             raise ShapeError(f"{self.about(group)}, but must have {('one axis', 'two axes')[rank - 1]}")
 
     def as_indices(self, limits: Integers) -> "Layouts":
-        """As `Lookup` reads them."""
+        """Lists of indices as the C++ `Lookup` reads them: a row for each index, and `limits` as the columns."""
         self.require_rank(1)
         if not self.dtype.is_integer and self.cols.any():
             raise ArgumentTypeError(f"{self.entry(first(self.cols) or 0)} is {self.dtype}, but must hold integers")
@@ -126,11 +128,11 @@ class Lists:
     rows: int
     cols: int
     second: int | None = None
-    """That of the other half of `b`, if that is a pair."""
+    """The position of the other half of `b`, if that is a pair."""
 
 
 def _shared_stride(strides: Integers) -> int:
-    """Stands for all: 0 or 1 if they all are, and otherwise something with the alignment that they have in common."""
+    """One stride to stand for all: 0 or 1 if they all are, and otherwise one with their common alignment."""
     if (strides == 1).all():
         return 1
     return 16 + int(np.gcd.reduce(strides, initial=16)) if strides.any() else 0
@@ -205,9 +207,10 @@ def _read_alike(first_half: Matrix, second: Matrix) -> Operand:
 def listed_problem(
     lists: Lists, fusion: Fusion, outs: Sequence[Out], options: Options, tangled: bool
 ) -> tuple[Listing, dict[int, Layouts]]:
-    """The problem, and the layouts in its table: the call's only array, which has their entries in this order.
+    """Poses the problem, and also returns the layouts in its table.
 
-    `fusion` and `outs` stand for lists by position and type alone.
+    The table is the call's only array, and holds the lists' entries in this order. `fusion` and `outs` stand for lists
+    by position and type alone.
     """
     sizes, given = _sizes(lists), lists.layouts
     (m, n, k), ((typical_m, typical_n, typical_k), count) = sizes, _typical(sizes)

@@ -47,6 +47,7 @@ def _element_bytes(problem: GroupedProblem) -> int:
 
 
 def _in_two_steps(problem: GroupedProblem, lowering: Lowering) -> bool:
+    """Whether the products go to the workspace first, and a second pass takes them to their destinations."""
     return problem.aliased or lowering.config.accumulation == ORDERED
 
 
@@ -156,7 +157,7 @@ def _runs(keys: Integers) -> Iterator[slice]:
 
 
 def _waves(tiles: Integers, rows: Integers, row_bytes: Integers, wave_bytes: int) -> list[Integers]:
-    """The tiles of each wave. With the groups' rows end to end, it takes the tiles that start in one stretch."""
+    """The tiles of each wave. The groups' rows are laid end to end, and a wave takes the next `wave_bytes` of them."""
     starts = np.cumsum(rows * row_bytes) - rows * row_bytes
     tops = starts[tiles[:, GROUP]] + tiles[:, ROW] * row_bytes[tiles[:, GROUP]]
     return [tiles[each] for each in _runs(tops // wave_bytes)]

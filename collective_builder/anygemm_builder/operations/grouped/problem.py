@@ -63,7 +63,7 @@ class GroupedProblem(Problem):
         return request.completed(accumulation=request.accumulation or usual)
 
     def _writing_reduction(self, reduction: Reduction, count: int) -> Self:
-        """What `combining` is in both forms: the same groups, with one column and a K of `count`."""
+        """The shared part of both forms' `combining`: the same groups, with one column and a K of `count`."""
         dtype = reduction.result_type
         return replace(
             self,
@@ -137,7 +137,7 @@ class Stacked(GroupedProblem):
         return request.completed(repack=(False, False)) if self.empty or not self.a.cols else request
 
     def repacked(self, layouts: Sequence[Layout | None], workspace: Workspace) -> tuple[Problem, list[Copy]]:
-        """A copy of `a` is stored by rows, as only then is every group's start aligned."""
+        """Repacks with the copy of `a` stored by rows, because only then is every group's start aligned."""
         a, b = layouts
         return super().repacked([a and (a[0], True), b], workspace)
 
@@ -202,7 +202,7 @@ class Listing(GroupedProblem):
         return replace(self.listed_products(self.accumulator, workspace), base=base, slice_stride=elements)
 
     def room_for_states(self, reduction: Reduction, tiling: Tiling, workspace: Workspace) -> States:
-        """The groups' rows lie end to end, once for each tile across the widest group."""
+        """Reserves states for all the groups' rows end to end, once for each tile across the widest group."""
         (m, n, _), size = self.sizes, reduction.state_bytes
         rows, count = int(m.sum()), ceil_div(int(n.max(initial=0)), tiling.cut.tile[1])
         entries = np.stack([(np.cumsum(m) - m) * size, np.full_like(m, size // 4), np.zeros_like(m), m, n], 1)
@@ -219,6 +219,7 @@ class Listing(GroupedProblem):
         return problem.limited_to(cut_into_tiles(sizes, height, 1), workspace)
 
     def limited_to(self, tiles: Integers, workspace: Workspace) -> "Listing":
+        """The problem of one launch, which computes only these tiles."""
         return replace(self, tiles=(workspace.table(tiles.astype(np.int32).tobytes()), len(tiles)))
 
     @cached_property

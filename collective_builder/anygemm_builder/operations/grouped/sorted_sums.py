@@ -29,7 +29,7 @@ _DEPTH = 8
 _WAYS = (4, 8, 20)
 """How many runs one pass may merge. Each number is a kernel of its own."""
 _MOST_ROWS = 2**30
-"""Of a wave, so that entries can be counted in 32 bits."""
+"""The most rows in a wave, so that entries can be counted in 32 bits."""
 
 
 def is_sorted_first(problem: GroupedProblem, target: Target) -> bool:
@@ -187,7 +187,10 @@ class StackedSums(SortedSums):
 
 
 class ListedSums(SortedSums):
-    """Every entry gets work-items for the widest one, so rows that are far wider than most are cut into pieces."""
+    """The sorted sums of the list form.
+
+    Every entry gets as many work-items as the widest needs, so rows that are far wider than most are cut into pieces.
+    """
 
     source_bytes = 16
 
@@ -206,7 +209,7 @@ class ListedSums(SortedSums):
         return -(-cols // self.piece)
 
     def wave(self, bands: Integers) -> Wave:
-        """`bands` has one tile for all of each group's rows in the wave."""
+        """The rows of one wave. `bands` has one tile for all of each group's rows in it."""
         pieces = self.pieces(bands[:, COLS])
         blocks = np.repeat(bands, pieces, axis=0)
         col = (np.arange(len(blocks)) - np.repeat(np.cumsum(pieces) - pieces, pieces)) * self.piece

@@ -63,7 +63,7 @@ class Gathered(Operand):
         return self.picks.rows
 
     def access_along(self, along_k: bool) -> int:
-        """A load is never cut short, so it must not reach past the end of a row."""
+        """How many elements one load can move. A load is never cut short, so it must divide a row's length."""
         source = self.matrix
         # Rows in the workspace are padded, and the alignment of a list already allows for its rows' lengths.
         if source.argument != WORKSPACE and not isinstance(source, Listed):

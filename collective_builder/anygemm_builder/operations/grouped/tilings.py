@@ -15,12 +15,12 @@ Integers = np.ndarray[Any, np.dtype[np.int64]]
 GROUP, ROW, COL, ROWS, COLS, K = range(6)
 """The columns of a list of tiles, as in `ListedTile`."""
 _MOST_TILES = 2**23
-"""Of a list call. Sorting more would take gigabytes."""
+"""The most tiles in a call of the list form. Sorting more would take gigabytes."""
 
 
 @dataclass(frozen=True)
 class RaggedTiling(Tiling):
-    """Its `shape` is that of a typical group."""
+    """The tiling of groups that differ in size. Its `shape` is that of a typical group."""
 
     number: int
     """The clusters in one slice of K. An estimate will do, as any number of work-groups gets through them all."""

@@ -99,6 +99,7 @@ class _Search:
         return source
 
     def finish(self, lists: int, count: int) -> None:
+        """Measures the distance to each winner afresh, and writes the results in order."""
         problem, lowering, x, k = self.problem, self.lowering, self.problem.a.matrix, self.problem.neighbours
         (indices, distances), measured = problem.results, list(problem.results)
         if k > 1 or problem.aliased:

@@ -41,7 +41,10 @@ class PaddedLine(Matrix):
 
 @dataclass(frozen=True, kw_only=True)
 class NearestProblem(Problem):
-    """`a` is x, and `b` is y or its centred copy. The output is each row's best candidates in each patch of y."""
+    """A search for each row of x among the rows of y.
+
+    `a` is x, and `b` is y or its centred copy. The output is each row's best candidates in each patch of y.
+    """
 
     metric: str
     y: Matrix
@@ -82,7 +85,7 @@ class NearestProblem(Problem):
         return side == 1  # a copy of x would take memory in proportion to M x K
 
     def tiling(self, cut: Cut) -> Tiling:
-        """With no features, the kernel must be given the true K of zero."""
+        """The plain tiling. With no features `k` is 1, but the kernel must be given the true K of zero."""
         return Tiling((self.m, self.n, self.a.cols), self.batch, cut)
 
     def __str__(self) -> str:

@@ -34,9 +34,9 @@ class Shortlists(Matrix):
     """For each patch of the candidates, a list of `cols` entries for each row."""
 
     count: int
-    """The patches."""
+    """How many patches there are."""
     spare: int
-    """The offset of as much room again."""
+    """The offset of a second room of the same size, which sorting and merging write to."""
     pools: int = 0
     pool_sizes: tuple[int, int, int] = (0, 0, 0)
     """On a GPU: the rows that a work-group has pools for, the room of each owner, and how much of it is slack."""
