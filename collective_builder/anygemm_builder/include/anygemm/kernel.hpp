@@ -1,4 +1,8 @@
-// A kernel is a scheduler, a mainloop over two operands, and a sink that holds the epilogue.
+// A kernel is a scheduler, a mainloop over two operands, and a sink that holds the epilogue. The scheduler
+// hands out tiles, the mainloop sums each tile over K, and the sink turns those sums into results.
+//
+// To read on: contracts.hpp says what each part must provide; scheduler.hpp, operands.hpp and sinks.hpp hold
+// the plain parts; and universal/mainloop.hpp is the mainloop that runs on every device.
 #pragma once
 
 #include <anygemm/platform.hpp>
@@ -16,7 +20,7 @@
 
 namespace anygemm {
 
-// A platform may have a way of telling its compiler which kind of memory a number points into.
+// The pointer with this address. A platform may also tell its compiler that it points into global memory.
 template <class T, class Platform>
 AG_DEVICE T* pointer_to(u64 address) {
   if constexpr (requires { Platform::global_pointer(address); }) {
@@ -73,8 +77,8 @@ struct GemmKernel {
                   "the sink breaks contract::Sink");
     static_assert(contract::Mainloop<Mainloop, Params, Group, Scheduler, Sink>,
                   "the mainloop breaks contract::Mainloop");
-    if (stopped<Config>(group))
-      return;  // an earlier kernel of the call may have left this one's inputs unwritten
+    // An earlier kernel of the call may have stopped, and left this one's inputs unwritten.
+    if (stopped<Config>(group)) return;
     Sink sink(params, group, shared.sink);
     // Set-up that has a long latency goes first, to overlap with working out the first tile.
     if constexpr (requires { Mainloop::start(params, shared.mainloop, sink); })

@@ -122,8 +122,8 @@ AG_DEVICE Vec<T, N> logarithm_or_limit(const Vec<T, N>& x, const Vec<T, N>& loga
 // exp(x) = mantissa * 2^exponent. For |x| under a few thousand.
 template <class T, int N>
 AG_DEVICE Vec<T, N> exp_mantissa(const Vec<T, N>& x, Vec<Signed<T>, N>& exponent) {
-  constexpr T kShift =
-      u64(3) << (kMantissaBits<T> - 1);  // adding it leaves the rounded number in the low bits
+  // Adding kShift leaves the rounded number in the low bits.
+  constexpr T kShift = u64(3) << (kMantissaBits<T> - 1);
   const Vec<T, N> shifted = multiply_add(x, kLog2E<T>, kShift), whole = shifted - kShift;
   exponent = bit_cast<Signed<T>>(shifted) - __builtin_bit_cast(Signed<T>, kShift);
   const Vec<T, N> rest = multiply_add(whole, -kLn2Low<T>, multiply_add(whole, -kLn2High<T>, x));

@@ -21,7 +21,8 @@ struct WindowOf<Tensor> {
   using Type = typename Tensor::Window;
 };
 
-// The lines of its windows run along K if kAlongK, and across the rows otherwise: whichever is contiguous.
+// An operand that is one tensor. The lines of its windows run along K if kAlongK, and across the rows
+// otherwise, whichever is contiguous in memory.
 template <class Tensor, bool kAlongK_>
 struct StridedOperand {
   using Element = typename Tensor::Element;
@@ -47,11 +48,11 @@ AG_DEVICE const auto& operand_for(const Operand& operand, const Tile& tile) {
   }
 }
 
-// What an indirect operand, whose rows have to be looked up, finds at one (row, k). Its lines run along K,
-// and besides `window` it has these, so that a loader can look each row up once for a whole tile:
+// An indirect operand is one whose rows have to be looked up. Its lines run along K. Besides `window` it has
+// these members, so that a loader can look each row up once for a whole tile:
 //   Row row(tile, index in the tile);  Column column(tile, k);  Located locate(row, column)
 // From an aligned k, kAccess elements are adjacent, though only `count` may exist. kRereads says whether
-// one tile reads the same memory several times.
+// one tile reads the same memory several times. `Located` is what it finds at one (row, k).
 template <class T>
 struct Located {
   const T* address;

@@ -6,6 +6,7 @@
 
 namespace anygemm {
 
+// A scheduler that hands out each of Inner's tiles twice.
 template <class Inner>
 class Twice {
  public:
@@ -46,6 +47,7 @@ struct Both : Operand {
   }
 };
 
+// A sink that keeps the sums of a tile's first turn, and gives both sums to Inner in its second.
 template <class Config, class Params, class Epilogue, class Inner>
 class PairedSink {
  public:

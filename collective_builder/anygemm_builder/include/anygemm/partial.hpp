@@ -22,7 +22,7 @@ AG_DEVICE auto lanes_from(const Vec<T, N>& low, const Vec<T, N>& high, Indices<k
   return result;
 }
 
-// In both, `count` is less than N, and may be negative. The other lanes read as zero.
+// Here and in `store_first`, `count` is less than N, and may be negative. The other lanes read as zero.
 template <int N, class T>
 AG_DEVICE Vec<T, N> load_first(const T* address, int count) {
   if constexpr (N == 1) {

@@ -5,7 +5,7 @@
 
 namespace anygemm {
 
-// Division takes a GPU hundreds of cycles, so the builder also supplies the reciprocal.
+// A number to divide by. Division takes a GPU hundreds of cycles, so the builder supplies its reciprocal.
 struct Divisor {
   u64 value;
   u32 multiplier, shift;
@@ -37,7 +37,7 @@ struct CutOfK {
     tile.k_end = least(tile.k_begin + depth, k);
   }
 
-  // The same where tiles differ in K, so that a slice may lie past the end. Such a slice is empty.
+  // As `assign`, for tiles that differ in K. A slice that lies past the end of K is empty.
   template <bool kSplitsK, class Tile>
   AG_DEVICE void assign_ragged(Tile& tile, int slice, i64 k) const {
     if constexpr (kSplitsK) {
@@ -65,8 +65,7 @@ struct Tiling {
 template <class Config>
 constexpr bool kMirrors = requires { requires Config::kTriangle; };
 
-// Work-groups take tiles in turn. With as many groups as tiles each takes one; with fewer they are
-// persistent.
+// Work-groups take tiles in turn. If there are fewer groups than tiles, each group takes several.
 template <class Config>
 class TiledScheduler {
   static constexpr int kRank = Config::kBatchRank;
@@ -105,7 +104,7 @@ class TiledScheduler {
     return tile_at(tiling, row, col, index, member);
   }
 
-  // The same for the cluster at this row and column. `index` counts the slices of K, and then the batch.
+  // A member's tile in the cluster at this row and column. `index` counts the slices of K, then the batch.
   AG_DEVICE static Tile tile_at(const Tiling<kRank>& tiling, Index row, Index col, Index index, u32 member) {
     Tile tile;
     tile.rows = cut(i64(row) * Config::kClusterM + member % Config::kClusterM, tiling.tile_m, tiling.m);

@@ -108,7 +108,7 @@ struct Span {
   }
 };
 
-// For a helper pass that does its own writing.
+// The sink of a helper pass that does its own writing.
 struct NoSink {
   using Shared = Nothing;
 

@@ -10,6 +10,7 @@ struct Range {
   int count;  // zero or less for a tile past the edge, which runs only to complete its cluster
 };
 
+// One piece of work: some rows and columns of one matrix of the batch, summed over a range of K.
 template <int kBatchRank>
 struct Tile {
   i64 batch[kBatchRank];
@@ -23,7 +24,8 @@ struct Tile {
   AG_DEVICE int depth_at(i64 k, int limit) const { return least<i64>(limit, k_end - k); }
 };
 
-// The address for a store of whole vectors that has a store of single elements as its alternative.
+// The address for a store of whole vectors, where another branch stores single elements there. A platform
+// may hide it from its compiler, which would otherwise merge the branches and split the whole store.
 template <int kAccess, class T, int N>
 AG_DEVICE T* for_whole_store(T* address, const Vec<T, N>& values) {
   if constexpr (requires { native_store_address(address, values); } && kAccess > 1 && N > 1)
@@ -115,7 +117,7 @@ struct Window {
   }
 };
 
-// Strides are in elements, and may be zero or negative.
+// A whole matrix, of which windows are cut. Strides are in elements, and may be zero or negative.
 template <class T, int kAccess>
 struct Matrix {
   T* data;

@@ -1,5 +1,4 @@
-// Vec<T, N>: a few values handled as one. It is a SIMD register where AG_SIMD is set, and N scalars
-// elsewhere.
+// Vec<T, N>: a few values handled as one. It is a SIMD register if AG_SIMD is set, or else N scalars.
 #pragma once
 
 #include "types.hpp"

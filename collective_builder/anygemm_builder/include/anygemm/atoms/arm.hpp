@@ -28,8 +28,7 @@ class MatrixAtom : public universal::TileInMemory<Config> {
   using Base = universal::TileInMemory<Config>;
   using Sums = Vec<typename Config::Accumulator, 4>;
   static constexpr int kDown = Config::kBlockM / 2, kAcross = Config::kBlockN / 2;
-  // There is an instruction for unsigned times signed only. With the operands swapped, it transposes its
-  // sums.
+  // Only unsigned times signed has an instruction. With the operands swapped, it transposes its sums.
   static constexpr bool kSwapped = kSame<A, i8> && kSame<B, u8>;
 
  public:

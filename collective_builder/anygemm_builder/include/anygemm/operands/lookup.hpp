@@ -7,8 +7,9 @@ namespace anygemm {
 
 constexpr i64 kSkipped = -1;
 
-// The tensor has a line for each index, and its `length` is the extent of the axis that they index. An index
-// outside that axis counts as skipped, so whatever the indices hold, nothing outside an array is reached.
+// A list of indices. The tensor has a line for each, and its `length` is the extent of the axis that they
+// index. An index outside that axis counts as skipped, so whatever the indices hold, nothing outside an array
+// is reached.
 template <class Tensor>
 struct Lookup {
   static constexpr bool kGiven = true;

@@ -34,11 +34,6 @@ AG_DEVICE Extremes extremes_of(const Window& window, const Team<Config>& team) {
   return team.combine(own, merge);
 }
 
-template <class Config>
-struct TeamSlots {
-  alignas(16) char slots[Config::kItems][16];
-};
-
 // Writes the largest magnitude in each tile, for a format that has a global scale. A group is one team.
 template <class Config>
 struct SurveyMainloop {

@@ -5,7 +5,8 @@
 
 namespace anygemm {
 
-// Its members take turns along the row. All the teams of a group must combine at the same points.
+// The work-items that share one row, and take turns along it. All the teams of a group must call `combine`
+// at the same points.
 template <class Config>
 class Team {
  public:
@@ -86,11 +87,15 @@ AG_DEVICE auto line_of(const Tensor& tensor, i64 row) {
   return tensor.first.window({row, 1}, {0, int(tensor.first.length)});
 }
 
+// The work-group memory through which the members of a team combine their values.
+template <class Config>
+struct TeamSlots {
+  alignas(16) char slots[Config::kItems][16];
+};
+
 template <class Config, class Job>
 struct TeamMainloop {
-  struct Shared {
-    alignas(16) char slots[Config::kItems][16];
-  };
+  using Shared = TeamSlots<Config>;
 
   template <class Params, class Scheduler, class Sink>
   AG_DEVICE static void run(const Params& params, const Group& group, Shared& shared, Scheduler& scheduler,

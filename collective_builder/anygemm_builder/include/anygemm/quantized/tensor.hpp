@@ -91,8 +91,8 @@ struct ExpandedRun {
   AG_DEVICE Vec<f32, N> expanded() const { return weights; }
 };
 
-// Its lines are the matrix's rows, or with kTurned its columns. `hold` only starts the loads, and `load` also
-// expands. Except on a CPU, a run of N starts at a multiple of N.
+// A window whose lines are the matrix's rows, or with kTurned its columns. `hold` only starts the loads, and
+// `load` also expands. Except on a CPU, a run of N starts at a multiple of N.
 template <class Encoding_, bool kTurned>
 struct QuantizedWindow {
   using Encoding = Encoding_;
@@ -171,7 +171,8 @@ struct QuantizedWindow {
   }
 };
 
-// It stands wherever a Tensor is read: in a StridedOperand, or as the source of a helper pass.
+// A batch of quantised matrices. It serves wherever a Tensor is read: in a StridedOperand, or as the source
+// of a helper pass.
 template <class Encoding_, bool kTurned, int kBatchRank>
 struct QuantizedTensor {
   using Encoding = Encoding_;

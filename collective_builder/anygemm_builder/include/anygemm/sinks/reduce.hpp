@@ -12,6 +12,7 @@ namespace anygemm {
 enum class Kept { kRows, kColumns, kElements };
 
 // Where one reduction's partial results go: the elements of `Tensor` are the words of its states.
+// kOutput only gives each reduction a type of its own, by which `Reduce` finds its running states.
 template <class Tensor, class Rule_, Kept kKept_, int kBatchRank, int kOutput>
 struct Partials {
   using Rule = Rule_;

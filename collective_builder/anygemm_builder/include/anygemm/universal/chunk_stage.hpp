@@ -19,8 +19,8 @@ struct Steps {
   }
 };
 
-// The same number, but what is worked out from it is not moved out of a loop. A compiler would otherwise keep
-// dozens of addresses in registers, each of which takes one instruction to work out again.
+// Returns the number, but stops the compiler from moving what is worked out from it out of a loop. It would
+// otherwise keep dozens of addresses in registers, each of which takes one instruction to work out again.
 template <class Number>
 AG_DEVICE Number afresh(Number number) {
   if constexpr (requires { native_opaque(Vec<Number, 1>(number)); })

@@ -14,8 +14,8 @@ constexpr u32 kFlipOf = [] {
   return u32(0);
 }();
 
-// The sums fill nearly all the registers. If later loads were moved ahead of a row's instructions, they would
-// spill.
+// Keeps the compiler from moving later loads ahead of the instructions that give this sum. The sums fill
+// nearly all the registers, so they would then spill.
 template <class T, int N>
 AG_DEVICE void settle(const Vec<T, N>& sum) {
   if constexpr (kIsComplex<T>) {

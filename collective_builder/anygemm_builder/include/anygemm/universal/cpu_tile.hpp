@@ -1,5 +1,4 @@
-// What a CPU's atoms share: a tile's accumulators, the order in which its blocks are visited, and its way
-// out.
+// What a CPU's atoms share: a tile's accumulators, the order of its blocks, and their way to the sink.
 //
 // A tile is sized for the caches, so its accumulators live in memory, and one block of them at a time in
 // registers. Config's tile is only a capacity: the scheduler cuts tiles that share the work out evenly.

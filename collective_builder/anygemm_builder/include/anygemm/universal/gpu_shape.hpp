@@ -1,5 +1,4 @@
-// The universal mainloop's parts for a group of many work-items, each with a small block of scalar
-// accumulators.
+// The universal mainloop's parts for a group of many work-items, each with a small block of scalar sums.
 #pragma once
 
 #include "staging.hpp"

@@ -11,7 +11,7 @@ namespace anygemm::universal {
 template <class Config>
 constexpr bool kDrainsEarly = requires { requires Config::kDrainsEarly; };
 
-// What such an atom gets with each slab.
+// With each slab, such an atom is told where its rows go, and whether this slab is the last.
 template <class Tile, class Sink>
 struct Outlet {
   const Tile& tile;

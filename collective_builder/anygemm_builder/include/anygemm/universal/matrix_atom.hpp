@@ -88,8 +88,8 @@ class MatrixAtom {
         Share<A, kSteps> a;
         a.read(stage_a, own_a, i, k);
         AG_UNROLL_INSTRUCTIONS
-        for (int turn = 0; turn < kSteps * kAcross;
-             ++turn) {  // neighbours add to different sums, and so overlap
+        for (int turn = 0; turn < kSteps * kAcross; ++turn) {
+          // Consecutive instructions add to different sums, and so overlap.
           const int step = turn / kAcross, j = turn % kAcross;
           auto& sums = sums_[i * kAcross + j];
           sums = Instruction::apply(group_, a.for_step(step), b[j].for_step(step), sums);
@@ -107,8 +107,7 @@ class MatrixAtom {
       rows[i / kCols].set(i % kCols, sums_[held / kSums][held % kSums]);
     }
     const int row = block_row() + Sums::Lanes::row(lane()), col = block_col() + Sums::Lanes::col(lane());
-    // The rows move up through rows[0], so the epilogue is compiled once and no register is indexed at run
-    // time.
+    // The rows move up through rows[0], so the epilogue is compiled once and no register needs an index.
     AG_NO_UNROLL
     for (int i = 0; i < kRows; ++i) {
       sink.take(Span<Tile, kCols, Sums::kRun, Sums::kPitch>{tile, row + int(Sums::Rows::at(i)), col},

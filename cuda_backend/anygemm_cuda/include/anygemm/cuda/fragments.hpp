@@ -76,8 +76,8 @@ AG_DEVICE void drain_strips(const Tile& tile, Sink& sink, int row, int col,
     return Patch<Tile, Config::kPatchN>{tile, row + index / kAcross * kStripPitch, col + 2 * first_of(index)};
   };
 
-  constexpr bool kFetchesEarly =
-      requires { requires Config::kFetchesEarly; };  // if there are registers for it
+  // The builder sets this if there are registers for the inputs of two patches.
+  constexpr bool kFetchesEarly = requires { requires Config::kFetchesEarly; };
   auto inputs = sink.fetch(patch_at(0));
   const auto hand_on = [&](int index, const Acc* fragments, const Acc* second) {
     const auto patch = patch_at(index);

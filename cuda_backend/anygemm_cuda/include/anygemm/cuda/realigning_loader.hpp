@@ -31,7 +31,8 @@ class RealigningLoader : public SynchronousLoader<Stage, kThreads> {
     const auto whole = operand.window(tile, {rows.first, greatest(rows.count, 0)}, {0, 0});
     const Bounds bounds(operand.tensor.matrix(tile));
     return [&tile, whole, bounds, item = thread](Range k, Stage& stage) AG_INLINE {
-      // Or the compiler keeps all that follows from these in registers for the whole tile, and spills.
+      // The empty asm hides these values. Otherwise the compiler would keep all that follows from them in
+      // registers for the whole tile, and spill.
       auto window = whole;
       u32 thread = item;
       asm volatile("" : "+r"(thread), "+l"(window.pitch));

@@ -6,7 +6,7 @@
 
 namespace anygemm {
 
-// Each warp of each block has one in the workspace.
+// The place where a warp leaves its sums. Each warp of each block has one in the workspace.
 template <class Sum, int kStrips, int kCount>
 class Relay {
   static constexpr int kRun = 16 / sizeof(Sum), kRuns = kCount / kRun;

@@ -111,22 +111,24 @@ AG_DEVICE void store_four_matrices_turned(u32 to, const FourWords& words) {
   }
 
 AG_DEVICE void tma_load(u32 to, const TensorMap& map, int along, int line, int matrix, bool streamed,
-                        u32 barrier){
-    AG_TMA(streamed, "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes",
-           "[%0], [%1, {%2, %3, %4}], [%5]", "%6", "r"(to), "l"(&map), "r"(along), "r"(line), "r"(matrix),
-           "r"(barrier))}
+                        u32 barrier) {
+  AG_TMA(streamed, "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes",
+         "[%0], [%1, {%2, %3, %4}], [%5]", "%6", "r"(to), "l"(&map), "r"(along), "r"(line), "r"(matrix),
+         "r"(barrier));
+}
 
 // To the same address, and the same barrier, in every block that `members` has a bit for.
 AG_DEVICE void tma_multicast(u32 to, const TensorMap& map, int along, int line, int matrix, bool streamed,
-                             u32 barrier, u16 members){
-    AG_TMA(streamed,
-           "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster",
-           "[%0], [%1, {%2, %3, %4}], [%5], %6", "%7", "r"(to), "l"(&map), "r"(along), "r"(line), "r"(matrix),
-           "r"(barrier), "h"(members))}
+                             u32 barrier, u16 members) {
+  AG_TMA(streamed,
+         "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster",
+         "[%0], [%1, {%2, %3, %4}], [%5], %6", "%7", "r"(to), "l"(&map), "r"(along), "r"(line), "r"(matrix),
+         "r"(barrier), "h"(members));
+}
 
 AG_DEVICE void tma_store(const TensorMap& map, int along, int line, int matrix, bool streamed, u32 from) {
   AG_TMA(streamed, "cp.async.bulk.tensor.3d.global.shared::cta.bulk_group", "[%0, {%1, %2, %3}], [%4]", "%5",
-         "l"(&map), "r"(along), "r"(line), "r"(matrix), "r"(from))
+         "l"(&map), "r"(along), "r"(line), "r"(matrix), "r"(from));
   asm volatile("cp.async.bulk.commit_group;" ::: "memory");
 }
 #undef AG_TMA

@@ -8,8 +8,8 @@
 
 namespace anygemm::sm90 {
 
-// For an A in a CodeStage. wgmma can take A from registers, so one part of a slab is expanded while the part
-// before it is multiplied.
+// The atom for an A in a CodeStage. wgmma can take A from registers, so one part of a slab is expanded while
+// the part before it is multiplied.
 template <class Config, class Wgmma>
 struct ExpandingAtom : WgmmaAtom<Config, Wgmma> {
   template <class StageA, class StageB>
@@ -126,8 +126,8 @@ struct ScaledLoader : Codes {
   }
 };
 
-// For two ScaledStages. Each slab's sums are scaled as they are added to the total. If all of a tile's
-// columns share one scale, that takes no more instructions than PromotingAtom.
+// The atom for two ScaledStages. Each slab's sums are scaled as they are added to the total. If all of a
+// tile's columns share one scale, that takes no more instructions than PromotingAtom.
 template <class Config, class Wgmma, class Partial>
 struct ScalingAtom {
   static constexpr int kStrips = Config::kBlockM / 64, kCount = Config::kTileN / 2;

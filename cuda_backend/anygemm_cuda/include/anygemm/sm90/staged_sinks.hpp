@@ -82,7 +82,7 @@ class StagingSink : public PatchSink<Params, Epilogue, Portable> {
   u32 taken_ = 0;
 };
 
-// The writes drain behind the next tile's multiply.
+// Stores each patch by TMA, whose writes drain behind the next tile's multiply.
 template <class Config, class Params, class Epilogue, class Portable>
 struct TmaStore : StagingSink<Config, Params, Epilogue, Portable> {
   using Base = StagingSink<Config, Params, Epilogue, Portable>;
@@ -121,8 +121,8 @@ struct TmaStore : StagingSink<Config, Params, Epilogue, Portable> {
   }
 };
 
-// For an output that TMA cannot write. From the registers, one instruction would touch eight rows; from here,
-// one.
+// Stores each patch with plain instructions, for an output that TMA cannot write. Straight from the registers
+// one instruction would touch eight rows, and from the buffer it touches one.
 template <class Config, class Params, class Epilogue, class Portable>
 struct StagedStore : StagingSink<Config, Params, Epilogue, Portable> {
   using StagingSink<Config, Params, Epilogue, Portable>::StagingSink;

@@ -51,8 +51,8 @@ struct WgmmaAtom {
   }
 };
 
-// For fp8 the matrix units keep only about 14 bits of a sum, so each slab's is added to the total in real
-// f32.
+// The atom for fp8. The matrix units keep only about 14 bits of a sum, so each slab's sum is added to the
+// total in real f32.
 template <class Config, class Wgmma>
 struct PromotingAtom {
   static constexpr int kStrips = Config::kBlockM / 64, kCount = Config::kTileN / 2;
