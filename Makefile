@@ -14,12 +14,13 @@ demo: .venv/with-cuda
 	$(BIN)/anygemm bench --rounds 3
 
 test: .venv/with-test
-	$(BIN)/pytest -n auto --maxprocesses 16
+	$(BIN)/pytest -n auto --maxprocesses 16 -m "not slow"
 
 # Needs ocloc, qemu, a cross compiler, and what ROCM_PATH, ANYGEMM_HIP_HEADERS, ANYGEMM_POCL, ANYGEMM_ARM_PYTHON
 # and ANYGEMM_REFERENCES name. .ci/run installs them all.
 portability: .venv/with-test
 	$(BIN)/pytest -n auto --maxprocesses 8 tests/portability
+	$(BIN)/pytest -n auto --maxprocesses 8 -m slow
 
 lint: .venv/with-test .venv/with-lint
 	$(BIN)/ruff check .

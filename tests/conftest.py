@@ -13,6 +13,10 @@ from anygemm.backends import registry
 ROOT = Path(__file__).parent.parent
 
 
+def pytest_configure(config):
+    config.addinivalue_line("markers", "slow: `make test` leaves it to `make portability`")
+
+
 @pytest.fixture(autouse=True)
 def tuning_file(tmp_path, monkeypatch):
     """No test sees the user's tuning store, or another test's."""
@@ -76,8 +80,14 @@ def python():
     return run
 
 
+@pytest.fixture(scope="session")
+def quick_compiles():
+    """An environment in which g++ takes half as long over a kernel. It is for tests that are not about g++'s code."""
+    return {"ANYGEMM_HOST_FLAGS": "-O1 -Dalways_inline="}
+
+
 @pytest.fixture
-def plug_in(tmp_path):
+def plug_in(tmp_path, quick_compiles):
     """Registers back ends, given as name="module:Class". Returns a process's environment."""
 
     def register(**entry_points):
@@ -87,7 +97,7 @@ def plug_in(tmp_path):
         lines = (f"{name} = {where}" for name, where in entry_points.items())
         (metadata / "entry_points.txt").write_text("\n".join(["[anygemm.backends]", *lines]))
         folders = (tmp_path, ROOT / "examples/custom_atom", ROOT / "tests/plugins", os.environ.get("PYTHONPATH"))
-        return {"PYTHONPATH": os.pathsep.join(map(str, filter(None, folders)))}
+        return quick_compiles | {"PYTHONPATH": os.pathsep.join(map(str, filter(None, folders)))}
 
     return register
 
