@@ -111,6 +111,18 @@ AG_DEVICE Vec<To, N> c_cast(const Vec<From, N>& x) {
     return lanewise<To>([](auto value) AG_INLINE { return static_cast<Bits<To>>(value); }, x);
 }
 
+#if AG_SIMD && !defined(__clang__)
+// g++ converts bytes lane by lane, unless each step only doubles or halves the size.
+template <class To, class From, int N>
+  requires(kSimd<N> && ((kOneOf<From, i8, u8> && sizeof(To) > 2) || (kSame<From, i32> && kOneOf<To, i8, u8>)))
+AG_DEVICE Vec<To, N> c_cast(const Vec<From, N>& x) {
+  if constexpr (sizeof(To) == 1)
+    return c_cast<To>(c_cast<i16>(x));
+  else
+    return c_cast<To>(c_cast<i32>(c_cast<i16>(x)));
+}
+#endif
+
 template <int N, class T>
 AG_DEVICE Vec<T, N> broadcast(const Vec<T, 1>& x) {
   return Vec<T, N>(x[0]);

@@ -26,7 +26,8 @@ struct Planes {
   static constexpr int kHeight =
       (Config::kTileM - 1) * Config::kStrideY + (kTapsY - 1) * Config::kDilationY + 1;
   static constexpr int kHalo = (kTapsX - 1) * Config::kDilationX / kStrideX;
-  static constexpr int kWidth = Config::kTileN + ceil_div(kHalo, kLanes) * kLanes;
+  static constexpr int kWidth = Config::kTileN + ceil_div(kHalo, kLanes) * kLanes,
+                       kSpanned = kWidth * kStrideX;
 
   using Sums = Vec<Acc, kLanes>[kRows][kRuns];
 
@@ -61,7 +62,7 @@ struct Planes {
       each_chunk(params, tile, [&](const auto x, const auto w, i64 top, i64 left) AG_INLINE {
         if (stopped<Config>(group)) return;
         if constexpr (!AG_SIMD) group.barrier();
-        fill(params, shared, x, w, top, left, tile, group.item());
+        fill(params, shared, x, w, top, left, tile, group);
         if constexpr (!AG_SIMD) group.barrier();
         each_block([&](int row, int col, Sums& sums)
                        AG_INLINE { accumulate(shared, row, col, w.lines, w.length, sums); });
@@ -113,78 +114,101 @@ struct Planes {
   }
 
   // Copies the patch whose corner is at (top, left) in the plane x, and the weights.
-  template <class Params, class T, int kAccess, class Weights, class Tile>
-  AG_DEVICE static void fill(const Params& params, Shared& shared, const Matrix<T, kAccess>& x,
-                             const Weights& w, i64 top, i64 left, const Tile& tile, u32 item) {
-    constexpr bool kHasBorder = requires { params.border; };
-    constexpr int kSpanned = kWidth * kStrideX;
-    const auto within = [](i64 from, i64 size, int limit) AG_INLINE {
-      const int first = least<i64>(greatest<i64>(-from, 0), limit);
-      return Range{first, int(least<i64>(greatest<i64>(size - from, first), limit)) - first};
-    };
-    const auto holds = [](Range range, int index)
-                           AG_INLINE { return u32(index - int(range.first)) < u32(range.count); };
-    const auto write = [&](int row, u32 col, const auto& values) AG_INLINE {
-      store(&shared.patch[row][col % kStrideX][col / kStrideX], promote<Acc>(values));
-    };
-    const Range cols = within(left, x.length, kSpanned);
-    // The part of the patch that the tile's blocks read.
-    const int height =
-        kHeight - (Config::kTileM - ceil_div(tile.rows.count, kRows) * kRows) * Config::kStrideY;
-    const int width =
-        kSpanned - (Config::kTileN - ceil_div(tile.cols.count, Config::kBlockN) * Config::kBlockN) * kStrideX;
-
+  template <class Params, class Plane, class Weights, class Tile>
+  AG_DEVICE static void fill(const Params& params, Shared& shared, const Plane& x, const Weights& w, i64 top,
+                             i64 left, const Tile& tile, const Group& group) {
+    // The tile's blocks read only this much of the patch.
+    const int spare_rows = Config::kTileM - ceil_div(tile.rows.count, kRows) * kRows;
+    const int spare_cols = Config::kTileN - ceil_div(tile.cols.count, Config::kBlockN) * Config::kBlockN;
+    const Range rows{top, kHeight - spare_rows * Config::kStrideY};
+    const Range cols{left, kSpanned - spare_cols * kStrideX};
     if constexpr (AG_SIMD) {
-      for (int row = 0; row < height; ++row) {
-        i64 line = top + row;
-        if constexpr (kHasBorder) line = params.border.source(line, x.lines);
-        const auto pixels = x.window({line, 1}, {left, kSpanned});
-        const int first = least<int>(cols.first, width);
-        const int end = u64(line) < u64(x.lines) ? least<int>(cols.first + cols.count, width) : first;
-        int col = first;
-        for (; kStrideX == 1 && col + kLanes <= end; col += kLanes)
-          write(row, col, pixels.template load_inside<kLanes>(0, col));
-        AG_NO_UNROLL
-        for (; col < end; ++col) write(row, col, load<1>(pixels.address(0, col)));
-        AG_NO_UNROLL
-        for (col = 0; col < first; ++col) write(row, col, outside(params, x, line, left + col));
-        AG_NO_UNROLL
-        for (col = end; col < width; ++col) write(row, col, outside(params, x, line, left + col));
-      }
+      fill_alone(params, shared, x, rows, cols);
     } else {
-      const Range rows = within(top, x.lines, kHeight);
-      const auto window = x.window({top, kHeight}, {left, kSpanned});
-      const auto is_inside = [&](int row, int col) AG_INLINE { return holds(rows, row) & holds(cols, col); };
-      // All of a work-item's loads are in flight together.
-      constexpr int kTall = ceil_div(kHeight, kDown), kLong = ceil_div(kSpanned, kAcross);
-      Vec<T, 1> held[kTall][kLong];
-      const auto each_element = [&](auto visit) AG_INLINE {
-        AG_UNROLL
-        for (int i = 0; i < kTall * kLong; ++i)
-          visit(item / kAcross + i / kLong * kDown, item % kAcross + i % kLong * kAcross,
-                held[i / kLong][i % kLong]);
-      };
-      AG_ASSUME(item < Config::kItems);
-      each_element([&](int row, int col, auto& value) AG_INLINE {
-        value = is_inside(row, col) ? load<1>(window.address(row, col)) : zeros<T, 1>();
-      });
-      each_element([&](u32 row, u32 col, auto& value) AG_INLINE {
-        if (row < kHeight && col < kSpanned) write(row, col, value);
-      });
-      // Few patches cross an edge. In those, each work-item then replaces the zeros that it wrote.
-      if (kHasBorder && (rows.count < kHeight || cols.count < kSpanned)) {
-        AG_NO_UNROLL
-        for (int row = item / kAcross; row < height; row += kDown) {
-          AG_NO_UNROLL
-          for (int col = item % kAcross; col < width; col += kAcross) {
-            if (!is_inside(row, col)) write(row, col, outside(params, x, top + row, left + col));
-          }
-        }
-      }
+      fill_together(shared, x, top, left, group.item());
+      if constexpr (requires { params.border; }) fill_border(params, shared, x, rows, cols, group);
     }
-    for (u32 tap = item; tap < kTapsY * kTapsX; tap += Config::kItems)
+    for (u32 tap = group.item(); tap < kTapsY * kTapsX; tap += Config::kItems)
       store(&shared.weights[tap / kTapsX][tap % kTapsX],
             promote<Acc>(w.template gather<1>(tap / kTapsX, tap % kTapsX)));
+  }
+
+  // The part of `wanted` that lies in [0, size), counted from the start of `wanted`.
+  AG_DEVICE static Range inside(Range wanted, i64 size) {
+    const int first = least<i64>(greatest<i64>(-wanted.first, 0), wanted.count);
+    return {first, int(least<i64>(greatest<i64>(size - wanted.first, first), wanted.count)) - first};
+  }
+
+  template <class Values>
+  AG_DEVICE static void write(Shared& shared, int row, u32 col, const Values& values) {
+    store(&shared.patch[row][col % kStrideX][col / kStrideX], promote<Acc>(values));
+  }
+
+  // A lone work-item copies a line at a time. A line of the border is copied from the line that it repeats.
+  template <class Params, class Plane>
+  AG_DEVICE static void fill_alone(const Params& params, Shared& shared, const Plane& x, Range rows,
+                                   Range cols) {
+    const Range copied = inside(cols, x.length);
+    for (int row = 0; row < rows.count; ++row) {
+      i64 line = rows.first + row;
+      if constexpr (requires { params.border; }) line = params.border.source(line, x.lines);
+      const auto pixels = x.window({line, 1}, cols);
+      const int first = copied.first, end = first + (u64(line) < u64(x.lines) ? copied.count : 0);
+      int col = first;
+      for (; kStrideX == 1 && col + kLanes <= end; col += kLanes)
+        write(shared, row, col, pixels.template load_inside<kLanes>(0, col));
+      AG_NO_UNROLL
+      for (; col < end; ++col) write(shared, row, col, load<1>(pixels.address(0, col)));
+      AG_NO_UNROLL
+      for (; col < cols.count; ++col) write(shared, row, col, outside(params, x, line, cols.first + col));
+      AG_NO_UNROLL
+      for (col = 0; col < first; ++col) write(shared, row, col, outside(params, x, line, cols.first + col));
+    }
+  }
+
+  // All of a work-item's loads are in flight together. What lies outside the plane is written as zeros.
+  template <class T, int kAccess>
+  AG_DEVICE static void fill_together(Shared& shared, const Matrix<T, kAccess>& x, i64 top, i64 left,
+                                      u32 item) {
+    constexpr int kTall = ceil_div(kHeight, kDown), kLong = ceil_div(kSpanned, kAcross);
+    const auto holds = [](Range range, int index)
+                           AG_INLINE { return u32(index - int(range.first)) < u32(range.count); };
+    const Range rows = inside({top, kHeight}, x.lines), cols = inside({left, kSpanned}, x.length);
+    const auto window = x.window({top, kHeight}, {left, kSpanned});
+    Vec<T, 1> held[kTall][kLong];
+    const auto each_element = [&](auto visit) AG_INLINE {
+      AG_UNROLL
+      for (int i = 0; i < kTall * kLong; ++i)
+        visit(item / kAcross + i / kLong * kDown, item % kAcross + i % kLong * kAcross,
+              held[i / kLong][i % kLong]);
+    };
+    AG_ASSUME(item < Config::kItems);
+    each_element([&](int row, int col, auto& value) AG_INLINE {
+      value = holds(rows, row) & holds(cols, col) ? load<1>(window.address(row, col)) : zeros<T, 1>();
+    });
+    each_element([&](u32 row, u32 col, auto& value) AG_INLINE {
+      if (row < kHeight && col < kSpanned) write(shared, row, col, value);
+    });
+  }
+
+  // Few patches cross an edge. In those, the work-items share out the zeros, and replace them.
+  template <class Params, class Plane>
+  AG_DEVICE static void fill_border(const Params& params, Shared& shared, const Plane& x, Range rows,
+                                    Range cols, const Group& group) {
+    const Range lines = inside(rows, x.lines), pixels = inside(cols, x.length);
+    // Those at both ends of every line are counted first, and then those above and below the plane.
+    const u32 ends = cols.count - pixels.count, beside = rows.count * ends;
+    const u32 count = beside + (rows.count - lines.count) * pixels.count;
+    if (count == 0) return;
+    const auto skipping = [](Range skipped, int index)
+                              AG_INLINE { return index < skipped.first ? index : index + skipped.count; };
+    group.barrier();
+    AG_NO_UNROLL
+    for (u32 i = group.item(); i < count; i += Config::kItems) {
+      const int row = i < beside ? i / ends : skipping(lines, (i - beside) / pixels.count);
+      const int col = i < beside ? skipping(pixels, i % ends) : pixels.first + (i - beside) % pixels.count;
+      write(shared, row, col, outside(params, x, rows.first + row, cols.first + col));
+    }
   }
 
   // The value of a place outside the plane x.
