@@ -33,7 +33,7 @@ from anygemm_builder.problem.operands import Operand
 from anygemm_builder.problem.problem import Copy, Problem
 from anygemm_builder.problem.sinks import Sink
 from anygemm_builder.problem.tiling import StreamTiling, Tiling, TriangleTiling, slice_count, slice_depth
-from anygemm_builder.problem.windows import Windows
+from anygemm_builder.problem.windows import TurnedWindows, Windows
 from anygemm_builder.problem.workspace import Workspace
 
 from ._core import View
@@ -52,7 +52,7 @@ __all__ = [  # noqa: RUF022
     "is_instance", "processor_cores", "processor_features", "widest_vector_bytes",
     # The records that describe a problem and an atom.
     "WORKSPACE", "Atom", "DType", "LaneLayout", "Matrix", "Operand", "Problem", "Sink", "Tiling", "Types",
-    "as_dtype", "dtypes", "Copy", "Workspace", "StreamTiling", "TriangleTiling", "Windows",
+    "as_dtype", "dtypes", "Copy", "Workspace", "StreamTiling", "TriangleTiling", "Windows", "TurnedWindows",
     # Mainloops, their rules, and the steps that they share.
     "GPU_LAUNCH_SECONDS", "Choice", "Field", "KernelParts", "Mainloop", "Refusal", "Slot", "UniversalCpu",
     "UniversalGpu", "blocks_divide_tile", "ceil_div", "composed", "fixed_rules", "one_of", "options", "overlapped",

@@ -107,4 +107,7 @@ def lower_product(problem: Problem, lowering: Lowering) -> None:
         for temporary, out in zip(temporaries, problem.stored, strict=True):
             lowering.copy(Copy("copy to an output that overlaps an input", temporary, out, problem.batch))
     else:
-        lowering.multiply(lowering.repack(problem) if problem.k else problem)
+        problem = lowering.repack(problem) if problem.k else problem
+        lowering.multiply(problem)
+        for copy in problem.completion:
+            lowering.copy(copy)

@@ -87,6 +87,9 @@ class Problem:
     symmetric: bool = False
     """Whether A and B are one matrix, so that the sums are symmetric."""
 
+    completion: tuple[Copy, ...] = ()
+    """The copies that follow the product, if it leaves its results in the workspace."""
+
     ragged: ClassVar[tuple[bool, bool]] = (False, False)
     """For `m` and for `n`: whether it differs between the products of the batch, and is only a typical value."""
     ragged_k: ClassVar[bool] = False
@@ -326,6 +329,13 @@ class Problem:
                 copies += (Copy(f"repack {'AB'[side]}", *each, self.batch) for each in zip(sources, rooms, strict=True))
                 operands[side] = replace(operands[side], matrix=rooms[0], second=rooms[1] if rooms[1:] else None)
         return replace(self, a=operands[0], b=operands[1]), copies
+
+    def read_across(self, workspace: Workspace) -> "Problem | None":
+        """The problem with its rows and K in another order, in which both operands' rows are adjacent in memory.
+
+        It is for a mainloop that loads across the rows, and saves that one two repacks. Most problems have none.
+        """
+        return None
 
     def transposed(self) -> "Problem":
         """The same problem with the operands' roles swapped, so that rows become columns."""

@@ -91,3 +91,22 @@ class BorderedWindows(Windows):
         plain = Windows.of(self.geometry, self.rows, len(self.matrix.batch_strides)).operand_field(name, along_k, 1)
         border = cast(Border, self.geometry.border).field(self.dtype)
         return composite(name, "BorderedWindows", [plain], self.dtype.cpp, tail=border.data)
+
+
+@dataclass(frozen=True)
+class TurnedWindows(Operand):
+    """The transpose of some windows: a row is one channel of one tap, and K counts the pixels.
+
+    Only a copy engine that walks through the pixels by itself can load it, so it has no field of its own.
+    """
+
+    windows: Windows
+
+    irregularity = "its columns are a convolution's windows"
+
+    @property
+    def row_major(self) -> bool:
+        return False
+
+    def footprint(self, batch: Sequence[int]) -> int:
+        return self.windows.footprint(batch)

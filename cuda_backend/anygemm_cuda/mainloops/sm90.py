@@ -91,6 +91,8 @@ class Sm90(Sm90Rules):
 
         Usually that is nothing, as one chain of instructions runs through all of K. The branches are the exceptions.
         """
+        if self.reads_across(problem, config.repack):
+            return "across"
         if config.tile[0] < 64:  # its warps each take a part of every slab
             return config.tile[0], config.tile[2]
         if self.atom_for(problem).takes_codes:
@@ -261,6 +263,8 @@ class Sm90(Sm90Rules):
             is_evened = unit == 32 or problem.ragged[1] or ceil_div(n, cols) < ceil_div(n, max(1, cols - unit))
             if cols % step == 0 and cols < 2 * n and is_evened:
                 found.append(cols)
+        if problem.b.abreast and found[-1] < self.pair_columns(problem):  # so narrow a Pair still needs one valid tile
+            found.append(self.pair_columns(problem))
         return found
 
     def tile_of(self, rows: int, cols: int, problem: Problem) -> tuple[int, int, int]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import cast
 
 from anygemm import Target
 from anygemm.plugin import (
@@ -14,6 +15,7 @@ from anygemm.plugin import (
     Operand,
     Problem,
     Tiling,
+    TurnedWindows,
     Windows,
     Workspace,
     composed,
@@ -36,7 +38,15 @@ from .sm90_registers import (
 from .sm90_schedules import PINGPONG, most_groups, tiling_for
 from .sm90_stores import SINKS, STAGED, patch_bytes, patch_width, staged_outputs, turns_store
 from .tensor_cores import TMA, TensorCoreMainloop, patch_sink, rolls_epilogue, sink_headers
-from .tensor_map import im2col_field, tma_field, unreachable, unreachable_windows, window_block_bytes
+from .tensor_map import (
+    has_turned_windows,
+    im2col_field,
+    tma_field,
+    turned_block_bytes,
+    unreachable,
+    unreachable_windows,
+    window_block_bytes,
+)
 from .wgmma import wgmma_source
 
 BARRIER_BYTES = 1024
@@ -65,15 +75,24 @@ class Sm90Kernel(TensorCoreMainloop):
             return "it must be converted"
         if isinstance(operand, Windows):
             return unreachable_windows(operand)
+        if isinstance(operand, TurnedWindows) and not self.along_k(problem, operand):
+            return unreachable_windows(operand.windows)
         return operand.irregularity or unreachable(operand.matrix.lines(self.along_k(problem, operand)), problem.batch)
 
     def gains_from_repack(self, problem: Problem, operand: Operand) -> bool:
         return self._tma_obstacle(problem, operand) is not None
 
+    def reads_across(self, problem: Problem, repack: tuple[bool, bool]) -> bool:
+        """Whether the kernel runs the problem that `Problem.read_across` gives."""
+        across = None if any(repack) else problem.read_across(Workspace())
+        return across is not None and not any(self._tma_obstacle(across, each) for each in (across.a, across.b))
+
     def prepared(
         self, problem: Problem, repack: tuple[bool, bool], workspace: Workspace, target: Target
     ) -> tuple[Problem, list[Copy]]:
         """A pair that TMA can load goes side by side into one tile."""
+        if self.reads_across(problem, repack):
+            return cast(Problem, problem.read_across(workspace)), []
         problem, copies = super().prepared(problem, repack, workspace, target)
         if problem.b.second and not (problem.has_codes or self._tma_obstacle(problem, problem.b)):
             problem = replace(problem, b=replace(problem.b, abreast=True))
@@ -143,7 +162,7 @@ class Sm90Kernel(TensorCoreMainloop):
             headers=[
                 "sm90/mainloop.hpp",
                 atom.header,
-                *["sm90/im2col.hpp"] * problem.is_convolution,
+                *["sm90/im2col.hpp"] * (problem.is_convolution or has_turned_windows(problem)),
                 *sink_headers(problem),
             ],
             constants=constants
@@ -183,10 +202,11 @@ class Sm90Kernel(TensorCoreMainloop):
         along_k, rows, slab = self.along_k(problem, operand), config.tile[side] // products, config.tile[2]
         lines, length = (rows, slab) if along_k else (slab, rows)
         rounds = rounds_to_tf32(self.atom_for(problem))
-        if isinstance(operand, Windows):
-            stage = self.stage_cpp(problem, side, window_block_bytes(operand))
-            loader = f"sm90::Im2colLoader<{stage}, {sharers}, {spacing}>"
-            return im2col_field(name, operand, rows // sharers, rounds), loader
+        if isinstance(operand, Windows | TurnedWindows):
+            windows = operand if isinstance(operand, Windows) else operand.windows
+            block_bytes = window_block_bytes(windows) if along_k else turned_block_bytes(windows, length)
+            loader = f"sm90::Im2colLoader<{self.stage_cpp(problem, side, block_bytes)}, {sharers}, {spacing}>"
+            return im2col_field(name, windows, (lines // sharers, block_bytes), rounds), loader
         if along_k and sharers == 1:
             lines = min(lines, operand.matrix.rows)
 

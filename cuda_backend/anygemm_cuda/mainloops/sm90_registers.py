@@ -6,6 +6,7 @@ from .atoms import SPLIT_TF32, WIDE_ATOMS, promotes, sum_bytes
 from .quantized import CODES
 from .sm90_schedules import PINGPONG, STREAM_K, TRIANGLE
 from .tensor_cores import TMA
+from .tensor_map import has_turned_windows
 
 LOADER_REGISTERS = 48
 """What a producer's thread needs beside the data that it has in flight."""
@@ -54,6 +55,7 @@ def register_budget(config: Choice, atom: Atom, problem: Problem) -> tuple[int, 
         has_more_state = problem.is_ragged or problem.ragged_k or problem.a.indirect or problem.b.indirect
         producer = 40 if has_more_state or config.schedule in (STREAM_K, TRIANGLE) else 24
         producer = 56 if atom is SPLIT_TF32 else producer  # the producer's idle warps split B
+        producer = 56 if has_turned_windows(problem) else producer
     elif config.loaders == (CODES, TMA):
         producer = 56
     else:  # threads that load can use all that the consumers leave

@@ -1,7 +1,7 @@
 """The rules that a config of the `sm90` mainloop must meet."""
 
 from anygemm import Target
-from anygemm.plugin import Choice, Problem, Refusal, blocks_divide_tile, one_of, within_limits
+from anygemm.plugin import Choice, Problem, Refusal, TurnedWindows, blocks_divide_tile, one_of, within_limits
 
 from .atoms import WARP_MMA, WIDE_ATOMS, rounds_to_tf32
 from .quantized import CODES, SCALED_SLAB
@@ -10,11 +10,14 @@ from .sm90_registers import LOADER_REGISTERS, consumer_count, needed_registers, 
 from .sm90_schedules import COOPERATIVE, PINGPONG, SCHEDULES, suits_schedule
 from .sm90_stores import SINKS, STAGED, tma_store_obstacle
 from .tensor_cores import CP_ASYNC, THREAD_LOADERS, TMA
+from .tensor_map import turned_block_bytes
 
 LOW_HEIGHTS = (16, 32)
 """The tile heights below one wgmma's 64 rows. Only atoms whose warps multiply by themselves take them."""
 CLUSTERS = ((1, 1), (2, 1), (1, 2), (2, 2), (4, 1), (1, 4))
 WIDEST_WARP_MMA = 32
+_MOST_TURNED_BLOCKS = 4
+"""The producer keeps the tap and the channel of each block in registers."""
 
 
 class Sm90Rules(Sm90Kernel):
@@ -48,6 +51,10 @@ class Sm90Rules(Sm90Kernel):
         is_simple = problem.b.dtype.size == 2 and not (problem.a.codes or problem.is_paired or problem.sink.reductions)
         has_own_lines = self.along_k(problem, problem.b) and problem.outputs[0].dtype.size > 1
         return 8 if is_simple and has_own_lines and not self._tma_obstacle(problem, problem.b) else 16
+
+    def pair_columns(self, problem: Problem) -> int:
+        """The width of a tile that has both halves of a Pair side by side is a multiple of this."""
+        return 32 if self.along_k(problem, problem.b) else 128
 
     def can_share(self, tile: tuple[int, int, int], cluster: tuple[int, int], problem: Problem) -> bool:
         """Whether the blocks of a cluster can each load a share of a stage for all."""
@@ -102,6 +109,11 @@ class Sm90Rules(Sm90Kernel):
         for name, operand, loader in zip("AB", (problem.a, problem.b), config.loaders, strict=True):
             if loader == TMA and (obstacle := self._tma_obstacle(problem, operand)):
                 return Refusal(f"TMA cannot load {name}: {obstacle}")
+        for operand, rows, loader in zip((problem.a, problem.b), config.tile[:2], config.loaders, strict=True):
+            if isinstance(operand, TurnedWindows):
+                blocks = rows * operand.dtype.size // turned_block_bytes(operand.windows, rows)
+                if loader != TMA or blocks > _MOST_TURNED_BLOCKS:
+                    return Refusal(f"only TMA reads across the windows, in up to {_MOST_TURNED_BLOCKS} blocks a stage")
         if problem.b.indirect and config.loaders[1] != TMA:
             return Refusal("after a swap, only TMA can load a convolution's windows")
         if config.cluster != (1, 1) and config.loaders != (TMA, TMA):
@@ -131,7 +143,7 @@ class Sm90Rules(Sm90Kernel):
     def _suits_pair(self, config: Choice, problem: Problem, target: Target) -> Refusal | None:
         if problem.repeats_tiles and config.schedule == PINGPONG:
             return Refusal("one warp group must multiply a tile by both halves of this Pair, so they cannot take turns")
-        multiple = 32 if self.along_k(problem, problem.b) else 128
+        multiple = self.pair_columns(problem)
         if problem.b.abreast and (config.loaders[1] != TMA or config.tile[1] % multiple):
             return Refusal(f"TMA loads both halves of this Pair into one tile, of a multiple of {multiple} columns")
         return None

@@ -6,7 +6,19 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
-from anygemm.plugin import WORKSPACE, DType, Field, Matrix, Slot, Windows, composite, rows_among, words
+from anygemm.plugin import (
+    WORKSPACE,
+    DType,
+    Field,
+    Matrix,
+    Problem,
+    Slot,
+    TurnedWindows,
+    Windows,
+    composite,
+    rows_among,
+    words,
+)
 
 _UNSIGNED = {1: 0, 2: 1, 4: 2, 8: 4, 16: 4}
 """The CUtensorMapDataType for each size of element. A plain copy needs to know only the size."""
@@ -115,6 +127,15 @@ def window_block_bytes(windows: Windows) -> int:
     return math.gcd(128, windows.geometry.channels * windows.dtype.size)
 
 
+def turned_block_bytes(windows: Windows, rows: int) -> int:
+    """The same for a stage whose lines run across so many rows of the turned windows."""
+    return math.gcd(window_block_bytes(windows), rows * windows.dtype.size)
+
+
+def has_turned_windows(problem: Problem) -> bool:
+    return isinstance(problem.a, TurnedWindows) or isinstance(problem.b, TurnedWindows)
+
+
 def unreachable_windows(windows: Windows) -> str | None:
     """Why TMA's im2col mode cannot load a convolution's windows, if it cannot."""
     geometry, x, size = windows.geometry, windows.geometry.x, windows.dtype.size
@@ -136,12 +157,12 @@ def unreachable_windows(windows: Windows) -> str | None:
     return None
 
 
-def im2col_field(name: str, windows: Windows, lines: int, rounds: bool) -> Field:
-    """An `Im2colTensor` that loads so many pixels at a time."""
+def im2col_field(name: str, windows: Windows, box: tuple[int, int], rounds: bool) -> Field:
+    """An `Im2colTensor` that loads a `box` at a time: so many pixels, and so many bytes of each."""
     geometry, x = windows.geometry, windows.geometry.x
     axes, channels = geometry.axes[::-1], geometry.groups * geometry.channels
     extents, strides = (channels, *(axis.size for axis in axes), geometry.images), (*x.space[::-1], x.outer)
-    recipe = _recipe(extents, strides, (lines, window_block_bytes(windows)), x.dtype, rounds, axes)
+    recipe = _recipe(extents, strides, box, x.dtype, rounds, axes)
     tensor_map = Field("map", "TensorMap", bytes(128), 128, (Slot(x.argument, x.offset, recipe=recipe),))
     plain = windows.operand_field(name, True, 1)
     both = composite(name, "", [tensor_map, plain], tail=words(channels))

@@ -94,6 +94,29 @@ def test_tma_loads_windows(hopper, dtype, space, taps, channels, groups, stride,
     np.testing.assert_array_equal(np.moveaxis(found, 1, -1), expected)
 
 
+@pytest.mark.parametrize(("swap", "cluster", "split_k"), [(False, (1, 1), 1), (False, (1, 2), 3), (True, (2, 1), 2)])
+@pytest.mark.parametrize(
+    ("space", "taps", "images", "stride", "dilation", "padding"),
+    [
+        ((13, 11), (13, 11), 64, (1, 1), (1, 1), ((1, 1), (1, 1))),
+        ((21, 18), (7, 9), 96, (2, 1), (3, 2), ((0, 4), (3, 1))),
+        ((300,), (37,), 32, (5,), (8,), ((40, 9),)),
+        ((5, 6, 7), (4, 3, 7), 128, (2, 1, 1), (1, 2, 1), ((1, 0), (1, 2), (0, 3))),
+    ],
+)
+def test_tma_reads_across_adjacent_images(
+    hopper, space, taps, images, stride, dilation, padding, swap, cluster, split_k
+):
+    """The gradient of a layer's weights is such a convolution."""
+    x, w = (each.swapaxes(0, -1) for each in drawn("f16", (5, *space, images), (5, *taps, 136)))
+    expected = correlate(x.astype(float), w.astype(float), stride, padding, dilation)
+    x, w = (pytest.importorskip("torch").from_numpy(each).cuda() for each in (x, w))
+    config = ag.Config(tile=(128, 64, 64), swap=swap, cluster=cluster, split_k=split_k, repack=(False, False))
+    keywords = {"stride": stride, "dilation": dilation, "padding": padding, "out_dtype": "f32", "config": config}
+    assert ag.plan(ag.conv, x, w, **keywords).config.loaders == ("tma", "tma")
+    np.testing.assert_array_equal(ag.conv(x, w, **keywords).cpu(), expected)
+
+
 @pytest.mark.parametrize("dtype", ["f32", "f64", "complex64", "complex128"])
 @pytest.mark.parametrize(("rows", "cols", "order"), [(16, 8, "C"), (32, 24, "F")])
 def test_the_warps_of_a_low_tile_share_k(hopper, dtype, rows, cols, order):

@@ -17,6 +17,7 @@ from anygemm_builder.problem.problem import Copy, Layout, Problem
 from anygemm_builder.problem.windows import BorderedWindows, Windows
 from anygemm_builder.problem.workspace import Workspace
 
+from .across import read_across
 from .result import Arrangement, Form, Result
 from .views import views
 
@@ -68,6 +69,12 @@ class ConvProblem(Problem):
         b = geometry.weights(len(self.batch))
         assert b is not None
         return replace(self, a=Windows.of(geometry, self.m, len(self.batch)), b=b, preparation=()), [copy, weights]
+
+    def read_across(self, workspace: Workspace) -> Problem | None:
+        if self.b.indirect:
+            turned = self.transposed().read_across(workspace)
+            return turned and turned.transposed()
+        return read_across(self, self.geometry, workspace) if self.a.indirect else None
 
     def __str__(self) -> str:
         return f"{self.kind} {super().__str__()}"

@@ -45,38 +45,78 @@ AG_DEVICE void tma_load_windows(u32 to, const TensorMap& map, int channel, int i
 #undef AG_IM2COL_ASM
 #undef AG_IM2COL
 
-// Each block of the stage lies within one tap. The blocks of a cluster share it as for TmaLoader.
+// A line of the stage is one pixel, and each of its blocks lies within one tap. So pixels are the rows of a
+// stage that runs along K, and the K of one that runs across. The blocks of a cluster share it as for
+// TmaLoader.
 template <class Stage, int kSharers, int kSpacing>
 struct Im2colLoader : TmaLoader<Stage, kSharers, kSpacing> {
-  using Base = TmaLoader<Stage, kSharers, kSpacing>;
-
   template <class Tensor, class Tile>
   AG_DEVICE static auto open(const Tensor& tensor, const Tile& tile, Range rows, u32) {
-    constexpr int kRank = sizeof(tensor.windows.axes) / sizeof(tensor.windows.axes[0]);
-    const auto& windows = tensor.windows;
-    const u32 first_line = Base::share() * (Stage::kLines / kSharers);
-    u32 pixel = windows.pixel(tile, rows.first + first_line);
-    int corner[3] = {};
-    AG_UNROLL
-    for (int i = kRank - 1; i >= 0; --i) corner[i] = windows.take_corner(i, pixel);
+    if constexpr (Stage::kAlongK) {
+      return
+          [&tensor, &tile, pixels = pixels_from(tensor, tile, rows.first)](Range k, Stage& stage, u32 barrier)
+              AG_INLINE { load(tensor, pixels, taps_of(tensor, tile, k), stage, barrier); };
+    } else {
+      return [&tensor, &tile, taps = taps_of(tensor, tile, rows)](Range k, Stage& stage, u32 barrier)
+                 AG_INLINE { load(tensor, pixels_from(tensor, tile, k.first), taps, stage, barrier); };
+    }
+  }
 
-    return [&tensor, &tile, first_line, corner, image = pixel](Range k, Stage& stage, u32 barrier) AG_INLINE {
-      arrive_expecting(barrier, sizeof(stage.bytes));
+ private:
+  using Base = TmaLoader<Stage, kSharers, kSpacing>;
+  static constexpr int kBlocks = Stage::kLength / Stage::kBlockLength;
+  template <class Tensor>
+  static constexpr int kRank = sizeof(Tensor::windows.axes) / sizeof(Tensor::windows.axes[0]);
+
+  // The window of the first pixel that this block of the cluster loads.
+  struct Pixels {
+    int image, corner[3];
+  };
+  // For each block of the stage: its first channel, and where its tap lies in a window.
+  struct Taps {
+    int channel[kBlocks];
+    u16 shift[kBlocks][3];
+  };
+
+  AG_DEVICE static u32 first_line() { return Base::share() * (Stage::kLines / kSharers); }
+
+  template <class Tensor, class Tile>
+  AG_DEVICE static Pixels pixels_from(const Tensor& tensor, const Tile& tile, i64 first) {
+    u32 pixel = tensor.windows.pixel(tile, first + first_line());
+    Pixels pixels = {};
+    AG_UNROLL
+    for (int i = kRank<Tensor> - 1; i >= 0; --i) pixels.corner[i] = tensor.windows.take_corner(i, pixel);
+    pixels.image = pixel;
+    return pixels;
+  }
+
+  template <class Tensor, class Tile>
+  AG_DEVICE static Taps taps_of(const Tensor& tensor, const Tile& tile, Range columns) {
+    Taps taps = {};
+    AG_UNROLL
+    for (int block = 0; block < kBlocks; ++block) {
+      const auto column = tensor.windows.column(tile, columns.first + block * Stage::kBlockLength);
+      // Past the end it reads channels that do not exist, as zeros.
+      const bool exists = block * Stage::kBlockLength < columns.count;
+      const int channel = int(tile.batch[0]) * int(tensor.windows.group_stride) + column.channel;
+      taps.channel[block] = exists ? channel : tensor.all_channels;
       AG_UNROLL
-      for (int block = 0; block < Stage::kLength; block += Stage::kBlockLength) {
-        const auto column = tensor.windows.column(tile, k.first + block);
-        const bool is_past_k = block >= k.count;  // then it reads channels that do not exist, as zeros
-        const int channel = is_past_k
-                                ? tensor.all_channels
-                                : int(tile.batch[0]) * int(tensor.windows.group_stride) + column.channel;
-        u16 shift[3] = {};
-        AG_UNROLL
-        for (int i = 0; i < kRank; ++i) shift[i] = is_past_k ? 0 : column.shift[i];
-        tma_load_windows<kRank, (kSharers > 1)>(
-            shared_address(&stage) + Stage::plain_offset(first_line, block), tensor.map, channel, image,
-            corner, shift, barrier, Base::sharers());
-      }
-    };
+      for (int i = 0; i < kRank<Tensor>; ++i) taps.shift[block][i] = exists ? column.shift[i] : 0;
+    }
+    return taps;
+  }
+
+  template <class Tensor>
+  AG_DEVICE static void load(const Tensor& tensor, const Pixels& pixels, const Taps& taps, Stage& stage,
+                             u32 barrier) {
+    arrive_expecting(barrier, sizeof(stage.bytes));
+    AG_UNROLL
+    for (int block = 0; block < kBlocks; ++block) {
+      const u32 to = shared_address(&stage) + Stage::plain_offset(first_line(), block * Stage::kBlockLength);
+      tma_load_windows<kRank<Tensor>, (kSharers > 1)>(to, tensor.map, taps.channel[block], pixels.image,
+                                                      pixels.corner, taps.shift[block], barrier,
+                                                      Base::sharers());
+    }
   }
 };
 
