@@ -1,4 +1,4 @@
-"""A Gaussian blur of a colour photograph, as two depthwise passes. Give it a file name to save the picture.
+"""Blurs a colour photograph from 8 bits to 8 bits, and sharpens it. Give it a file name to save both pictures.
 
 The photograph is "china.jpg" by danielbuechele (CC BY 2.0), from scikit-learn.
 """
@@ -7,20 +7,31 @@ import sys
 
 import numpy as np
 from matplotlib.image import imsave
-from scipy.ndimage import gaussian_filter
+from scipy.ndimage import convolve
 from sklearn.datasets import load_sample_image
 
 import anygemm as ag
 
 photograph = load_sample_image("china.jpg")  # (height, width, 3) of uint8
-taps = np.exp(-0.5 * (np.arange(-12, 13, dtype=np.float32) / 3) ** 2)
-each_colour = np.tile(taps / taps.sum(), (3, 1))  # with groups=3, each of 3 filters sees one channel
+taps = np.array([1, 4, 6, 4, 1], np.float32) / 16
+gaussian = np.outer(taps, taps)
+keywords = {"mode": "same", "boundary": "mirror", "channel_axis": -1, "out_dtype": "uint8"}
 
-along = ag.conv(photograph[None], each_colour[:, None, :, None], groups=3, padding="same")
-blurred = ag.conv(along, each_colour[:, :, None, None], groups=3, padding="same", out_dtype="uint8")[0]
+blurred = ag.convolve2d(photograph, gaussian, **keywords)
 
-expected = gaussian_filter(photograph.astype(float), (3, 3, 0), mode="constant")
-print(f"within {abs(blurred - expected).max():.2f} of SciPy's, on a scale of 255")
-assert abs(blurred - expected).max() < 0.51
+
+def unsharp_mask(blur, original):
+    """Adds back what the blur took away. Values past 0 or 255 saturate."""
+    return original + 1.5 * (original - blur)
+
+
+sharpened = ag.convolve2d(
+    photograph, gaussian, epilogue=unsharp_mask, epilogue_inputs={"original": photograph}, **keywords
+)
+
+exact = convolve(photograph.astype(float), gaussian[..., None], mode="mirror")
+assert (blurred == np.rint(exact)).all()
+assert (sharpened == np.rint(unsharp_mask(exact, photograph)).clip(0, 255)).all()
+print(f"blurred and sharpened {photograph.shape} pixels, each in one kernel")
 if len(sys.argv) > 1:
-    imsave(sys.argv[1], blurred)
+    imsave(sys.argv[1], np.hstack([blurred, sharpened]))
