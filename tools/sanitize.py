@@ -1,26 +1,34 @@
-"""Runs every operation on edge shapes, for a sanitizer to watch. Arrays have their exact size, with no guard bytes.
+"""Runs every feature on edge shapes, for a sanitizer to watch. Arrays have their exact size, with no guard bytes.
 
-python tools/sanitize.py          on the first CUDA device, under compute-sanitizer's memcheck and racecheck
-python tools/sanitize.py DEVICE   just the sweep
+python tools/sanitize.py                       on cuda:0, under compute-sanitizer's memcheck and racecheck
+python tools/sanitize.py DEVICE [FEATURE ...]  just the sweep
 """
 
+import argparse
 import os
 import subprocess
 import sys
+import traceback
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from itertools import product
 from typing import Any
 
 import numpy as np
-from numpy.lib.stride_tricks import sliding_window_view
+import sanitize_cases as cases
 
 import anygemm as ag
-from anygemm.operations.segments import segment_products
-from anygemm_builder.model.dtypes import as_dtype
+from anygemm import conformance
+from anygemm.conformance.quantized import KINDS
+from anygemm_builder.model.quantized import FORMATS
 
+Job = tuple[Any, ...]
+"""A function of `sanitize_cases`, and its arguments after the device."""
+
+UNIVERSAL = {"mainloop": "universal"}
 SM90 = {"mainloop": "sm90", "tile": (128, 128, 64), "repack": (False, False)}
-CUDA_KERNELS: list[tuple[str, dict[str, Any]]] = [
+CUDA_KERNELS: list[tuple[str, cases.Fields]] = [
     ("f32", {"mainloop": "universal", "tile": (64, 64, 16)}),
     ("f16", {"mainloop": "sm80", "tile": (128, 128, 64), "repack": (False, False)}),
     ("f16", SM90 | {"schedule": "cooperative", "cluster": (1, 1)}),
@@ -33,153 +41,184 @@ CUDA_KERNELS: list[tuple[str, dict[str, Any]]] = [
 # The first three are aligned for TMA, for narrow asynchronous copies, and for neither.
 # The last has several tiles for each block.
 CUDA_SHAPES = [(136, 72, 200), (130, 126, 66), (127, 129, 135), (1, 3, 5), (2184, 2056, 8)]
-SM90_QUANTIZED: list[tuple[str, int, int, dict[str, Any]]] = [
-    ("e4m3fn", 128, 130, {}),
-    ("nvfp4", 16, 130, {"mainloop": "sm80"}),
-    ("nf4", 64, 130, {"mainloop": "sm90", "tile": (128, 128, 128)}),
-    ("int8", 128, 5, {"mainloop": "sm90", "tile": (16, 16, 512)}),
-]
 
 
-def plain(device: ag.Device, dtype: Any, config: dict[str, Any], m: int, n: int, k: int) -> None:
-    generator = np.random.default_rng(0)
-    for arranged, split_k in ((np.ascontiguousarray, 1), (np.asfortranarray, 2)):
-        a, b, bias = (arranged(generator.integers(-2, 3, each).astype(dtype)) for each in ((m, k), (k, n), (n,)))
-        result = ag.gemm(a, b, bias=bias, device=device, config=ag.Config(**config, split_k=split_k))
-        np.testing.assert_array_equal(result, a.astype(complex) @ b + bias, err_msg=f"{m}x{n}x{k}, {config}")
+def is_hopper(device: ag.Device) -> bool:
+    return device.target.architecture == "sm90"
 
 
-def others(device: ag.Device, dtype: Any, config: dict[str, Any], m: int, n: int, k: int) -> None:
-    generator = np.random.default_rng(1)
-    fixed = {name: value for name, value in config.items() if name not in ("repack", "cluster")}
-    where: dict[str, Any] = {"device": device, "config": ag.Config(**fixed)}
-    a, b = (generator.integers(-2, 3, each).astype(dtype) for each in ((m, k), (2, k, n)))
-    rows, expected = generator.integers(0, m, m), a.astype(float) @ b[1]
-    lists = [[ag.to_device(each, device)] for each in (a, b[1])]
-    np.testing.assert_array_equal(ag.grouped_gemm(*lists, **where)[0].numpy(), expected)
-    for deterministic in (False, True):
-        out = np.zeros((m, n), np.float32)
-        indices: dict[str, Any] = {"offsets": [0, m], "gather": rows, "scatter": rows}
-        ag.grouped_gemm(a, b, **indices, out=out, accumulate=True, deterministic=deterministic, **where)
-        np.testing.assert_array_equal(out, expected * np.bincount(rows, minlength=m)[:, None])
-    points = np.ascontiguousarray(b[1].T)
-    distances = np.linalg.norm(a.astype(float)[:, None] - points.astype(float), axis=-1)
-    np.testing.assert_allclose(ag.nearest(a, points, **where).distances, distances.min(1), rtol=1e-6)
-    found = ag.conv(a[None], np.ascontiguousarray(b.transpose(2, 0, 1)), padding=1, **where)
-    np.testing.assert_array_equal(found[0, 0], expected[0])
+def kernels_and_shapes(device: ag.Device) -> tuple[list[tuple[str, cases.Fields]], list[tuple[int, int, int]]]:
+    if device.backend != "cuda":
+        return [("f32", UNIVERSAL)], [(67, 45, 71)]
+    return [each for each in CUDA_KERNELS if is_hopper(device) or each[1]["mainloop"] != "sm90"], CUDA_SHAPES
 
 
-def fused(device: ag.Device, config: dict[str, Any]) -> None:
-    """A pair with reductions each way, and a search whose pools fill."""
-    generator = np.random.default_rng(5)
-    a, b = (generator.integers(-2, 3, each).astype(np.float16) for each in ((137, 24), (2, 24, 648)))
-    where: dict[str, Any] = {"device": device, "config": ag.Config(**config)}
-
-    def epilogue(first: Any, second: Any) -> Any:
-        return first - second, ag.epilogue.sum(first * second), ag.epilogue.argmax(second, -2)
-
-    expected = ag.epilogue.evaluate(epilogue, *(a.astype(float) @ b))
-    for found, each in zip(ag.gemm(a, ag.Pair(*b), epilogue=epilogue, **where), expected, strict=True):
-        np.testing.assert_array_equal(found, each)
-    for x in (a, a[:2]):
-        best = np.sort(x.astype(float) @ b[0])[:, ::-1][:, :9]
-        np.testing.assert_array_equal(ag.nearest(x, b[0].T, k=9, metric="inner_product", **where).distances, best)
+def products(device: ag.Device) -> Iterator[Job]:
+    for (dtype, config), shape in product(*kernels_and_shapes(device)):
+        yield cases.plain, dtype, config, *shape
+    yield from ((cases.padded_lines, "f16", config) for config in ({}, UNIVERSAL))
+    yield cases.atom, ("complex64", "complex64"), UNIVERSAL, 19
+    yield from [(cases.small_products,), (cases.backward_passes,)]
+    if device.kind == "cpu":
+        yield cases.gram, "f32", {"tile": (64, 64, 32)}, 150, 37
+    if is_hopper(device):
+        yield from ((cases.gram, "f16", {}, 300, k) for k in (72, 37))
+        yield from ((cases.even_shares, *each) for each in product(("stream_k", "triangle"), ("f64_mma", "tf32x3")))
 
 
-def even_shares(device: ag.Device) -> None:
-    """Stream-K, alone and over a triangle, and windows that TMA loads."""
-    values = np.random.default_rng(6).integers(-2, 3, (1100, 96)).astype(np.float32)
-    x = ag.to_device(values, device)
-    for schedule, atom in product(("stream_k", "triangle"), ("f64_mma", "tf32x3")):
-        config = ag.Config(schedule=schedule, atom=atom, tile=(64, 64, 32), split_k=1)
-        np.testing.assert_array_equal(ag.gemm(x, x.T, precision="tf32x3", config=config).numpy(), values @ values.T)
-    w, config = values[:48].reshape(16, 3, 96), ag.Config(loaders=("tma", "tma"))
-    found = ag.conv(values[None], w, config=config, device=device)
-    np.testing.assert_array_equal(found[0], np.einsum("pct,ftc->pf", sliding_window_view(values, 3, axis=0), w))
+def operations(device: ag.Device) -> Iterator[Job]:
+    """The other operations on each mainloop, in the best aligned shape and in the worst."""
+    kernels, shapes = kernels_and_shapes(device)
+    for (dtype, config), (m, n, k) in product(kernels, shapes[0:3:2]):
+        if dtype in ("f32", "f16"):
+            fixed = {name: value for name, value in config.items() if name not in ("repack", "cluster")}
+            yield cases.grouped, dtype, fixed, m, n, k
+            yield cases.search, dtype, fixed, m, n, k
+            yield cases.layer, dtype, fixed, (1, m, k), (n, 2, k)
 
 
-def backward_passes(device: ag.Device) -> None:
-    """Several staged outputs; a pass with no K that sums columns; and products over each group's own K."""
-    a, b = np.random.default_rng(7).integers(-2, 3, (2, 137, 72)).astype(np.float16)
-    x = a.astype(float) @ b[:40].T
-    found = ag.gemm(a, b[:40].T, epilogue=lambda acc: (acc, -acc, acc + 1), device=device)
-    np.testing.assert_array_equal(found, (x, -x, x + 1))
-    found = ag.gemm(a[:, :0], b[:0], bias=a, epilogue=lambda acc: (acc, ag.epilogue.sum(acc, -2)), device=device)
-    np.testing.assert_array_equal(found[1], a.sum(0))
-    found = segment_products(a, b, offsets=[5, 5, 130], device=device)
-    np.testing.assert_array_equal(found[2], a[5:130].astype(float).T @ b[5:130])
+def atoms(device: ag.Device) -> Iterator[Job]:
+    """The instructions that the device has, in the first types of each. Those of a CPU also run along K."""
+    in_place = {"loaders": ("in_place", "in_place"), "block": (3, 3), "swap": False}
+    seen = set()
+    for subject in conformance.subjects(device):
+        for record in subject.mainloop.records:
+            is_usable = record.types and not record.takes_codes and set(record.features) <= set(device.target.features)
+            if is_usable and (key := (subject.mainloop.name, record.name, record.types[0].a.size)) not in seen:
+                seen.add(key)
+                types = record.types[0].a.name, record.types[0].b.name
+                config = {"mainloop": subject.mainloop.name, "atom": record.name}
+                yield cases.atom, types, config, 67, record.precisions[0]
+                if record.dot_type:
+                    yield cases.atom, types, config | in_place, 5
+    if device.kind == "cpu":
+        yield cases.atom, ("f32", "f32"), {"atom": "dot"}, 5
 
 
-def stencils(device: ag.Device) -> None:
-    x = np.random.default_rng(2).integers(-2, 3, (1, 37, 45, 21)).astype(np.float32)
-    found = ag.convolve2d(x[0, 0].copy(), np.ones((2, 5), np.float32), device=device)
-    windows = sliding_window_view(np.pad(x[0, 0], ((1, 1), (4, 4))), (2, 5))
-    np.testing.assert_array_equal(found, windows.sum((-2, -1)))
-    depthwise: dict[str, Any] = {"groups": 21, "padding": 1, "config": ag.Config(atom="channels")}
-    found = ag.conv(x, np.ones((21, 2, 2, 1), np.float32), **depthwise, device=device)
-    windows = sliding_window_view(np.pad(x, ((0, 0), (1, 1), (1, 1), (0, 0))), (2, 2), axis=(1, 2))
-    np.testing.assert_array_equal(found, windows.sum((-2, -1)))
+def matrix_units(device: ag.Device) -> Iterator[Job]:
+    """The kernels of GPUs' matrix instructions. A CPU runs them in software, if it has enough work-items."""
+    for subject in conformance.subjects(device, in_software=True):
+        if subject.atom in ("software_mma", "software_wmma_gfx11", "software_dpas8"):
+            yield cases.atom, ("f16", "f16"), {"atom": subject.atom}, 37
+        if subject.atom == "software_mma":
+            yield cases.plain, "int8", {"atom": subject.atom}, 37, 21, 71
+            yield cases.padded_lines, "f16", {"atom": subject.atom}
+    if is_hopper(device):
+        yield cases.padded_lines, "f16", UNIVERSAL | {"atom": "mma"}
+    if device.target.max_work_items >= 128:
+        config = {"atom": "groups", "tile": (4, 20, 49), "block": (2, 20)}
+        yield cases.layer, "f16", config, (1, 9, 11, 18), (60, 3, 3, 6), 2
+        yield cases.layer_with_channels_first, "f16", config, (1, 5, 7, 18), (60, 3, 3, 6)
 
 
-def new_lengths(device: ag.Device) -> None:
-    """Plain calls, whose kernels are planned for more rows than there are. The second weight is packed."""
-    generator = np.random.default_rng(3)
-    w = generator.integers(-2, 3, (136, 72)).astype(np.float16)
-    for m, b in product((300, 257, 258, 40, 33, 1), (w.T, ag.pack(w, device).T)):
-        a, c = (generator.integers(-2, 3, (m, width)).astype(np.float16) for width in (72, 136))
-        found = ag.gemm(a, b, c=c, device=device)
-        np.testing.assert_array_equal(found, a.astype(float) @ w.T + c, err_msg=f"{m} rows")
+def new_sizes(device: ag.Device) -> Iterator[Job]:
+    yield from [(cases.new_lengths,), (cases.packed,), (cases.batch_invariance, "f16")]
 
 
-def quantized(device: ag.Device, format: str, block: int, m: int, config: dict[str, Any]) -> None:
-    """Quantises on the device, and multiplies with the codes along K, across it, and on both sides."""
-    generator = np.random.default_rng(4)
-    x, w, y = (generator.standard_normal(each).astype(np.float16) for each in ((m, 601), (72, 601), (m, 72)))
-    a, b = (ag.quantize(ag.to_device(each, device), format, block=block) for each in (x, w))
-    left, right = (each.dequantize().numpy() for each in (a, b))
-    cases = [(x, b.T, x @ right.T), (y, b, y @ right), (a, b.T, left @ right.T)]
-    for first, second, expected in cases[: 1 if config else None]:
-        found = ag.gemm(first, second, config=ag.Config(**config), precision="int8", out_dtype="f32")
-        np.testing.assert_allclose(found, expected, atol=2, err_msg=f"{m} rows, {format}, {config}")
+def callers(device: ag.Device) -> Iterator[Job]:
+    """The dispatcher and the helper threads."""
+    yield from [(cases.threads,), (cases.many_layouts,)]
 
 
-def sweep(name: str, threads: int | None = 1) -> None:
+def groups(device: ag.Device) -> Iterator[Job]:
+    yield cases.crowded_stack, 20_001 if device.backend == "cuda" else 2_101
+    yield from ((cases.ordered_lists, *each) for each in ((1, False), (3, False), (1, True)))
+    yield from [(cases.split_groups,), (cases.grouped_pair,)]
+
+
+def sinks(device: ag.Device) -> Iterator[Job]:
+    configs: list[cases.Fields] = [UNIVERSAL]
+    if is_hopper(device):
+        configs += [{"mainloop": "sm90", "schedule": each} for each in ("cooperative", "pingpong")]
+        configs.append({"mainloop": "sm80"})
+    for config in configs:
+        yield from [(cases.pair, config), (cases.top_k, config)]
+    yield from [(cases.reductions, {}, 24), (cases.reductions, {"split_k": 2}, 264)]
+    yield from [(cases.cosine_search,), (cases.functions,), (cases.positions,)]
+
+
+def quantized(device: ag.Device) -> Iterator[Job]:
+    yield from ((cases.quantize, format, {}) for format in FORMATS)
+    yield from [(cases.quantize, "int4", {"symmetric": False}), (cases.quantize, "e4m3fn", {"block": (16, 128)})]
+    yield from ((cases.checkpoint, kind, 3 if index % 2 else 67) for index, kind in enumerate(KINDS))
+    yield from [(cases.quantized, "int4", 32, 5, {}), (cases.quantized_stack_and_pair,)]
+    if is_hopper(device):
+        yield cases.quantized, "e4m3fn", 128, 130, {}
+        yield cases.quantized, "nvfp4", 16, 130, {"mainloop": "sm80"}
+        yield cases.quantized, "nf4", 64, 130, {"mainloop": "sm90", "tile": (128, 128, 128)}
+        yield cases.quantized, "int8", 128, 5, {"mainloop": "sm90", "tile": (16, 16, 512)}
+
+
+def convolutions(device: ag.Device) -> Iterator[Job]:
+    yield cases.image, "f32", {}, (37, 45), (2, 5), "fill"
+    for config in ({"atom": "planes"}, UNIVERSAL):
+        yield cases.image, "uint8", config, (19, 23, 3), (3, 4), "mirror"
+        yield from ((cases.image, "f32", config, (3, 4), (9, 11), boundary) for boundary in cases.PAD_MODES)
+    yield cases.layer, "f32", {"atom": "channels"}, (1, 17, 23, 21), (21, 2, 2, 1)
+    yield cases.layer_with_channels_first, "f32", {"mainloop": "universal"}, (2, 7, 9, 6), (10, 3, 3, 3)
+    if device.target.max_work_items > 1:
+        depthwise = {"atom": "depthwise", "tile": (4, 16, 49), "block": (2, 2)}
+        yield cases.layer, "f16", depthwise, (2, 9, 13, 24), (24, 3, 5, 1)
+        yield cases.layer_with_channels_first, "f32", depthwise, (1, 9, 9, 20), (20, 3, 3, 1)
+    if is_hopper(device):
+        yield cases.layer, "f32", {"loaders": ("tma", "tma")}, (1, 1100, 96), (16, 3, 96)
+
+
+FEATURES: dict[str, Callable[[ag.Device], Iterator[Job]]] = {
+    each.__name__: each
+    for each in (products, operations, atoms, matrix_units, new_sizes, callers, groups, sinks, quantized, convolutions)
+}
+
+
+def passes(device: ag.Device, job: Job) -> bool:
+    case, arguments = job[0], job[1:]
+    try:
+        case(device, *arguments)
+    except Exception:
+        print(f"{case.__name__}{arguments} failed:\n{traceback.format_exc(-2)}", file=sys.stderr, flush=True)
+        return False
+    return True
+
+
+def sweep(name: str, features: list[str], part: int = 0, parts: int = 1, threads: int = 1) -> bool:
+    """Runs one of so many equal parts of the features' jobs, and says whether all passed."""
     device = ag.to_device(np.zeros(1), name).device
-    kernels, shapes = [("f32", {"mainloop": "universal"})], [(67, 45, 71)]
-    if device.backend == "cuda":
-        kernels = [
-            each for each in CUDA_KERNELS if device.target.architecture == "sm90" or each[1]["mainloop"] != "sm90"
-        ]
-        shapes = CUDA_SHAPES
-    jobs = [partial(stencils, device), partial(new_lengths, device), partial(quantized, device, "int4", 32, 5, {})]
-    jobs += [partial(fused, device, {"mainloop": "universal"}), partial(backward_passes, device)]
-    if device.target.architecture == "sm90":
-        jobs.append(partial(even_shares, device))
-        jobs += [partial(quantized, device, *each) for each in SM90_QUANTIZED]
-        jobs += [partial(fused, device, {"mainloop": "sm90", "schedule": each}) for each in ("cooperative", "pingpong")]
-    for (dtype, config), shape in product(kernels, shapes):
-        arguments = (device, as_dtype(dtype).numpy, config, *shape)
-        jobs.append(partial(plain, *arguments))
-        if dtype in ("f32", "f16") and shape in shapes[0:3:2]:  # the best aligned shape, and the worst
-            jobs.append(partial(others, *arguments))
+    jobs = [job for feature in features or FEATURES for job in FEATURES[feature](device)][part::parts]
     with ThreadPoolExecutor(threads) as pool:
-        for running in [pool.submit(job) for job in jobs]:
-            running.result()
-    print("swept", device)
+        passed = sum(pool.map(partial(passes, device), jobs))
+    print(f"swept {device}: {passed} of {len(jobs)} jobs passed", flush=True)
+    return passed == len(jobs)
 
 
-def under_compute_sanitizer() -> int:
-    sweep("cuda:0", os.cpu_count())  # fills the kernel cache, as compiling is slow under the sanitizer
-    command = ["compute-sanitizer", "--error-exitcode=1", "--print-limit=10", "--show-backtrace=no"]
-    runs = [
-        subprocess.Popen([*command, f"--tool={tool}", sys.executable, __file__, "cuda:0"])
-        for tool in ("memcheck", "racecheck")
-    ]
-    return max([abs(run.wait()) for run in runs])
+def start_parts(parts: int, *wrapper: str) -> list[subprocess.Popen[bytes]]:
+    command = [*wrapper, sys.executable, __file__, "cuda:0", "--part"]
+    return [subprocess.Popen([*command, str(part), str(parts)]) for part in range(parts)]
+
+
+def under_compute_sanitizer() -> bool:
+    """The first sweep fills the kernel cache, as compiling is slow under the sanitizer. Racecheck is the slowest."""
+    cores = min(16, len(os.sched_getaffinity(0)))
+    passed = sweep("cuda:0", [], threads=cores)
+    wrapper = "compute-sanitizer", "--error-exitcode=1", "--print-limit=10", "--show-backtrace=no"
+    runs = start_parts(max(1, cores // 4), *wrapper, "--tool=memcheck")
+    runs += start_parts(max(1, cores // 2), *wrapper, "--tool=racecheck")
+    passed &= {run.wait() for run in runs} == {0}
+    print("memcheck and racecheck found nothing" if passed else "a sweep failed")
+    return passed
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("device", nargs="?")
+    parser.add_argument("features", nargs="*", metavar="feature", help=", ".join(FEATURES))
+    parser.add_argument("--part", nargs=2, type=int, default=(0, 1), metavar=("INDEX", "COUNT"))
+    options = parser.parse_args()
+    if unknown := set(options.features) - FEATURES.keys():
+        parser.error(f"there is no feature {min(unknown)!r}; there are {', '.join(FEATURES)}")
+    if options.device is None:
+        return 0 if under_compute_sanitizer() else 1
+    return 0 if sweep(options.device, options.features, *options.part) else 1
 
 
 if __name__ == "__main__":
-    if sys.argv[1:]:
-        sweep(sys.argv[1])
-    else:
-        sys.exit(under_compute_sanitizer())
+    sys.exit(main())
