@@ -50,7 +50,7 @@ class GpuBackend(Backend):
 
     def stream(self, given: Any, device: Device) -> Stream:
         torch = sys.modules.get("torch")
-        if torch and type(given) is torch.Stream and given.device.type == "cuda":
+        if torch and type(given) is getattr(torch, "Stream", None) and given.device.type == "cuda":
             given = torch.cuda.Stream(
                 stream_id=given.stream_id, device_index=given.device_index, device_type=given.device_type
             )
@@ -79,9 +79,11 @@ class GpuBackend(Backend):
 
 
 def _current_streams(device: Device) -> list[int]:
-    torch, cupy, handles = sys.modules.get("torch"), sys.modules.get("cupy"), []
-    if torch and torch.cuda.is_initialized():
-        handles.append(torch.cuda.current_stream(device.index).cuda_stream)
-    if cupy:
-        handles.append(cupy.cuda.get_current_stream(device.index).ptr)
+    # An array may be freed while one of these is being imported. Its `cuda` appears only once that part is whole.
+    torch_cuda, cupy_cuda = (getattr(sys.modules.get(name), "cuda", None) for name in ("torch", "cupy"))
+    handles = []
+    if torch_cuda and torch_cuda.is_initialized():
+        handles.append(torch_cuda.current_stream(device.index).cuda_stream)
+    if cupy_cuda:
+        handles.append(cupy_cuda.get_current_stream(device.index).ptr)
     return handles

@@ -1,7 +1,8 @@
 """What is said when the driver will not do. No GPU is needed."""
 
 import ctypes
-from types import SimpleNamespace
+import sys
+from types import ModuleType, SimpleNamespace
 
 import pytest
 
@@ -29,3 +30,10 @@ def test_an_old_nvrtc_says_what_to_install(monkeypatch):
     monkeypatch.setattr(nvrtc, "bindings", lambda module: SimpleNamespace(nvrtcVersion=lambda: (0, 12, 1)))
     with pytest.raises(ag.BackendError, match=r"NVRTC 12.1 is too old, and 12.3 or later.*cuda12"):
         nvrtc.version.__wrapped__()
+
+
+def test_memory_can_be_freed_while_an_array_library_is_being_imported(monkeypatch):
+    for name in ("torch", "cupy"):
+        monkeypatch.setitem(sys.modules, name, ModuleType(name))
+    monkeypatch.setattr(CudaBackend, "synchronize", staticmethod(lambda index: True))
+    assert CudaBackend().drain(SimpleNamespace(index=0))
