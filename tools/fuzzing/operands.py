@@ -54,6 +54,9 @@ class Operands:
         if kind := self._kinds[1]:
             turned = trial.chance(0.85)
             halves = [self._quantized("b", kind, shape, turned) for _ in range(count)]
+            # An array drops zeros that happen to be all 0, and a Pair's halves must be quantised alike.
+            while repr(halves[0][1]) != repr(halves[-1][1]):
+                halves = [self._quantized("b", kind, shape, turned) for _ in range(count)]
         else:
             halves = [self._plain("b", shape, self._layouts[1]) for _ in range(count)]
         values, arrays = map(list, zip(*halves, strict=True))

@@ -263,8 +263,10 @@ class Sm90(Sm90Rules):
             is_evened = unit == 32 or problem.ragged[1] or ceil_div(n, cols) < ceil_div(n, max(1, cols - unit))
             if cols % step == 0 and cols < 2 * n and is_evened:
                 found.append(cols)
-        if problem.b.abreast and found[-1] < self.pair_columns(problem):  # so narrow a Pair still needs one valid tile
-            found.append(self.pair_columns(problem))
+        # However small N is, one width must be valid, because batch_invariant=True may use no other mainloop.
+        least = self.pair_columns(problem) if problem.b.abreast else step
+        if all(cols % least for cols in found):
+            found.append(least)
         return found
 
     def tile_of(self, rows: int, cols: int, problem: Problem) -> tuple[int, int, int]:

@@ -50,6 +50,8 @@ from .tensor_map import (
 from .wgmma import wgmma_source
 
 BARRIER_BYTES = 1024
+_WIDEST_ROW_BYTES = 1024
+"""The most sums in one row of a Pair's tile. With 64 rows, they take 128 registers in each thread of a warp group."""
 
 
 def sink_bytes(rows: int, cols: int, problem: Problem) -> int:
@@ -90,13 +92,18 @@ class Sm90Kernel(TensorCoreMainloop):
     def prepared(
         self, problem: Problem, repack: tuple[bool, bool], workspace: Workspace, target: Target
     ) -> tuple[Problem, list[Copy]]:
-        """A pair that TMA can load goes side by side into one tile."""
+        """A pair that TMA can load goes side by side into one tile, if so wide a tile's sums fit in registers."""
         if self.reads_across(problem, repack):
             return cast(Problem, problem.read_across(workspace)), []
         problem, copies = super().prepared(problem, repack, workspace, target)
         if problem.b.second and not (problem.has_codes or self._tma_obstacle(problem, problem.b)):
-            problem = replace(problem, b=replace(problem.b, abreast=True))
+            row_bytes = self.pair_columns(problem) * sum_bytes(self.atom_for(problem), problem)
+            problem = replace(problem, b=replace(problem.b, abreast=row_bytes <= _WIDEST_ROW_BYTES))
         return problem, copies
+
+    def pair_columns(self, problem: Problem) -> int:
+        """The width of a tile that has both halves of a Pair side by side is a multiple of this."""
+        return 32 if self.along_k(problem, problem.b) else 128
 
     def stage_bytes(self, tile: tuple[int, int, int], loaders: Sequence[str], problem: Problem) -> int:
         low_part = round_up(4 * tile[1] * tile[2], 1024) if self.atom_for(problem) is SPLIT_TF32 else 0

@@ -52,10 +52,6 @@ class Sm90Rules(Sm90Kernel):
         has_own_lines = self.along_k(problem, problem.b) and problem.outputs[0].dtype.size > 1
         return 8 if is_simple and has_own_lines and not self._tma_obstacle(problem, problem.b) else 16
 
-    def pair_columns(self, problem: Problem) -> int:
-        """The width of a tile that has both halves of a Pair side by side is a multiple of this."""
-        return 32 if self.along_k(problem, problem.b) else 128
-
     def can_share(self, tile: tuple[int, int, int], cluster: tuple[int, int], problem: Problem) -> bool:
         """Whether the blocks of a cluster can each load a share of a stage for all."""
         for operand, side, sharers in ((problem.a, tile[0], cluster[1]), (problem.b, tile[1], cluster[0])):
