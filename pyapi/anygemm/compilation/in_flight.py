@@ -7,6 +7,7 @@ import atexit
 import os
 import signal
 import threading
+import weakref
 from collections.abc import Callable
 from concurrent.futures import Future, wait
 from typing import Any, TypeVar
@@ -30,7 +31,7 @@ _fork = threading.local()
 
 
 def run(key: object, work: Callable[[], T]) -> T:
-    """The result of `work`, or of the work with this key that is already under way."""
+    """Runs `work` on a new thread and returns its result, or that of work with this key that is under way."""
     return start(key, work).result()
 
 
@@ -54,12 +55,13 @@ def start_in_background(work: Callable[[], T]) -> Future[T] | None:
 
 
 def give_up_if_abandoned() -> None:
-    """Lets work that has waited for its turn end at once, if by now only the exit is waiting for it."""
+    """Ends a compile that has not yet begun, if the process is exiting and nobody needs its result."""
     if _finishing.is_set():
         raise SystemExit
 
 
 def _started(target: Callable[..., None], *arguments: object) -> bool:
+    """Starts a thread with a large stack. Returns False if no thread can be started."""
     thread = threading.Thread(target=target, args=arguments, name="anygemm-compile", daemon=True)
     try:
         with _starting:
@@ -99,9 +101,8 @@ def _work_in_background(work: Callable[[], T], outcome: Future[T]) -> None:
         _background.release()
 
 
-@atexit.register
 def _finish() -> None:
-    # A compiler whose library is torn down under it crashes.
+    """Waits at exit for the compiles that are running. A compiler whose library is torn down under it crashes."""
     _exiting.set()
     _finishing.set()
     wait(list(_running.values()))
@@ -125,4 +126,8 @@ def _forget_other_threads() -> None:
     vars(_fork).clear()
 
 
+# The first `weakref.finalize` of a process registers the exit handler that deletes every `TemporaryDirectory`. Handlers
+# run in reverse order, so that one must be registered before ours, or a running compile would lose its folder.
+weakref.finalize(_finish, lambda: None).detach()
+atexit.register(_finish)
 os.register_at_fork(before=_before_fork, after_in_parent=_after_fork, after_in_child=_forget_other_threads)

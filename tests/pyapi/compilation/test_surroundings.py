@@ -141,3 +141,21 @@ def test_paths_from_the_environment(monkeypatch, tmp_path):
     chosen(ANYGEMM_CACHE_DIR="~nobody-at-all/cache")
     disk_cache.write("key", b"image")
     assert list(tmp_path.iterdir()) == []
+
+
+def test_a_compile_keeps_its_temporary_folder_during_the_exit(python):
+    script = """
+import os, tempfile, threading
+from anygemm.compilation import in_flight
+
+def compile():
+    with tempfile.TemporaryDirectory() as folder:
+        begun.set()
+        in_flight._exiting.wait()
+        print(os.path.isdir(folder), flush=True)
+
+begun = threading.Event()
+in_flight.start_in_background(compile)
+begun.wait()
+"""
+    assert python(script) == "True\n"
