@@ -7,6 +7,8 @@ from collections.abc import Iterator
 from functools import cache
 from pathlib import Path
 
+from .control_groups import control_groups
+
 
 @cache
 def processor_cores() -> int:
@@ -26,20 +28,9 @@ def count_in(variable: str) -> int | None:
 
 def cpu_quotas(root: Path) -> Iterator[int]:
     """The quotas of the process's control group and of those above it, each rounded up to whole cores."""
-    for folder in _control_groups(root):
+    for folder in control_groups(root, "cpu"):
         for names in (["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]):  # version 2, and version 1
             with contextlib.suppress(OSError, ValueError):  # with no quota, they hold "max" or -1
                 quota, period = map(int, " ".join((folder / name).read_text() for name in names).split())
                 if quota > 0:
                     yield math.ceil(quota / period)
-
-
-def _control_groups(root: Path) -> Iterator[Path]:
-    """The folders that may hold a quota. A container often has its own group mounted as the top of the tree."""
-    with contextlib.suppress(OSError):
-        for line in os.fsdecode((root / "proc/self/cgroup").read_bytes()).splitlines():
-            _, controllers, path = line.split(":", 2)
-            if not controllers or "cpu" in controllers.split(","):
-                group = Path(path.lstrip("/"))
-                mount = root / "sys/fs/cgroup" / ("cpu" if controllers else "")
-                yield from (mount / each for each in (group, *group.parents))

@@ -1,18 +1,20 @@
 """How much more memory there is: on a device, or under the limits of the process, its container and the machine."""
 
+import contextlib
 import os
 import resource
 from collections.abc import Mapping
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from typing import NamedTuple
 
 from anygemm_builder.model.errors import OutOfMemoryError
 
+from .control_groups import control_groups
 from .protocol import Device
 
 _SMALL_BYTES = 16 * 2**20
 """Less than this is left to the allocator, which may well have it at hand."""
-_MEMBERSHIP, _HIERARCHY = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
+_ROOT = Path("/")
 
 
 class Limit(NamedTuple):
@@ -63,18 +65,10 @@ def tightest(mapped: int = 0) -> Limit:
 
 
 def _container_limits() -> list[int]:
-    """The limits of the process's control group and of those above it, in either version of control groups."""
+    """The memory limits of the process's control group and of those above it."""
     found = []
-    for line in _text(_MEMBERSHIP).splitlines():
-        _, controllers, path = line.split(":", 2)
-        if controllers in ("", "memory"):
-            group, file = PurePosixPath(path.lstrip("/")), "memory.limit_in_bytes" if controllers else "memory.max"
-            found += [_text(_HIERARCHY / controllers / each / file).strip() for each in (group, *group.parents)]
-    return [int(each) for each in found if each.isdecimal()]
-
-
-def _text(path: Path) -> str:
-    try:
-        return os.fsdecode(path.read_bytes())
-    except OSError:
-        return ""
+    for folder in control_groups(_ROOT, "memory"):
+        for name in ("memory.max", "memory.limit_in_bytes"):  # version 2, and version 1
+            with contextlib.suppress(OSError, ValueError):  # with no limit, the first holds "max"
+                found.append(int((folder / name).read_bytes()))
+    return found

@@ -69,10 +69,9 @@ def test_too_many_candidates():
     ("membership", "file"), [("0::/pod/job", "pod/memory.max"), ("4:memory:/pod", "memory/memory.limit_in_bytes")]
 )
 def test_a_containers_limit_counts(tmp_path, monkeypatch, membership, file):
-    (tmp_path / file).parent.mkdir()
-    (tmp_path / file).write_text(f"{2**30}\n")
-    (tmp_path / "cgroup").write_text(f"1:cpu:/\n{membership}\n")
-    monkeypatch.setattr(room, "_MEMBERSHIP", tmp_path / "cgroup")
-    monkeypatch.setattr(room, "_HIERARCHY", tmp_path)
+    for name, text in {"proc/self/cgroup": f"1:cpu:/\n{membership}\n", f"sys/fs/cgroup/{file}": f"{2**30}\n"}.items():
+        (tmp_path / name).parent.mkdir(parents=True)
+        (tmp_path / name).write_text(text)
+    monkeypatch.setattr(room, "_ROOT", tmp_path)
     with pytest.raises(ag.OutOfMemoryError, match=r"1\.5 GiB for the result.*limit is 1\.0 GiB \(the container's"):
         ag.gemm(ones(20_000, 1), ones(1, 20_000))
