@@ -19,8 +19,9 @@ from .primitives import JAX
 
 
 def _array(name: str, given: Any) -> Any:
+    is_empty_list = isinstance(given, list) and not given  # of indices, which JAX would make floats
     try:
-        return jnp.asarray(given, None if not isinstance(given, list) or given else int)
+        return jnp.asarray(given, int if is_empty_list else None)
     except (TypeError, ValueError) as error:
         raise ArgumentTypeError(f"{name} is a {type(given).__name__}, which JAX does not take as an array") from error
 
@@ -28,7 +29,10 @@ def _array(name: str, given: Any) -> Any:
 def _described(
     operation: str, given: Arguments, options: Mapping[str, Any], epilogue: Epilogue, out_dtype: Any
 ) -> Call:
-    """Makes an array of each value that is no number. A 64-bit type is narrowed, as anywhere in JAX."""
+    """Describes a call, and converts its values to JAX arrays in place, except for numbers after the operands.
+
+    A 64-bit result type is narrowed, as anywhere in JAX.
+    """
     names = [*given.names, *(f"epilogue input {name!r}" for name in given.inputs), *["out"] * given.outs]
     for at, (name, each) in enumerate(zip(names, given.values, strict=True)):
         given.values[at] = each if at > 1 and is_number(each) else _array(name, each)
@@ -62,7 +66,9 @@ def gemm(
         alpha, beta: Real numbers that are not traced. Pass a traced factor in `epilogue_inputs`.
 
     Example:
-        jax.jit(lambda x, w, bias: ag.jax.gemm(x, w, bias=bias, epilogue="gelu"))
+        >>> x, w = jnp.ones((2, 2)), jnp.array([[1.0, 0.0], [1.0, -1.0]])
+        >>> jax.jit(ag.jax.gemm)(x, w).tolist()
+        [[2.0, -1.0], [2.0, -1.0]]
     """
     given = signatures.gemm_arguments(a, b, c, alpha, beta, bias, epilogue_inputs)
     call = _described(
@@ -99,7 +105,9 @@ def grouped_gemm(
             batch_invariant: As for `anygemm.grouped_gemm`. An index that is out of range skips its row.
 
     Example:
-        ag.jax.grouped_gemm(hidden, experts, offsets=ends, scatter=routes, accumulate=True, out=jnp.zeros_like(tokens))
+        >>> tokens, experts = jnp.ones((3, 2)), jnp.stack([jnp.eye(2), 5 * jnp.eye(2)])
+        >>> ag.jax.grouped_gemm(tokens, experts, offsets=jnp.array([2, 3])).tolist()
+        [[1.0, 1.0], [1.0, 1.0], [5.0, 5.0]]
     """
     own = {"a": a, "b": b, "offsets": offsets, "gather": gather, "scatter": scatter, "bias": bias}
     given = signatures.grouped_arguments(own, epilogue_inputs, out, accumulate)
@@ -132,7 +140,9 @@ def conv(
             `anygemm.conv`.
 
     Example:
-        ag.jax.conv(images, filters, padding="same", bias=bias, epilogue="relu")
+        >>> images, filters = jnp.ones((1, 8, 8, 3)), jnp.ones((16, 3, 3, 3))
+        >>> ag.jax.conv(images, filters, stride=2, padding=1, bias=jnp.zeros(16), epilogue="relu").shape
+        (1, 4, 4, 16)
     """
     options = signatures.conv_settings(stride, padding, dilation, groups, channel_axis) | signatures.settings(precision)
     given = signatures.plain_numbers(
@@ -152,7 +162,9 @@ def nearest(x: Any, y: Any, *, k: int | None = None, metric: str = "euclidean", 
         x, y, k, metric, precision: As for `anygemm.nearest`.
 
     Example:
-        indices, distances = ag.jax.nearest(points, centres)
+        >>> points, centres = jnp.array([[0.0, 0.0], [9.0, 9.0]]), jnp.array([[9.0, 8.0], [3.0, 4.0]])
+        >>> jax.jit(ag.jax.nearest)(points, centres).indices.tolist()
+        [1, 0]
     """
     options = {"k": k if k is None else read_k(k), "metric": METRIC_NAMES.read(metric)} | signatures.settings(precision)
     call = Call("nearest", ("x", "y"), tuple(options.items()), out_dtypes=(None, None))

@@ -64,6 +64,18 @@ def test_gradients_of_a_product(array):
     check_grads(scaled, (array(7, 5), array(6, 5), array(6), array(6)), order=1)
 
 
+def test_a_pair_is_a_pytree(array):
+    def gated(x, pair):
+        return agj.gemm(x, pair, epilogue=lambda g, u: g * u)
+
+    x, pair = array(7, 5), ag.Pair(array(5, 6), array(5, 6))
+    assert_close(jax.jit(gated)(x, pair), (x @ pair.first) * (x @ pair.second))
+    slopes = jax.eval_shape(jax.grad(lambda pair: gated(x, pair).sum()), pair)
+    assert isinstance(slopes, ag.Pair) and slopes.shape == (5, 6)
+    assert jax.tree.leaves(jax.tree.map(lambda _: None, pair)) == []  # which the constructor would refuse
+    assert isinstance(jax.eval_shape(lambda marked: marked, ep.per_group(x)), ep.per_group)
+
+
 def test_gradients_of_groups(array):
     def experts(x, w):
         routes = {"offsets": [3, 3, 9], "gather": [0, 4, 1, 1, 2, 3, 0, 4, 4], "scatter": [1, 1, 0, 2, 3, 4, 0, 1, 2]}
