@@ -1,4 +1,7 @@
-"""anygemm for PyTorch: `accelerate` for a whole model, and the fused operations with autograd."""
+"""anygemm for PyTorch: `accelerate` for a whole model, and the fused operations with autograd.
+
+The examples assume `import anygemm.torch` and `import torch`.
+"""
 
 from functools import partial
 

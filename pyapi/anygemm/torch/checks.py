@@ -10,7 +10,7 @@ from .kinds import NOT_PLAIN, kind_of
 
 
 def check_tensors(tensors: dict[str, Tensor | None]) -> None:
-    """Only `c` and `bias` may be None."""
+    """Raises unless each value, given by name, is a tensor that can be taken. Only `c` and `bias` may be None."""
     is_plain = kind_of(*tensors.values()) != NOT_PLAIN
     for name, given in tensors.items():
         if is_plain and given is not None:
@@ -25,7 +25,7 @@ def check_tensors(tensors: dict[str, Tensor | None]) -> None:
 
 
 def refuse_func_grad(tensors: dict[str, Tensor | None]) -> None:
-    """For the functions whose gradient is an operator's own, which `torch.func` cannot use."""
+    """Raises inside `torch.func.grad`, which cannot use the gradient that is registered with an operator."""
     if torch.compiler.is_compiling() or not torch.is_grad_enabled():
         return
     for name, given in tensors.items():

@@ -23,6 +23,7 @@ Steps = tuple[tuple[tuple[str, tuple[int, ...], Any], ...], tuple[int, ...], boo
 
 
 def steps_of(function: Any, given: Arguments) -> Steps:
+    """Calls an epilogue on placeholders, and lists what it did as plain tuples."""
     sums = [Expr("acc"), Expr("acc", detail=SECOND)] if SECOND_B in given.names else [Expr("acc")]
     returned = function(*sums, **{name: Expr("input", detail=at) for at, name in enumerate(given.inputs)})
     is_tuple, steps = isinstance(returned, (tuple, list)), []
@@ -47,7 +48,7 @@ def _plain_detail(value: Recorded) -> Any:
 
 
 def fixed(value: Any) -> Any:
-    """The same numbers, built into the graph."""
+    """Builds the numbers in a value into the graph, as constants that the compiler guards."""
     if isinstance(value, (tuple, list)):
         return tuple([fixed(each) for each in value])
     return guard_scalar(value) if isinstance(value, (int, float)) else value
@@ -68,16 +69,15 @@ vars(_text).update(_dynamo_marked_constant=True)
 
 
 def run(operation: str, given: Arguments, options: dict[str, Any], epilogue: Any, out_dtype: Any) -> Sequence[Tensor]:
-    """`epilogue` is a name, `Steps` or None."""
+    """Puts a call into the graph as one operator. `epilogue` is a name, `Steps` or None."""
     tensors, numbers, varies = [], [], False
     for each in given.values:
         if not isinstance(each, Tensor) and not isinstance(each, complex) and not has_static_value(each):
             # Arithmetic is the only way into a tensor that keeps a number out of the graph's guards.
-            each, varies = (
-                torch.ones((), dtype=torch.float64 if isinstance(each, float) else torch.int64, device="cpu") * each,
-                True,
-            )
-        tensors += [each] if isinstance(each, Tensor) else []
+            dtype = torch.float64 if isinstance(each, float) else torch.int64
+            each, varies = torch.ones((), dtype=dtype, device="cpu") * each, True
+        if isinstance(each, Tensor):
+            tensors.append(each)
         numbers.append(None if isinstance(each, Tensor) else fixed(each))
     described = tuple(numbers), given.names, given.inputs, given.marked, given.outs
     text = _text(operation, described, fixed(list(options.items())), epilogue, out_dtype)

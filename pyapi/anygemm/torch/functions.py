@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from anygemm import Pair
+from anygemm import ArgumentTypeError, Pair
 from anygemm.autodiff import signatures
 from anygemm.autodiff.calls import flattened, is_number
 from anygemm.operations.convolution import Padding, Steps
@@ -40,14 +40,20 @@ def gemm(
         alpha, beta: Real numbers.
 
     Example:
-        ag.torch.gemm(x, w, epilogue=lambda acc, gain: ep.tanh(acc) * gain, epilogue_inputs={"gain": gain})
+        >>> x, w = torch.ones(2, 2), torch.tensor([[1.0, 0.0], [1.0, -1.0]], requires_grad=True)
+        >>> y = ag.torch.gemm(x, w)
+        >>> y.tolist(), y.requires_grad
+        ([[2.0, -1.0], [2.0, -1.0]], True)
     """
     settings = alpha, beta, out_dtype, precision, batch_invariant, False
     return product(a, b, bias, c, epilogue, epilogue_inputs, settings)
 
 
 def product(a: Any, b: Any, bias: Any, c: Any, epilogue: Any, inputs: Any, settings: tuple[Any, ...]) -> Any:
-    """`gemm` or `linear`. The last of the settings says whether `b` is (N, K)."""
+    """The body of `gemm` and of `linear`.
+
+    `settings` is (alpha, beta, out_dtype, precision, batch_invariant, by_rows). With `by_rows`, `b` is (N, K).
+    """
     if (repeat := Repeat.of_arguments(settings, (a, b, bias, c), epilogue, inputs)) and repeat.tape:
         return repeat.returned()
     alpha, beta, out_dtype, precision, batch_invariant, by_rows = settings
@@ -55,7 +61,8 @@ def product(a: Any, b: Any, bias: Any, c: Any, epilogue: Any, inputs: Any, setti
     given = signatures.gemm_arguments(a, b, c, alpha, beta, bias, inputs)
     running = Running("gemm", given, epilogue)
     left, right = given.values[0].shape, given.values[1].shape
-    turned = (1, 2)[: 1 + isinstance(b, Pair)] if by_rows and len(right) == 2 else ()
+    weights = (1, 2) if isinstance(b, Pair) else (1,)  # their positions among the values
+    turned = weights if by_rows and len(right) == 2 else ()
     if by_rows:
         signatures.check_layer(a, b)
     elif not (left and right) or left[-1] != right[0 if len(right) == 1 else -2]:
@@ -93,7 +100,9 @@ def grouped_gemm(
             `anygemm.grouped_gemm`.
 
     Example:
-        ag.torch.grouped_gemm(tokens, experts, offsets=ends, gather=routes, epilogue="silu")
+        >>> tokens, experts = torch.ones(3, 2), torch.stack([torch.eye(2), 5 * torch.eye(2)])
+        >>> ag.torch.grouped_gemm(tokens, experts, offsets=torch.tensor([2, 3]).int()).tolist()
+        [[1.0, 1.0], [1.0, 1.0], [5.0, 5.0]]
     """
     scatter = tuple([_indices(each) for each in scatter]) if isinstance(scatter, tuple) else _indices(scatter)
     own = {"a": a, "b": b, "offsets": _indices(offsets), "gather": _indices(gather), "scatter": scatter, "bias": bias}
@@ -108,9 +117,11 @@ def grouped_gemm(
 
 
 def _indices(given: Any) -> Any:
-    """A list or a NumPy array stays on the host, where it is checked. The backward pass reads a copy."""
+    """Copies a list or a NumPy array of indices to a tensor on the host, where they can be checked."""
     if given is None or isinstance(given, Tensor):
         return given
+    if not hasattr(given, "__len__"):
+        raise ArgumentTypeError(f"offsets, gather and scatter must be tensors or lists of integers, not {given!r}")
     return torch.tensor(given, device="cpu", dtype=None if len(given) else torch.int64)
 
 
@@ -137,7 +148,9 @@ def conv(
         stride, padding, dilation, groups, bias, epilogue, epilogue_inputs, out_dtype, precision: As for `anygemm.conv`.
 
     Example:
-        ag.torch.conv(images, layer.weight, bias=layer.bias, padding=1, channel_axis=1, epilogue="relu")
+        >>> images, filters = torch.ones(1, 8, 8, 3), torch.ones(16, 3, 3, 3)  # with the channels last
+        >>> ag.torch.conv(images, filters, stride=2, padding=1, bias=torch.zeros(16), epilogue="relu").shape
+        torch.Size([1, 4, 4, 16])
     """
     settings = "conv", stride, padding, dilation, groups, channel_axis, out_dtype, precision
     if (repeat := Repeat.of_arguments(settings, (x, w, bias), epilogue, epilogue_inputs)) and repeat.tape:

@@ -18,11 +18,14 @@ _is_compiling, _is_transformed = torch.compiler.is_compiling, torch._C._are_func
 
 
 def kind_of(*tensors: object) -> int:
-    """Each may also be None. Only real floating-point tensors that hold their values in memory are plain."""
+    """Tells how tensors can be multiplied: `NOT_PLAIN`, `PLAIN` or `RECORDED`. Any of them may be None.
+
+    Only real floating-point tensors that hold their values in memory, and that nothing traces, are plain or recorded.
+    """
     return NOT_PLAIN if _is_compiling() or _is_transformed() else _core.kind_of_tensors(tensors)
 
 
 def are_plain(values: Sequence[object]) -> bool:
-    """The same for a call's values. Numbers, indices and the operands of an empty product have no say."""
+    """Whether a call's values may skip the dispatcher. Numbers, indices and empty operands do not count."""
     floats = [x for x in values if isinstance(x, torch.Tensor) and (x.is_floating_point() or x.is_complex())]
     return kind_of(*floats) != NOT_PLAIN or kind_of(*[x for x in floats if x.numel() or x.is_meta]) != NOT_PLAIN

@@ -75,6 +75,7 @@ class Linear(Accelerated):
     """Whether the weight is (N, K)."""
 
     def forward(self, input: Any) -> Any:
+        """Multiplies by the quickest path that the input allows, and leaves to PyTorch what anygemm cannot take."""
         weight, bias, (frozen, precision, invariant) = self.weight, self.bias, self.anygemm_options
         kind = kinds.kind_of(input, weight, bias)
         if kind == kinds.NOT_PLAIN and _is_padded_batch(input):
@@ -98,7 +99,7 @@ class Linear(Accelerated):
             raise
 
     def _packed(self, weight: Tensor) -> Any:
-        """The weight is promised not to change. A write that autograd can see is noticed all the same."""
+        """The packed form of a frozen weight. It is packed again after any write that autograd can see."""
         frozen, version = self.anygemm_frozen, 0 if weight.is_inference() else weight._version
         if frozen is None or frozen.version != version or not _is_same_memory(weight, frozen.source):
             # A GPU reads aligned 16-bit weights as they are, and a parametrised weight is new on every call.
@@ -108,7 +109,8 @@ class Linear(Accelerated):
             if weight.is_cuda and torch.cuda.is_current_stream_capturing():  # packing waits for the stream
                 return weight
             source = weight.detach()
-            frozen = vars(self)["anygemm_frozen"] = _Frozen(borrow(source), source, version)
+            packed = ag.pack(source) if is_misaligned(source) else borrow(source)
+            frozen = vars(self)["anygemm_frozen"] = _Frozen(packed, source, version)
         return frozen.packed
 
 
@@ -134,7 +136,11 @@ class Conv2d(Accelerated):
 
     @staticmethod
     def is_faster(layer: Any) -> bool:
-        """cuDNN is slow on a stem's few channels. And PyTorch adds a bias in a second pass, which short sums notice."""
+        """Whether anygemm beats PyTorch on this layer, which it does in two cases.
+
+        cuDNN is slow on the few channels of a first layer. And PyTorch adds a bias in a second pass, which is a large
+        share of the time when the sums are short.
+        """
         if layer.groups != 1 or layer.padding_mode != "zeros":
             return False
         is_short = layer.in_channels * math.prod(layer.kernel_size) <= Conv2d.MOST_TERMS
@@ -144,7 +150,7 @@ class Conv2d(Accelerated):
         weight, bias = self.weight, self.bias
         kind = kinds.kind_of(input, weight, bias)
         if kind == kinds.RECORDED:
-            return self.on_pytorch("anygemm has no gradient for a convolution", input)
+            return self.on_pytorch("a convolution is taken only where no gradient is recorded", input)
         if kind == kinds.NOT_PLAIN or _is_autocasting() or input.ndim != 4 or input.dtype != weight.dtype:
             return self.on_pytorch("a convolution is taken only for a plain batch of images, in eager mode", input)
         if not input.is_cuda or input.element_size() != 2:
@@ -159,7 +165,7 @@ class Conv2d(Accelerated):
 
 @cache
 def accelerated_class(own: type, mixin: type) -> type:
-    """It has the name of the layer's own class, as libraries tell layers apart by that."""
+    """A subclass of a layer's own class and a mixin. It keeps the own class's name, by which libraries know layers."""
     return type(own.__name__, (mixin, own), {"__module__": __name__})
 
 
@@ -174,6 +180,11 @@ blank_layer.__module__ = "anygemm.torch"  # the name that pickles use
 def _is_padded_batch(x: Any) -> bool:
     """Whether it is the kind of nested tensor that `nn.TransformerEncoder` makes of a batch with a padding mask."""
     return type(x) is Tensor and x.is_nested and x.dim() == 3
+
+
+def is_misaligned(tensor: Tensor) -> bool:
+    """Whether its address is no multiple of its element size, as with weights that are mapped from some files."""
+    return bool(tensor.data_ptr() % tensor.element_size())
 
 
 def _is_same_memory(weight: Tensor, source: Tensor) -> bool:
@@ -193,7 +204,7 @@ def _is_differentiated_by_func() -> bool:
 
 
 def _obstacle(x: Any, weight: Tensor, bias: Tensor | None) -> str | None:
-    """Why not even the operator can take a call."""
+    """Why a call must go to PyTorch, as not even anygemm's operator can take it. None if the operator can."""
     if _is_differentiated_by_func():
         return "it is inside torch.func.grad or a similar transform"
     for name, tensor in (("input", x), ("weight", weight), ("bias", weight if bias is None else bias)):

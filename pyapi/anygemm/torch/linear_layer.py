@@ -1,4 +1,4 @@
-"""`linear`. A plain layer takes a short way of its own, as small ones are bound by host time."""
+"""`linear`. A layer with no Python epilogue takes a shorter path, because small layers are bound by host time."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -32,15 +32,19 @@ def linear(
     precision: str = "ieee",
     batch_invariant: bool = False,
 ) -> Any:
-    """Computes `epilogue(input @ weight.T + bias)`, as `torch.nn.functional.linear` with what follows it fused.
+    """Computes `epilogue(input @ weight.T + bias)`: `torch.nn.functional.linear`, fused with what follows it.
 
     Args:
-        weight: (N, K). A `Quantized` one has no gradient, but passes one to `input`. With a `Pair`, `epilogue` is a
-            function of both products, and `bias` may be a Pair too.
+        input: A tensor of shape (..., K).
+        weight: A tensor of shape (N, K). A `Quantized` one has no gradient, but passes one to `input`. With a `Pair`,
+            `epilogue` is a function of both products.
+        bias: A tensor of shape (N,), or with a Pair of weights, optionally a Pair of them.
         epilogue, epilogue_inputs, precision, batch_invariant: As for `anygemm.gemm`.
 
     Example:
-        ag.torch.linear(x, ag.Pair(gate.weight, up.weight), epilogue=lambda g, u: ep.silu(g) * u)
+        >>> x, weight = torch.ones(2, 2), torch.tensor([[1.0, 1.0], [0.0, -1.0]])
+        >>> ag.torch.linear(x, weight).tolist()
+        [[2.0, -1.0], [2.0, -1.0]]
     """
     if precision != "ieee" or batch_invariant is not False:
         precision, batch_invariant = PRECISION_NAMES.read(precision), flag("batch_invariant", batch_invariant)
@@ -73,6 +77,7 @@ def layer(x: Any, weight: Any, bias: Any, epilogue: str | None, by_rows: bool, p
 
 
 def _fused(x: Any, weight: Any, bias: Any, epilogue: Any, inputs: Any, by_rows: bool, *settings: Any) -> Any:
+    """The general path of a layer, for any epilogue and any kind of weight. `settings` is (precision, invariant)."""
     halves = (weight.first, weight.second) if isinstance(weight, Pair) else (weight, weight)
     if isinstance(halves[0], Quantized) or isinstance(halves[1], Quantized):
         check_tensors({"input": x})
@@ -85,23 +90,22 @@ def _fused(x: Any, weight: Any, bias: Any, epilogue: Any, inputs: Any, by_rows: 
 
 
 def _quantized(x: Tensor, weight: Any, bias: Any, keywords: dict[str, Any]) -> Any:
-    """It is one kernel unless PyTorch has to see inside. Then the epilogue is a pass over the rounded products."""
+    """A layer with a quantised weight and an epilogue.
+
+    It is one kernel, unless PyTorch traces it or needs a gradient. Then the epilogue is a second pass.
+    """
     epilogue, inputs = keywords["epilogue"], keywords["epilogue_inputs"] or {}
     biases = [bias.first, bias.second] if isinstance(bias, Pair) else [bias, bias]
-    if (
-        kind_of(
-            x, *biases, *[each for each in inputs.values() if isinstance(each, Tensor) and each.is_floating_point()]
-        )
-        == PLAIN
-    ):
+    floats = [each for each in inputs.values() if isinstance(each, Tensor) and each.is_floating_point()]
+    if kind_of(x, *biases, *floats) == PLAIN:
         return ag.gemm(autocast.narrowed(x, x.new_empty(0))[0], weight.T, bias=bias, **keywords)
     halves = [weight.first, weight.second] if isinstance(weight, Pair) else [weight]
     if not callable(epilogue) and (isinstance(weight, Pair) or inputs):
         traced(epilogue, inputs, lambda: "that of the product", isinstance(weight, Pair))  # raises the usual error
     settings = keywords["precision"], keywords["batch_invariant"]
     sums = [layer(x, each, own, None, True, *settings) for each, own in zip(halves, biases, strict=False)]
-    empty = sums[0].new_empty((*x.shape[:-1], 0)), sums[0].new_empty((0, sums[0].shape[-1]))
-    operand = Pair(empty[1], empty[1]) if len(sums) == 2 else empty[1]
-    return gemm(
-        empty[0], operand, bias=Pair(*sums) if len(sums) == 2 else sums[0], epilogue=epilogue, epilogue_inputs=inputs
-    )
+    # A product with no terms adds nothing to its bias, so it applies just the epilogue, with its gradient.
+    a, b = sums[0].new_empty((*x.shape[:-1], 0)), sums[0].new_empty((0, sums[0].shape[-1]))
+    if isinstance(weight, Pair):
+        return gemm(a, Pair(b, b), bias=Pair(*sums), epilogue=epilogue, epilogue_inputs=inputs)
+    return gemm(a, b, bias=sums[0], epilogue=epilogue, epilogue_inputs=inputs)

@@ -64,7 +64,10 @@ def normalisers(layer: Layer) -> tuple[Tensor, Tensor]:
 
 
 def scaled(gradient: Tensor, factor: Tensor) -> Tensor:
-    """PyTorch is slow to multiply a 16-bit matrix by an f32 on its device. A product with no terms does it here."""
+    """Multiplies a gradient by an f32 factor on its device.
+
+    PyTorch is slow at that for a 16-bit matrix, so it is done by the epilogue of a product with no terms.
+    """
     if gradient.ndim != 2:
         return gradient * factor
     empty = gradient.new_empty(len(gradient), 0), gradient.new_empty(0, gradient.shape[1])
@@ -72,7 +75,10 @@ def scaled(gradient: Tensor, factor: Tensor) -> Tensor:
 
 
 def _block_height(layer: Layer) -> int:
-    """A block is a quarter of the logits at most, and no larger than it must be to hide adding up the gradient."""
+    """How many rows of logits to compute at a time.
+
+    A block is about a quarter of them at most, and just large enough to hide the cost of adding up the gradient.
+    """
     (rows, features), classes = layer.input.shape, len(layer.weight)
     fewest = _SMALLEST_BLOCK_BYTES // max(1, classes * layer.input.element_size())
     height = max(1, fewest, min(ceil_div(rows, 4), max(features, 1024)))
@@ -80,9 +86,10 @@ def _block_height(layer: Layer) -> int:
 
 
 def _unscaled_slopes(block: Layer, slopes: Tensor, normaliser: Tensor, pick: Tensor) -> Tensor:
-    """Fills all three in one product. Each row of the slopes comes out too large by a factor, which it returns.
+    """Fills `slopes`, `normaliser` and `pick` in one product. Returns by what factor each row of slopes is too large.
 
-    The normaliser is not known in time, so a guess from a few classes shifts the logits in its place.
+    The slopes need the normaliser, which is not known until the product ends. So the logits are shifted by a guess at
+    it, which comes from a few classes.
     """
     x, weight, bias, target = block
     few = slice(_SAMPLED_CLASSES)

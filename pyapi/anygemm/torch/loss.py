@@ -26,8 +26,8 @@ def linear_cross_entropy(
     """Computes `cross_entropy(linear(input, weight, bias), target)` without the whole matrix of logits.
 
     Args:
-        input: (..., features).
-        weight, bias: (classes, features) and (classes,).
+        input: The hidden states, of shape (..., features).
+        weight, bias: The last layer's parameters, of shapes (classes, features) and (classes,).
         target: The class of each row, as integers of shape (...).
         ignore_index: A target that gives no loss and no gradient, and is not counted in the mean.
         reduction: "mean", "sum", or "none" for the loss of each row.
@@ -36,7 +36,9 @@ def linear_cross_entropy(
         The loss, in f32; or in f64 if the input is.
 
     Example:
-        loss = linear_cross_entropy(hidden[:, :-1], model.lm_head.weight, tokens[:, 1:])
+        >>> hidden, weight, target = torch.ones(2, 2), torch.ones(2, 2), torch.tensor([0, 1])
+        >>> ag.torch.linear_cross_entropy(hidden, weight, target)  # both classes are equally likely
+        tensor(0.6931)
     """
     reduction = reduction.strip().lower() if isinstance(reduction, str) else reduction
     _check(input, weight, target, bias, ignore_index, reduction)

@@ -12,8 +12,8 @@ from anygemm import ArgumentError, ArgumentTypeError, Quantized
 from . import linear_layer
 from .layers import Accelerated
 
-_SAVED = ("codes", "scale", "global_scale")
-"""The arguments of `Quantized` that a state_dict holds. The key of the codes also names their kind."""
+_SAVED = ("codes", "scale", "zero", "offset", "global_scale", "g_idx", "element")
+"""The arguments of `Quantized` that a state_dict holds, if they are arrays. `element` is one only if it is a table."""
 
 
 class QuantizedLinear(Accelerated):
@@ -44,8 +44,10 @@ class QuantizedLinear(Accelerated):
         self._by_rows()  # it is kept with the weight, so torch.compile finds it there
 
     def _rebuilt(self, arguments: dict[str, Any]) -> Quantized:
+        """The (N, K) weight, made again on the layer's device from what its `arguments` method gives."""
         codes = torch.as_tensor(arguments["codes"]).to(self.anygemm_place.device)
-        return Quantized(**arguments | {"codes": codes})
+        weight = Quantized(**arguments | {"codes": codes})
+        return weight.T if self._by_rows()._turned else weight
 
     def _follow(self) -> None:
         if self.anygemm_place.is_meta:
@@ -96,8 +98,10 @@ class QuantizedConv1D(QuantizedLinear):
 
 
 def _saved(arguments: dict[str, Any], prefix: str) -> Iterator[tuple[str, str, Any]]:
-    """The name of each argument that is saved, its key, and its array."""
+    """The name of each argument that is saved, its key, and its array. The key of the codes also names their kind."""
+    kind = arguments["element"] if isinstance(arguments["element"], str) else "codes"
     for name in _SAVED:
-        if (array := arguments.get(name)) is not None:
-            key = f"{prefix}weight_{arguments['element'] if name == 'codes' else name}"
-            yield name, key, array.view(np.uint8) if array.itemsize == 1 else array
+        if isinstance(array := arguments.get(name), np.ndarray):
+            if array.itemsize == 1 or array.dtype.name == "bfloat16":  # as bits, since PyTorch reads few such types
+                array = array.view(np.uint8 if array.itemsize == 1 else np.int16)
+            yield name, f"{prefix}weight_{kind if name == 'codes' else name}", array

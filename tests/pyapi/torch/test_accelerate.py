@@ -204,3 +204,21 @@ def test_bad_arguments_leave_the_model_as_it_was():
     assert type(model) is nn.Linear
     with pytest.raises(ag.ArgumentTypeError, match="Module"):
         accelerate(model.state_dict())
+
+
+def misaligned(tensor):
+    """A copy at an odd address, as the weights that are mapped from some files have."""
+    moved = torch.frombuffer(bytearray(tensor.nbytes + 1), dtype=tensor.dtype, offset=1).view(tensor.shape)
+    return moved.copy_(tensor.detach())
+
+
+@torch.no_grad()
+def test_misaligned_weights(plain, x):
+    plain, x = plain.cpu(), x.cpu()
+    expected, weight = plain(x), plain[0].weight
+    weight.data = misaligned(weight)
+    accelerate(plain, frozen=True)
+    assert plain[0].weight is plain[2].weight is weight and weight.data_ptr() % 4 == 0
+    torch.testing.assert_close(plain(x), expected)
+    weight.data = misaligned(weight)
+    torch.testing.assert_close(plain(x), expected)

@@ -84,3 +84,8 @@ def test_mistakes(tensor):
         grouped_gemm([a], [b[0]])
     with pytest.raises(ag.ArgumentError, match="they need out"):
         grouped_gemm(a, b, offsets=ENDS, accumulate=True)
+
+
+def test_a_number_is_refused_as_offsets():
+    with pytest.raises(ag.ArgumentTypeError, match="lists of integers, not 3"):
+        grouped_gemm(torch.ones(3, 2), torch.ones(1, 2, 2), offsets=3)

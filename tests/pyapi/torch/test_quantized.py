@@ -119,3 +119,32 @@ def test_activations_are_quantised_inside_a_cuda_graph(gpu):
     x.normal_()
     graph.replay()
     assert torch.equal(found, run())
+
+
+def test_quantising_needs_the_original_values(model):
+    codes = accelerate(model, quantize="int4")[0].weight
+    assert accelerate(model, quantize="int4")[0].weight is codes
+    assert accelerate(pickle.loads(pickle.dumps(model)), quantize="int4")[0].weight.shape == codes.shape
+    with pytest.raises(ag.ArgumentError, match=r"weight of 0 is int4.* already"):
+        accelerate(model, quantize="int8")
+    with pytest.raises(ag.ArgumentError, match="load the weights first"):
+        accelerate(nn.Linear(8, 8, device="meta"), quantize="int4")
+
+
+@pytest.mark.parametrize("element", ["uint4", list(range(-3, 13))])
+@pytest.mark.parametrize("turned", [False, True])
+def test_a_state_dict_holds_every_part_of_an_assigned_weight(model, where, element, turned):
+    def layer(seed):
+        torch.manual_seed(seed)
+        scale, zero, offset = torch.rand(3, 16, 2)
+        parts = {"zero": zero, "offset": offset, "global_scale": 1 + seed, "g_idx": torch.randperm(16) // 8}
+        table = element if isinstance(element, str) else [each + seed for each in element]
+        codes = torch.randint(256, (16, 8), dtype=torch.uint8).to(where)
+        weight = ag.Quantized(codes, scale.bfloat16(), element=table, block=8, **parts)
+        made = accelerate(deepcopy(model[2]), quantize="int4")
+        made.weight = weight.T if turned else weight
+        return made
+
+    saved, loaded = layer(0), layer(1)
+    loaded.load_state_dict(saved.state_dict())
+    assert loaded.weight.__getstate__() == saved.weight.__getstate__()
