@@ -1,4 +1,15 @@
-"""One matrix-multiply library for every device."""
+"""One matrix-multiply library for every device.
+
+The operations are `gemm`, `grouped_gemm`, `nearest`, `conv` and `convolve2d`. They take arrays of NumPy, PyTorch, JAX,
+CuPy or dpnp, and run on the device that holds them. `anygemm.torch` and `anygemm.jax` add gradients, and
+`anygemm.dask` works on chunked arrays.
+
+The examples in these docstrings assume:
+
+    import numpy as np
+    import anygemm as ag
+    from anygemm import epilogue as ep
+"""
 
 import importlib.metadata
 from typing import TYPE_CHECKING, Any

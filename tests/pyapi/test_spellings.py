@@ -95,3 +95,8 @@ def test_an_imported_guess_is_told_too():
 
     with pytest.raises(AttributeError, match=r"use anygemm\.gemm"):
         matmul(ONES, ONES)
+
+
+def test_a_missing_epilogue_function_lists_the_others():
+    with pytest.raises(AttributeError, match=r"no attribute 'softplus'; it has .*sigmoid"):
+        _ = ag.epilogue.softplus

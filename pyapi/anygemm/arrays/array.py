@@ -30,7 +30,7 @@ class _Shared:
 
 @dataclass(frozen=True)
 class Readers:
-    """The work of other libraries on exported memory. It may be on any stream, whichever the export named."""
+    """Stands for other libraries' pending work on exported memory, which may be on any stream of the device."""
 
     device: Device
 
@@ -38,6 +38,7 @@ class Readers:
         return self.device.plugin.drain(self.device)
 
     def free_after(self, memory: object) -> None:
+        """Keeps `memory` alive until that work has ended."""
         if not self.poll(True):
             inflight.hold(self, memory)
 
@@ -59,8 +60,57 @@ def _is_versioned(max_version: tuple[int, int] | None) -> bool:
     return max_version is not None and max_version[0] >= 1
 
 
-class Array:
-    """An array on any device. `to_device` and `from_pointer` make one, and so does an operation on such arrays."""
+class Viewed:
+    """The base of `Array` and `Packed`: a view of memory, and the device that uses it."""
+
+    device: Device
+    _view: _core.View
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """The extent of each axis."""
+        return self._view.shape
+
+    @property
+    def ndim(self) -> int:
+        """The number of axes."""
+        return len(self.shape)
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        """The type of the elements, as NumPy names it."""
+        return BY_CODE[self._view.dtype].numpy
+
+    @property
+    def nbytes(self) -> int:
+        """The size of the elements in bytes, as in NumPy. It leaves out the rearranged copies that a `Packed` keeps."""
+        return transfer.spec_of(self._view).nbytes
+
+    def _transposed_view(self) -> _core.View:
+        view = self._view
+        return _core.View(view.address, view.dtype, view.shape[::-1], view.strides[::-1], view.memory, owner=view)
+
+    def __repr__(self) -> str:
+        return f"<anygemm.{type(self).__name__} of {BY_CODE[self._view.dtype]}, shape {self.shape}, on {self.device}>"
+
+
+class Array(Viewed):
+    """An array on any device, for keeping data there without another array library.
+
+    `to_device` and `from_pointer` make one, and an operation on such arrays returns one. Do not construct it directly.
+    It has no arithmetic and no indexing: pass it to anygemm, copy it to the host with `numpy`, or hand it to another
+    library through DLPack. Its `device` attribute says where it is.
+
+    Example:
+        >>> x = ag.to_device(np.float32([[1, 2], [3, 4]]), "cpu")
+        >>> x.shape, x.dtype
+        ((2, 2), dtype('float32'))
+        >>> x.T.numpy()
+        array([[1., 3.],
+               [2., 4.]], dtype=float32)
+    """
+
+    __module__ = "anygemm"  # the name that signatures show
 
     def __init__(self, view: _core.View, device: Device, last_write: _Shared | None = None) -> None:
         self.device = device
@@ -68,19 +118,8 @@ class Array:
         self._shared = last_write or _Shared()
 
     @property
-    def shape(self) -> tuple[int, ...]:
-        return self._view.shape
-
-    @property
-    def ndim(self) -> int:
-        return len(self.shape)
-
-    @property
-    def dtype(self) -> np.dtype[Any]:
-        return BY_CODE[self._view.dtype].numpy
-
-    @property
     def byte_strides(self) -> tuple[int, ...]:
+        """The distance in bytes between neighbouring elements, along each axis."""
         return self._view.strides
 
     @property
@@ -91,12 +130,10 @@ class Array:
     @property
     def T(self) -> "Array":
         """The same memory with the axes reversed."""
-        view = self._view
-        turned = _core.View(view.address, view.dtype, view.shape[::-1], view.strides[::-1], view.memory, owner=view)
-        return Array(turned, self.device, self._shared)
+        return Array(self._transposed_view(), self.device, self._shared)
 
     def numpy(self) -> np.ndarray[Any, Any]:
-        """A copy in host memory, once pending work on the array has ended."""
+        """Returns a copy in host memory. It first waits for any kernel that is writing the array."""
         self._shared.wait()
         return transfer.to_numpy(self._view, self.device, Stream())
 
@@ -140,11 +177,10 @@ class Array:
         view = self._view
         return _core.View(view.address, view.dtype, view.shape, view.strides, self.__dlpack_device__(), owner=shared)
 
-    def __repr__(self) -> str:
-        return f"<anygemm.Array of {BY_CODE[self._view.dtype]}, shape {self.shape}, on {self.device}>"
-
 
 class OwnArrays(Library):
+    """The library of `Array`."""
+
     allocates_channels_last = True
 
     def owns(self, array: object) -> bool:

@@ -17,12 +17,13 @@ _held: deque[tuple[Pollable, object]] = deque()
 
 
 def hold(event: Pollable, objects: object) -> None:
+    """Keeps `objects` alive until `event` has passed."""
     collect()
     _held.append((event, objects))
 
 
 def collect(block: bool = False) -> None:
-    """Lets go of what is no longer in use. It takes no lock: each entry is with one thread at a time."""
+    """Drops the objects whose events have passed. It needs no lock, as a thread takes an entry out to look at it."""
     for _ in range(len(_held) if block else min(len(_held), 16)):
         try:
             entry = _held.popleft()

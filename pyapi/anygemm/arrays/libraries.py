@@ -162,7 +162,10 @@ def _libraries() -> tuple[Library, ...]:
 
 
 def rank(library: Library) -> int:
-    """A result takes the library of lowest rank. NumPy's and ours rank last, as callers mix them with any other."""
+    """A result belongs to the operands' library of lowest rank.
+
+    NumPy's arrays and ours rank after the rest, because callers mix them with arrays of any other library.
+    """
     return 2 if library is PACKED else 1 if library in (NUMPY, OWN) else 0
 
 
@@ -172,6 +175,7 @@ def is_committed(library: Library, array: Any) -> bool:
 
 
 def library_of(array: object) -> Library:
+    """The library that owns an array. It raises if the object is not an array that anygemm can read."""
     for library in _libraries():
         if library.owns(array):
             return library
@@ -187,3 +191,11 @@ def library_of(array: object) -> Library:
         f"it is a {type(array).__name__}, not an array; "
         "pass a NumPy, PyTorch, CuPy or dpnp array, or anything with DLPack"
     )
+
+
+def view_of(array: object, name: str) -> _core.View:
+    """Reads an array of any library. An error calls the array by `name`."""
+    try:
+        return library_of(array).view(array)
+    except Error as error:
+        raise type(error)(f"{name} cannot be used: {error}") from None

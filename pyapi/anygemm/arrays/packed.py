@@ -14,7 +14,8 @@ from anygemm_builder.model.errors import ArgumentError
 from anygemm_builder.model.tensors import TensorSpec
 
 from . import transfer
-from .array import Array, Readers
+from .array import Array, Readers, Viewed
+from .pickles import check_format
 
 FORMAT = 1
 """The version of a pickle's state: {"format": 1, "dtype": name, "shape": (...), "data": row-major bytes}."""
@@ -28,8 +29,18 @@ class Store:
     """Device memory that has been filled from the operand, by the launches that filled it."""
 
 
-class Packed:
-    """A snapshot of a constant operand, which `pack` makes. Each kind of call rearranges it once, on first use."""
+class Packed(Viewed):
+    """A snapshot of a constant operand, such as a layer's weight, to pass as `b`, `w` or `y`.
+
+    `pack` makes one; do not construct it directly. The first call of each kind rearranges the values for its kernel,
+    and later calls reuse that. It can be pickled. Its `device` attribute says where it is.
+
+    Example:
+        >>> packed = ag.pack(np.float32([[1, 2], [3, 4]]))
+        >>> packed.T.numpy()
+        array([[1., 3.],
+               [2., 4.]], dtype=float32)
+    """
 
     __module__ = "anygemm"  # the name that pickles use
 
@@ -45,26 +56,12 @@ class Packed:
             weakref.finalize(self._store, Readers(device).free_after, (view, self._store.derived)).atexit = False
 
     @property
-    def shape(self) -> tuple[int, ...]:
-        return self._view.shape
-
-    @property
-    def ndim(self) -> int:
-        return len(self.shape)
-
-    @property
-    def dtype(self) -> np.dtype[Any]:
-        return BY_CODE[self._view.dtype].numpy
-
-    @property
     def T(self) -> "Packed":
         """The same snapshot with the axes reversed."""
-        view = self._view
-        turned = _core.View(view.address, view.dtype, view.shape[::-1], view.strides[::-1], view.memory, owner=view)
-        return Packed(turned, self.device, self._store)
+        return Packed(self._transposed_view(), self.device, self._store)
 
     def numpy(self) -> np.ndarray[Any, Any]:
-        """A copy of its values, in host memory."""
+        """Returns a copy of the values, in host memory."""
         if self._view.memory == HOST:
             return transfer.host_array(self._view).copy(order="K")
         return transfer.to_numpy(self._view, self.device, Stream())
@@ -87,21 +84,15 @@ class Packed:
         state = {"format": FORMAT, "dtype": dtype.name, "shape": self.shape, "data": self.numpy().tobytes()}
         return anygemm.unpickle_packed, (state,)  # type: ignore[attr-defined]
 
-    def __repr__(self) -> str:
-        return f"<anygemm.Packed of {BY_CODE[self._view.dtype]}, shape {self.shape}, on {self.device}>"
-
 
 def values_in(state: dict[str, Any]) -> np.ndarray[Any, Any]:
     """The array in a pickle's state."""
-    if state["format"] != FORMAT:
-        raise ArgumentError(
-            f"the pickled operand has format {state['format']!r}, but this anygemm reads {FORMAT}; upgrade it"
-        )
+    check_format("operand", state, FORMAT)
     return np.frombuffer(state["data"], as_dtype(state["dtype"]).numpy).reshape(state["shape"])
 
 
 class PackedOperands(Library):
-    """They have no pending work, and so no stream."""
+    """The library of `Packed`. A packed operand has no pending work, and so no stream."""
 
     allocates_channels_last = True
 

@@ -1,17 +1,16 @@
-"""`pack`."""
+"""`pack`, and the other ways to make a `Packed`."""
 
 from typing import Any
 
 import numpy as np
 
-from anygemm import _core
 from anygemm.backends import room
 from anygemm.backends.protocol import HOST, Device, Stream
-from anygemm_builder.model.errors import ArgumentError, ArgumentTypeError, Error, ShapeError
+from anygemm_builder.model.errors import ArgumentError, ArgumentTypeError, ShapeError
 from anygemm_builder.model.tensors import TensorSpec
 
 from . import transfer
-from .libraries import NUMPY, library_of
+from .libraries import NUMPY, library_of, view_of
 from .memory import to_host
 from .packed import Packed, values_in
 from .placement import DeviceLike, device_named, device_of
@@ -22,12 +21,25 @@ from .untraced import untraced
 
 @untraced
 def pack(w: object, device: DeviceLike = None) -> Any:
-    """A snapshot of a constant operand, to pass as `b`, `w` or `y`. Later writes to the source are not seen.
+    """Takes a snapshot of a constant operand, so that calls need not rearrange it again and again.
 
-    The first call of each kind rearranges it as the kernel would like it, and later calls reuse that. `device`
-    defaults to the one that holds `w`, or for a host array to the CPU.
+    Pass the result as `b`, `w` or `y`. The first call of each kind rearranges it for its kernel, and later calls reuse
+    that. Later writes to the source are not seen.
 
-    It gives a `Packed`. For a `Quantized` it gives another of those, in the layout that suits `device`.
+    Args:
+        w: An array of any supported library, or a `Quantized`.
+        device: Where the snapshot is kept. The default is the device that holds `w`, or the CPU for a host array.
+
+    Returns:
+        A `Packed`. For a `Quantized`, another `Quantized`, in the layout that suits `device`.
+
+    Example:
+        >>> weight = np.float32([[1, 0], [1, -1]])
+        >>> packed = ag.pack(weight)  # a layer is then ag.gemm(x, packed.T)
+        >>> weight[:] = 0
+        >>> packed.numpy()
+        array([[ 1.,  0.],
+               [ 1., -1.]], dtype=float32)
     """
     if isinstance(w, QuantizedArray):
         return _moved(w, w.device if device is None else device_named(device))
@@ -37,7 +49,7 @@ def pack(w: object, device: DeviceLike = None) -> Any:
         raise ArgumentTypeError(f"w must be an array, not {w!r}")
     if getattr(w, "requires_grad", False):  # a snapshot is never part of a graph
         w = w.detach()  # type: ignore[attr-defined]
-    view = _view_of(w)
+    view = view_of(w, "w")
     if not view.shape:
         raise ShapeError("w has no axes, but an operand needs at least one")
     destination = device_of(view, "w") if device is None else device_named(device)
@@ -52,7 +64,7 @@ def pack(w: object, device: DeviceLike = None) -> Any:
 @untraced
 def borrow(w: object) -> Packed:
     """As `pack`, but with no snapshot. The caller promises that `w` will not change while the result is in use."""
-    view = _view_of(w)
+    view = view_of(w, "w")
     if not view.native:
         raise ArgumentError("w is not aligned to its element size; pass a copy")
     device = device_of(view, "w")
@@ -69,15 +81,8 @@ def unpickle_packed(state: dict[str, Any]) -> Any:
 unpickle_packed.__module__ = "anygemm"  # the name that pickles use
 
 
-def _view_of(w: object) -> _core.View:
-    try:
-        return library_of(w).view(w)
-    except Error as error:
-        raise type(error)(f"w cannot be used: {error}") from None
-
-
 def _moved(array: QuantizedArray, device: Device) -> QuantizedArray:
-    """A quantised array is a snapshot already, and needs rearranging only for another kind of device."""
+    """Packs a quantised array. It is a snapshot already, so it is rearranged only for another kind of device."""
     storage = array._storage.for_target(device.target)
     if storage != array._storage:
         memory = pack(to_bytes(from_bytes(to_host(array._memory), array._storage), storage), device)

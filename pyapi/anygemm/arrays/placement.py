@@ -36,6 +36,7 @@ def default_device(backend: str = "auto") -> Device:
 
 
 def device_named(given: DeviceLike, backend: str = "auto") -> Device:
+    """The device that a `device=` argument names. It must belong to `backend`."""
     if isinstance(given, Device):
         found = given
     elif isinstance(given, numbers.Integral) and not isinstance(given, bool):
@@ -50,6 +51,7 @@ def device_named(given: DeviceLike, backend: str = "auto") -> Device:
 
 
 def _described(given: object, backend: str) -> Device:
+    """The device that a string names, or a device object of PyTorch or dpctl."""
     # PyTorch's and dpctl's device objects are taken by their names.
     text = getattr(given, "filter_string", str(given) if type(given).__name__ == "device" else given)
     if not isinstance(text, str):
@@ -73,6 +75,7 @@ def _described(given: object, backend: str) -> Device:
 
 
 def device_holding(memory: Memory, name: str) -> Device:
+    """The device that owns a memory. An error calls the array in that memory by `name`."""
     owners = [backend.name for backend in registry.backends() if backend.memory_type == memory[0]]
     for device in (device for owner in owners for device in registry.devices(owner)):
         if device.memory == memory:

@@ -22,6 +22,7 @@ def description_of(storage: Storage, turned: bool) -> str:
 
 @lru_cache(maxsize=1024)
 def described(description: str) -> tuple[Storage, bool]:
+    """The inverse of `description_of`: the storage, and whether the array is transposed."""
     plain, in_panels = json.loads(description)
     spec = QuantizedSpec.from_plain(plain)
     return Storage(spec.encoding, spec.shape, in_panels), spec.turned
@@ -31,7 +32,7 @@ class QuantizedArray:
     """The part of `Quantized` that the path of a call needs. The library of its bytes orders streams for it."""
 
     def __init__(self, memory: Any, view: _core.View, storage: Storage, turned: bool, device: Any) -> None:
-        """One that only stands in for an array in a plan has no device."""
+        """`memory` is the array of bytes, and `view` is its view. A plan's stand-in has None for `device`."""
         self.device: Device = device
         self._memory, self._storage, self._turned = memory, storage, turned
         self._description = description_of(storage, turned)
@@ -44,23 +45,25 @@ class QuantizedArray:
 
     @classmethod
     def _over(cls, memory: Any, view: _core.View, storage: Storage, turned: bool, device: Device) -> Self:
-        """One of this class over bytes that are laid out already. They must never change."""
+        """Makes an instance over bytes that are laid out already. They must never change."""
         array = object.__new__(cls)
         QuantizedArray.__init__(array, memory, view, storage, turned, device)
         return array
 
     @property
     def shape(self) -> tuple[int, ...]:
+        """The shape of the matrix or the stack, counted in values and not in bytes."""
         shape = self._storage.shape
         return (*shape[:-2], shape[-1], shape[-2]) if self._turned else shape
 
     @property
     def ndim(self) -> int:
+        """The number of axes."""
         return len(self._storage.shape)
 
     @property
     def nbytes(self) -> int:
-        """The memory that it takes, with its scales and its padding."""
+        """The bytes of memory that the array takes, with its scales and its padding."""
         return self._storage.nbytes
 
     @property
@@ -72,6 +75,7 @@ class QuantizedArray:
 
     @property
     def mT(self) -> Self:
+        """The same as `T`."""
         return self.T
 
     def __repr__(self) -> str:
@@ -84,7 +88,7 @@ def memory_of(argument: Any) -> Any:
 
 
 def copied_beside(like: Any, contents: transfer.NumpyArray, device: Device) -> tuple[Any, _core.View]:
-    """Some bytes in an array of the same library and memory as `like`, with its view."""
+    """Copies bytes to a new array in the same library and memory as `like`. Returns that array and its view."""
     library = library_of(like)
     if library is NUMPY:
         return contents, NUMPY.view(contents)

@@ -1,4 +1,4 @@
-"""Between the parts of a quantised array, as NumPy holds them, and the bytes that kernels read."""
+"""Converts between the parts of a quantised array, as NumPy holds them, and the bytes that kernels read."""
 
 import math
 from dataclasses import dataclass
@@ -16,7 +16,7 @@ _GLOBAL_SCALE_AT = 64
 
 @dataclass
 class Parts:
-    """Each has the stack's axes first, or broadcasts to them."""
+    """The arrays that make up a quantised array. Each starts with the stack's axes, or broadcasts to them."""
 
     codes: NumpyArray
     """(..., rows, cols), a byte for each. Signed ones are in two's complement, in the lowest bits."""
@@ -66,6 +66,7 @@ def _padded(array: NumpyArray, storage: Storage, cols: int) -> NumpyArray:
 
 
 def to_bytes(parts: Parts, storage: Storage) -> NumpyArray:
+    """Lays the parts out as `storage` says."""
     room = np.zeros(storage.nbytes + 64, np.uint8)
     raw = room[-room.ctypes.data % 64 :][: storage.nbytes]  # a CPU reads it a cache line at a time
     views, encoding, batch = _Views(raw, storage), storage.encoding, storage.shape[:-2]
@@ -97,6 +98,7 @@ def to_bytes(parts: Parts, storage: Storage) -> NumpyArray:
 
 
 def from_bytes(raw: NumpyArray, storage: Storage) -> Parts:
+    """The inverse of `to_bytes`."""
     views, encoding, batch = _Views(raw, storage), storage.encoding, storage.shape[:-2]
     codes = np.ascontiguousarray(views.words()).reshape(-1).view(np.uint8)
     if encoding.element.bits == 4:

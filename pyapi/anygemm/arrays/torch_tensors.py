@@ -21,7 +21,7 @@ _USE_THE_OPERATORS = "use anygemm.torch, whose operators PyTorch can see"
 
 @cache
 def _torch() -> Any:
-    """The module. The first call teaches the native module to read tensors."""
+    """Imports and returns `torch`. The first call also teaches the native module to read tensors."""
     import torch
     from torch.autograd import forward_ad
     from torch.utils import _python_dispatch

@@ -63,6 +63,7 @@ def with_room(device: Device, allocating: Callable[[], T]) -> T:
 
 
 def allocate(spec: TensorSpec, device: Device, stream: Stream) -> _core.View:
+    """Allocates device memory for an array of this layout, to be used on `stream`."""
     if device.plugin.capturing(device, stream):  # the graph would allocate it again in each replay
         raise BackendError(
             "while a graph is captured, anygemm can neither allocate an anygemm.Array nor copy from the host; "
@@ -94,11 +95,13 @@ def host_bytes(view: _core.View) -> NumpyArray:
 
 
 def host_array(view: _core.View) -> NumpyArray:
+    """A NumPy array over a view of host memory, with the view's type. Nothing is copied."""
     array = host_bytes(view)
     return array if array is view.owner else array.view(BY_CODE[view.dtype].numpy)
 
 
 def _in_memory_order(view: _core.View) -> NumpyArray:
+    """The view as a NumPy array with its slowest axis first, and each broadcast axis cut to one element."""
     distinct = tuple(slice(None) if stride else slice(1) for stride in view.strides)
     return host_bytes(view)[(*distinct, ...)].transpose(_slowest_first(view))
 
@@ -139,7 +142,7 @@ class Staged:
 
 
 def to_numpy(view: _core.View, device: Device, stream: Stream) -> NumpyArray:
-    """A host copy of device memory of any layout. The gaps between its elements travel too."""
+    """Copies device memory of any layout to the host. The gaps between its elements are transferred too."""
     spec = spec_of(view)
     below = bytes_below(spec)
     raw = np.empty(span_bytes(spec), np.uint8)

@@ -1,4 +1,4 @@
-"""Keeps `torch.compile` out of anygemm's own Python. It breaks its graph at a call, which then runs as usual."""
+"""Keeps `torch.compile` from tracing anygemm's own Python. Its graph breaks at a call, which then runs as usual."""
 
 import sys
 from collections.abc import Callable

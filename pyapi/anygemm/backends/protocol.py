@@ -32,6 +32,8 @@ Lender = Callable[[], tuple[int, object] | None]
 
 
 class Stream(NamedTuple):
+    """A stream or queue of a device, on which kernels run in order."""
+
     handle: int = 0
     """What the native half receives; 0 is the device's default stream."""
     source: Any = None
@@ -40,30 +42,50 @@ class Stream(NamedTuple):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Device:
-    """One entry of `anygemm.devices()`."""
+    """A device that kernels can run on. `anygemm.devices()` lists them, and any `device=` argument takes one.
+
+    Its `str` is a name such as "cuda:0", which `device=` takes too. Only a back end constructs one.
+
+    Args:
+        plugin: The back end that found it.
+        index: Its position among that back end's devices.
+        name: The name of the hardware, for people to read.
+        target: What the builder knows of it.
+        memory: DLPack's device type and number for its memory.
+        token: The number by which the back end's native half opens it.
+        reads_host_memory: Whether its kernels read host arrays in place, with no copy.
+        details: Anything else that the back end wants to keep with it.
+
+    Example:
+        >>> cpu = next(each for each in ag.devices() if each.kind == "cpu")
+        >>> str(cpu) == f"{cpu.backend}:{cpu.index}"
+        True
+    """
+
+    __module__ = "anygemm"  # the name that signatures show
 
     plugin: "Backend"
     index: int
-    """Its position among its back end's devices."""
     name: str
     target: Target
     memory: Memory
     token: int
-    """What the native half's `open` receives."""
     reads_host_memory: bool = False
     details: Any = field(default=None)
-    """Anything that the back end wants to keep with the device."""
 
     @property
     def backend(self) -> str:
+        """The name of its back end, such as "cuda"."""
         return self.plugin.name
 
     @property
     def kind(self) -> str:
+        """Either "cpu" or "gpu"."""
         return self.target.kind
 
     @cached_property
     def native(self) -> _core.Device:
+        """The handle through which anygemm launches and copies. Reading it opens the device."""
         get_num_threads()  # settles the limit that every launch is given
         return _core.Device(str(self.plugin.native_library()), self.token, self.plugin.survives_fork)
 
@@ -134,6 +156,8 @@ class Library(ABC):
 
 
 class Shortcut(NamedTuple):
+    """What the native dispatcher needs of a library to run a call without `acquire` and `release`."""
+
     allocators: Sequence[Callable[[], Any]]
     """A function for each spec, which allocates such an array."""
     stream_handle: Callable[[], int] | None = None

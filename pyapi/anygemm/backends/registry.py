@@ -45,6 +45,7 @@ def names(backend: str = "auto") -> list[str]:
 
 @cache
 def _load(name: str) -> Backend | str:
+    """The back end of this name, or why it cannot be loaded."""
     try:
         backend: Backend = installed()[name].load()()
     except (Exception, SystemExit) as error:  # one broken plug-in must not take the others with it
@@ -69,6 +70,7 @@ def backend_named(name: str) -> Backend:
 
 
 def backends() -> list[Backend]:
+    """The installed back ends whose plug-ins load."""
     return [loaded for loaded in map(_load, names()) if not isinstance(loaded, str)]
 
 
@@ -85,6 +87,7 @@ def _checked_devices(backend: Backend) -> tuple[Device, ...]:
 
 
 def status(name: str) -> Status:
+    """A back end's devices, or why it has none. It is asked only once."""
     if name not in _statuses:
         loaded = _load(name)
         try:
@@ -96,13 +99,26 @@ def status(name: str) -> Status:
 
 
 def _comes_last(name: str) -> bool:
-    """A fallback must not change the numbers of other devices. One that replaces a plug-in takes that one's place."""
+    """Whether a back end's devices are listed last, so that a fallback does not change the numbers of others.
+
+    A built-in back end that replaces a plug-in keeps that plug-in's place.
+    """
     loaded = _load(name)
     return not isinstance(loaded, str) and loaded.priority < 0 and not replaces_a_plug_in(name)
 
 
 def devices(backend: str | None = None) -> list[Device]:
-    """The devices of one back end, or of all. `anygemm devices` says why a back end has none."""
+    """Lists the devices that anygemm can run on.
+
+    The command `anygemm devices` also says why a back end has none.
+
+    Args:
+        backend: The name of one back end, such as "cuda". By default, the devices of all of them are listed.
+
+    Example:
+        >>> "cpu" in [each.kind for each in ag.devices()]
+        True
+    """
     backend = spelled(backend)
     if backend in (None, "auto"):
         return [device for name in sorted(names(), key=_comes_last) for device in status(name).devices]
@@ -112,6 +128,7 @@ def devices(backend: str | None = None) -> list[Device]:
 
 
 def unavailable(what: str, backends: list[str]) -> BackendError:
+    """The error for a missing device. It says what is wrong with each of these back ends."""
     problems = "".join(f"\n  {name}: {status(name).problem or 'it has no such device'}" for name in backends)
     return BackendError(f"there is no {what}:{problems or ' no back end is installed'}")
 

@@ -11,9 +11,19 @@ from .processor import count_in, processor_cores
 
 
 def set_num_threads(n: int) -> None:
-    """Makes later calls run on at most `n` CPU threads. Results keep their bits, and nothing is compiled again.
+    """Limits the CPU threads of later calls, in the whole process.
 
-    More threads than the cores that the process may use are never started.
+    Results keep their bits, and nothing is compiled again.
+
+    Args:
+        n: The most threads to use, from 1. It is capped at the number of cores that the process may use.
+
+    Example:
+        >>> before = ag.get_num_threads()
+        >>> ag.set_num_threads(1)
+        >>> ag.get_num_threads()
+        1
+        >>> ag.set_num_threads(before)
     """
     if not isinstance(n, numbers.Integral) or isinstance(n, bool):
         raise ArgumentTypeError(f"the number of threads must be an integer, not {n!r}")
@@ -23,7 +33,14 @@ def set_num_threads(n: int) -> None:
 
 
 def get_num_threads() -> int:
-    """The most CPU threads that a call runs on. At first it is `OMP_NUM_THREADS`, or else every usable core."""
+    """Returns the most CPU threads that a call runs on.
+
+    Until `set_num_threads` is called, that is `OMP_NUM_THREADS`, or else every core that the process may use.
+
+    Example:
+        >>> ag.get_num_threads() >= 1
+        True
+    """
     if not _core.thread_limit():
         set_num_threads(count_in("DPCPP_CPU_NUM_CUS") or count_in("OMP_NUM_THREADS") or processor_cores())
     return _core.thread_limit()

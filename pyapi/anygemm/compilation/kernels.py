@@ -38,12 +38,13 @@ def _key(backend: Backend, source: str, target: Target, device: Device | None) -
 
 
 def image(backend: Backend, source: str, target: Target, device: Device | None) -> bytes:
+    """The compiled image of one source, from the disk cache or else from the back end's compiler."""
     return images(backend, [source], target, device)[source]
 
 
 @naming_broken_contracts()
 def images(backend: Backend, sources: Iterable[str], target: Target, device: Device | None) -> Images:
-    """Reads them from the disk cache, and compiles those that it lacks side by side."""
+    """The compiled image of each source. Those that the disk cache lacks are compiled side by side."""
     keys = {source: _key(backend, source, target, device) for source in sources}
     found = {source: stored for source, key in keys.items() if (stored := disk_cache.read(key))}
     missing = sorted(keys.keys() - found.keys(), key=len, reverse=True)  # the longest tend to take the longest
@@ -98,7 +99,7 @@ class Verdict:
 
 
 def compile_in_background(device: Device, schedule: Schedule) -> Future[Images] | None:
-    """Starts on the schedule's kernels, one at a time, unless the compiler is busy. It loads nothing."""
+    """Starts compiling the schedule's kernels, one at a time, and loads none. None if the compiler is busy."""
     sources = [launch.source for launch in _not_loaded(device, schedule.kernels)]
     return in_flight.start_in_background(
         lambda: {source: image(device.plugin, source, device.target, device) for source in sources}
@@ -124,7 +125,7 @@ def prepare(device: Device, schedules: Iterable[Schedule], ready: Images | None 
 
 
 def program(device: Device, schedule: Schedule, ready: Images | None = None) -> _core.Program:
-    """`ready` holds images that have been compiled for it already."""
+    """Loads a schedule as a program that can be run. `ready` holds any images that have been compiled for it."""
     loaded = prepare(device, [schedule], ready)
     launches = [
         _core.Launch(

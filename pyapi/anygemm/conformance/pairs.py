@@ -24,14 +24,11 @@ def layouts(subject: Subject) -> None:
     """The halves may differ in layout, and the result may be stored by columns."""
     generator = np.random.default_rng(1)
     cases = [(COLUMNS, COLUMNS, ROWS), (ROWS, ROWS, ROWS), (ODD, ODD, ROWS), (ROWS, COLUMNS, COLUMNS)]
-    for (m, n, k), (*of_halves, of_out) in zip(
-        [(259, 515, 72), (300, 200, 40), (70, 131, 33), (130, 9, 24)], cases, strict=True
-    ):
+    sizes = [(259, 515, 72), (300, 200, 40), (70, 131, 33), (130, 9, 24)]
+    for (m, n, k), (*of_halves, of_out) in zip(sizes, cases, strict=True):
         a, b, bias = (sample(generator, shape, subject.dtype) for shape in ((m, k), (2, k, n), (2, n)))
-        pair, out = (
-            Pair(*(subject.put(*each) for each in zip(b, [None] * 2, of_halves, strict=True))),
-            subject.room((m, n), F32, of_out),
-        )
+        pair = Pair(subject.put(b[0], layout=of_halves[0]), subject.put(b[1], layout=of_halves[1]))
+        out = subject.room((m, n), F32, of_out)
         biases = Pair(subject.put(bias[0]), subject.put(bias[1]))
         with_room(gemm, subject.config(), subject.put(a), pair, bias=biases, epilogue=_gate, out=out.array)
         out.require(ep.evaluate(_gate, *(wide(a) @ wide(b) + wide(bias)[:, None])), f"a Pair of {of_halves}")

@@ -108,7 +108,8 @@ def offered(device: Device, in_software: bool = False) -> dict[Subject, str | No
         subject = Subject(device, mainloop, names[0] if is_one_of_several else None, names)
         refusal = _refusal(subject)
         # `stencil` is tested once, with the first subject that can run.
-        if not (refusal or in_software) and all(found.values()):
+        all_before_were_refused = all(found.values())
+        if all_before_were_refused and not (refusal or in_software):
             subject = replace(subject, atoms=(*names, *atoms.STENCIL_ATOMS))
         found[subject] = refusal
     return found

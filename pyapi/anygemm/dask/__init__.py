@@ -1,4 +1,7 @@
-"""`gemm` and `nearest` over chunked Dask arrays. Dask does the scheduling, and each chunk is a plain call."""
+"""`gemm` and `nearest` over chunked Dask arrays. Dask does the scheduling, and each chunk is a plain call.
+
+The examples assume `import anygemm.dask` and `import dask.array as da`.
+"""
 
 from functools import partial
 from importlib.util import find_spec

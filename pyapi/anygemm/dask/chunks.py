@@ -6,7 +6,7 @@ from typing import Any
 import dask.array as da
 import numpy as np
 
-from anygemm import ArgumentTypeError, Packed, ShapeError, Target, TensorSpec
+from anygemm import ArgumentTypeError, Packed, Pair, Quantized, ShapeError, Target, TensorSpec
 from anygemm_builder.model.dtypes import as_dtype
 
 ANY_DEVICE = Target()
@@ -14,6 +14,10 @@ ANY_DEVICE = Target()
 
 
 def chunked(name: str, given: Any) -> Any:
+    if isinstance(given, Pair):
+        raise ArgumentTypeError(f"{name} is a Pair, but anygemm.dask takes no Pair; make one call for each half")
+    if isinstance(given, Quantized):
+        raise ArgumentTypeError(f"{name} is quantised, which anygemm.dask does not take; pass its dequantize()")
     if isinstance(given, Packed):  # what it has derived cannot go to another process
         given = given.numpy()
     try:

@@ -126,13 +126,23 @@ def gemm(
     precision: str = "ieee",
     batch_invariant: bool = False,
 ) -> Any:
-    """Computes `anygemm.gemm` lazily. The result is chunked as `a` is, and as `b` is on the axes that `a` lacks.
+    """Computes `anygemm.gemm` lazily, on Dask arrays.
 
-    Its chunks are of the operands' kind of array. An epilogue's coordinates count over the whole result. The last five
-    arguments apply on each worker.
+    Args:
+        a, b: Dask arrays, or anything that Dask can make one of. Neither may be a `Pair` or `Quantized`.
+        c, alpha, beta, bias, epilogue_inputs, out_dtype: As for `anygemm.gemm`.
+        epilogue: As for `anygemm.gemm`, but with no reductions. `ep.row` and `ep.col` count over the whole result.
+        backend, device, config, precision, batch_invariant: As for `anygemm.gemm`. They apply on each worker.
+
+    Returns:
+        A Dask array, chunked as `a` is, and as `b` is on the axes that `a` lacks. Its chunks are of the operands' kind.
+
+    Example:
+        >>> a = da.ones((4, 2), dtype=np.float32, chunks=2)
+        >>> product = ag.dask.gemm(a, np.float32([[1, 0], [1, -1]]))
+        >>> product.chunks  # nothing runs until product.compute()
+        ((2, 2), (2,))
     """
-    if isinstance(b, ag.Pair):
-        raise ag.ArgumentTypeError("anygemm.dask.gemm takes no Pair; multiply by each half, and combine the results")
     a, b = chunked("a", a), chunked("b", b)
     product = Product.of(a.shape, b.shape)
     trace = traced(epilogue, epilogue_inputs, lambda: product.shape) or IDENTITY

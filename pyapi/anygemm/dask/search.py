@@ -43,7 +43,21 @@ def nearest(
     config: ag.Config | None = None,
     precision: str = "ieee",
 ) -> ag.Neighbours:
-    """Computes `anygemm.nearest` lazily. Results are chunked as `x`'s rows are, and indices count over all of `y`."""
+    """Computes `anygemm.nearest` lazily, on Dask arrays.
+
+    Args:
+        x, y: (M, K) and (N, K) Dask arrays, or anything that Dask can make one of.
+        k, metric: As for `anygemm.nearest`.
+        backend, device, config, precision: As for `anygemm.gemm`. They apply on each worker.
+
+    Returns:
+        `Neighbours` of two Dask arrays, chunked as the rows of `x` are. The indices count over all of `y`.
+
+    Example:
+        >>> centres = da.from_array(np.float32([[9, 8], [3, 4], [7, 7], [0, 1]]), chunks=2)
+        >>> ag.dask.nearest(np.float32([[0, 0], [9, 9]]), centres).indices.compute()
+        array([3, 0])
+    """
     x, y = matrix("x", x), matrix("y", y)
     metric = METRIC_NAMES.read(metric)
     options: dict[str, Any] = {"k": 1 if k is None else read_k(k), "metric": metric, "precision": precision}

@@ -18,20 +18,24 @@ from anygemm_builder.model.tensors import ArrayArgument
 from anygemm_builder.operations.fusion import Fusion
 from anygemm_builder.operations.results import Out
 
-from .pairs import Paired, seconds_of
+from .pairs import MISPLACED, Pair, Paired, seconds_of
 
 Epilogue = str | Callable[..., Any] | None
 
 
 @cache
 def named_trace(name: str) -> Trace:
+    """The trace of an activation that is given by name."""
     return trace(ACTIVATIONS[name], ())
 
 
 def traced(
     epilogue: Epilogue | Trace, inputs: Mapping[str, object] | None, shape: Callable[[], object], paired: bool = False
 ) -> Trace | None:
-    """The trace of an epilogue as it stands now, with the present values of the variables that it captured."""
+    """Checks and traces an epilogue, with the present values of the variables that it captured.
+
+    `shape` gives the result's shape, for errors. It returns None if there is no epilogue.
+    """
     if isinstance(epilogue, Trace):  # from a pickled plan, or a framework's graph
         return epilogue
     if inputs is None:
@@ -63,12 +67,14 @@ def traced(
 
 
 def flag(name: str, value: object) -> bool:
+    """Reads the argument `name`, which must be True or False."""
     if not isinstance(value, bool | np.bool_):
         raise ArgumentTypeError(f"{name} must be True or False, not {value!r}")
     return bool(value)
 
 
 def shape_of(array: Any) -> tuple[int, ...]:
+    """The shape of any argument, without copying it to the host."""
     if isinstance(array, per_group):
         return shape_of(array.values)
     if isinstance(array, list) and not all(np.isscalar(each) or isinstance(each, list) for each in array):
@@ -77,7 +83,7 @@ def shape_of(array: Any) -> tuple[int, ...]:
 
 
 def per_output(name: str, value: Any, epilogue: Trace | None) -> tuple[Any, ...]:
-    """`out` or `out_dtype`, with one entry for each value that the epilogue returns."""
+    """Turns the value of `out` or of `out_dtype` into a tuple, with an entry for each result of the epilogue."""
     if epilogue is None or not epilogue.returns_tuple:
         if isinstance(value, tuple):
             raise EpilogueError(
@@ -97,7 +103,10 @@ def per_output(name: str, value: Any, epilogue: Trace | None) -> tuple[Any, ...]
 
 
 def _one_type_for_all(dtype: object, epilogue: Trace) -> tuple[object, ...]:
-    """It is for the stored results. If there are none, it is for the reductions that do not give indices."""
+    """Spreads a single `out_dtype` over several results.
+
+    It applies to the results that are not reductions. If all are reductions, it applies to those that are not indices.
+    """
     reducers = epilogue.reducers
     stores = not all(reducers)
     return tuple(None if each and (stores or each.rule in POSITIONS) else dtype for each in reducers)
@@ -137,7 +146,13 @@ def parsed(
     `fusion` is (epilogue, epilogue_inputs, out, out_dtype), and `settings` is (backend, device, config, precision).
     """
     epilogue, inputs, out, out_dtype = fusion
-    trace, inputs = traced(epilogue, inputs, shape, isinstance(operation, Paired)), inputs or {}
+    try:
+        trace, inputs = traced(epilogue, inputs, shape, isinstance(operation, Paired)), inputs or {}
+    except EpilogueError:  # the cause may be a Pair in the wrong place, with an epilogue of two products
+        for name, given in zip(operation.names, own, strict=True):
+            if isinstance(given, Pair):
+                raise ArgumentTypeError(f"{name} {MISPLACED}") from None
+        raise
     fields = (operation, trace, tuple(inputs), per_output("out_dtype", out_dtype, trace), *settings)
     return fields, (*own, *inputs.values(), *per_output("out", out, trace)), stream
 

@@ -42,23 +42,37 @@ def gemm(
 ) -> Parsed:
     """Computes `epilogue(alpha * a @ b + beta * c + bias)`, with the shape rules of `numpy.matmul`.
 
+    The first call with new types, layouts or epilogue compiles a kernel, which is then cached on disk.
+
     Args:
         a, b: Arrays of any supported library and type, with any strides. Either or both may be `Quantized`.
-            `b` may be a `Pair`, and then `bias` too.
+            `b` may be `Packed`. It may also be a `Pair`, and then so may `bias`.
         c, bias: Arrays that broadcast against the result.
         alpha, beta: Numbers. `beta` defaults to 1 if `c` is given; if it is 0, `c` is not read.
-        epilogue: The name of an activation, or a function of the accumulator; see `anygemm.epilogue`.
+        epilogue: The name of an activation, such as "relu", or a function of the accumulator; see `anygemm.epilogue`.
         epilogue_inputs: The function's other arguments, by name: numbers, or arrays that broadcast.
-        out, out_dtype: Where the result goes, or its type. Tuples, if the epilogue returns one.
-        backend, device: Where to compute on host arrays. Device arrays decide for themselves.
-        stream: A stream or queue, in place of the array library's current one.
-        config: The fields of the kernel's `Config` that the builder may not choose.
-        precision: "tf32" or "tf32x3" allows matrix units for f32. "int8" allows a plain operand that meets
-            a quantised one to be rounded to 8 bits.
+        out: An array to write the result to. If the epilogue returns a tuple, this is a tuple too.
+        out_dtype: The type of a new result, such as "bf16" or `np.float32`, or a tuple of types.
+        backend: The name of a back end, such as "cuda". With "auto", any of them may be used.
+        device: Where to compute on host arrays: "cpu", "gpu", a name such as "cuda:0", or one of `devices()`.
+            Arrays that are on a device are multiplied there.
+        stream: A stream or queue to run on, in place of the array library's current one.
+        config: A `Config` whose fields the kernel must have. The builder chooses those that it leaves out.
+        precision: "ieee" keeps every bit of the operands. "tf32" or "tf32x3" allows matrix units for f32. "int8"
+            allows a plain operand that meets a quantised one to be rounded to 8 bits.
         batch_invariant: Whether a row of the result must have the same bits whatever M is, and wherever it stands.
 
     Returns:
         `out`, or a new array of the same kind as the inputs, on their device.
+
+    Example:
+        >>> a, b = np.float32([[1, 2], [3, 4]]), np.float32([[1, 0], [1, -1]])
+        >>> ag.gemm(a, b)
+        array([[ 3., -2.],
+               [ 7., -4.]], dtype=float32)
+        >>> ag.gemm(a, b, bias=np.float32([0, 3]), epilogue="relu")
+        array([[3., 1.],
+               [7., 0.]], dtype=float32)
     """
     if c is not None or beta is not None:
         beta = _nonzero_beta(c, beta)
@@ -92,6 +106,8 @@ def _nonzero_beta(c: object, beta: Any) -> Any:
 
 
 class Gemm(FusedOperation):
+    """The operation behind `gemm`."""
+
     names: ClassVar[tuple[str, ...]] = ("a", "b", "alpha", "beta", "c", "bias")
     quantized_operands: ClassVar[tuple[int, ...]] = (0, 1)
     rows_may_vary = same_when_bare = True
@@ -117,6 +133,7 @@ class Gemm(FusedOperation):
         return Posed(*gemm_problem(*operands, fusion, outs, request.precision, aliased, self.batch_invariant, second))
 
     def as_multiplied(self, a: ArrayArgument, b: ArrayArgument) -> tuple[ArrayArgument, ArrayArgument]:
+        """The operands as the kernel multiplies them. The operations in `linear` transpose one here."""
         return a, b
 
     def rebind(self, request: Request, planned: Objects, *args: Any, **keywords: Any) -> Objects:
@@ -137,13 +154,15 @@ class Gemm(FusedOperation):
 
 
 class PairedGemm(Paired, Gemm):
+    """The operation behind `gemm` when `b` is a Pair."""
+
     names = (*Gemm.names, *SECONDS)
     quantized_operands = (*Gemm.quantized_operands, len(Gemm.names))
 
 
 @cache
 def gemm_operation(batch_invariant: bool, kind: type[Gemm] = Gemm) -> Gemm:
-    """Operations are compared by identity, which is quick, so there is one of each kind."""
+    """The one instance of an operation with these options. Requests compare them by identity, which is quick."""
     return kind(batch_invariant)
 
 

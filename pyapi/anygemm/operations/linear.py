@@ -1,4 +1,4 @@
-"""The products of a linear layer. Each is `gemm` with an operand turned, which saves a framework a transposed view."""
+"""The products of a linear layer. Each is `gemm` with one operand transposed, which saves a framework making a view."""
 
 from dataclasses import replace
 from functools import cache
@@ -24,6 +24,8 @@ def _turned(name: str, given: ArrayArgument) -> ArrayArgument:
 
 
 class Linear(Gemm):
+    """The product `input @ weight.T`."""
+
     names = ("input", "weight", "alpha", "beta", "c", "bias")
 
     def as_multiplied(self, a: ArrayArgument, b: ArrayArgument) -> tuple[ArrayArgument, ArrayArgument]:
@@ -31,6 +33,8 @@ class Linear(Gemm):
 
 
 class SumOverRows(Gemm):
+    """The product `a.T @ b`."""
+
     rows_may_vary = False
 
     def as_multiplied(self, a: ArrayArgument, b: ArrayArgument) -> tuple[ArrayArgument, ArrayArgument]:
@@ -39,6 +43,7 @@ class SumOverRows(Gemm):
 
 @cache
 def _fields(activation: str | None, by_rows: bool, precision: str, batch_invariant: bool) -> tuple[Any, ...]:
+    """The fields of a layer's `Request`, which are built once for each combination."""
     operation = Linear(batch_invariant) if by_rows else gemm_operation(batch_invariant)
     return operation, named_trace(activation) if activation else None, (), (None,), "auto", None, None, precision
 
@@ -46,9 +51,9 @@ def _fields(activation: str | None, by_rows: bool, precision: str, batch_invaria
 def linear(
     input: Any, weight: Any, bias: Any, activation: str | None, by_rows: bool, precision: str, batch_invariant: bool
 ) -> Any:
-    """Computes `activation(input @ weight.T + bias)`, or with `weight` as it stands if it is not `by_rows`.
+    """Computes `activation(input @ weight.T + bias)`. Without `by_rows`, the weight is (K, N) and is not transposed.
 
-    The names must be spelled as anygemm spells them.
+    `activation` and `precision` are not checked, so they must be in anygemm's own spelling.
     """
     fields = _fields(activation, by_rows, precision, batch_invariant)
     return call(fields, (input, weight, 1, None, None, bias, None), None)

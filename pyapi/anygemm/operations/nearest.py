@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from anygemm.arrays.placement import DeviceLike
-from anygemm.planning.dispatch import public_operation
+from anygemm.planning.dispatch import public_operation, show_return_type
 from anygemm.planning.request import (
     OPERANDS,
     Described,
@@ -30,6 +30,18 @@ METRIC_NAMES = Names("metric", METRICS, _ALIASES)
 
 
 class Neighbours(NamedTuple):
+    """The result of `nearest`: a named tuple of two arrays of shape (M,), or (M, k) if `k` was given.
+
+    Args:
+        indices: The rows of `y` that are nearest, as int64. Where valid candidates run out, it holds -1.
+        distances: The distances to those rows, in f32 or f64. Where an index is -1, it holds NaN.
+
+    Example:
+        >>> found = ag.nearest(np.float32([[0, 0], [9, 9]]), np.float32([[9, 8], [3, 4]]))
+        >>> found.indices
+        array([1, 0])
+    """
+
     indices: Any
     distances: Any
 
@@ -54,29 +66,30 @@ def nearest(
     """For each row of `x`, finds the nearest row of `y`, or the `k` nearest. It stores no matrix of distances.
 
     Args:
-        x, y: (M, K) and (N, K) arrays, with any strides.
+        x, y: (M, K) and (N, K) arrays, with any strides. For many searches of one `y`, pass `pack(y)`.
         k: How many neighbours to find, from 1 to 1024. The results then have shape (M, k), with the best first.
-        metric: "euclidean", "sqeuclidean", "cosine", or "inner_product" for the largest.
+        metric: "euclidean", "sqeuclidean", "cosine", or "inner_product", for which the largest is the nearest.
         out: A tuple of two arrays, for the indices and the distances. Either may be None.
         backend, device, stream, config, precision: As for `gemm`.
 
     Returns:
         `Neighbours`: int64 indices, and distances in f32 or f64. Where valid candidates run out, -1 and NaN.
+
+    Example:
+        >>> points, centres = np.float32([[0, 0], [9, 9]]), np.float32([[9, 8], [3, 4]])
+        >>> ag.nearest(points, centres)
+        Neighbours(indices=array([1, 0]), distances=array([5., 1.], dtype=float32))
     """
-    fields = (
-        Nearest(METRIC_NAMES.read(metric), None if k is None else read_k(k)),
-        None,
-        (),
-        (None, None),
-        backend,
-        device,
-        config,
-        precision,
-    )
+    operation = Nearest(METRIC_NAMES.read(metric), None if k is None else read_k(k))
+    fields = (operation, None, (), (None, None), backend, device, config, precision)
     return fields, (x, y, *_pair(out)), stream
 
 
+show_return_type(nearest, Neighbours)
+
+
 def read_k(k: Any) -> int:
+    """Checks the number of neighbours."""
     if isinstance(k, bool) or not isinstance(k, numbers.Integral):
         raise ArgumentTypeError(f"k must be a whole number from 1 to {MOST_NEIGHBOURS}, not {k!r}")
     if not 1 <= int(k) <= MOST_NEIGHBOURS:
@@ -95,6 +108,8 @@ def _pair(out: Any) -> Sequence[object]:
 
 @dataclass(frozen=True)
 class Nearest(Operation):
+    """The operation behind `nearest`."""
+
     metric: str
     k: int | None = None
 

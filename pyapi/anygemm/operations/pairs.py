@@ -1,4 +1,8 @@
-"""`Pair`, and how an operation takes one: its second halves are two more objects, after the operation's own."""
+"""`Pair`, and how an operation takes one.
+
+The first halves of `b` and `bias` keep their places among a call's objects. The second halves follow the operation's
+other objects.
+"""
 
 import sys
 from collections.abc import Iterator, Sequence
@@ -14,18 +18,24 @@ from anygemm_builder.model.tensors import ArrayArgument
 
 SECONDS = ("b.second", "bias.second")
 """The names of those two objects."""
+MISPLACED = "is a Pair, which only b of gemm and grouped_gemm may be, and then their bias too"
 
 
 @dataclass(frozen=True, eq=False)
 class Pair(Halves):
-    """Two matrices of one shape, which take the place of `b`. The epilogue gets both products.
+    """Two matrices of one shape that take the place of `b`, as in a gated layer.
+
+    One kernel multiplies `a` by both, and the epilogue is a function of the two products.
 
     Args:
-        first, second: Arrays, which may be views of one array, packed, or quantised alike. As `bias`, a Pair has
-            one for each product.
+        first, second: Arrays, which may be views of one array, packed, or quantised in the same way. A Pair that is
+            passed as `bias` holds the bias of each product.
 
     Example:
-        ag.gemm(x, ag.Pair(gate.T, up.T), epilogue=lambda g, u: ep.silu(g) * u)
+        >>> x, gate, up = np.float32([[1, 2], [3, 4]]), np.float32([[1, 0], [0, -1]]), np.float32([[2, 0], [0, 2]])
+        >>> ag.gemm(x, ag.Pair(gate, up), epilogue=lambda g, u: ep.relu(g) * u)
+        array([[ 2.,  0.],
+               [18.,  0.]], dtype=float32)
     """
 
     __module__ = "anygemm"  # the name that pickles use
@@ -42,22 +52,25 @@ class Pair(Halves):
 
     @property
     def shape(self) -> tuple[int, ...]:
+        """The shape of each half."""
         return tuple(np.shape(self.first))
 
     @property
     def T(self) -> "Pair":
+        """A Pair of the two halves' transposes."""
         return Pair(self.first.T, self.second.T)
 
     @property
     def mT(self) -> "Pair":
+        """A Pair of the two halves with their last two axes swapped."""
         return Pair(self.first.mT, self.second.mT)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> NoReturn:
-        raise ArgumentTypeError("it is a Pair, which only b of gemm and grouped_gemm may be, and then their bias too")
+        raise ArgumentTypeError(f"it {MISPLACED}")
 
 
 def halves(given: Any) -> tuple[Any, Any]:
-    """The two halves of a Pair, or of a list of them. Anything else is a first half that has no second."""
+    """Splits a Pair, or a list of Pairs, into first and second halves. For anything else, it gives (given, None)."""
     if isinstance(given, Halves):
         return given.first, given.second
     if isinstance(given, list | tuple) and given and all(isinstance(each, Pair) for each in given):

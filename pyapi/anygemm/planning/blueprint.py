@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from functools import lru_cache
+from typing import Any
 
 from anygemm import _core
 from anygemm.arrays import outputs, transfer
@@ -33,6 +34,8 @@ from .request import Described, Request
 class Blueprint:
     """All that is decided about a call, for one combination of layouts. It keeps none of the caller's arrays."""
 
+    problem: Problem
+
     @untraced
     def __init__(
         self,
@@ -43,51 +46,71 @@ class Blueprint:
         planned: bool = True,
         rows: int = 0,
     ) -> None:
-        """A blueprint for a `target` gets no device, unless it has to be `runnable`.
+        """Checks the call, places it, poses its problem, and chooses its kernels.
 
-        One that is `planned` gets the best kernel of all. Any other is a plain call's; see `choice`.
-        `rows` is its M, if the caller would like the schedule to serve other values too.
+        Args:
+            target: What to plan for, or None for the device that the call is placed on.
+            runnable: Whether the call is about to run. If it is not, a blueprint for a `target` gets no device.
+            planned: Whether it is a plan's, and so gets the best kernel. A plain call may take one at hand instead.
+            rows: The call's M, if the schedule should also serve other values of M where it can.
         """
         self.request, names, objects, views = request, request.names, arguments.objects, views_of(arguments)
         self.output_positions = range(len(names) - len(request.out_dtypes), len(names))
         self._check(arguments, views)
 
-        lists = {position: each for position, each in enumerate(objects) if isinstance(each, ArrayList)}
-        memories = {at: lists[at].memories if at in lists else {names[at]: view.memory} for at, view in views.items()}
-        # The entries of a list may be in both kinds of memory.
-        self.on_host = [position for position, found in memories.items() if HOST in found.values()]
-        self.on_device = [position for position, found in memories.items() if set(found.values()) - {HOST}]
-        real = {name: memory for found in memories.values() for name, memory in found.items() if memory != NOWHERE}
-        packed = objects[1] if isinstance(objects[1], Packed) else None
-        quantized = [each for each in objects if isinstance(each, QuantizedArray)]
-        homes = [each.device for each in (packed, *quantized) if each and each.device]
-        self.device = _device_for(request, real, target, homes) if runnable or target is None else None
-        reads_host = self.device is None or self.device.reads_host_memory
-        self.staged = [position for position in self.on_host if not (reads_host and views[position].native)]
-
+        self._place(objects, views, target, needs_device=runnable or target is None)
         if self.device is not None:
             target = replace(target, backend=self.device.backend) if target else self.device.target
         assert target is not None
-        self.described = [self._describe(at, given, views.get(at), target) for at, given in enumerate(objects)]
-        aliased = arguments.aliased or any(each.aliased for each in lists.values())
-        arrays = [objects[at] for at in views if not isinstance(memory_of(objects[at]), _core.View)]
-        all_able = all(library_for(each).allocates_channels_last for each in arrays)
-        operation = request.operation if all_able else request.operation.with_row_major_results()
-        self.posed = operation.pose(request, self.described, aliased)
-        keeps = packed and 1 not in self.staged and not (self.posed.problem.a.codes or self.posed.problem.is_paired)
-        self.problem = self.posed.problem.with_constant_b() if keeps else self.posed.problem
+
+        self._pose(arguments, views, target)
         if runnable:  # before the schedule, whose tables grow with the results
             room.require(self.new_results(), self.device if self.on_device else None, "compute it in blocks")
 
-        if isinstance(self.problem, Conversion):
+        if isinstance(self.problem, Conversion):  # `quantize` and `dequantize` have no kernels to choose from
             self.schedule, self.provisional, self.rows = self.problem.schedule(target), False, range(0)
             return
-        if arguments.twins and not (packed or self.staged):
+        if arguments.twins and not (isinstance(objects[1], Packed) or self.staged):
             self.problem = self.problem.of_one_array()
-        self._asked = target, planned, self.problem.m == rows and self.problem.count == 1
+        open_rows = self.problem.m == rows and self.problem.count == 1
+        self._asked = target, planned, open_rows
         self._decide()
         if runnable:
             self.prove_atoms()
+
+    def _place(
+        self, objects: list[Any], views: dict[int, _core.View], target: Target | None, needs_device: bool
+    ) -> None:
+        """Finds where each array is, the device to run on, and the host arrays that must be copied to it."""
+        memories: dict[int, dict[str, Memory]] = {}
+        for position, (name, given) in enumerate(zip(self.request.names, objects, strict=True)):
+            if position in views:
+                memories[position] = given.memories if isinstance(given, ArrayList) else {name: views[position].memory}
+        # The entries of a list may be in both kinds of memory.
+        self.on_host = [position for position, found in memories.items() if HOST in found.values()]
+        self.on_device = [position for position, found in memories.items() if set(found.values()) - {HOST}]
+
+        real = {name: memory for found in memories.values() for name, memory in found.items() if memory != NOWHERE}
+        homes = [objects[1].device] if isinstance(objects[1], Packed) else []
+        homes += [each.device for each in objects if isinstance(each, QuantizedArray) and each.device]
+        self.device = _device_for(self.request, real, target, homes) if needs_device else None
+        reads_host = self.device is None or self.device.reads_host_memory
+        self.staged = [position for position in self.on_host if not (reads_host and views[position].native)]
+
+    def _pose(self, arguments: _core.Arguments, views: dict[int, _core.View], target: Target) -> None:
+        """Describes the objects to the operation, which checks their shapes and states the problem."""
+        objects, operation = arguments.objects, self.request.operation
+        self.described = [self._describe(at, given, views.get(at), target) for at, given in enumerate(objects)]
+        aliased = arguments.aliased or any(each.aliased for each in objects if isinstance(each, ArrayList))
+        arrays = [objects[at] for at in views if not isinstance(memory_of(objects[at]), _core.View)]
+        if not all(library_for(each).allocates_channels_last for each in arrays):
+            operation = operation.with_row_major_results()
+        self.posed = operation.pose(self.request, self.described, aliased)
+
+        self.problem = self.posed.problem
+        reads_packed_b = isinstance(objects[1], Packed) and 1 not in self.staged
+        if reads_packed_b and not (self.problem.a.codes or self.problem.is_paired):
+            self.problem = self.problem.with_constant_b()
 
     def prove_atoms(self) -> None:
         """Has any new atom prove itself on the device, and chooses again without one that fails."""
@@ -98,18 +121,20 @@ class Blueprint:
             self._decide()
 
     def _decide(self) -> None:
+        """Chooses the kernels: the tuned ones if there are any, else a plain call's by `choice`, else the best."""
         (target, planned, open_rows), problem, config = self._asked, self.problem, self.request.config
         builder = self.builder = builder_for(proofs.trusted(target, self.device) if self.device else target)
         stored = tuning_store.look_up(builder.target, problem, config)
-        is_free = not (planned or (config and config.given())) and problem.flops and not problem.empty
+        is_plain_call = not (planned or (config and config.given())) and problem.flops and not problem.empty
         if stored and (tuned := builder.accepts(problem, stored)):
             self.choose(tuned, tuned=True)
-        elif is_free and self.device and (decision := decide(builder, problem, self.device, open_rows)):
+        elif is_plain_call and self.device and (decision := decide(builder, problem, self.device, open_rows)):
             self.adopt(decision)
         else:
             self.choose(_best(builder, problem, config), tuned=False)
 
     def choose(self, candidate: Candidate, tuned: bool) -> None:
+        """Makes a candidate the final choice. `tuned` says whether timing chose it."""
         self.adopt(Decision(candidate, self.builder.schedule(self.problem, candidate), provisional=False), tuned)
 
     def adopt(self, decision: Decision, tuned: bool = False) -> None:
@@ -117,7 +142,7 @@ class Blueprint:
         self.tuned = tuned
 
     def new_results(self) -> dict[str, float]:
-        """The bytes of the results that the caller has left for the call to allocate, under a description of them."""
+        """The size in bytes of the results that the call must allocate, keyed by a description for errors."""
         results = zip(self.output_positions, self.posed.results, strict=True)
         new = [result for position, result in results if self.described[position] is None]
         if len(new) == 1 and isinstance(new[0], TensorSpec):
@@ -146,6 +171,7 @@ class Blueprint:
                 raise ArgumentTypeError(f"{names[position]} must be an array, not {arguments[position]!r}")
 
     def _describe(self, position: int, given: object, view: _core.View | None, target: Target) -> Described:
+        """One of the objects as the builder sees it. An array that will be copied is described as its copy."""
         if given is None:
             return None
         if view is None:
@@ -167,7 +193,10 @@ def _best(builder: CollectiveBuilder, problem: Problem, config: Config | None) -
 
 
 def _device_for(request: Request, memories: dict[str, Memory], target: Target | None, homes: list[Device]) -> Device:
-    """`homes` are the devices that packed or quantised operands were made for."""
+    """The device that a call runs on. `homes` are the devices that its packed or quantised operands were made for.
+
+    If nothing else names a device, the call goes to the first of those.
+    """
     backend = target.backend if target and target.backend and request.backend == "auto" else request.backend
     is_open = request.device is None and backend == "auto" and set(memories.values()) <= {HOST}
     device = homes[0] if homes and is_open else place(memories, backend, request.device)
@@ -179,5 +208,8 @@ def _device_for(request: Request, memories: dict[str, Memory], target: Target | 
 
 
 def _can_run(own: Target, planned: Target) -> bool:
-    """Kernels that use SIMD registers run on any device that has some. Others need their own architecture."""
+    """Whether a device can run kernels that were planned for a target.
+
+    Kernels that use SIMD registers run on any device that has some. Others need their own architecture.
+    """
     return own.vector_bytes > 0 if planned.vector_bytes else planned.architecture in ("", own.architecture)

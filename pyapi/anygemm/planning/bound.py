@@ -17,7 +17,10 @@ _MOST_STAMPED = 64
 
 
 def bind(request: Request, dispatcher: _core.Dispatcher, objects: Objects, stream: object) -> Callable[[], Any]:
-    """The dispatcher reads single arrays again on every run. Lists take too long for that, so they are read once."""
+    """Makes the function that `Plan.bind` returns.
+
+    Single arrays are read again on every run. Lists take too long for that, so they are read once, and then watched.
+    """
     if request.operation.reader(request):
         objects = tuple(list(each) if isinstance(each, list) else each for each in objects)  # the caller's may change
     afresh: Callable[[], Any] = untraced(lambda: dispatcher.call(objects, stream))
@@ -60,7 +63,7 @@ class _Watch:
         self._stamp = _core.stamp_tensors(self._stamped)
 
     def moved(self) -> bool:
-        """This is always true if reading an array copies it, as with nested lists and lazy conjugates."""
+        """Whether any array has moved. Always true for nested lists and lazy conjugates, which reading copies."""
         return not np.array_equal(self._locate()[0], self._table)
 
     def resized(self) -> bool:

@@ -38,6 +38,8 @@ _in_use: dict[tuple[Device, Neighbourhood], tuple[StandIns, Candidate]] = {}
 
 
 class Decision(NamedTuple):
+    """The kernels that were chosen for a call."""
+
     candidate: Candidate
     schedule: Schedule
     provisional: bool
@@ -86,7 +88,7 @@ def forget() -> None:
 
 
 def schedules_for_every_m(builder: CollectiveBuilder, problem: Problem) -> list[Schedule]:
-    """Every general kernel that a call like this one would gladly run on, at any M."""
+    """The schedules of all the general kernels that are close to the best for a call like this one, at some M."""
     near = _neighbourhood(builder, problem)
     found = [_stand_ins(builder, each) for each in (near.at_every_m() if near else [problem])]
     return [builder.schedule(each.problem, candidate) for each in found for candidate in each.within(CLOSE)]
@@ -105,7 +107,7 @@ def _stand_ins(builder: CollectiveBuilder, subject: Neighbourhood | Problem) -> 
 def _fitted(
     stand_ins: StandIns, general: Candidate, builder: CollectiveBuilder, problem: Problem, open_rows: bool
 ) -> Decision | None:
-    """The decision to run a problem on one of its neighbourhood's general kernels, if that takes it."""
+    """Fits one of a neighbourhood's general kernels to a problem. None if that kernel refuses it."""
     m, rows = problem.m, range(0)
     if open_rows:
         rows = spare_rows.rows_around(m, builder.target)
@@ -118,7 +120,7 @@ def _fitted(
 
 
 def _family(problem: Problem, device: Device) -> Hashable:
-    """What calls have in common if they share kernels: their operation, types, layouts and epilogue."""
+    """The key of a problem's family: the calls with one device, operation, epilogue, and set of types and layouts."""
     layouts = problem.a.row_major, problem.b.row_major, problem.outputs[0].row_major
     types = problem.a.dtype, problem.b.dtype, problem.precision
     encodings = tuple(each.codes.storage.encoding if each.codes else None for each in (problem.a, problem.b))
@@ -173,12 +175,14 @@ class _Search(NamedTuple):
         return self.general_at_hand(CLOSE) or best
 
     def best(self) -> Decision:
+        """The fastest kernel among those that give the same bits as the general ones."""
         general = self.stand_ins.fitted(self.stand_ins.candidates[0], self.builder, self.problem)
         assert general is not None
         candidate = best_like(self.builder, self.problem, general)
         return Decision(candidate, self.builder.schedule(self.problem, candidate), provisional=False)
 
     def general_at_hand(self, factor: float) -> Decision | None:
+        """A general kernel that needs no compiler, and takes at most `factor` times as long as the best."""
         for general in self.stand_ins.within(factor):
             decision = _fitted(self.stand_ins, general, self.builder, self.problem, self.open_rows)
             if decision and kernels.at_hand(self.device, decision.schedule):
@@ -188,7 +192,7 @@ class _Search(NamedTuple):
         return None
 
     def few_for_every_m(self, near: Neighbourhood) -> list[Schedule]:
-        """As few general kernels as leave every M with one that is close to its best."""
+        """Picks a few general kernels such that every M has one that is close to its best."""
         wanted: list[Schedule] = []
         sources: set[str] = set()
         for each in [*near.at_every_m(), near]:

@@ -17,7 +17,26 @@ from anygemm_builder.selection.candidates import Candidate
 
 
 class CollectiveBuilder(builder.CollectiveBuilder):
-    """Chooses kernels for a `Target`, or for the name of one such as "sm90". It needs no device."""
+    """Lists, scores and chooses the kernels for a problem. It needs no device, and compiles nothing.
+
+    Args:
+        target: A `Target`, or the name of one, such as "sm90".
+        mainloops: The mainloops that compete. The default is those of the target's back end.
+
+    Example:
+        >>> spec = ag.TensorSpec((512, 512), "f32")
+        >>> problem = ag.Plan(ag.gemm, (spec, spec), {}, "avx2").problem
+        >>> builder = ag.CollectiveBuilder("avx2")
+        >>> best = builder.choose(problem)
+        >>> best.config == builder.candidates(problem)[0].config
+        True
+        >>> builder.general_candidates(problem)[0].config.mainloop
+        'universal'
+        >>> builder.accepts(problem, ag.Config(mainloop="sm90")) is None
+        True
+        >>> len(builder.schedule(problem, best).launches) >= 1
+        True
+    """
 
     def __init__(self, target: Target | str, mainloops: Sequence[Mainloop] | None = None) -> None:
         target = registry.target_named(target)
@@ -27,7 +46,7 @@ class CollectiveBuilder(builder.CollectiveBuilder):
         super().__init__(target, mainloops)
 
     def schedule(self, problem: Problem, candidate: Candidate) -> Schedule:
-        """The launches that compute the problem with this candidate."""
+        """Returns the launches that compute `problem` with `candidate`, which is one of its `candidates`."""
         schedule = schedule_of(problem, candidate.mainloop, cast(Choice, candidate.config), self.target)
         return replace(schedule, seconds=candidate.score or 0)
 

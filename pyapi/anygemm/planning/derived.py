@@ -13,7 +13,7 @@ from anygemm_builder.model.tensors import TensorSpec
 
 
 class Keeper:
-    """Gives the address of the memory that a schedule's `setup` fills, for any operand of the planned layout."""
+    """Runs a schedule's `setup` once for each packed operand, and gives the address of the memory that it filled."""
 
     def __init__(self, device: Device, schedule: Schedule) -> None:
         self._device, self._size = device, schedule.kept_bytes

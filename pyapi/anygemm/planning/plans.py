@@ -1,12 +1,12 @@
 """`plan`: the choice and the compile of a call, done ahead of it and open to inspection."""
 
-import inspect
 from collections.abc import Callable
 from dataclasses import asdict
 from functools import partial
 from typing import Any
 
 from anygemm.arrays.arguments import stand_in
+from anygemm.arrays.pickles import check_format
 from anygemm.arrays.placement import default_device, device_named
 from anygemm.arrays.untraced import untraced
 from anygemm.backends import registry
@@ -26,9 +26,22 @@ from .request import OPERANDS, Request
 
 @untraced
 def plan(operation: Callable[..., Any], *args: Any, target: Target | str | None = None, **keywords: Any) -> "Plan":
-    """Plans and compiles `operation(*args, **keywords)`, in which any array may be a `TensorSpec`.
+    """Chooses and compiles the kernels of a call ahead of time, without running it.
 
-    With `target`, a name such as "sm90" or a `Target`, it does so for a device that need not be present.
+    Args:
+        operation: `gemm`, `grouped_gemm`, `nearest`, `conv` or `convolve2d`.
+        args, keywords: The operation's own arguments. Any array may be a `TensorSpec`, as no contents are needed.
+        target: A `Target`, or a name such as "sm90", to plan for a device that need not be present.
+
+    Returns:
+        A `Plan`. Call it with arrays of the planned shapes, strides and types.
+
+    Example:
+        >>> spec = ag.TensorSpec((2, 2), "f32")
+        >>> plan = ag.plan(ag.gemm, spec, spec)
+        >>> plan(np.float32([[1, 2], [3, 4]]), np.float32([[1, 0], [1, -1]]))
+        array([[ 3., -2.],
+               [ 7., -4.]], dtype=float32)
     """
     planned = Plan(operation, args, keywords, target)
     planned.compile()
@@ -42,7 +55,17 @@ FORMS = ("source", "ptx", "cubin", "spirv", "isa")
 class Plan:
     """An operation with its shapes, strides, types and epilogue fixed. Call it with arrays like the planned ones.
 
-    `plan` makes one. Made directly, it chooses its kernels but compiles none until it is called.
+    `plan` makes one and compiles it. A Plan that is constructed directly chooses its kernels, but compiles none until
+    it is called. It keeps none of the arrays that it was made from, and it can be pickled.
+
+    Args:
+        operation, target: As for `plan`. `target` may be None.
+        args, keywords: The operation's positional arguments as a tuple, and its keywords as a dict.
+
+    Example:
+        >>> spec = ag.TensorSpec((4096, 4096), "bf16")
+        >>> ag.Plan(ag.gemm, (spec, spec), {"epilogue": "gelu"}, "sm90").config.mainloop
+        'sm90'
     """
 
     __module__ = "anygemm"  # the name that pickles use
@@ -58,11 +81,7 @@ class Plan:
             raise ArgumentTypeError(
                 "the first argument of plan must be one of anygemm's operations, such as anygemm.gemm"
             )
-        try:
-            inspect.signature(operation).bind(*args, **keywords)
-        except TypeError as error:
-            hint = "; it takes all but its operands by keyword" if "positional" in str(error) else ""
-            raise ArgumentTypeError(f"{operation.__name__}: {error}{hint}") from None
+        dispatch.check_signature(operation, args, keywords)
         fields, objects, self._stream = dispatch.PARSERS[operation](*args, **keywords)
         self._operation, self._request = operation, Request(*fields).respelled()
         target = None if target is None else registry.target_named(target)
@@ -101,10 +120,7 @@ class Plan:
         }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        if state["format"] != stored.FORMAT:
-            raise ArgumentError(
-                f"the pickled plan has format {state['format']!r}, but this anygemm reads {stored.FORMAT}; upgrade it"
-            )
+        check_format("plan", state, stored.FORMAT)
         keywords = {name: stored.from_plain(value) for name, value in state["keywords"].items()}
         if state.get("symmetric"):  # b lies where a does
             keywords["b"] = stand_in(keywords["b"], position=0)
@@ -114,14 +130,17 @@ class Plan:
 
     @property
     def problem(self) -> Problem:
+        """What is to be computed, as the `CollectiveBuilder` sees it."""
         return self._blueprint.problem
 
     @property
     def config(self) -> Config:
+        """The complete `Config` of the chosen kernel. Passing it as `config=` gives the same kernel again."""
         return self._blueprint.candidate.config
 
     @property
     def target(self) -> Target:
+        """The `Target` that the kernels were chosen for."""
         return self._blueprint.builder.target
 
     @property
@@ -136,11 +155,29 @@ class Plan:
         return schedule.launches[schedule.main].source if schedule.launches else ""
 
     def explain(self) -> Explanation:
-        """The problem, the chosen config, the launches, and how the other candidates fared."""
+        """Describes the problem, the chosen config, the launches, and how the other candidates fared.
+
+        Returns:
+            The text. Its `facts` attribute holds the same as a dict.
+
+        Example:
+            >>> spec = ag.TensorSpec((2, 2), "f32")
+            >>> ag.plan(ag.gemm, spec, spec).explain()
+            problem ... target ... config ... estimate ... launches ...
+        """
         return explain(self._blueprint)
 
     def emit(self, form: str) -> bytes:
-        """The kernel that multiplies, as "source", or as its back end's "ptx", "cubin", "spirv" or "isa"."""
+        """Returns the kernel that multiplies, as bytes.
+
+        Args:
+            form: "source" for its C++, or a form that its back end compiles to: "ptx", "cubin", "spirv" or "isa".
+
+        Example:
+            >>> spec = ag.TensorSpec((2, 2), "f32")
+            >>> b"struct Config" in ag.plan(ag.gemm, spec, spec).emit("source")
+            True
+        """
         if not self.source:
             raise ArgumentError("the result is empty, so there is no kernel to emit")
         form = Names("form", FORMS).find(form) or form  # a back end may have others
@@ -149,7 +186,16 @@ class Plan:
         return kernels.intermediate(self._backend(), form, self.source, self.target)
 
     def compile(self, *, every_m: bool = False) -> None:
-        """Compiles the plan's kernels. `every_m` adds the general ones, with which no plain call like it waits."""
+        """Compiles the plan's kernels now, or reads them from the disk cache. `plan` has done this already.
+
+        Args:
+            every_m: Whether to add the few general kernels that serve any number of rows. A plain call like the planned
+                one then never waits for a compiler, whatever its M.
+
+        Example:
+            >>> spec = ag.TensorSpec((2, 2), "f32")
+            >>> ag.Plan(ag.gemm, (spec, spec), {}, None).compile()
+        """
         self._blueprint.prove_atoms()
         schedules = [self._blueprint.schedule]
         if every_m and self.source:
@@ -165,6 +211,21 @@ class Plan:
 
     @untraced
     def __call__(self, *args: Any, stream: Any = None, **keywords: Any) -> Any:
+        """Runs the planned operation, and returns what that operation returns.
+
+        Args:
+            args: The two operands.
+            stream: A stream or queue to run on, in place of the planned one.
+            keywords: The other arrays that the plan was made with, such as `bias` or `epilogue_inputs`, and
+                optionally `out`. A number such as `alpha` keeps its planned value unless it is given.
+
+        Example:
+            >>> a, bias = np.ones((2, 2), np.float32), np.float32([0, -3])
+            >>> plan = ag.plan(ag.gemm, a, a.copy(), bias=bias, epilogue="relu")
+            >>> plan(a, 2 * a, bias=bias)
+            array([[4., 1.],
+                   [4., 1.]], dtype=float32)
+        """
         # With the operands alone, everything else is as planned.
         plain = not keywords and len(args) == OPERANDS and self._takes_operands_whole
         objects = args + self._after_operands if plain else self._rebind(*args, **keywords)
@@ -172,12 +233,43 @@ class Plan:
 
     @untraced
     def bind(self, *args: Any, stream: Any = None, **keywords: Any) -> Callable[[], Any]:
-        """A function that makes this call each time it is run. It keeps the arrays alive."""
+        """Ties the plan to one set of arrays, for a call that is repeated as their contents change.
+
+        Args:
+            args, stream, keywords: As for a call of the plan.
+
+        Returns:
+            A function of no arguments that makes the call each time it is run. It keeps the arrays alive.
+
+        Example:
+            >>> a, b = np.ones((2, 2), np.float32), np.ones((2, 2), np.float32)
+            >>> run = ag.plan(ag.gemm, a, b).bind(a, b)
+            >>> a *= 5
+            >>> run()
+            array([[10., 10.],
+                   [10., 10.]], dtype=float32)
+        """
         objects = self._rebind(*args, **keywords)
         return bound.bind(self._request, self._dispatcher, objects, self._stream if stream is None else stream)
 
     def tune(self, candidates: int = 12, *, progress: bool = True) -> Config:
-        """Times the best candidates on scratch buffers, and keeps the fastest, here and in the tuning store."""
+        """Times the most promising kernels on scratch arrays, and keeps the fastest.
+
+        The winner also goes to the tuning store on disk, so later calls of this size use it, in any process.
+
+        Args:
+            candidates: The most kernels to compile and time.
+            progress: Whether to draw a progress bar on standard error.
+
+        Returns:
+            The winner's `Config`.
+
+        Example:
+            >>> spec = ag.TensorSpec((2, 2), "f32")
+            >>> plan = ag.plan(ag.gemm, spec, spec)
+            >>> plan.tune(candidates=1, progress=False) == plan.config
+            True
+        """
         from .tuning import tune  # it draws with a library that is slow to import
 
         tune(self._blueprint, self._expected.numbers, candidates, progress)

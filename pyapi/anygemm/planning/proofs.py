@@ -39,11 +39,11 @@ _STORAGES = Storage(Encoding(INT8, (1, 128)), (_M, _K), True), Storage(Encoding(
 
 
 class AtomWarning(UserWarning):
-    """An atom gave a wrong answer. Calls go on without it."""
+    """Warns that an atom, the instruction that a kernel multiplies with, failed its test. Calls go on without it."""
 
 
 class _Claim(NamedTuple):
-    """That an atom multiplies these types on this device."""
+    """The claim that an atom multiplies these types correctly on this device."""
 
     device: Device
     atom: Atom
@@ -67,10 +67,10 @@ def trusted(target: Target, device: Device) -> Target:
 def hold(
     builder: CollectiveBuilder, problem: Problem, device: Device, chosen: Candidate, schedule: Schedule, pinned: bool
 ) -> bool:
-    """Proves the atoms that calls like this one may use. If it gives False, the target is no longer `trusted`.
+    """Proves the atoms that calls like this one may use. Returns False if one failed, so the caller must choose again.
 
-    `chosen` is the call's own kernel. Its `schedule` is compiled beside the proofs, so that it waits only once.
-    If the caller has `pinned` the atom, no other is run. That is the way round one that hangs.
+    `chosen` is the call's own kernel. Its `schedule` is compiled beside the proofs, so that the call waits only once.
+    If the caller has `pinned` the atom, no other is run, which lets a user avoid an atom that hangs.
     """
     claims: dict[_Claim, Mainloop] = {}
     for mainloop in builder.mainloops:
@@ -93,6 +93,8 @@ def hold(
 
 
 class _Proof:
+    """A small product that tests one claim, and its cached verdict."""
+
     def __init__(self, claim: _Claim, mainloop: Mainloop) -> None:
         self.claim, (device, atom, types) = claim, claim
         shapes = (_M, _K), (_K, _N), (_M, _N)

@@ -1,4 +1,4 @@
-"""A call has two parts: its *objects*, the arrays and numbers that may change between calls, and its request."""
+"""A call has two parts: its *objects*, which are the arrays and numbers that may change, and its `Request`."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
@@ -28,7 +28,7 @@ Parsed = tuple[tuple[Any, ...], Objects, object]
 
 
 class Request(NamedTuple):
-    """All of a call but its objects and its stream."""
+    """Everything about a call except its objects and its stream. Calls with equal requests share a dispatcher."""
 
     operation: "Operation"
     trace: Trace | None
@@ -43,7 +43,7 @@ class Request(NamedTuple):
 
     @property
     def names(self) -> list[str]:
-        """What errors call each of the objects."""
+        """The name of each object, for error messages."""
         outs = [f"out[{index}]" for index in range(len(self.out_dtypes))] if self.package else ["out"]
         return [*self.operation.names, *(f"epilogue input {name!r}" for name in self.input_names), *outs]
 
@@ -70,7 +70,7 @@ class Request(NamedTuple):
 
 
 class Posed(NamedTuple):
-    """What an operation makes of a call."""
+    """The problem that an operation poses for a call, and the layouts of the call's results."""
 
     problem: Problem
     results: Sequence[TensorSpec | Layouts]
@@ -131,6 +131,7 @@ class Operation(ABC):
 
 
 def operand(name: str, given: Described) -> ArrayArgument:
+    """Checks that the argument `name` is an array, and returns it."""
     if isinstance(given, ArrayArgument):
         return given
     if given is None:
@@ -139,7 +140,10 @@ def operand(name: str, given: Described) -> ArrayArgument:
 
 
 def named_arguments(names: Sequence[str], planned: Objects, args: Objects, keywords: dict[str, Any]) -> list[object]:
-    """Takes the arguments of these names out of a plan's call. The first are the operands, which it must give."""
+    """Takes the arguments with these names out of a plan's call. One that is left out keeps its planned value.
+
+    The first two names are the operands, which every call must give.
+    """
     given = [*args, *(keywords.pop(name, None) for name in names[len(args) :])]
     if len(args) > OPERANDS or given[0] is None or given[1] is None:
         raise ArgumentTypeError(f"a plan is called with {names[0]} and {names[1]}, and then keywords")

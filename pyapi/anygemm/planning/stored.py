@@ -23,13 +23,14 @@ _NUMBER_TYPES = {kind.__name__: kind for kind in (bool, int, float, complex)}
 
 @dataclass(frozen=True, eq=False)
 class Halves:
-    """What `anygemm.Pair` holds."""
+    """The base of `anygemm.Pair`, with no checks. A stored plan uses it for a pair of specs."""
 
     first: Any
     second: Any
 
 
 def to_plain(value: Any) -> Any:
+    """Turns the value of a keyword into the plain data that a pickle holds."""
     match value:
         case Halves():
             return {"pair": to_plain([value.first, value.second])}
@@ -57,6 +58,7 @@ def to_plain(value: Any) -> Any:
 
 
 def from_plain(value: Any) -> Any:
+    """The inverse of `to_plain`."""
     match value:
         case {"array": [shape, dtype, byte_strides]}:
             return TensorSpec(shape, dtype, byte_strides=byte_strides)

@@ -28,6 +28,7 @@ _MOST_CALLS = 9
 
 
 def tune(blueprint: Blueprint, numbers: Objects, count: int, progress: bool) -> None:
+    """Times up to `count` candidates. The fastest becomes the blueprint's choice, and is saved in the tuning store."""
     blueprint.prove_atoms()
     device, problem, builder = blueprint.device, blueprint.problem, blueprint.builder
     if device is None:

@@ -27,7 +27,7 @@ FORMAT = 1
 
 
 class TuningStoreWarning(UserWarning):
-    """The store could not be read or written. Calls go on without it."""
+    """Warns that the file of tuned configs could not be read or written. Calls go on without it."""
 
 
 def path() -> Path:
@@ -52,6 +52,11 @@ def _problem_key(problem: Problem, request: Config | None) -> str:
         aligned = lines.access_along(lines.row_major) * lines.dtype.size
         return f"{lines.dtype} {'rows' if lines.row_major else 'columns'}/{aligned}"
 
+    traits = {
+        "batch-invariant": problem.batch_invariant,
+        "symmetric": problem.symmetric,
+        "packed": problem.constant_side is not None,
+    }
     parts = [
         f"{problem.kind} " + "x".join(map(str, (*problem.batch, problem.m, problem.n, problem.k))),
         f"a {layout(problem.a)}",
@@ -60,9 +65,7 @@ def _problem_key(problem: Problem, request: Config | None) -> str:
         *(f"in {layout(each)}" for each in problem.inputs if isinstance(each, Matrix)),
         *sorted({node.op for node in problem.epilogue.nodes} & TRANSCENDENTAL),
         problem.precision,
-        *["batch-invariant"] * problem.batch_invariant,
-        *["symmetric"] * problem.symmetric,
-        *["packed"] * (problem.constant_side is not None),
+        *(name for name, applies in traits.items() if applies),
         *(f"{name}={value}" for name, value in (request or Config()).given().items()),
     ]
     return ", ".join(parts)

@@ -41,6 +41,8 @@ _allowance = _Allowance()
 
 
 class Better(NamedTuple):
+    """A blueprint with a faster kernel, which is ready to be loaded."""
+
     blueprint: Blueprint
     images: kernels.Images
     """Those of its kernels that were compiled for it."""
@@ -57,6 +59,7 @@ class Upgrade:
         self._compile: Future[kernels.Images] | None = None
 
     def advance(self, arguments: _core.Arguments) -> Better | None:
+        """Takes the next step of the search or the compile. Returns the better kernel once that is ready."""
         self.calls_to_review = min(2 * self.calls_to_review, _MOST_CALLS_BETWEEN_REVIEWS)
         if self._best is None and _allowance.is_left():
             start = time.monotonic()

@@ -28,14 +28,17 @@ class Variant:
 
     @untraced
     def __init__(self, blueprint: Blueprint, arguments: _core.Arguments, ready: kernels.Images | None = None) -> None:
-        """`ready` holds the images that have been compiled for it in the background."""
+        """Loads the kernels, and works out what each call must allocate, copy and wait for.
+
+        `ready` holds any images that have been compiled for it in the background.
+        """
         assert blueprint.device is not None
         self.device, self.request, self.posed = blueprint.device, blueprint.request, blueprint.posed
         self.output_positions, self.on_device = blueprint.output_positions, blueprint.on_device
         self.package, self.interleaved = self.request.package, arguments.interleaved
         views = views_of(arguments)
         self.libraries = {position: library_for(arguments[position]) for position in views}
-        self.types = [type(arguments[position]) for position in views]  # their addresses are in the dispatcher's key
+        self.types = [type(arguments[position]) for position in views]  # kept alive, as the key holds their addresses
         for position in self.on_device:
             if not views[position].native:
                 raise ArgumentError(f"{self.request.names[position]} is not aligned to its element size; pass a copy")
@@ -46,8 +49,10 @@ class Variant:
         self.library = self.libraries[self.lead]
         results = zip(self.output_positions, self.posed.results, strict=True)
         self.fresh: dict[int, Any] = {position: spec for position, spec in results if position not in views}
+        """The layout of each result that the call allocates, by position. The caller has `given` the others."""
         self.given = [position for position in self.output_positions if position in views]
-        self.staged = blueprint.staged + ([] if self.on_device or self.device.reads_host_memory else list(self.fresh))
+        results_are_copied_back = not (self.on_device or self.device.reads_host_memory)
+        self.staged = blueprint.staged + (list(self.fresh) if results_are_copied_back else [])
         self.released = sorted({*self.on_device, *self.output_positions})
         self.inspects = any(position in blueprint.on_host for position in self.request.operation.inspected)
         awaited = (_awaited(memory_of(arguments[position]), self.device) for position in self.on_device)
@@ -64,7 +69,7 @@ class Variant:
         self._upgrade = Upgrade(self.request) if blueprint.provisional else None
 
     def for_rows(self, rows: int, arguments: _core.Arguments) -> "Variant":
-        """This variant for a call that differs only in M, which is one of `self.rows`. No rule is asked again."""
+        """Copies this variant for a call that differs only in M, which is one of `self.rows`. It skips all checks."""
         first = arguments.view(0)
         assert first is not None
         variant = object.__new__(Variant)
@@ -91,7 +96,7 @@ class Variant:
             return self
 
     def _direct_call(self, like: object) -> _core.DirectCall | None:
-        """What lets the dispatcher run this variant without Python, if it needs only to allocate and launch."""
+        """Lets the dispatcher run this variant without Python. None unless a call only allocates and launches."""
         plain = not (self.staged or self.inspects or self.interleaved or (self.on_device and self.synchronous))
         alike = all(self.libraries[position] in (self.library, PACKED) for position in self.on_device + self.given)
         shortcut = self.library.shortcut(like, list(self.fresh.values())) if plain and alike else None
@@ -111,12 +116,13 @@ class Variant:
         )
 
     def _lender(self, like: object, stream: Stream | None) -> Lender | None:
-        """The workspace comes from the arrays' library if it can, as that library may be holding all free memory."""
+        """A function that borrows the workspace from the arrays' library, which may be holding all free memory."""
         size = self.workspace_bytes
         lender = self.library.lender(size, like, self.device, stream) if size and self.on_device else None
         return lender and partial(_lend, lender, size)
 
     def stream_for(self, objects: list[Any], given_stream: object) -> Stream:
+        """The stream of a call: the given one, or else the current one of its device arrays' library."""
         if given_stream is not None:
             return self.device.plugin.stream(given_stream, self.device)
         for position in (self.lead, *self.on_device) if self.on_device else ():
@@ -185,7 +191,7 @@ class Variant:
                 copy.copy_back()
 
     def _stage(self, arguments: _core.Arguments, position: int, stream: Stream) -> transfer.Staged | Mirror:
-        """Copies a host argument to the device. Of an output that is written in full, only the room is needed."""
+        """Copies a host argument to the device. An output that the kernels write in full is only allocated there."""
         with_contents = position not in self.output_positions or self.posed.problem.keeps_outputs
         if isinstance(given := arguments[position], ArrayList):
             return Mirror(given, self.device, stream, with_contents)
@@ -204,6 +210,7 @@ def _example(argument: object) -> tuple[Library, object]:
 
 
 def _lead(candidates: dict[int, object]) -> int:
+    """The position of the argument whose library, and whose JAX device, the results follow."""
     plain = {position: each for position, each in candidates.items() if not isinstance(each, QuantizedArray)}
     examples = {position: _example(memory_of(argument)) for position, argument in (plain or candidates).items()}
     best = min((library for library, _ in examples.values()), key=rank)
@@ -212,14 +219,14 @@ def _lead(candidates: dict[int, object]) -> int:
 
 
 def _awaited(argument: object, device: Device) -> bool:
-    """Whether the call must wait for its kernels on this argument's account. Ctrl-C can end such a wait."""
+    """Whether this argument makes the call wait for its kernels before it returns. Ctrl-C can end such a wait."""
     if device.kind == "cpu" and _example(argument)[0] is OWN:  # see `OwnArrays.release`
         return True
     return argument.awaited if isinstance(argument, ArrayList) else library_of(argument).awaited
 
 
 def _ran_out_of_memory(error: Exception) -> bool:
-    """Whether this is some library's own way to say so."""
+    """Whether an error is another library's way of saying that it is out of memory."""
     return not isinstance(error, Error) and (isinstance(error, MemoryError) or "memory" in str(error).lower())
 
 

@@ -17,6 +17,7 @@ def test_it_is_a_snapshot_that_serves_every_length_and_its_transpose(device):
     packed, original = ag.pack(w, device), w.copy()
     w[:] = 7
     assert (packed.shape, packed.T.shape, packed.device) == ((131, 403), (403, 131), device)
+    assert packed.nbytes == 131 * 403 * 4
     for m in (300, 77, 1, 299):
         np.testing.assert_array_equal(ag.gemm(x[:m], packed.T), x[:m] @ original.T)
     np.testing.assert_array_equal(ag.gemm(x[:77, :131], packed), x[:77, :131] @ original)

@@ -166,3 +166,12 @@ def test_the_k_nearest_over_many_chunks():
 def test_a_reduction_is_refused():
     with pytest.raises(ag.EpilogueError, match="reduce the Dask array"):
         agd.gemm(da.ones((4, 4)), da.ones((4, 4)), epilogue=ep.sum)
+
+
+@pytest.mark.parametrize("operation", [agd.gemm, agd.nearest])
+def test_pairs_and_quantised_operands_are_refused(operation):
+    x = small(0, 4, 4)
+    with pytest.raises(ag.ArgumentTypeError, match="takes no Pair"):
+        operation(x, ag.Pair(x, x))
+    with pytest.raises(ag.ArgumentTypeError, match="pass its dequantize"):
+        operation(x, ag.Quantized(x.astype(np.int8), 1.0, element="int8", block=None))

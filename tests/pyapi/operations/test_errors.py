@@ -121,3 +121,16 @@ def test_every_public_name_exists_and_an_optional_one_says_how_to_get_it(python)
     assert "import anygemm.torch first" in python(
         "import anygemm\ntry: anygemm.torch\nexcept AttributeError as error: print(error)"
     )
+
+
+def test_a_keyword_of_another_operation():
+    x = np.ones((2, 2))
+    for call in (lambda: ag.nearest(x, x, epilogue="relu"), lambda: ag.plan(ag.nearest, x, x, epilogue="relu")):
+        with pytest.raises(ag.ArgumentTypeError, match="nearest does not take the keyword 'epilogue'; it takes x, y"):
+            call()
+
+
+def test_a_misplaced_pair_is_blamed_rather_than_its_epilogue():
+    x = np.ones((1, 2, 2))
+    with pytest.raises(ag.ArgumentTypeError, match="w is a Pair, which only b"):
+        ag.conv(x, ag.Pair(x, x), epilogue=lambda g, u: g * u)

@@ -40,25 +40,34 @@ def grouped_gemm(
 ) -> Parsed:
     """Computes `out[scatter] = epilogue(a[gather] @ b + bias)` for many products in one kernel.
 
+    It has two forms. In the stacked form, `offsets` cuts the rows of one `a` into groups, and each group is multiplied
+    by its own matrix of `b`. In the list form, `a` and `b` are lists with a matrix for each group. So are `gather`,
+    `scatter`, `bias`, `out` and the epilogue's inputs, though for the last three, one array may serve every group.
+
     Args:
-        a, b: Two lists of matrices of any sizes. Or, with `offsets`, one (T, K) and one (G, K, N) array, which
-            may be `Quantized`. `b` may be a `Pair`, and then `bias` too.
+        a, b: Two lists of matrices of any sizes. Or, with `offsets`, a (T, K) array and a (G, K, N) array, of which
+            the second may be `Quantized`. `b` may be a `Pair`, and then so may `bias`.
         offsets: For each of the G groups, the row of the product where it ends.
-        gather: The row of `a` for each row of the product.
+        gather: The row of `a` for each row of the product. -1 skips a row.
         scatter: The row of `out` for each row of the product, or a tuple (rows, cols) as for `numpy.ix_`.
-            In both, -1 skips a row.
+            -1 skips a row.
         accumulate: Whether to add to `out`, so that several results may land on one element.
         deterministic: Whether those additions must give the same bits on every run.
-        bias: (N,), or (G, N) for one a group.
+        bias: An (N,) array for all groups, or a (G, N) array with a row for each.
         epilogue, epilogue_inputs: As for `gemm`, on the product before it is scattered. `epilogue.group` is an
             element's group, and `epilogue.per_group(x)` marks an input with an entry for each.
         out, out_dtype, backend, device, stream, config, precision, batch_invariant: As for `gemm`.
 
-    With lists, `gather`, `scatter`, `bias`, `out` and epilogue inputs are lists too, with an entry for each group.
-    For the last three, one array may stand for all.
-
     Returns:
         `out`; or else a new (T, N) array, or a list of new arrays.
+
+    Example:
+        >>> tokens = np.ones((3, 2), np.float32)
+        >>> experts = np.float32([[[1, 0], [0, 1]], [[5, 0], [0, 5]]])
+        >>> ag.grouped_gemm(tokens, experts, offsets=np.int32([2, 3]))  # rows 0 and 1 go to the first expert
+        array([[1., 1.],
+               [1., 1.],
+               [5., 5.]], dtype=float32)
     """
     form: type[Grouped] = GroupedLists if offsets is None else Grouped
     (b, second), seconds = halves(b), []

@@ -34,6 +34,7 @@ class Runs:
     """How many indices each group has, or None for one array."""
 
     def spread(self, per_group: Any) -> Any:
+        """Repeats each group's value once for each of its indices."""
         return per_group if self.lengths is None else np.repeat(per_group, self.lengths)
 
     def _entry(self, position: int) -> str:
@@ -44,6 +45,7 @@ class Runs:
         return f"{self.name.format(group)}[{position - ends[group] + self.lengths[group]}]"
 
     def check_range(self, limits: Any) -> None:
+        """Raises unless each index is -1, or lies below its group's entry of `limits`."""
         limits = np.broadcast_to(self.spread(limits), self.values.shape)
         if (position := first((self.values < -1) | (self.values >= limits))) is not None:
             raise OutOfRangeError(
@@ -65,5 +67,5 @@ class Runs:
 
 
 def typical(count: int, limit: int) -> NumpyArray:
-    """Indices that are spread evenly below `limit`, in no order."""
+    """Shuffled indices that are spread evenly below `limit`, for tuning to run on."""
     return np.random.default_rng(0).permutation(count) * limit // max(1, count)

@@ -28,6 +28,8 @@ _INDICES = (GATHER, ROWS, COLS)
 
 
 class GroupedLists(Grouped):
+    """The operation behind the list form of `grouped_gemm`."""
+
     lists = True
     cached = (8, 8)  # each variant holds tables as long as its lists
 
@@ -61,6 +63,7 @@ class GroupedLists(Grouped):
         return tuple(lists.get(position, given) for position, given in enumerate(objects))
 
     def _note_overlaps(self, inputs: dict[int, ArrayList], outs: list[ArrayList]) -> None:
+        """Records in each output how it overlaps the inputs and the other outputs."""
         written = overlap.spans_of(outs)
         aliased = overlap.may_meet(written, overlap.spans_of(inputs.values()))
         for position in _INDICES:  # these are still being read while `out` is written
@@ -135,6 +138,7 @@ def _as_list(name: str, given: Any, groups: int, per_group: bool) -> ArrayList:
 
 
 def _sliced(name: str, template: str, array: object, groups: int) -> ArrayList:
+    """Cuts an array along its first axis into a list with an entry for each group. Nothing is copied."""
     whole = _core.Arguments(lambda _: name, (array,), 0, 0).view(0)
     if whole is None or whole.shape[:1] != (groups,):
         shape = whole.shape if whole else ()

@@ -25,6 +25,8 @@ A, B, OFFSETS, GATHER, ROWS, COLS, BIAS, SECOND_B, SECOND_BIAS = range(9)
 
 @dataclass(frozen=True)
 class Grouped(FusedOperation):
+    """The operation behind the stacked form of `grouped_gemm`, and the base of the list form's."""
+
     accumulate: bool
     deterministic: bool
     batch_invariant: bool
@@ -101,7 +103,7 @@ class PairedGrouped(Paired, Grouped):
 
 
 def unmarked(objects: Objects) -> tuple[Objects, tuple[int, ...]]:
-    """The arguments without their `per_group` marks, and the positions of those."""
+    """Takes the `per_group` marks off the objects. Also returns the positions of those that had one."""
     marked = tuple(at for at, each in enumerate(objects) if isinstance(each, per_group) and at >= BIAS)
     return tuple(each.values if at in marked else each for at, each in enumerate(objects)), marked
 

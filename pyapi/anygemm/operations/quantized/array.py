@@ -6,14 +6,15 @@ import numpy as np
 
 from anygemm.arrays.libraries import library_of
 from anygemm.arrays.memory import to_host
+from anygemm.arrays.pickles import check_format
 from anygemm.arrays.placement import device_of
 from anygemm.arrays.quantized import QuantizedArray, copied_beside
-from anygemm.arrays.quantized_bytes import from_bytes, to_bytes
+from anygemm.arrays.quantized_bytes import Parts, from_bytes, to_bytes
 from anygemm.arrays.untraced import untraced
 from anygemm.backends import room
 from anygemm_builder.model.dtypes import E8M0, as_dtype
-from anygemm_builder.model.errors import ArgumentError, ArgumentTypeError
-from anygemm_builder.model.quantized import TABLE, WHOLE, Storage
+from anygemm_builder.model.errors import ArgumentTypeError
+from anygemm_builder.model.quantized import TABLE, WHOLE, Encoding, Storage
 
 from . import checkpoints, gguf
 from .conversions import dequantized
@@ -27,10 +28,11 @@ An array among the arguments is {"dtype": name, "shape": (...), "data": row-majo
 
 
 class Quantized(QuantizedArray):
-    """A matrix, or a stack of them, of `(value(code) - zero) * scale * global_scale + offset`.
+    """A quantised matrix, or a stack of them. Each value is `(value(code) - zero) * scale * global_scale + offset`.
 
-    It may be `a`, `b` or both in `gemm`, and `b` in `grouped_gemm`. It is a snapshot of its arguments, in the layout
-    that suits the device which holds `codes`.
+    It may be `a`, `b` or both in `gemm`, and `b` in `grouped_gemm`. Weights are (N, K), as in a checkpoint, so a layer
+    is `gemm(x, q.T)`. It holds a copy of its arguments, in the layout that suits the device which holds `codes`.
+    To quantise plain weights, use `quantize`.
 
     Args:
         codes: (..., N, K) codes, or integers that each pack several along K, the first in the lowest bits.
@@ -43,8 +45,10 @@ class Quantized(QuantizedArray):
         shape: (..., N, K), if each row of `codes` ends in padding.
 
     Example:
-        q = Quantized(weight, weight_scale_inv, element="e4m3fn", block=(128, 128))
-        y = gemm(x, q.T)
+        >>> q = ag.Quantized(np.int8([[1, 2], [3, 4]]), np.float32([0.5, 2]), element="int8", block=None)
+        >>> ag.gemm(np.ones((2, 2), np.float32), q.T)
+        array([[ 1.5, 14. ],
+               [ 1.5, 14. ]], dtype=float32)
     """
 
     __module__ = "anygemm"  # the name that pickles use
@@ -63,23 +67,10 @@ class Quantized(QuantizedArray):
         g_idx: Any = None,
         shape: Any = None,
     ) -> None:
-        self._fill(codes, codes, scale, element, block, zero, offset, global_scale, g_idx, shape)
+        self._fill(codes, *read_parts(codes, scale, element, block, zero, offset, global_scale, g_idx, shape))
 
-    def _fill(
-        self,
-        like: Any,
-        codes: Any,
-        scale: Any,
-        element: Any,
-        block: Any,
-        zero: Any = None,
-        offset: Any = None,
-        global_scale: Any = None,
-        g_idx: Any = None,
-        shape: Any = None,
-    ) -> Self:
-        """The bytes go to the library and the device of `like`."""
-        parts, encoding = read_parts(codes, scale, element, block, zero, offset, global_scale, g_idx, shape)
+    def _fill(self, like: Any, parts: Parts, encoding: Encoding) -> Self:
+        """Lays the parts out as bytes, in the library and on the device of the array `like`."""
         like = readable(like)
         device = device_of(library_of(like).view(like), "codes")
         storage = Storage(encoding, parts.codes.shape, in_panels=False).for_target(device.target)
@@ -100,35 +91,88 @@ class Quantized(QuantizedArray):
         version: int = 1,
         block: Any = None,
     ) -> Self:
-        """The (N, K) weight of a GPTQ layer, from its arrays of these names.
+        """Reads the weight of a GPTQ layer.
 
-        `version` is 2 only if the checkpoint's format is "gptq_v2". `block` is its `group_size`, which the arrays
-        nearly always tell.
+        Args:
+            qweight, qzeros, scales, g_idx: The layer's arrays of these names, as the checkpoint holds them.
+            bits: The size of a code, 4 or 8.
+            version: 1, or 2 if the checkpoint's format is "gptq_v2".
+            block: The checkpoint's `group_size`. It is needed only if the shapes of the arrays leave it in doubt.
+
+        Returns:
+            The (N, K) weight, on the device that holds `qweight`.
+
+        Example:
+            >>> qweight, qzeros = np.zeros((32, 64), np.int32), np.zeros((2, 8), np.int32)
+            >>> ag.Quantized.from_gptq(qweight, qzeros, np.ones((2, 64), np.float16)).shape
+            (64, 256)
         """
-        return object.__new__(cls)._fill(
-            qweight, **checkpoints.from_gptq(qweight, qzeros, scales, g_idx, bits, version, block)
-        )
+        arguments = checkpoints.from_gptq(qweight, qzeros, scales, g_idx, bits, version, block)
+        return object.__new__(cls)._fill(qweight, *read_parts(**arguments))
 
     @classmethod
     @untraced
     def from_awq(cls, qweight: Any, qzeros: Any, scales: Any, *, block: Any = None) -> Self:
-        """The (N, K) weight of an AWQ layer in the "gemm" layout, from its arrays of these names."""
-        return object.__new__(cls)._fill(qweight, **checkpoints.from_awq(qweight, qzeros, scales, block))
+        """Reads the weight of an AWQ layer in the "gemm" layout.
+
+        Args:
+            qweight, qzeros, scales: The layer's arrays of these names, as the checkpoint holds them.
+            block: The checkpoint's `group_size`. It is needed only if the shapes of the arrays leave it in doubt.
+
+        Returns:
+            The (N, K) weight, on the device that holds `qweight`.
+
+        Example:
+            >>> qweight, qzeros = np.zeros((256, 8), np.int32), np.zeros((2, 8), np.int32)
+            >>> ag.Quantized.from_awq(qweight, qzeros, np.ones((2, 64), np.float16)).shape
+            (64, 256)
+        """
+        return object.__new__(cls)._fill(qweight, *read_parts(**checkpoints.from_awq(qweight, qzeros, scales, block)))
 
     @classmethod
     @untraced
     def from_gguf(cls, data: Any, type: Any) -> Self:
-        """The (N, K) weight of a GGUF tensor, from its (N, bytes of a row) `data` and its type, such as "Q4_K"."""
-        return object.__new__(cls)._fill(data, **gguf.from_gguf(data, type))
+        """Reads a tensor of a GGUF file.
+
+        Args:
+            data: The tensor's bytes, as a uint8 array of shape (N, bytes of a row).
+            type: "Q4_0", "Q4_1", "Q8_0", "Q4_K", "Q5_K", "Q6_K", "IQ4_NL" or "MXFP4", or the gguf package's own value
+                for one of those.
+
+        Returns:
+            The (N, K) weight, on the device that holds `data`.
+
+        Example:
+            >>> ag.Quantized.from_gguf(np.zeros((64, 144), np.uint8), "Q4_K").shape
+            (64, 256)
+        """
+        return object.__new__(cls)._fill(data, *read_parts(**gguf.from_gguf(data, type)))
 
     @untraced
     def dequantize(self, dtype: Any = "f32") -> Any:
-        """Its values as a plain array, on its device. They are worked out in f32, and then converted to `dtype`."""
+        """Returns the values as a plain array, on the same device.
+
+        Args:
+            dtype: The type of the result. The values are worked out in f32, and then converted.
+
+        Example:
+            >>> ag.Quantized(np.int8([[1, 2], [3, 4]]), np.float32([0.5, 2]), element="int8", block=None).dequantize()
+            array([[0.5, 1. ],
+                   [6. , 8. ]], dtype=float32)
+        """
         return dequantized(self, as_dtype(dtype))
 
     @untraced
     def arguments(self) -> dict[str, Any]:
-        """The arguments from which `Quantized` makes it again, with NumPy arrays. For a transpose, those of its `T`."""
+        """Returns the keyword arguments from which `Quantized` makes this array again, with NumPy arrays.
+
+        For a transpose, they make the array that it is the transpose of.
+
+        Example:
+            >>> q = ag.Quantized(np.int8([[1, 2], [3, 4]]), np.float32([0.5, 2]), element="int8", block=None)
+            >>> sorted(q.arguments())
+            ['block', 'codes', 'element', 'scale', 'shape']
+        """
         storage, encoding = self._storage, self._storage.encoding
         parts = from_bytes(to_host(self._memory), storage)
         codes, g_idx = parts.codes, None
@@ -168,10 +212,7 @@ class Quantized(QuantizedArray):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """A pickle names no device, so the array comes back in host memory."""
-        if state["format"] != FORMAT:
-            raise ArgumentError(
-                f"the pickled operand has format {state['format']!r}, but this anygemm reads {FORMAT}; upgrade it"
-            )
+        check_format("operand", state, FORMAT)
 
         def restored(value: Any) -> Any:
             if not isinstance(value, dict):

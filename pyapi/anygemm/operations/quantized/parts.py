@@ -11,7 +11,7 @@ from anygemm.arrays.memory import to_host
 from anygemm.arrays.quantized_bytes import Parts
 from anygemm.arrays.transfer import NumpyArray
 from anygemm_builder.model.dtypes import BF16, E4M3, E5M2, E8M0, F16, F32, I8, U8, DType
-from anygemm_builder.model.errors import ArgumentError, ArgumentTypeError, Error, OutOfRangeError, ShapeError
+from anygemm_builder.model.errors import ArgumentError, ArgumentTypeError, OutOfRangeError, ShapeError
 from anygemm_builder.model.quantized import ELEMENTS, INT4, INT8, TABLE, UINT4, UINT8, WHOLE, Element, Encoding
 from anygemm_builder.model.shapes import Shape, ceil_div
 from anygemm_builder.model.spelling import Names
@@ -26,7 +26,7 @@ _ONE_CODE_A_BYTE = ("int4", "uint4", "float4_e2m1fn")
 
 
 class Given(NamedTuple):
-    """One of the caller's arrays, in host memory."""
+    """One of the caller's arrays in host memory, with the name of its original type."""
 
     values: NumpyArray
     type_name: str
@@ -51,10 +51,8 @@ def readable(array: Any) -> Any:
 
 
 def on_host(name: str, array: Any) -> Given:
-    try:
-        values = np.asarray(array) if isinstance(array, numbers.Number) else to_host(readable(array))
-    except Error as error:
-        raise type(error)(str(error).replace("array", name, 1)) from None
+    """Reads an array or a number into host memory. An error calls it by `name`."""
+    values = np.asarray(array) if isinstance(array, numbers.Number) else to_host(readable(array), name)
     values = values.astype(values.dtype.newbyteorder("="), copy=False)
     return Given(values, values.dtype.name if values.dtype != np.uint8 else _type_name(array) or "uint8")
 
@@ -133,7 +131,7 @@ def _read_codes(given: Given, element: Element, blocks: int | None, block: int, 
 
 
 def _outside(values: NumpyArray, element: Element) -> int | None:
-    """A value that is neither a code nor its bits, if there is one."""
+    """Finds a value that is no code of this element, whether read as signed or as its bits. None if all are codes."""
     lowest = -(1 << element.bits - 1) if element in (INT4, INT8) else 0
     ends = int(values.min(initial=0)), int(values.max(initial=0))
     return next((each for each in ends if not lowest <= each < 1 << element.bits), None)
@@ -178,7 +176,7 @@ def _read_plane(name: str, given: Given, codes: Shape, block: tuple[int, int]) -
 
 
 def _read_scale(given: Given, element: Element) -> Given:
-    """Files often give scales of e8m0 the type uint8."""
+    """Settles the type of the scales. Files often store e8m0 scales as uint8, and integers become floats."""
     if given.type_name == "uint8" and not element.is_integer:
         return given._replace(type_name=E8M0.numpy_name)
     if given.type_name == "uint8":
@@ -195,7 +193,7 @@ def _read_global_scale(given: Any, batch: Shape) -> NumpyArray:
 
 
 def _read_order(given: Any, codes: Shape, block: int) -> NumpyArray | None:
-    """The columns block by block, or None if they stand so already."""
+    """Turns `g_idx` into the order that lists the columns block by block. None if they are in that order already."""
     g_idx, cols = on_host("g_idx", given).values, codes[-1]
     if g_idx.dtype.kind not in "iu" and g_idx.size:
         raise ArgumentTypeError(f"g_idx is {g_idx.dtype}, but must hold integers")
@@ -216,16 +214,29 @@ def _read_shape(shape: Any) -> Shape:
     return tuple(extents.tolist())
 
 
+def _blocks_in_a_row(scales: NumpyArray, codes: NumpyArray) -> int | None:
+    """How many scales each row of the codes has, or None if one scale serves the whole array."""
+    if scales.ndim == codes.ndim:
+        return int(scales.shape[-1])
+    return 1 if scales.size > 1 else None
+
+
 def read_parts(
-    codes: Any, scale: Any, element: Any, block: Any, zero: Any, offset: Any, global_scale: Any, g_idx: Any, shape: Any
+    codes: Any,
+    scale: Any,
+    element: Any,
+    block: Any,
+    zero: Any = None,
+    offset: Any = None,
+    global_scale: Any = None,
+    g_idx: Any = None,
+    shape: Any = None,
 ) -> tuple[Parts, Encoding]:
-    """Takes the arguments of `Quantized`."""
+    """Checks the arguments of `Quantized`. Returns its arrays in host memory, and the description of their form."""
     (kind, table), block = _read_element(element), read_block(block)
     scales = _read_scale(on_host("scale", scale), kind)
     given, shape = on_host("codes", codes), None if shape is None else _read_shape(shape)
-    blocks = (
-        scales.values.shape[-1] if scales.values.ndim == given.values.ndim else 1 if scales.values.size > 1 else None
-    )
+    blocks = _blocks_in_a_row(scales.values, given.values)
     values = _trimmed(_read_codes(given, kind, blocks, block[1], shape), shape)
     block = fitted(block, values.shape)
 
@@ -236,13 +247,14 @@ def read_parts(
             found = on_host(name, plane) if index else scales
             planes[index], types[index] = _read_plane(name, found, values.shape, block)
 
-    # Symmetric formats store a zero that is always in the middle. Signed codes say the same with none.
+    # Symmetric formats store a zero that is always the middle code. Signed codes with no zero give the same values.
     zeros, middle = planes[1], 1 << kind.bits - 1
     if zeros is not None and kind in (UINT4, UINT8) and (zeros.astype(np.float32) == middle).all():
-        kind, values, planes[1], types[1] = INT4 if kind is UINT4 else INT8, values ^ middle, None, None
+        kind, values = INT4 if kind is UINT4 else INT8, values ^ middle
+        planes[1] = types[1] = None
     elif zeros is not None and not zeros.astype(np.float32).any():
         planes[1] = types[1] = None
-    elif zeros is not None and kind.bits == 4 and types[1] is U8 and zeros.max() > 16:  # kernels count on less
+    elif zeros is not None and kind.bits == 4 and types[1] is U8 and zeros.max() > 16:  # too large for a kernel
         planes[1], types[1] = zeros.astype(np.float32), F32
 
     parts = Parts(values, planes, table)

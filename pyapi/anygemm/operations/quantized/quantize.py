@@ -1,4 +1,4 @@
-"""`quantize`."""
+"""`quantize`: checks its arguments, chooses the encoding, and runs the conversion."""
 
 from dataclasses import replace
 from functools import lru_cache
@@ -37,9 +37,14 @@ def quantize(w: Any, format: str, *, block: Any = None, symmetric: bool = True) 
             default is a whole row for "int8" and "e4m3fn", 128 for "int4", and the format's own for the others.
         symmetric: If False, each block of an integer format gets a zero too, so that its codes span just its values.
 
+    Returns:
+        A `Quantized` of the same shape as `w`.
+
     Example:
-        q = quantize(weight, "int4", block=64)
-        y = gemm(x, q.T)
+        >>> weight = np.ones((64, 256), np.float32)
+        >>> q = ag.quantize(weight, "int4", block=64)  # a layer is then ag.gemm(x, q.T)
+        >>> q.shape, q.nbytes < weight.nbytes / 6
+        ((64, 256), True)
     """
     sides = None if block is None else read_block(block)
     encoding = _encoding(FORMAT_NAMES.read(format), sides, flag("symmetric", symmetric))
