@@ -153,7 +153,8 @@ def _nearest(gpu: bool) -> Sequence[Workload]:
 def _neighbours(gpu: bool) -> Sequence[Workload]:
     base = Search(16384, 100_000, 128, F16) if gpu else Search(2048, 100_000, 128, F32)
     several = [replace(base, neighbours=k, worst_first=flag) for k, flag in product((10, 100), (False, True))]
-    return [base, *several, replace(base, m=1, n=10**6, neighbours=10, packed=True)]
+    one_query = [replace(base, m=1, n=10**6, neighbours=k, packed=True) for k in (10, 100)]
+    return [base, *several, *one_query, replace(base, m=1024, neighbours=1024)]
 
 
 def _gated(gpu: bool) -> Sequence[Workload]:
@@ -179,6 +180,7 @@ def _quantized(gpu: bool) -> Sequence[Workload]:
         return [QuantizedProduct(m, 11008, 4096, F32, "int4", block, precision) for block, precision, m in cases]
     return [
         *(QuantizedProduct(m, 8192, 8192, BF16, "int4", 128) for m in (1, 16, 64, 256, 4096)),
+        QuantizedProduct(1, 2304, 768, BF16, "int4", 128),
         *(QuantizedProduct(1, 8192, 8192, BF16, format) for format in ("int8", "e4m3fn", "nf4", "mxfp4")),
         QuantizedProduct(4096, 7168, 4096, BF16, "e4m3fn", 128, both=True),
         QuantizedProduct(4096, 7168, 4096, BF16, "int8", both=True),

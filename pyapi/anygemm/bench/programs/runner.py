@@ -13,7 +13,7 @@ from rich.table import Table
 
 from anygemm import Device
 
-from . import jitted, loss, models, products, training
+from . import jitted, loss, models, products, start_up, training
 from .timing import Stage, Timing
 
 
@@ -28,6 +28,7 @@ class Program(NamedTuple):
 
 PROGRAMS = {
     "lengths": Program(products.lengths, ("cpu", "gpu"), again=True),
+    "start-up": Program(start_up.first_calls, ("cpu", "gpu")),
     "host-time": Program(products.host_time, ("gpu",)),
     "mlp": Program(models.mlp, ("gpu",)),
     "loss": Program(loss.loss, ("gpu",)),

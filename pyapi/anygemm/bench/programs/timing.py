@@ -9,6 +9,8 @@ from anygemm import Device
 from anygemm.bench.contest import Run, installed
 from anygemm.bench.device import torch_device
 
+_QUEUEING_CYCLES = 10**7
+
 
 class Timing(NamedTuple):
     program: str
@@ -52,3 +54,16 @@ class Stage:
             for run, taken in turns[:: -1 if number % 2 else 1]:
                 taken.append(self.seconds(run, times))
         return [statistics.median(taken) for _, taken in turns]
+
+    def device_seconds(self, run: Run) -> float:
+        """The median time of a run on a GPU. It is queued behind a long kernel, so the host's time does not count."""
+        cuda, taken = self.torch.cuda, []
+        for _ in range(3 * self.rounds):
+            start, end = cuda.Event(enable_timing=True), cuda.Event(enable_timing=True)
+            cuda._sleep(_QUEUEING_CYCLES)
+            start.record()
+            run()
+            end.record()
+            end.synchronize()
+            taken.append(float(start.elapsed_time(end)) / 1e3)
+        return statistics.median(taken)

@@ -1,4 +1,4 @@
-"""The forward and backward passes of common layers in bf16, against eager PyTorch. The note has `torch.compile`."""
+"""The forward and backward passes of common layers in bf16, against eager PyTorch and `torch.compile`."""
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
@@ -27,9 +27,11 @@ def _steps(stage: Stage, name: str, ours: Layer, eager: Layer, inputs: Sequence[
     for found, expected in zip(step(ours), step(eager), strict=True):
         if not (error := (found - expected).float().norm() / expected.float().norm()) < 0.02:
             raise AssertionError(f"{name}: a gradient is off by {error:.1e} of its norm")
-    layers = ours, eager, torch.compile(eager)
-    seconds, peer, compiled = stage.in_turns([partial(step, each) for each in layers], 1, burst_seconds=0.03)
-    return Timing(name, seconds, "PyTorch", peer, f"{compiled / seconds:.2f}x torch.compile")
+    steps = [partial(step, each) for each in (ours, eager, torch.compile(eager))]
+    seconds, peer, compiled = stage.in_turns(steps, 1, burst_seconds=0.03)
+    on_device = stage.device_seconds(steps[1]) / stage.device_seconds(steps[0])
+    note = f"{compiled / seconds:.2f}x torch.compile; {on_device:.2f}x PyTorch in device time"
+    return Timing(name, seconds, "PyTorch", peer, note)
 
 
 def _gated(gate: Any, up: Any) -> Any:
