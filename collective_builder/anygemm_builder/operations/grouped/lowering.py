@@ -121,9 +121,9 @@ def lower_stacked(problem: Stacked, lowering: Lowering) -> None:
         return
     if problem.aliased:
         problem = _with_own_indices(problem, lowering)
-    total, pitch, tile_rows = problem.a.rows, round_up(problem.n, PADDING), lowering.config.tile[0]
-    target = lowering.target
-    sums = StackedSums(problem, target, lowering.workspace) if is_sorted_first(problem, target) else None
+    single, target = problem.unpaired(), lowering.target  # the N of a Pair may count the columns of both halves
+    total, pitch, tile_rows = problem.a.rows, round_up(single.n, PADDING), lowering.config.tile[0]
+    sums = StackedSums(single, target, lowering.workspace) if is_sorted_first(problem, target) else None
     row_bytes = pitch * _element_bytes(problem) + (sums.entry_bytes if sums else 0)
     height = min(total, round_up(max(1, _wave_bytes(problem, target) // row_bytes), tile_rows))
     if sums:
@@ -132,12 +132,12 @@ def lower_stacked(problem: Stacked, lowering: Lowering) -> None:
     for first in range(0, total, height):
         wave = replace(problem, first_row=first, end_row=min(total, first + height))
         products = [
-            Matrix(WORKSPACE, x.dtype, total, problem.n, pitch, 1, (0,), offset=rooms[i] - first * pitch * x.dtype.size)
+            Matrix(WORKSPACE, x.dtype, total, single.n, pitch, 1, (0,), offset=rooms[i] - first * pitch * x.dtype.size)
             for i, x in enumerate(problem.stored)
         ]
         _multiply_into(products, wave, lowering)
         if sums:
-            _add_sorted(products, wave, sums, sums.wave(wave), lowering)
+            _add_sorted(products, wave, sums, sums.wave(wave.unpaired()), lowering)
         else:
             _place(products, wave, lowering)
 
