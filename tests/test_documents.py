@@ -58,7 +58,11 @@ def test_the_examples_and_code_blocks_are_found():
     assert blocks(ROOT / "docs/epilogues.md", "python")
 
 
-@pytest.mark.parametrize("path", EXAMPLES, ids=lambda path: path.stem)
+def slow_with_a_model(path):
+    return pytest.param(path, id=path.stem, marks=[pytest.mark.slow] * ("It downloads" in path.read_text()))
+
+
+@pytest.mark.parametrize("path", [slow_with_a_model(path) for path in EXAMPLES])
 def test_example(path, monkeypatch):
     assert "assert" in path.read_text(), "an example must check its own result"
     monkeypatch.setattr("sys.argv", [str(path)])

@@ -101,6 +101,7 @@ def test_universal_with_the_matrix_atom(target, dtype, layout, atom, instruction
     assert_compiles_to(plan, instruction, r"ld\.shared\.v4")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shape", [(4097, 4095, 4093), (2048, 50257, 768), (256, 256, 65536)])
 def test_awkward_shapes_still_reach_the_matrix_units(shape):
     plan = planned("sm90", "bf16", "nn", shape)
@@ -154,6 +155,7 @@ def test_a_pair_gets_a_tile_that_holds_both_halves():
     assert plan.config.tile[1] == 128
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("workload", [*suite("nearest", "gpu")[:3], *suite("conv", "gpu")], ids=str)
 def test_nearest_and_convolution(workload):
     plan = workload.plan(None, "sm90")

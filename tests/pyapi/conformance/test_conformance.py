@@ -22,6 +22,15 @@ def gets_every_check(subject):
     return subject.device.kind != "cpu" or subject.is_first
 
 
+def is_slow(subject, trial):
+    """On a CPU, `make test` gives each kind of type to the main atom and to instructions, and three to the others."""
+    if subject.device.kind != "cpu" or trial.atom.types is not None:
+        return False
+    if subject.is_first and trial.atom.name == subject.atom:
+        return not trial.is_essential
+    return trial.types[0] is not trial.types[1] or trial.types[0].name not in ("f32", "bf16", "int8")
+
+
 CHECKS = [
     pytest.param(subject, check, id=f"{subject}-{stage}-{check.__name__}")
     for subject in SUBJECTS
@@ -31,7 +40,7 @@ CHECKS = [
 ]
 # To save compiles, only a subject's own atom gets more types than a quick run gives it.
 TRIALS = [
-    pytest.param(subject, trial, id=f"{subject}-{trial}")
+    pytest.param(subject, trial, id=f"{subject}-{trial}", marks=[pytest.mark.slow] * is_slow(subject, trial))
     for subject in SUBJECTS
     for trial in atoms.trials(subject)
     if trial.is_essential or (trial.atom.name == subject.atom and gets_every_check(subject))
