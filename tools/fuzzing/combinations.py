@@ -10,12 +10,12 @@ PAGE = Path(__file__).parents[2] / "docs/combinations.md"
 
 WORDS = {
     "Packed": "[Pp]acked",
-    "Quantised a": "quantised|Quantized",
-    "Quantised b": "quantised|Quantized",
+    "Quantised a": "quantised",
+    "Quantised b": "quantised",
     "Pair": "Pair",
     "Epilogue": "epilogue",
-    "Row reduction": r"reduc|ep\.\w+",
-    "Other reduction": r"reduc|ep\.\w+",
+    "Row reduction": r"reduc|ep\.\w+|epilogue",
+    "Other reduction": r"reduc|ep\.\w+|epilogue",
     "Float sum": r"ep\.sum",
     "Scatter": "scatter|accumulate",
     "Top k": r"\bk\b",

@@ -6,12 +6,13 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from anygemm import ArgumentTypeError, Neighbours
+from anygemm import ArgumentTypeError, Neighbours, Pair, Quantized
 from anygemm.autodiff import signatures
 from anygemm.autodiff.calls import Arguments, Call, call_of, flattened, is_number
 from anygemm.operations.convolution import Padding, Steps
 from anygemm.operations.fused import Epilogue
 from anygemm.operations.nearest import METRIC_NAMES, read_k
+from anygemm.operations.pairs import MISPLACED
 from anygemm_builder.model.dtypes import as_dtype
 from anygemm_builder.operations.gemm import Product
 
@@ -19,6 +20,13 @@ from .primitives import JAX
 
 
 def _array(name: str, given: Any) -> Any:
+    if isinstance(given, Quantized):
+        raise ArgumentTypeError(
+            f"{name} is quantised, which anygemm.jax does not take; pass its dequantize(), or use a plain operation "
+            "outside jit"
+        )
+    if isinstance(given, Pair):
+        raise ArgumentTypeError(f"{name} {MISPLACED}")
     is_empty_list = isinstance(given, list) and not given  # of indices, which JAX would make floats
     try:
         return jnp.asarray(given, int if is_empty_list else None)

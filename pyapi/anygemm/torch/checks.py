@@ -4,7 +4,8 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from anygemm import ArgumentError, ArgumentTypeError
+from anygemm import ArgumentError, ArgumentTypeError, Pair, Quantized
+from anygemm.operations.pairs import MISPLACED
 
 from .kinds import NOT_PLAIN, kind_of
 
@@ -15,6 +16,13 @@ def check_tensors(tensors: dict[str, Tensor | None]) -> None:
     for name, given in tensors.items():
         if is_plain and given is not None:
             continue
+        if isinstance(given, Quantized):
+            raise ArgumentTypeError(
+                f"{name} is quantised, which in anygemm.torch only b of gemm and the weight of linear may be; "
+                "pass its dequantize(), or use a plain operation, which records no gradients"
+            )
+        if isinstance(given, Pair):
+            raise ArgumentTypeError(f"{name} {MISPLACED}")
         if not isinstance(given, Tensor):
             if given is not None or name not in ("c", "bias"):
                 raise ArgumentTypeError(f"{name} is a {type(given).__name__}, but anygemm.torch takes only tensors")

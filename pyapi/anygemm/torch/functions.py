@@ -6,14 +6,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from anygemm import ArgumentTypeError, Pair
+import anygemm as ag
+from anygemm import ArgumentTypeError, Packed, Pair, Quantized
 from anygemm.autodiff import signatures
 from anygemm.autodiff.calls import flattened, is_number
 from anygemm.operations.convolution import Padding, Steps
-from anygemm.operations.fused import Epilogue
+from anygemm.operations.fused import Epilogue, traced
 from anygemm_builder.operations.gemm import Product
 
+from . import autocast, quantized
+from .checks import check_tensors, refuse_func_grad
+from .constants import is_quantized, unpacked
 from .custom_op import LIBRARY
+from .kinds import PLAIN, kind_of
 from .repeats import Repeat
 from .running import Running
 from .tapes import Turns
@@ -21,7 +26,7 @@ from .tapes import Turns
 
 def gemm(
     a: Tensor,
-    b: Tensor | Pair,
+    b: Tensor | Packed | Quantized | Pair,
     *,
     c: Tensor | None = None,
     alpha: float = 1.0,
@@ -36,7 +41,8 @@ def gemm(
     """Computes `epilogue(alpha * a @ b + beta * c + bias)`, with a gradient for every tensor.
 
     Args:
-        a, b, c, bias, epilogue, epilogue_inputs, out_dtype, precision, batch_invariant: As for `anygemm.gemm`.
+        a, c, bias, epilogue, epilogue_inputs, out_dtype, precision, batch_invariant: As for `anygemm.gemm`.
+        b: A tensor or a `Pair`. A `Packed` or a `Quantized` one has no gradient, but passes one to `a`.
         alpha, beta: Real numbers.
 
     Example:
@@ -56,6 +62,9 @@ def product(a: Any, b: Any, bias: Any, c: Any, epilogue: Any, inputs: Any, setti
     """
     if (repeat := Repeat.of_arguments(settings, (a, b, bias, c), epilogue, inputs)) and repeat.tape:
         return repeat.returned()
+    if is_quantized(b):
+        return _quantized_product(a, b, bias, c, epilogue, inputs, settings)
+    b = unpacked(b)
     alpha, beta, out_dtype, precision, batch_invariant, by_rows = settings
     alpha = 1 if isinstance(alpha, float) and alpha == 1 else alpha
     given = signatures.gemm_arguments(a, b, c, alpha, beta, bias, inputs)
@@ -73,9 +82,46 @@ def product(a: Any, b: Any, bias: Any, c: Any, epilogue: Any, inputs: Any, setti
     return running.returned([each.squeeze(added) for each in results] if added else results)
 
 
+def _quantized_product(a: Any, b: Any, bias: Any, c: Any, epilogue: Any, inputs: Any, settings: tuple[Any, ...]) -> Any:
+    """`product` with a quantised `b`.
+
+    It is one kernel, unless PyTorch traces it or needs a gradient. Then all that follows the sums is a second pass.
+    """
+    alpha, beta, out_dtype, precision, batch_invariant, by_rows = settings
+    given = signatures.gemm_arguments(a, b, c, alpha, beta, bias, inputs)
+    addends = [each for each in given.values[2:] if isinstance(each, Tensor) and each.is_floating_point()]
+    check_tensors({"a": a})
+    if kind_of(a, *addends) == PLAIN:
+        fusion = {"bias": bias, "epilogue": epilogue, "epilogue_inputs": inputs, "out_dtype": out_dtype}
+        a, b = autocast.narrowed(a, a.new_empty(0))[0], b.T if by_rows else b
+        return ag.gemm(
+            a, b, c=c, alpha=alpha, beta=beta, **fusion, precision=precision, batch_invariant=batch_invariant
+        )
+
+    if not callable(epilogue):
+        traced(epilogue, inputs, lambda: "that of the product", isinstance(b, Pair))  # so that a mistake shows first
+    if len(b.shape) != 2:
+        raise ArgumentTypeError("b is a quantised stack, but only a quantised matrix can be traced or differentiated")
+    weights = [b.first, b.second] if isinstance(b, Pair) else [b]
+    biases = [bias.first, bias.second] if isinstance(bias, Pair) else [bias, bias]
+    sums = []
+    for weight, own in zip(weights, biases, strict=False):
+        if not isinstance(weight, Quantized):
+            raise ArgumentTypeError("the halves of a Pair must be quantised alike, but only one is quantised")
+        fused = own if alpha == 1 and isinstance(own, Tensor) else None
+        refuse_func_grad({"input" if by_rows else "a": a, "bias": fused})
+        total = quantized.linear(a, weight if by_rows else weight.T, fused, None, precision, batch_invariant)
+        total = total if alpha == 1 else alpha * total
+        sums.append(total if own is fused else total + own)
+    # A product with no terms adds nothing to its bias, so it applies just c and the epilogue, with their gradients.
+    left, right = sums[0].new_empty((*a.shape[:-1], 0)), sums[0].new_empty((0, sums[0].shape[-1]))
+    halves = (Pair(right, right), Pair(*sums)) if isinstance(b, Pair) else (right, sums[0])
+    return product(left, *halves, c, epilogue, inputs, (1, beta, out_dtype, "ieee", False, False))
+
+
 def grouped_gemm(
     a: Tensor,
-    b: Tensor | Pair,
+    b: Tensor | Packed | Pair,
     *,
     offsets: Any = None,
     gather: Any = None,
@@ -105,7 +151,8 @@ def grouped_gemm(
         [[1.0, 1.0], [1.0, 1.0], [5.0, 5.0]]
     """
     scatter = tuple([_indices(each) for each in scatter]) if isinstance(scatter, tuple) else _indices(scatter)
-    own = {"a": a, "b": b, "offsets": _indices(offsets), "gather": _indices(gather), "scatter": scatter, "bias": bias}
+    indices = {"offsets": _indices(offsets), "gather": _indices(gather), "scatter": scatter}
+    own = {"a": a, "b": unpacked(b), **indices, "bias": bias}
     given = signatures.grouped_arguments(own, epilogue_inputs, out, accumulate)
     flags = {"accumulate": accumulate, "deterministic": deterministic, "batch_invariant": batch_invariant}
     running = Running("grouped_gemm", given, epilogue)
@@ -127,7 +174,7 @@ def _indices(given: Any) -> Any:
 
 def conv(
     x: Tensor,
-    w: Tensor,
+    w: Tensor | Packed,
     *,
     stride: Steps = 1,
     padding: Padding = 0,
@@ -155,6 +202,7 @@ def conv(
     settings = "conv", stride, padding, dilation, groups, channel_axis, out_dtype, precision
     if (repeat := Repeat.of_arguments(settings, (x, w, bias), epilogue, epilogue_inputs)) and repeat.tape:
         return repeat.returned()
+    w = unpacked(w)
     options = signatures.conv_settings(stride, padding, dilation, groups, channel_axis) | signatures.settings(precision)
     given = signatures.plain_numbers(
         flattened({"x": x, "w": w, "bias": bias}, signatures.checked_inputs(epilogue_inputs))

@@ -6,17 +6,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-import anygemm as ag
-from anygemm import Pair, Quantized, ShapeError
+from anygemm import Packed, Pair, Quantized, ShapeError
 from anygemm.autodiff.signatures import check_layer
 from anygemm.epilogue import activation_name
-from anygemm.operations.fused import Epilogue, flag, traced
+from anygemm.operations.fused import Epilogue, flag
 from anygemm.operations.linear import linear as linear_product
 from anygemm_builder.problem.problem import PRECISION_NAMES
 
 from . import autocast, eager, quantized
 from .checks import check_tensors, refuse_func_grad
-from .functions import gemm, product
+from .constants import is_quantized, unpacked
+from .functions import product
 from .kinds import NOT_PLAIN, PLAIN, kind_of
 
 _is_autocasting = torch._C._is_any_autocast_enabled
@@ -24,7 +24,7 @@ _is_autocasting = torch._C._is_any_autocast_enabled
 
 def linear(
     input: Tensor,
-    weight: Tensor | Quantized | Pair,
+    weight: Tensor | Packed | Quantized | Pair,
     bias: Tensor | Pair | None = None,
     *,
     epilogue: Epilogue = None,
@@ -78,34 +78,11 @@ def layer(x: Any, weight: Any, bias: Any, epilogue: str | None, by_rows: bool, p
 
 def _fused(x: Any, weight: Any, bias: Any, epilogue: Any, inputs: Any, by_rows: bool, *settings: Any) -> Any:
     """The general path of a layer, for any epilogue and any kind of weight. `settings` is (precision, invariant)."""
-    halves = (weight.first, weight.second) if isinstance(weight, Pair) else (weight, weight)
-    if isinstance(halves[0], Quantized) or isinstance(halves[1], Quantized):
+    weight = unpacked(weight)
+    first = weight.first if isinstance(weight, Pair) else weight
+    if is_quantized(weight):
         check_tensors({"input": x})
         check_layer(x, weight)
-        keywords = {"epilogue": epilogue, "epilogue_inputs": inputs}
-        return _quantized(x, weight, bias, keywords | {"precision": settings[0], "batch_invariant": settings[1]})
-    if not (isinstance(x, Tensor) and isinstance(halves[0], Tensor)):
-        check_tensors({"input": x, "weight": halves[0]})  # so that the error has the layer's names
+    elif not (isinstance(x, Tensor) and isinstance(first, Tensor)):
+        check_tensors({"input": x, "weight": first})  # so that the error has the layer's names
     return product(x, weight, bias, None, epilogue, inputs, (1, None, None, *settings, by_rows))
-
-
-def _quantized(x: Tensor, weight: Any, bias: Any, keywords: dict[str, Any]) -> Any:
-    """A layer with a quantised weight and an epilogue.
-
-    It is one kernel, unless PyTorch traces it or needs a gradient. Then the epilogue is a second pass.
-    """
-    epilogue, inputs = keywords["epilogue"], keywords["epilogue_inputs"] or {}
-    biases = [bias.first, bias.second] if isinstance(bias, Pair) else [bias, bias]
-    floats = [each for each in inputs.values() if isinstance(each, Tensor) and each.is_floating_point()]
-    if kind_of(x, *biases, *floats) == PLAIN:
-        return ag.gemm(autocast.narrowed(x, x.new_empty(0))[0], weight.T, bias=bias, **keywords)
-    halves = [weight.first, weight.second] if isinstance(weight, Pair) else [weight]
-    if not callable(epilogue) and (isinstance(weight, Pair) or inputs):
-        traced(epilogue, inputs, lambda: "that of the product", isinstance(weight, Pair))  # raises the usual error
-    settings = keywords["precision"], keywords["batch_invariant"]
-    sums = [layer(x, each, own, None, True, *settings) for each, own in zip(halves, biases, strict=False)]
-    # A product with no terms adds nothing to its bias, so it applies just the epilogue, with its gradient.
-    a, b = sums[0].new_empty((*x.shape[:-1], 0)), sums[0].new_empty((0, sums[0].shape[-1]))
-    if isinstance(weight, Pair):
-        return gemm(a, Pair(b, b), bias=Pair(*sums), epilogue=epilogue, epilogue_inputs=inputs)
-    return gemm(a, b, bias=sums[0], epilogue=epilogue, epilogue_inputs=inputs)

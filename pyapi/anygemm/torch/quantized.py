@@ -6,14 +6,13 @@ import torch
 from torch import Tensor
 
 from anygemm import Quantized, ShapeError
-from anygemm.arrays.array import Exporter
 from anygemm.arrays.placement import device_of
 from anygemm.arrays.quantized import described, description_of
 from anygemm.arrays.torch_tensors import TORCH
-from anygemm.arrays.untraced import untraced
 from anygemm.operations.linear import linear as linear_product
 
 from . import autocast, kinds
+from .constants import as_tensor
 
 
 def linear(x: Any, weight: Quantized, bias: Any, epilogue: str | None, precision: str, invariant: bool) -> Tensor:
@@ -27,13 +26,8 @@ def linear(x: Any, weight: Quantized, bias: Any, epilogue: str | None, precision
         x, _ = autocast.narrowed(x, x.new_empty(0))
     if kinds.kind_of(x, bias) == kinds.PLAIN:
         return linear_product(x, weight, bias, epilogue, True, precision, invariant)
-    memory = weight._memory if isinstance(weight._memory, Tensor) else _as_tensor(weight)
+    memory = weight._memory if isinstance(weight._memory, Tensor) else as_tensor(weight)[0]
     return operator(x, memory, weight._description, bias, epilogue, precision, invariant)
-
-
-@untraced
-def _as_tensor(weight: Quantized) -> Tensor:
-    return torch.from_dlpack(Exporter(weight._view).__dlpack__())[0]
 
 
 def _multiply(

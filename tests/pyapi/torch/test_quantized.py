@@ -10,7 +10,7 @@ import anygemm as ag
 torch = pytest.importorskip("torch")
 from torch import nn  # noqa: E402
 
-from anygemm.torch import accelerate, left_on_pytorch, linear  # noqa: E402
+from anygemm.torch import accelerate, gemm, left_on_pytorch, linear  # noqa: E402
 
 
 @pytest.fixture
@@ -37,6 +37,20 @@ def test_gradients_reach_the_input_and_the_bias(q, x):
         inputs = x.clone().requires_grad_(), bias.clone().requires_grad_()
         result = product(*inputs)
         found.append((result, *torch.autograd.grad(result.square().sum(), inputs)))
+    torch.testing.assert_close(*found, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("constant", [lambda q: q, lambda q: ag.pack(q.dequantize())], ids=["quantised", "packed"])
+def test_gemm_passes_gradients_through_a_constant_b(q, x, constant):
+    bias, b, found = torch.randn(50, device=x.device), constant(q).T, []
+    products = (
+        lambda y, added: gemm(y, b, alpha=2, bias=added, epilogue="tanh"),
+        lambda y, added: (2 * y @ q.dequantize().T + added).tanh(),
+    )
+    for product in products:
+        inputs = x.clone().requires_grad_(), bias.clone().requires_grad_()
+        result = product(*inputs)
+        found.append((result, *torch.autograd.grad(result.square().sum(), inputs), product(x, bias)))
     torch.testing.assert_close(*found, atol=1e-4, rtol=1e-4)
 
 
