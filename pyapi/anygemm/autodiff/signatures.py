@@ -1,12 +1,11 @@
 """Turns the arguments of a framework's functions into those of a `Call`. `torch.compile` follows these functions."""
 
-from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
 from anygemm.operations.convolution import conv_options
-from anygemm.operations.fused import flag
+from anygemm.operations.fused import checked_inputs, flag
 from anygemm.operations.pairs import Pair
 from anygemm_builder.model.errors import ArgumentError, ArgumentTypeError, ShapeError
 from anygemm_builder.problem.problem import PRECISION_NAMES
@@ -28,14 +27,6 @@ def plain_numbers(given: Arguments) -> Arguments:
         if isinstance(each, np.generic):
             given.values[at] = each.item()
     return given
-
-
-def checked_inputs(inputs: Mapping[str, Any] | None) -> Mapping[str, Any] | None:
-    if inputs is not None and not (isinstance(inputs, Mapping) and all(isinstance(name, str) for name in inputs)):
-        raise ArgumentTypeError(
-            "epilogue_inputs must be a dict from the function's parameter names to arrays or numbers"
-        )
-    return inputs
 
 
 def gemm_arguments(a: Any, b: Any, c: Any, alpha: Any, beta: Any, bias: Any, inputs: Any) -> Arguments:
@@ -66,6 +57,10 @@ def with_matrices(given: Arguments) -> tuple[int, ...]:
             values[at] = values[at][..., None, :]
         added.append(-2)
     return tuple(added)
+
+
+def conv_arguments(x: Any, w: Any, bias: Any, inputs: Any) -> Arguments:
+    return plain_numbers(flattened({"x": x, "w": w, "bias": bias}, checked_inputs(inputs)))
 
 
 def check_layer(input: Any, weight: Any) -> None:

@@ -11,6 +11,7 @@ from anygemm import epilogue as ep
 from anygemm_builder.model.dtypes import F32, I32, I64, as_dtype
 
 from .accuracy import Array, require, require_equal, wide
+from .convolution import correlate
 from .guarded import COLUMNS
 from .subject import Skipped, Subject, sample
 
@@ -113,18 +114,15 @@ def groups(subject: Subject) -> None:
         require_equal(out.read("a list"), (wide(left) @ wide(right)).argmax(1), "argmax in a list")
 
 
-def _correlated(x: Array, w: Array) -> Array:
-    """Of (images, height, width, groups, channels) and (groups, filters, height, width, channels)."""
-    windows = np.lib.stride_tricks.sliding_window_view(wide(x), w.shape[2:4], (1, 2))
-    sums = np.einsum("nhwgcij,gfijc->nhwgf", windows, wide(w))
-    return np.asarray(sums.reshape(*sums.shape[:3], -1))
+def _valid(x: Array, w: Array, groups: int = 1) -> Array:
+    return correlate(x, w, (1, 1), [(0, 0), (0, 0)], (1, 1), groups)
 
 
 def convolutions(subject: Subject) -> None:
     """With groups or with channels first, an axis of the result may be a batch axis of the kernel."""
     generator = np.random.default_rng(4)
-    x, w = sample(generator, (2, 9, 21, 2, 8), subject.dtype), sample(generator, (2, 20, 3, 3, 8), subject.dtype)
-    sums, x, w = _correlated(x, w), x.reshape(2, 9, 21, 16), w.reshape(40, 3, 3, 8)
+    x, w = sample(generator, (2, 9, 21, 16), subject.dtype), sample(generator, (40, 3, 3, 8), subject.dtype)
+    sums = _valid(x, w, groups=2)
     expect(subject, conv, subject.put(x), subject.put(w), sums, every_way, subject.config(), groups=2)
     first = [np.moveaxis(each, -1, 1) for each in (x, w, sums)]
     operands = subject.put(first[0]), subject.put(first[1])
@@ -135,11 +133,11 @@ def stencils(subject: Subject) -> None:
     if not subject.is_first:
         raise Skipped("only a device's first subject tests the stencil mainloop")
     generator = np.random.default_rng(5)
-    image, taps = sample(generator, (1, 70, 300, 1, 1), F32), sample(generator, (1, 1, 3, 3, 1), F32)
-    operands = subject.put(image.reshape(1, 1, 70, 300), F32), subject.put(taps[..., 0], F32)
-    sums = _correlated(image, taps).reshape(1, 1, 68, 298)
+    image, taps = sample(generator, (1, 70, 300, 1), F32), sample(generator, (1, 3, 3, 1), F32)
+    operands = subject.put(image.reshape(1, 1, 70, 300), F32), subject.put(taps.reshape(1, 1, 3, 3), F32)
+    sums = _valid(image, taps).reshape(1, 1, 68, 298)
     expect(subject, conv, *operands, sums, every_way, Config(atom="planes"), channel_axis=1)
 
-    x, w = sample(generator, (2, 6, 40, 70, 1), F32), sample(generator, (70, 1, 3, 3, 1), F32)
-    operands = subject.put(x[..., 0], F32), subject.put(w[:, 0], F32)
-    expect(subject, conv, *operands, _correlated(x, w), every_way, Config(atom="channels"), groups=70)
+    x, w = sample(generator, (2, 6, 40, 70), F32), sample(generator, (70, 3, 3, 1), F32)
+    operands = subject.put(x, F32), subject.put(w, F32)
+    expect(subject, conv, *operands, _valid(x, w, groups=70), every_way, Config(atom="channels"), groups=70)

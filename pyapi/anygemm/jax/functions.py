@@ -8,7 +8,7 @@ import jax.numpy as jnp
 
 from anygemm import ArgumentTypeError, Neighbours, Pair, Quantized
 from anygemm.autodiff import signatures
-from anygemm.autodiff.calls import Arguments, Call, call_of, flattened, is_number
+from anygemm.autodiff.calls import Arguments, Call, call_of, is_number
 from anygemm.operations.convolution import Padding, Steps
 from anygemm.operations.fused import Epilogue
 from anygemm.operations.nearest import METRIC_NAMES, read_k
@@ -153,9 +153,7 @@ def conv(
         (1, 4, 4, 16)
     """
     options = signatures.conv_settings(stride, padding, dilation, groups, channel_axis) | signatures.settings(precision)
-    given = signatures.plain_numbers(
-        flattened({"x": x, "w": w, "bias": bias}, signatures.checked_inputs(epilogue_inputs))
-    )
+    given = signatures.conv_arguments(x, w, bias, epilogue_inputs)
     call = _described("conv", given, options, epilogue, out_dtype)
     images, filters, *others = given.values
     if images.ndim == filters.ndim - 1:

@@ -29,6 +29,17 @@ def named_trace(name: str) -> Trace:
     return trace(ACTIVATIONS[name], ())
 
 
+def checked_inputs(inputs: Mapping[str, Any] | None) -> Mapping[str, Any]:
+    """`epilogue_inputs` as a mapping, which may be empty."""
+    if inputs is None:
+        return {}
+    if not isinstance(inputs, (dict, Mapping)) or not all(isinstance(name, str) for name in inputs):
+        raise ArgumentTypeError(
+            "epilogue_inputs must be a dict from the function's parameter names to arrays or numbers"
+        )
+    return inputs
+
+
 def traced(
     epilogue: Epilogue | Trace, inputs: Mapping[str, object] | None, shape: Callable[[], object], paired: bool = False
 ) -> Trace | None:
@@ -38,12 +49,7 @@ def traced(
     """
     if isinstance(epilogue, Trace):  # from a pickled plan, or a framework's graph
         return epilogue
-    if inputs is None:
-        inputs = {}
-    elif not isinstance(inputs, (dict, Mapping)) or not all(isinstance(name, str) for name in inputs):
-        raise ArgumentTypeError(
-            "epilogue_inputs must be a dict from the function's parameter names to arrays or numbers"
-        )
+    inputs = {} if inputs is None else checked_inputs(inputs)
     if paired and (epilogue is None or isinstance(epilogue, str)):
         raise EpilogueError(
             "with a Pair, the epilogue must be a function of both products, such as lambda g, u: ep.silu(g) * u"

@@ -9,7 +9,7 @@ from torch import Tensor
 import anygemm as ag
 from anygemm import ArgumentTypeError, Packed, Pair, Quantized
 from anygemm.autodiff import signatures
-from anygemm.autodiff.calls import flattened, is_number
+from anygemm.autodiff.calls import is_number
 from anygemm.operations.convolution import Padding, Steps
 from anygemm.operations.fused import Epilogue, traced
 from anygemm_builder.operations.gemm import Product
@@ -204,9 +204,7 @@ def conv(
         return repeat.returned()
     w = unpacked(w)
     options = signatures.conv_settings(stride, padding, dilation, groups, channel_axis) | signatures.settings(precision)
-    given = signatures.plain_numbers(
-        flattened({"x": x, "w": w, "bias": bias}, signatures.checked_inputs(epilogue_inputs))
-    )
+    given = signatures.conv_arguments(x, w, bias, epilogue_inputs)
     running, values = Running("conv", given, epilogue), given.values
     is_one_image, rank = x.ndim == w.ndim - 1, w.ndim
     if is_one_image:
