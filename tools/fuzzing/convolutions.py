@@ -43,7 +43,8 @@ def conv(trial: Trial) -> None:
         sums = [each + bias for each, bias in zip(sums, biases, strict=True)]
 
     sums = [np.moveaxis(each, -1, channel_axis) for each in sums]
-    shape, indices = sums[0].shape, np.indices(sums[0].shape, sparse=True)
+    shape = sums[0].shape
+    indices: list[Array] = list(np.indices(shape, sparse=True))
     outputs = sink.expected(sums, sink.weight(shape, shape[-1:]), col=indices[channel_axis], batch=indices[0])
     sink.direct(outputs, [each.room(trial) for each in outputs])
     check_all(outputs, trial.run(ag.conv, on_x, on_w))

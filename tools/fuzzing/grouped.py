@@ -59,7 +59,7 @@ class Routing:
 
     def place(self, output: Output, route: Route, live: Array, layout: Layout | None = None) -> Any:
         """Moves an output's expected values to where they go, and returns `out`. Only `live` rows are computed."""
-        values = output.expected
+        values = output.expected = np.atleast_1d(output.expected)
         if "Scatter" not in self._trial.features or values.ndim != 2:
             if values.shape[:1] == live.shape:  # otherwise it is a reduction that will be refused
                 output.expected = np.where(live[:, None] if values.ndim == 2 else live, values, 0)
@@ -111,7 +111,8 @@ def listed(trial: Trial) -> None:
     for group in range(trial.pick(1, 2, 2, 6)):
         m, n, k = (trial.extent(200) for _ in "mnk")
         (a, on_a), (halves, on_b), route = operands.a(m, k), operands.b(k, n), routing.route(m, n)
-        given, sums, weight = {"a": on_a, "b": on_b} | routing.arguments(route), [a[route.picks] @ b for b in halves], 1
+        given, sums = {"a": on_a, "b": on_b} | routing.arguments(route), [a[route.picks] @ b for b in halves]
+        weight: Any = 1
         if has_bias:
             biases, given["bias"] = operands.bias(n)
             sums = [x + bias for x, bias in zip(sums, biases, strict=True)]
@@ -124,10 +125,10 @@ def listed(trial: Trial) -> None:
     lists = {name: [given[name] for given in arguments] for name in arguments[0]}
     if sink.is_weighted:
         trial.keywords["epilogue_inputs"] = {"weight": lists.pop("weight")}
-    a, b = lists.pop("a"), lists.pop("b")
+    left, right = lists.pop("a"), lists.pop("b")
     trial.keywords |= lists
     sink.direct([each for own in outputs for each in own], [list(each) for each in zip(*rooms, strict=True)])
-    returned = trial.run(ag.grouped_gemm, a, b)
+    returned = trial.run(ag.grouped_gemm, left, right)
     results = returned if isinstance(returned, tuple) else (returned,)
     for group, own in enumerate(outputs):
         check_all(own, tuple(each[group] for each in results))

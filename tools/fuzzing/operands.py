@@ -1,5 +1,6 @@
 """Draws the two operands of a call: plain, packed, quantised or paired."""
 
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -42,6 +43,10 @@ class Operands:
         if self._rounds:
             trial.keywords["precision"] = "int8"
 
+    @cached_property
+    def _turns_b(self) -> bool:
+        return self._trial.chance(0.85)
+
     def a(self, *shape: int) -> tuple[Array, Any]:
         """Returns the values in float64, and the operand."""
         if kind := self._kinds[0]:
@@ -52,11 +57,10 @@ class Operands:
         """Returns the values of each half, of which only a Pair has two, and the operand."""
         trial, count = self._trial, 1 + self.is_paired
         if kind := self._kinds[1]:
-            turned = trial.chance(0.85)
-            halves = [self._quantized("b", kind, shape, turned) for _ in range(count)]
-            # An array drops zeros that happen to be all 0, and a Pair's halves must be quantised alike.
-            while repr(halves[0][1]) != repr(halves[-1][1]):
-                halves = [self._quantized("b", kind, shape, turned) for _ in range(count)]
+            halves = [self._quantized("b", kind, shape, self._turns_b) for _ in range(count)]
+            # An array drops zeros, or an order, that happen to be trivial. It would then be unlike the others.
+            while not _are_alike(kind, [array for _, array in halves]):
+                halves = [self._quantized("b", kind, shape, self._turns_b) for _ in range(count)]
         else:
             halves = [self._plain("b", shape, self._layouts[1]) for _ in range(count)]
         values, arrays = map(list, zip(*halves, strict=True))
@@ -92,7 +96,7 @@ class Operands:
             zero=trial.pick(None, U8, U8, F32) if element.startswith("uint") else None,
             offset=trial.pick(None, None, F16, F32) if element == "uint4" else None,
             global_scale=trial.pick(None, None, None, 0.5),
-            reordered=block[0] == 1 and trial.chance(0.12),
+            reordered=block[0] == 1 and trial.chance(0.12) and "lists" not in trial.function,
         )
 
     def _quantized(self, name: str, kind: Kind | str, shape: tuple[int, ...], turned: bool) -> tuple[Array, Any]:
@@ -105,3 +109,9 @@ class Operands:
             values = trial.values(stored, "f32")
             array = ag.pack(ag.quantize(trial.put(f"{name}'s source", values, Layout()), kind), trial.device)
         return (wide(values).swapaxes(-1, -2), array.T) if turned else (wide(values), array)
+
+
+def _are_alike(kind: Kind | str, arrays: list[ag.Quantized]) -> bool:
+    """Whether the arrays have kept any zeros that they were given, and have one encoding."""
+    lost_zeros = isinstance(kind, Kind) and kind.zero and "zeros" not in repr(arrays[0])
+    return not lost_zeros and len(set(map(repr, arrays))) == 1

@@ -225,6 +225,11 @@ class QuantizedArgument(ArrayArgument):
         return replace(self, spec=TensorSpec(shape, dtype, byte_strides=(*strides, 0, 0)))
 
 
+def type_beside(plain: DType) -> DType:
+    """The type that weights are multiplied as: that of the plain operand if it is a float of 16 bits or more."""
+    return plain if plain.is_inexact and plain not in FP8 else BF16
+
+
 def as_multiplied(a: ArrayArgument, b: ArrayArgument) -> tuple[ArrayArgument, ArrayArgument]:
     """Gives each quantised operand its own shape, and the type that it is multiplied as.
 
@@ -234,8 +239,6 @@ def as_multiplied(a: ArrayArgument, b: ArrayArgument) -> tuple[ArrayArgument, Ar
     def beside(own: ArrayArgument, other: ArrayArgument) -> ArrayArgument:
         if not isinstance(own, QuantizedArgument):
             return own
-        dtype = other.spec.dtype
-        is_wide = dtype.is_inexact and dtype not in FP8 and not isinstance(other, QuantizedArgument)
-        return own.as_matrices(dtype if is_wide else BF16)
+        return own.as_matrices(BF16 if isinstance(other, QuantizedArgument) else type_beside(other.spec.dtype))
 
     return beside(a, b), beside(b, a)

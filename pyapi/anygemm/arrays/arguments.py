@@ -26,6 +26,13 @@ def library_for(argument: object) -> Library:
     return LISTS if isinstance(argument, ArrayList) else library_of(memory_of(argument))
 
 
+def quantized_in(argument: object) -> tuple[QuantizedArray, ...]:
+    """The quantised arrays that an argument is, or is a list of."""
+    if isinstance(argument, ArrayList):
+        return argument.quantized
+    return (argument,) if isinstance(argument, QuantizedArray) else ()
+
+
 def views_of(arguments: _core.Arguments) -> dict[int, _core.View]:
     """The views of the arguments that are arrays or lists, by position."""
     return {position: view for position in range(len(arguments)) if (view := arguments.view(position))}
@@ -33,7 +40,7 @@ def views_of(arguments: _core.Arguments) -> dict[int, _core.View]:
 
 def stand_in(given: object, position: int, entry: int = 0) -> object:
     """Replaces a `TensorSpec`, or each one in a list, by a view that is fully aligned and overlaps no other."""
-    if isinstance(given, list | tuple) and TensorSpec in map(type, given):
+    if isinstance(given, list | tuple) and not {TensorSpec, QuantizedSpec}.isdisjoint(map(type, given)):
         return [stand_in(each, position, index) for index, each in enumerate(given)]
     address = ((position + 1) << 56) + (entry << 36)
     if isinstance(given, QuantizedSpec):

@@ -5,6 +5,7 @@ Such a list may hold thousands of arrays, so it is read once into columns of num
 
 import hashlib
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cached_property
 from itertools import compress
 from typing import Any, NamedTuple
@@ -21,7 +22,7 @@ from anygemm_builder.operations.grouped.tilings import Integers
 
 from . import outputs, transfer
 from .libraries import NUMPY, is_committed, library_of, rank
-from .quantized import QuantizedArray
+from .quantized import QuantizedArray, memory_of
 
 
 class Members(NamedTuple):
@@ -59,11 +60,10 @@ class ArrayList:
         """
         self.template, self.name_of = template, template.format
         self.arrays = tuple(entries) if source is None else (source,)
-        if any(issubclass(kind, QuantizedArray) for kind in set(map(type, entries))):
-            name = self.name_of(next(at for at, each in enumerate(entries) if isinstance(each, QuantizedArray)))
-            raise ArgumentTypeError(
-                f"{name} is quantised, which lists do not take; pass a quantised stack, with offsets"
-            )
+        self.quantized = self._quantized(entries)
+        """All of the entries, if they are quantised, and otherwise none."""
+        if self.quantized:
+            self.arrays = tuple(map(memory_of, entries))
         self._table, self._owners = _core.tabulate(self.name_of, tuple(entries))
         if self.name_of(0) == self.name_of(1):
             self._table, self._owners = np.repeat(self._table, groups, axis=1), self._owners * groups
@@ -90,12 +90,34 @@ class ArrayList:
         alignment = int(np.gcd.reduce(self.addresses[filled], initial=16))
         row_strides, col_strides = (each // dtype.size * filled for each in (self.row_bytes, self.col_bytes))
         self.layouts = Layouts(template, dtype, ranks, rows, cols, row_strides, col_strides, alignment)
+        if self.quantized:
+            storages = tuple(each._storage for each in self.quantized)
+            self.layouts = replace(self.layouts, storages=storages, turned=self.quantized[0]._turned)
+
+    def _quantized(self, entries: Sequence[Any]) -> tuple[QuantizedArray, ...]:
+        if not any(issubclass(kind, QuantizedArray) for kind in set(map(type, entries))):
+            return ()
+        for group, each in enumerate(entries):
+            if not isinstance(each, QuantizedArray):
+                raise ArgumentTypeError(f"{self.name_of(group)} is not quantised, but others in its list are")
+            if each._turned != entries[0]._turned:
+                raise ArgumentTypeError(
+                    f"only one of {self.name_of(0)} and {self.name_of(group)} is transposed, but the quantised "
+                    "matrices of a list must all be, or none"
+                )
+        return tuple(entries)
 
     @cached_property
     def view(self) -> _core.View:
         """The list as the dispatcher sees it: no elements, and a digest of all that a variant depends on."""
         layouts, library = self.layouts, self.leader.library
-        traits = (layouts.shared, layouts.alignment, self.aliased, self.tangled)
+        traits = (
+            layouts.shared,
+            layouts.alignment,
+            self.aliased,
+            self.tangled,
+            [x._description for x in self.quantized],
+        )
         kinds = (rank(library), is_committed(library, self.leader.arrays[0]), self.awaited)
         digest = hashlib.sha256(repr((traits, kinds, *self.memories.values())).encode())
         digest.update(layouts.numbers().data)
@@ -248,7 +270,7 @@ def table_of(layouts: dict[int, Layouts], lists: Sequence[Any], device: Device, 
 
     `layouts` says which positions of `lists` go into it. The table keeps them alive.
     """
-    entries = np.concatenate([each.entries(lists[position].addresses) for position, each in layouts.items()])
+    entries = np.concatenate([each.entries(lists[position].addresses).ravel() for position, each in layouts.items()])
     table = NUMPY.view(entries)
     if not device.reads_host_memory:
         table = transfer.upload(table, device, stream)

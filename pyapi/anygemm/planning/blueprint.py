@@ -6,7 +6,7 @@ from typing import Any
 
 from anygemm import _core
 from anygemm.arrays import outputs, transfer
-from anygemm.arrays.arguments import NOWHERE, library_for, views_of
+from anygemm.arrays.arguments import NOWHERE, library_for, quantized_in, views_of
 from anygemm.arrays.lists import ArrayList
 from anygemm.arrays.packed import Packed
 from anygemm.arrays.placement import place
@@ -17,7 +17,7 @@ from anygemm.backends.protocol import HOST, Device, Memory
 from anygemm_builder.model.config import Config
 from anygemm_builder.model.dtypes import BY_CODE
 from anygemm_builder.model.errors import ArgumentTypeError, PlacementError
-from anygemm_builder.model.quantized import QuantizedArgument
+from anygemm_builder.model.quantized import QuantizedArgument, Storage
 from anygemm_builder.model.target import Target
 from anygemm_builder.model.tensors import ArrayArgument, ScalarArgument, TensorSpec
 from anygemm_builder.operations.conversions import Conversion
@@ -92,7 +92,7 @@ class Blueprint:
 
         real = {name: memory for found in memories.values() for name, memory in found.items() if memory != NOWHERE}
         homes = [objects[1].device] if isinstance(objects[1], Packed) else []
-        homes += [each.device for each in objects if isinstance(each, QuantizedArray) and each.device]
+        homes += [each.device for given in objects for each in quantized_in(given) if each.device]
         self.device = _device_for(self.request, real, target, homes) if needs_device else None
         reads_host = self.device is None or self.device.reads_host_memory
         self.staged = [position for position in self.on_host if not (reads_host and views[position].native)]
@@ -154,13 +154,10 @@ class Blueprint:
         if not isinstance(config, Config | None):
             raise ArgumentTypeError(f"config must be an anygemm.Config, not {type(config).__name__}")
         for position, view in views.items():
-            if (
-                isinstance(arguments[position], QuantizedArray)
-                and position not in self.request.operation.quantized_operands
-            ):
+            if quantized_in(arguments[position]) and position not in self.request.operation.quantized_operands:
                 raise ArgumentTypeError(
-                    f"{names[position]} is quantised, which only a and b of gemm and a stacked b of grouped_gemm "
-                    "may be; pass its dequantize()"
+                    f"{names[position]} is quantised, which only a and b of gemm and b of grouped_gemm may be; "
+                    "pass its dequantize()"
                 )
             if view.dtype not in BY_CODE:
                 raise ArgumentTypeError(f"{names[position]} has the unsupported type {arguments[position].dtype}")
@@ -177,13 +174,19 @@ class Blueprint:
         if view is None:
             return ScalarArgument(position, next(k for k in (bool, int, float, complex) if isinstance(given, k)))
         if isinstance(given, ArrayList):
-            return ListArgument.of(position, given.layouts, given.tangled)
-        if isinstance(given, QuantizedArray):  # a plan that has no array to run on counts on the target's own layout
-            storage = given._storage if self.device and given.device else given._storage.for_target(target)
+            storages = tuple(self._storage_of(each, target) for each in given.quantized)
+            layouts = replace(given.layouts, storages=storages) if storages else given.layouts
+            return ListArgument.of(position, layouts, given.tangled)
+        if isinstance(given, QuantizedArray):
+            storage = self._storage_of(given, target)
             return QuantizedArgument(position, transfer.spec_of(view), storage=storage, turned=given._turned)
         if position in self.staged or not view.native:
             return ArrayArgument(position, transfer.dense_spec(view))
         return ArrayArgument(position, transfer.spec_of(view), view.alignment)
+
+    def _storage_of(self, array: QuantizedArray, target: Target) -> Storage:
+        """A plan that has no array to run on counts on the target's own layout."""
+        return array._storage if self.device and array.device else array._storage.for_target(target)
 
 
 @lru_cache(maxsize=32)

@@ -1,5 +1,6 @@
 """What a plan expects of the arrays that it is called with."""
 
+from itertools import zip_longest
 from typing import Any
 
 from anygemm import _core
@@ -34,7 +35,9 @@ class Expected:
         """The planned objects, with a `TensorSpec` for each array."""
         specs = list(self.numbers)
         for position, layout in self._layouts.items():
-            if isinstance(layout, Layouts):
+            if isinstance(layout, Layouts) and layout.storages:
+                specs[position] = _quantized_specs(layout)
+            elif isinstance(layout, Layouts):
                 specs[position] = layout.spec(0) if layout.shared and len(layout.rows) else layout.specs
             elif isinstance(layout, QuantizedSpec):
                 specs[position] = layout
@@ -108,7 +111,18 @@ def _text(layout: Layout | QuantizedSpec) -> str:
     return f"{BY_CODE.get(layout[0], 'an unsupported type')} of shape {layout[1]} and byte strides {layout[2]}"
 
 
+def _quantized_specs(layouts: Layouts) -> list[QuantizedSpec]:
+    return [QuantizedSpec(each.encoding, each.shape, layouts.turned) for each in layouts.storages]
+
+
 def _check_list(planned: Layouts, found: Layouts) -> None:
+    for at, (ours, theirs) in enumerate(zip_longest(_quantized_specs(planned), _quantized_specs(found))):
+        if ours != theirs and len(found.rows) == len(planned.rows):
+            error = ShapeError if ours and theirs and ours.encoding == theirs.encoding else ArgumentTypeError
+            raise error(
+                f"{found.entry(at)} is {theirs or 'not quantised'}, but the plan's is {ours or 'not'}; "
+                "make a new plan"
+            )
     if found.dtype is not planned.dtype:
         raise ArgumentTypeError(
             f"{found.entry(0)} is {found.dtype}, but the plan's is {planned.dtype}; make a new plan"

@@ -34,7 +34,8 @@ def arguments_like(blueprint: Blueprint, numbers: Objects, device: Device) -> _c
     contents = blueprint.request.operation.typical_contents(posed)
     for position, array in arrays.items():
         if isinstance(array, ListArgument):
-            objects[position] = _list_like(position, array.layouts, device, contents.get(position))
+            codes = list(map(typical_bytes, array.layouts.storages))
+            objects[position] = _list_like(position, array.layouts, device, codes or contents.get(position))
         elif isinstance(array, QuantizedArgument):
             objects[position] = _array_like(array, device, typical_bytes(array.storage))
         else:

@@ -5,11 +5,11 @@ from typing import Any
 
 from anygemm import _core
 from anygemm.arrays import inflight, outputs, transfer
-from anygemm.arrays.arguments import library_for, views_of
+from anygemm.arrays.arguments import library_for, quantized_in, views_of
 from anygemm.arrays.libraries import NUMPY, OWN, PACKED, is_committed, library_of, rank
 from anygemm.arrays.lists import ArrayList, table_of
 from anygemm.arrays.mirror import Mirror
-from anygemm.arrays.quantized import QuantizedArray, memory_of
+from anygemm.arrays.quantized import memory_of
 from anygemm.arrays.untraced import untraced
 from anygemm.backends.protocol import Device, Lender, Library, Stream
 from anygemm.compilation import kernels
@@ -211,7 +211,7 @@ def _example(argument: object) -> tuple[Library, object]:
 
 def _lead(candidates: dict[int, object]) -> int:
     """The position of the argument whose library, and whose JAX device, the results follow."""
-    plain = {position: each for position, each in candidates.items() if not isinstance(each, QuantizedArray)}
+    plain = {position: each for position, each in candidates.items() if not quantized_in(each)}
     examples = {position: _example(memory_of(argument)) for position, argument in (plain or candidates).items()}
     best = min((library for library, _ in examples.values()), key=rank)
     positions = [position for position, (library, _) in examples.items() if library is best]

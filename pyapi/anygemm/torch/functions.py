@@ -115,8 +115,8 @@ def _quantized_product(a: Any, b: Any, bias: Any, c: Any, epilogue: Any, inputs:
         sums.append(total if own is fused else total + own)
     # A product with no terms adds nothing to its bias, so it applies just c and the epilogue, with their gradients.
     left, right = sums[0].new_empty((*a.shape[:-1], 0)), sums[0].new_empty((0, sums[0].shape[-1]))
-    halves = (Pair(right, right), Pair(*sums)) if isinstance(b, Pair) else (right, sums[0])
-    return product(left, *halves, c, epilogue, inputs, (1, beta, out_dtype, "ieee", False, False))
+    empty, total = (Pair(right, right), Pair(*sums)) if isinstance(b, Pair) else (right, sums[0])
+    return product(left, empty, total, c, epilogue, inputs, (1, beta, out_dtype, "ieee", False, False))
 
 
 def grouped_gemm(

@@ -10,6 +10,7 @@ import numpy as np
 from anygemm_builder.epilogue.reductions import Reducer
 from anygemm_builder.model.dtypes import I64, DType
 from anygemm_builder.model.errors import ArgumentTypeError, ShapeError
+from anygemm_builder.model.quantized import Encoding, Storage, type_beside
 from anygemm_builder.model.shapes import check_broadcasts
 from anygemm_builder.model.tensors import ArrayArgument, TensorSpec
 from anygemm_builder.operations.fusion import Fusion, fuse
@@ -20,6 +21,7 @@ from anygemm_builder.problem.operands import Operand
 from anygemm_builder.problem.problem import Scalar
 from anygemm_builder.problem.reductions import Reduction
 
+from .codes import CODE_ENTRY_BYTES, ListedCodes, code_entries, common_encoding
 from .problem import Listing
 from .stacked import Options
 from .tensors import Gathered, Listed, Scatter
@@ -50,6 +52,10 @@ class Layouts:
     """Like `col_strides`, these count elements."""
     col_strides: Integers
     alignment: int
+    storages: tuple[Storage, ...] = ()
+    """If the arrays are quantised, the layout of each. The other fields then describe their bytes."""
+    turned: bool = False
+    """Whether the caller has the transposes of the quantised matrices that are stored."""
 
     @property
     def shared(self) -> bool:
@@ -99,7 +105,21 @@ class Layouts:
             col_strides=np.ones_like(limits),
         )
 
+    def as_matrices(self, dtype: DType) -> "Layouts":
+        """Quantised arrays with the shapes that the caller sees, and the type that they are multiplied as."""
+        stored = np.array([each.shape[-2:] for each in self.storages]).T
+        rows, cols = stored[::-1] if self.turned else stored
+        return replace(self, dtype=dtype, rows=rows, cols=cols)
+
+    @property
+    def table_bytes(self) -> int:
+        """The size of its `entries`."""
+        return len(self.rows) * (CODE_ENTRY_BYTES if self.storages else ENTRY_BYTES)
+
     def entries(self, addresses: Integers) -> Integers:
+        """Its part of the table that kernels read, with a row for each group."""
+        if self.storages:
+            return code_entries(self.storages, addresses)
         return np.stack([addresses, self.row_strides, self.col_strides, self.rows, self.cols], 1)
 
 
@@ -152,6 +172,19 @@ def _typical(sizes: Integers) -> tuple[list[int], int]:
     work = sides.prod(0)
     means = [work.sum() / (work / side).sum() if len(work) else 1 for side in sides]
     return [max(2, rounded(mean)) for mean in means], rounded(work.sum() / np.prod(means))
+
+
+def _as_multiplied(lists: Lists) -> tuple[Lists, Encoding | None]:
+    """Gives a quantised `b` its own shapes. Also returns its encoding, or None if it is plain."""
+    halves = {at: lists.layouts[at] for at in (lists.b, lists.second) if at}
+    if not any(each.storages for each in halves.values()):
+        return lists, None
+    if len({(bool(each.storages), each.turned) for each in halves.values()}) > 1:
+        raise ArgumentTypeError("the lists of a Pair must be quantised alike, and both transposed or neither")
+    named = {each.entry(group): storage for each in halves.values() for group, storage in enumerate(each.storages)}
+    dtype = type_beside(lists.layouts[lists.a].dtype)
+    matrices = {at: each.as_matrices(dtype) for at, each in halves.items()}
+    return replace(lists, layouts={**lists.layouts, **matrices}), common_encoding(named)
 
 
 def _sizes(lists: Lists) -> Integers:
@@ -212,13 +245,19 @@ def listed_problem(
     The table is the call's only array, and holds the lists' entries in this order. `fusion` and `outs` stand for lists
     by position and type alone.
     """
+    lists, encoding = _as_multiplied(lists)
     sizes, given = _sizes(lists), lists.layouts
     (m, n, k), ((typical_m, typical_n, typical_k), count) = sizes, _typical(sizes)
     table: dict[int, Layouts] = {}
 
-    def listed(position: int, layouts: Layouts, used: tuple[Integers, Integers], typical: tuple[int, int]) -> Matrix:
-        offset = len(table) * len(m) * ENTRY_BYTES
+    def added(position: int, layouts: Layouts) -> int:
+        """Adds a list to the table, and returns where it starts."""
+        offset = sum(each.table_bytes for each in table.values())
         table[position] = layouts
+        return offset
+
+    def listed(position: int, layouts: Layouts, used: tuple[Integers, Integers], typical: tuple[int, int]) -> Matrix:
+        offset = added(position, layouts)
         present = used[0] * used[1] > 0
         row_stride = _shared_stride(layouts.row_strides[present & (used[0] > 1)])
         col_stride = _shared_stride(layouts.col_strides[present & (used[1] > 1)])
@@ -226,6 +265,16 @@ def listed_problem(
 
     def whole(position: int, layouts: Layouts, *typical: int) -> Matrix:
         return listed(position, layouts, (layouts.rows, layouts.cols), (typical[0], typical[1]))
+
+    def right(position: int) -> Matrix:
+        layouts = given[position]
+        if encoding is None:
+            return whole(position, layouts, typical_k, typical_n)
+        stored = (typical_n, typical_k) if layouts.turned else (typical_k, typical_n)
+        storage, offset = Storage(encoding, stored, layouts.storages[0].in_panels), added(position, layouts)
+        return ListedCodes(
+            0, layouts.dtype, typical_k, typical_n, 0, 0, (16,), offset=offset, storage=storage, turned=layouts.turned
+        )
 
     def indices(position: int, limits: Integers, needed: Integers, noun: str) -> Matrix | None:
         if position not in given:
@@ -271,7 +320,7 @@ def listed_problem(
     source = whole(lists.a, a, typical_m, typical_k)
     if picks:  # a gathered run must end where K does
         source = replace(source, alignment=int(np.gcd.reduce(k * a.dtype.size, initial=source.alignment)))
-    weights = [whole(at, given[at], typical_k, typical_n).transposed() for at in (lists.b, lists.second) if at]
+    weights = [right(at).transposed() for at in (lists.b, lists.second) if at]
     problem = Listing(
         a=Gathered.of(source, picks),
         b=_read_alike(*weights) if lists.second else Operand(*weights),

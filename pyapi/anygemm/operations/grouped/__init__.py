@@ -45,8 +45,8 @@ def grouped_gemm(
     `scatter`, `bias`, `out` and the epilogue's inputs, though for the last three, one array may serve every group.
 
     Args:
-        a, b: Two lists of matrices of any sizes. Or, with `offsets`, a (T, K) array and a (G, K, N) array, of which
-            the second may be `Quantized`. `b` may be a `Pair`, and then so may `bias`.
+        a, b: Two lists of matrices of any sizes. Or, with `offsets`, a (T, K) array and a (G, K, N) array.
+            `b` may be `Quantized`. It may be a `Pair`, and then so may `bias`.
         offsets: For each of the G groups, the row of the product where it ends.
         gather: The row of `a` for each row of the product. -1 skips a row.
         scatter: The row of `out` for each row of the product, or a tuple (rows, cols) as for `numpy.ix_`.

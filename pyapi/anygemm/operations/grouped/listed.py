@@ -22,7 +22,7 @@ from anygemm_builder.operations.grouped.lists import ListArgument, Lists, first,
 from anygemm_builder.operations.grouped.problem import Listing
 
 from .indices import Runs, typical
-from .stacked import BIAS, COLS, GATHER, ROWS, A, B, Grouped
+from .stacked import BIAS, COLS, GATHER, ROWS, SECOND_B, A, B, Grouped
 
 _INDICES = (GATHER, ROWS, COLS)
 
@@ -119,6 +119,7 @@ class GroupedLists(Grouped):
 
 class PairedLists(Paired, GroupedLists):
     names = (*Grouped.names, *SECONDS)
+    quantized_operands = (B, SECOND_B)
 
 
 def _as_list(name: str, given: Any, groups: int, per_group: bool) -> ArrayList:

@@ -60,7 +60,14 @@ def test_a_value_that_is_not_finite_is_named(format, bad):
         (lambda: ag.gemm(X, ag.quantize(W, "int4")), ag.ShapeError, "transpose b"),
         (lambda: ag.nearest(X, ag.quantize(W, "int4")), ag.ArgumentTypeError, "y is quantised"),
         (lambda: ag.gemm(W, np.eye(300), c=ag.quantize(W, "int4")), ag.ArgumentTypeError, "c is quantised"),
-        (lambda: ag.grouped_gemm([X], [ag.quantize(W, "int4").T]), ag.ArgumentTypeError, "quantised"),
+        (lambda: ag.grouped_gemm([ag.quantize(W, "int4")], [W.T]), ag.ArgumentTypeError, "a is quantised"),
+        (lambda: ag.grouped_gemm([X, X], [ag.quantize(W, "int4").T, W.T]), ag.ArgumentTypeError, r"b\[1\] is not"),
+        (
+            lambda: ag.grouped_gemm([X, X], [ag.quantize(W, "int4", block=size).T for size in (128, 32)]),
+            ag.ArgumentTypeError,
+            "quantised alike",
+        ),
+        (lambda: ag.grouped_gemm([X], [ag.quantize(W[None], "int4").T]), ag.ShapeError, "must be a matrix"),
         (lambda: np.asarray(ag.quantize(W, "int4")), ag.ArgumentTypeError, "dequantize"),
     ],
 )
@@ -131,3 +138,16 @@ def test_no_call_expands_the_weights_in_memory(target, m):
     assert facts["workspace_bytes"] <= facts["config"]["split_k"] * 4 * 1024 * (m + 64) * (
         facts["config"]["split_k"] > 1
     )
+
+
+def test_a_list_of_quantised_matrices_of_different_sizes(device):
+    """The second is shorter than a block, which changes its encoding."""
+    shapes = [(50, 300), (7, 100), (33, 129)]
+    a = [X[: 1 + group, :k] for group, (_, k) in enumerate(shapes)]
+    weights = [ag.quantize(W[:n, :k], "int4") for n, k in shapes]
+    b = [ag.pack(each, device).T for each in weights]
+    plan = pickle.loads(pickle.dumps(ag.plan(ag.grouped_gemm, a, b, device=device)))
+    for found, x, q in zip(plan(a, b), a, weights, strict=True):
+        np.testing.assert_allclose(ag.to_device(found, device).numpy(), x @ q.dequantize().T, atol=1e-3)
+    with pytest.raises(ag.ArgumentTypeError, match=r"b\[0\] is not quantised"):
+        plan(a, [each.dequantize().T for each in weights])
