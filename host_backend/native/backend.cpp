@@ -10,6 +10,7 @@
 #include <atomic>
 #include <cstring>
 #include <memory>
+#include <new>
 #include <string>
 #include <system_error>
 #include <vector>
@@ -59,7 +60,13 @@ void unload(void*, void* kernel) {
 void share_out_groups(const Kernel& kernel, const AnygemmGrid& grid, const void* params) {
   const unsigned groups = grid.groups;
   on_callers_threads(grid, [&](unsigned first, unsigned end) {
-    void* const memory = room_of_thread(std::max<size_t>(kernel.shared_bytes, kernel.private_bytes));
+    const size_t size = std::max<size_t>(kernel.shared_bytes, kernel.private_bytes);
+#ifdef __SANITIZE_ADDRESS__  // it sees an overrun of the heap, but not one inside a thread's room
+    void* const memory = operator new(size, std::align_val_t(4096));
+    const std::shared_ptr<void> owner(memory, [](void* at) { operator delete(at, std::align_val_t(4096)); });
+#else
+    void* const memory = room_of_thread(size);
+#endif
     for (unsigned id = first; id < end; ++id)
       kernel.run(params, {id, groups, 0, memory, [](void*) {}, nullptr, grid.stop});
   });
