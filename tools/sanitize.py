@@ -83,10 +83,12 @@ def atoms(device: ag.Device) -> Iterator[Job]:
     seen = set()
     for subject in conformance.subjects(device):
         for record in subject.mainloop.records:
-            is_usable = record.types and not record.takes_codes and set(record.features) <= set(device.target.features)
-            if is_usable and (key := (subject.mainloop.name, record.name, record.types[0].a.size)) not in seen:
+            if not record.types or record.takes_codes or set(record.features) - set(device.target.features):
+                continue
+            a, b, _ = record.types[0]
+            if (key := (subject.mainloop.name, record.name, a.size)) not in seen:
                 seen.add(key)
-                types = record.types[0].a.name, record.types[0].b.name
+                types = a.name, b.name
                 config = {"mainloop": subject.mainloop.name, "atom": record.name}
                 yield cases.atom, types, config, 67, record.precisions[0]
                 if record.dot_type:
