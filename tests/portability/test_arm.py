@@ -3,7 +3,6 @@
 import json
 import os
 import re
-import shutil
 import subprocess
 from pathlib import Path
 
@@ -13,7 +12,6 @@ import anygemm as ag
 from anygemm import conformance
 from anygemm_builder.codegen.emitter import include_directory
 
-ROOT = Path(__file__).parent.parent.parent
 COMPILER = "aarch64-linux-gnu-g++"
 NEON = ag.Target("neon", kind="cpu", compute_units=2, vector_bytes=16, features=("asimddp", "i8mm", "bf16"))
 
@@ -21,27 +19,15 @@ pytestmark = pytest.mark.timeout(1800)
 
 
 @pytest.fixture(scope="module")
-def on_arm(tmp_path_factory):
+def on_arm(private_build):
     """Builds anygemm for Arm. Returns a function that runs one of its commands on an emulated processor."""
-    python, site = Path(os.environ["ANYGEMM_ARM_PYTHON"]), tmp_path_factory.mktemp("arm")
-    for package in ("pyapi/anygemm", "collective_builder/anygemm_builder", "host_backend/anygemm_cpu"):
-        shutil.copytree(ROOT / package, site / Path(package).name)
-    (site / "anygemm-0.dist-info").mkdir()
-    (site / "anygemm-0.dist-info/METADATA").write_text("Metadata-Version: 2.1\nName: anygemm\nVersion: 0\n")
-    (site / "anygemm-0.dist-info/entry_points.txt").write_text(
-        "[anygemm.backends]\nhost = anygemm_cpu.backend:HostBackend"
-    )
+    python = Path(os.environ["ANYGEMM_ARM_PYTHON"])
+    site = private_build(COMPILER, [python / "include/python3.11", python / "packages/pybind11/include"])
 
-    folders = [python / "include/python3.11", python / "packages/pybind11/include", *site.glob("*/include")]
-    build = [COMPILER, "-std=c++17", "-shared", "-fPIC", "-fvisibility=hidden", *(f"-I{each}" for each in folders)]
-    subprocess.run([*build, ROOT / "pyapi/native/module.cpp", "-o", site / "anygemm/_core.so"], check=True)
-    host = site / "anygemm_cpu/libanygemm_cpu.so"
-    subprocess.run([*build, ROOT / "host_backend/native/backend.cpp", "-o", host], check=True)
-
-    def run(processor, arguments, **environment):
+    def run(processor, arguments, program=("-m", "anygemm"), **environment):
         line = ["qemu-aarch64", "-L", "/usr/aarch64-linux-gnu", "-cpu", processor, python / "bin/python3.11"]
         environment |= {"CXX": COMPILER, "PYTHONPATH": f"{site}:{python / 'packages'}", "OPENBLAS_CORETYPE": "armv8"}
-        command = [*line, "-W", "error::UserWarning", "-m", "anygemm", *arguments.split(), "--json"]
+        command = [*line, "-W", "error::UserWarning", *program, *arguments.split(), "--json"]
         done = subprocess.run(command, env=os.environ | environment, capture_output=True, text=True)
         assert done.returncode == 0, done.stdout[-3000:] + done.stderr[-3000:]
         return json.loads(done.stdout)
@@ -54,17 +40,21 @@ def atoms_tested(facts):
     return {each["check"].split()[0] for each in facts["tested"] if " in " in each["check"]}
 
 
-def test_plain_neon(on_arm):
-    """The stage "types" runs every kernel that "atom" would."""
+def test_plain_neon(on_arm, quick_compiles):
+    """Every atom runs as it is compiled for users. The stage "types" runs every kernel that "atom" would."""
+    two_types = [Path(__file__).with_name("two_types.py")]
+    assert on_arm("cortex-a53", "host", two_types) == ["channels", "dot", "planes", "vector"]
     stages = "".join(f" --stage {stage}" for stage in conformance.STAGES if stage not in ("atom", "repeatable"))
-    facts = on_arm("cortex-a53", f"conformance --quick{stages}")
-    assert atoms_tested(facts) == {"vector", "dot", "planes", "channels"}
+    facts = on_arm("cortex-a53", f"conformance --quick --atom vector{stages}", **quick_compiles)
+    assert atoms_tested(facts) == {"vector"}
 
 
-def test_every_extension(on_arm):
+def test_every_extension(on_arm, quick_compiles):
     """Each instruction runs in every type. They share the code for edges and layouts, so one takes those."""
     for atom, stages in (("asimddp", "atom --stage quantized"), ("i8mm", "atom"), ("bf16", "types")):
-        assert atoms_tested(on_arm("max,sve=off", f"conformance --quick --atom {atom} --stage {stages}")) == {atom}
+        environment = {} if stages == "atom" else quick_compiles
+        facts = on_arm("max,sve=off", f"conformance --quick --atom {atom} --stage {stages}", **environment)
+        assert atoms_tested(facts) == {atom}
     for highest, atom in (("", "i8mm"), ("dotprod", "asimddp"), ("neon", "vector")):
         assert on_arm("max", "explain 512 --dtype int8", ANYGEMM_MAX_ISA=highest)["config"]["atom"] == atom
 

@@ -27,11 +27,15 @@ print(
 )
 """
 
+UNOPTIMISED = {"SKBUILD_CMAKE_BUILD_TYPE": "None"}
+"""It saves time in the builds that test a way to install. The wheel is built as it is for users."""
+
 pytestmark = pytest.mark.timeout(1800)
 
 
 def run(*line, cwd, **changes):
     inherited = {name: value for name, value in os.environ.items() if name not in ("PYTHONPATH", "OCL_ICD_FILENAMES")}
+    inherited["PIP_COMPILE"] = "0"  # few of the installed modules are ever imported
     done = subprocess.run(line, cwd=cwd, env=inherited | changes, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout[-2000:] + done.stderr[-3000:]
     return done.stdout
@@ -67,9 +71,10 @@ def programs(tmp_path):
 
 
 def test_from_a_wheel_and_from_git_with_intels_packages_and_without(tmp_path, sdist, checkout, programs):
-    def python(*arguments):
+    def python(*arguments, **changes):
         # The cache starts empty, so the compilers have to read the installed headers.
-        return run(programs / "python", *arguments, cwd=tmp_path, ANYGEMM_CACHE_DIR=str(tmp_path / "mon caché"))
+        changes["ANYGEMM_CACHE_DIR"] = str(tmp_path / "mon caché")
+        return run(programs / "python", *arguments, cwd=tmp_path, **changes)
 
     def check_quick_start(backend):
         assert "relative error" in python(ROOT / "examples/quick_start.py")
@@ -84,7 +89,7 @@ def test_from_a_wheel_and_from_git_with_intels_packages_and_without(tmp_path, sd
     assert python("-c", "import anygemm; print(anygemm.__version__)").strip() == wheel.name.split("-")[1]
 
     pip("uninstall", "--yes", "anygemm")
-    pip("install", f"git+{checkout.as_uri()}")
+    pip("install", f"git+{checkout.as_uri()}", **UNOPTIMISED)
     check_quick_start("sycl")
 
     # Intel's runtime cannot start from a path with a space.
@@ -99,20 +104,22 @@ def test_from_a_wheel_and_from_git_with_intels_packages_and_without(tmp_path, sd
 
     # As on Arm, where the build has none of Intel's packages either.
     pip("install", "scikit-build-core", "pybind11", "cmake", "ninja")
-    pip("install", "--force-reinstall", "--no-deps", "--no-build-isolation", checkout)
+    pip("install", "--force-reinstall", "--no-deps", "--no-build-isolation", checkout, **UNOPTIMISED)
     assert not list(programs.parent.rglob("libanygemm_sycl.so"))
     check_quick_start("host")
 
 
-def test_the_commands_of_the_bring_up_guide(checkout, programs):
+def test_the_commands_of_the_bring_up_guide(checkout, programs, quick_compiles):
     path = f"{programs}{os.pathsep}{os.environ['PATH']}"
-    printed = run("bash", "-ec", shell_block("docs/bring-up.md"), cwd=checkout, PATH=path)
+    flags = f"ANYGEMM_HOST_FLAGS='{quick_compiles['ANYGEMM_HOST_FLAGS']}'"
+    commands = shell_block("docs/bring-up.md").replace("anygemm conformance", f"{flags} anygemm conformance")
+    printed = run("bash", "-ec", commands, cwd=checkout, PATH=path, **UNOPTIMISED)
     assert "all stages passed" in printed
     assert "GFLOP/s" in printed
 
 
 def test_the_commands_of_the_readme(checkout):
     """`make test` is left to `.ci/run`, which has just run it."""
-    printed = run("bash", "-ec", shell_block("README.md").replace("make test\n", ""), cwd=checkout)
+    printed = run("bash", "-ec", shell_block("README.md").replace("make test\n", ""), cwd=checkout, **UNOPTIMISED)
     assert "relative error" in printed
     assert "GFLOP/s" in printed

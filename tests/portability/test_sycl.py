@@ -1,7 +1,10 @@
 """SYCL beyond Intel's CPU runtime: PoCL, and the standard alone."""
 
+import json
 import os
 import re
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -10,19 +13,32 @@ import anygemm as ag
 from anygemm_builder.codegen.emitter import include_directory
 
 
-@pytest.mark.parametrize("stages", ["launch barrier copies atom gemm edges", "epilogue grouped nearest convolution"])
-def test_pocl(command, stages):
-    pocl = Path(os.environ["ANYGEMM_POCL"])
-    environment = {"OCL_ICD_FILENAMES": str(pocl / "lib/libpocl.so.2"), "PATH": f"{os.environ['PATH']}:{pocl / 'bin'}"}
-    (device,) = (
-        each["device"] for each in command("devices", **environment)[1]["devices"] if each["name"].startswith("cpu-")
-    )
+@pytest.fixture
+def pocl(command):
+    """PoCL's device, and the environment in which a process sees it."""
+    root = Path(os.environ["ANYGEMM_POCL"])
+    environment = {"OCL_ICD_FILENAMES": str(root / "lib/libpocl.so.2"), "PATH": f"{os.environ['PATH']}:{root / 'bin'}"}
+    devices = command("devices", **environment)[1]["devices"]
+    (device,) = (each["device"] for each in devices if each["name"].startswith("cpu-"))
+    return device, environment
+
+
+@pytest.mark.parametrize("stages", ["launch barrier copies gemm edges", "atom epilogue grouped nearest convolution"])
+def test_pocl(command, pocl, stages):
+    device, environment = pocl
     options = "".join(f" --stage {stage}" for stage in stages.split())
     if "launch" not in stages:
         options += " --atom vector"
     status, facts = command(f"conformance --device {device} --quick{options}", **environment)
     assert (status, facts["failed"]) == (0, None)
     assert {each["stage"] for each in facts["passed"]} == set(stages.split())
+
+
+def test_every_atom_on_pocl(pocl):
+    device, environment = pocl
+    script = [sys.executable, Path(__file__).with_name("two_types.py"), device]
+    printed = subprocess.check_output(script, env=os.environ | environment)
+    assert {"vector", "dot", "scalar", "planes", "channels"} <= set(json.loads(printed))
 
 
 def test_only_the_entry_point_and_intels_atom_use_extensions(cpu):
