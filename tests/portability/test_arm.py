@@ -49,12 +49,10 @@ def test_plain_neon(on_arm, quick_compiles):
     assert atoms_tested(facts) == {"vector"}
 
 
-def test_every_extension(on_arm, quick_compiles):
+def test_every_extension(on_arm):
     """Each instruction runs in every type. They share the code for edges and layouts, so one takes those."""
     for atom, stages in (("asimddp", "atom --stage quantized"), ("i8mm", "atom"), ("bf16", "types")):
-        environment = {} if stages == "atom" else quick_compiles
-        facts = on_arm("max,sve=off", f"conformance --quick --atom {atom} --stage {stages}", **environment)
-        assert atoms_tested(facts) == {atom}
+        assert atoms_tested(on_arm("max,sve=off", f"conformance --quick --atom {atom} --stage {stages}")) == {atom}
     for highest, atom in (("", "i8mm"), ("dotprod", "asimddp"), ("neon", "vector")):
         assert on_arm("max", "explain 512 --dtype int8", ANYGEMM_MAX_ISA=highest)["config"]["atom"] == atom
 
