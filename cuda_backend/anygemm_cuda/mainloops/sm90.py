@@ -87,12 +87,13 @@ class Sm90(Sm90Rules):
         return True
 
     def sum_order(self, config: Choice, problem: Problem) -> Hashable:
-        """What the bits of a sum depend on, beside the atom and the split of K.
+        return self.reads_across(problem, config.repack), self.atom_order(config, problem)
+
+    def atom_order(self, config: Choice, problem: Problem) -> Hashable:
+        """What the bits of a sum depend on, beside the atom, and the order and the split of K.
 
         Usually that is nothing, as one chain of instructions runs through all of K. The branches are the exceptions.
         """
-        if self.reads_across(problem, config.repack):
-            return "across"
         if config.tile[0] < 64:  # its warps each take a part of every slab
             return config.tile[0], config.tile[2]
         if self.atom_for(problem).takes_codes:
@@ -183,7 +184,7 @@ class Sm90(Sm90Rules):
             return sm90_cost.with_walks(cycles, cast(Choice, cut), problem, target) + second_pass
 
         # If every cut is refused, some are kept so that the user learns why.
-        rules = self._fits_target, self._suits_pair
+        rules = self._fits_target, self._suits_pair, self.loaders_suit_operands
         valid = [each for each in cuts if not any(rule(cast(Choice, each), problem, target) for rule in rules)]
         return heapq.nsmallest(_CUTS_KEPT, valid, estimate) or cuts[:_CUTS_KEPT]
 

@@ -20,7 +20,7 @@ class _Lopsided(Sm90):
     def swaps(self, problem: Problem) -> Sequence[bool]:
         return [False] if problem.batch_invariant and not self.commutes(problem) else super().swaps(problem)
 
-    def sum_order(self, config: Choice, problem: Problem) -> Hashable:
+    def atom_order(self, config: Choice, problem: Problem) -> Hashable:
         if self.commutes(problem):
             return None
         return config.swap, (config.tile, config.cluster) if config.schedule == TRIANGLE else None
@@ -42,8 +42,8 @@ class Sm90Split(_Lopsided):
     def supersedes(self, problem: Problem) -> Sequence[str]:
         return ("universal",)
 
-    def sum_order(self, config: Choice, problem: Problem) -> Hashable:
-        return super().sum_order(config, problem), config.tile[2]
+    def atom_order(self, config: Choice, problem: Problem) -> Hashable:
+        return super().atom_order(config, problem), config.tile[2]
 
     def tile_of(self, rows: int, cols: int, problem: Problem) -> tuple[int, int, int]:
         return rows, cols, 32
@@ -68,9 +68,9 @@ class Sm90Wide(_Lopsided):
     def commutes(self, problem: Problem) -> bool:
         return problem.accumulator.kind != "complex"
 
-    def sum_order(self, config: Choice, problem: Problem) -> Hashable:
+    def atom_order(self, config: Choice, problem: Problem) -> Hashable:
         """The warps of a low tile each take a part of every slab."""
-        return super().sum_order(config, problem), (config.tile[0], config.tile[2]) if config.tile[0] < 64 else None
+        return super().atom_order(config, problem), (config.tile[0], config.tile[2]) if config.tile[0] < 64 else None
 
     def has_low_tiles(self, problem: Problem) -> bool:
         return problem.is_plain and not problem.batch_invariant

@@ -2,6 +2,7 @@
 
 import math
 import numbers
+import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -80,14 +81,18 @@ def convolve2d(
     return parsed(Convolve2d(options), (image, kernel, bias), lambda: "that of an image", fusion, settings, stream)
 
 
+def _is_reflect(given: object) -> bool:
+    return isinstance(given, str) and given.lower() == "reflect"
+
+
 def _mode(given: object) -> str:
-    if _BOUNDARY_NAMES.find(given) or given == "reflect":  # scipy.ndimage calls the boundary a mode
+    if _BOUNDARY_NAMES.find(given) or _is_reflect(given):  # scipy.ndimage calls the boundary a mode
         raise ArgumentError(f"mode is {given!r}, but must be one of 'full', 'same', 'valid'; pass that as boundary")
     return _MODE_NAMES.read(given)
 
 
 def _boundary(given: object) -> str:
-    if isinstance(given, str) and given.lower() == "reflect":
+    if _is_reflect(given):
         raise ArgumentError(
             "libraries disagree on boundary='reflect'; pass 'symm' to repeat the edge's pixel, as SciPy and OpenCV "
             "do, or 'mirror' not to, as NumPy and PyTorch do"
@@ -105,6 +110,8 @@ def _fill_value(given: Any) -> complex:
         given = given.item()
     if not isinstance(given, int | float | complex):
         raise ArgumentTypeError(f"fillvalue must be a number, not {type(given).__name__}")
+    if isinstance(given, int) and abs(given) > sys.float_info.max:
+        raise ArgumentError("fillvalue is larger than any type can hold")
     # A NaN equals only itself, so another NaN would be planned afresh.
     return math.nan if isinstance(given, float) and math.isnan(given) else given
 

@@ -91,9 +91,10 @@ def _quantized_product(a: Any, b: Any, bias: Any, c: Any, epilogue: Any, inputs:
     given = signatures.gemm_arguments(a, b, c, alpha, beta, bias, inputs)
     addends = [each for each in given.values[2:] if isinstance(each, Tensor) and each.is_floating_point()]
     check_tensors({"a": a})
+    a = autocast.narrowed(a, a.new_empty(0))[0]
     if kind_of(a, *addends) == PLAIN:
         fusion = {"bias": bias, "epilogue": epilogue, "epilogue_inputs": inputs, "out_dtype": out_dtype}
-        a, b = autocast.narrowed(a, a.new_empty(0))[0], b.T if by_rows else b
+        b = b.T if by_rows else b
         return ag.gemm(
             a, b, c=c, alpha=alpha, beta=beta, **fusion, precision=precision, batch_invariant=batch_invariant
         )
@@ -102,6 +103,8 @@ def _quantized_product(a: Any, b: Any, bias: Any, c: Any, epilogue: Any, inputs:
         traced(epilogue, inputs, lambda: "that of the product", isinstance(b, Pair))  # so that a mistake shows first
     if len(b.shape) != 2:
         raise ArgumentTypeError("b is a quantised stack, but only a quantised matrix can be traced or differentiated")
+    if not by_rows:
+        Product.of(tuple(a.shape), tuple(b.shape))  # raises if they do not fit together
     weights = [b.first, b.second] if isinstance(b, Pair) else [b]
     biases = [bias.first, bias.second] if isinstance(bias, Pair) else [bias, bias]
     sums = []
@@ -110,11 +113,12 @@ def _quantized_product(a: Any, b: Any, bias: Any, c: Any, epilogue: Any, inputs:
             raise ArgumentTypeError("the halves of a Pair must be quantised alike, but only one is quantised")
         fused = own if alpha == 1 and isinstance(own, Tensor) else None
         refuse_func_grad({"input" if by_rows else "a": a, "bias": fused})
-        total = quantized.linear(a, weight if by_rows else weight.T, fused, None, precision, batch_invariant)
+        total = quantized.linear(a, weight if by_rows else weight.T, fused, None, precision, batch_invariant, True)
         total = total if alpha == 1 else alpha * total
         sums.append(total if own is fused else total + own)
     # A product with no terms adds nothing to its bias, so it applies just c and the epilogue, with their gradients.
-    left, right = sums[0].new_empty((*a.shape[:-1], 0)), sums[0].new_empty((0, sums[0].shape[-1]))
+    shapes = (*a.shape[:-1], 0), (0, sums[0].shape[-1])
+    left, right = (a.new_empty(shape, dtype=quantized.result_type(a)) for shape in shapes)
     empty, total = (Pair(right, right), Pair(*sums)) if isinstance(b, Pair) else (right, sums[0])
     return product(left, empty, total, c, epilogue, inputs, (1, beta, out_dtype, "ieee", False, False))
 

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from anygemm import Quantized, ShapeError
+from anygemm import Quantized, ShapeError, gemm
 from anygemm.arrays.placement import device_of
 from anygemm.arrays.quantized import described, description_of
 from anygemm.arrays.torch_tensors import TORCH
@@ -15,8 +15,13 @@ from . import autocast, kinds
 from .constants import as_tensor
 
 
-def linear(x: Any, weight: Quantized, bias: Any, epilogue: str | None, precision: str, invariant: bool) -> Tensor:
-    """Computes `epilogue(x @ weight.T + bias)`. An epilogue has no gradient here."""
+def linear(
+    x: Any, weight: Quantized, bias: Any, epilogue: str | None, precision: str, invariant: bool, wide: bool = False
+) -> Tensor:
+    """Computes `epilogue(x @ weight.T + bias)`. An epilogue has no gradient here.
+
+    With `wide`, the result is f32 where it would have been narrower.
+    """
     if weight.ndim != 2 or x.shape[-1:] != weight.shape[-1:]:
         raise ShapeError(
             f"input has shape {tuple(x.shape)}, so weight must be (output features, its last extent), "
@@ -24,10 +29,10 @@ def linear(x: Any, weight: Quantized, bias: Any, epilogue: str | None, precision
         )
     if torch._C._is_any_autocast_enabled():
         x, _ = autocast.narrowed(x, x.new_empty(0))
-    if kinds.kind_of(x, bias) == kinds.PLAIN:
+    if kinds.kind_of(x, bias) == kinds.PLAIN and not wide:
         return linear_product(x, weight, bias, epilogue, True, precision, invariant)
     memory = weight._memory if isinstance(weight._memory, Tensor) else as_tensor(weight)[0]
-    return operator(x, memory, weight._description, bias, epilogue, precision, invariant)
+    return operator(x, memory, weight._description, bias, epilogue, precision, invariant, wide)
 
 
 def _multiply(
@@ -38,6 +43,7 @@ def _multiply(
     epilogue: str | None,
     precision: str,
     invariant: bool,
+    wide: bool,
 ) -> Tensor:
     """`memory` has the weight's bytes, and `description` says what they are."""
     view, (storage, turned) = TORCH.view(memory), described(description)
@@ -45,17 +51,26 @@ def _multiply(
         raise ShapeError(f"the weight needs {storage.nbytes} bytes, but has a tensor of shape {tuple(memory.shape)}")
     weight = Quantized._over(memory, view, storage, turned, device_of(view, "weight"))
     with torch.no_grad():
+        if wide and x.element_size() < 4:
+            settings: dict[str, Any] = {"precision": precision, "batch_invariant": invariant, "out_dtype": "f32"}
+            return gemm(x, weight.T, bias=bias, epilogue=epilogue, **settings)
         return linear_product(x, weight, bias, epilogue, True, precision, invariant)
 
 
-def _empty_result(x: Tensor, memory: Tensor, description: str, *_: object) -> Tensor:
-    storage, turned = described(description)
-    dtype = x.dtype if (x.is_floating_point() or x.is_complex()) and x.element_size() > 1 else torch.bfloat16
+def result_type(x: Tensor) -> Any:
+    """The type of a product with a quantised weight, unless it is `wide`."""
+    return x.dtype if (x.is_floating_point() or x.is_complex()) and x.element_size() > 1 else torch.bfloat16
+
+
+def _empty_result(x: Tensor, memory: Tensor, description: str, *rest: object) -> Tensor:
+    (storage, turned), wide = described(description), rest[-1]
+    dtype = torch.float32 if wide and x.element_size() < 4 else result_type(x)
     return x.new_empty((*x.shape[:-1], storage.cols if turned else storage.rows), dtype=dtype)
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    _, memory, ctx.description, _, _, ctx.precision, ctx.invariant = inputs
+    x, memory, ctx.description, _, _, ctx.precision, ctx.invariant, _ = inputs
+    ctx.dtype = result_type(x)
     ctx.save_for_backward(memory)
 
 
@@ -63,8 +78,9 @@ def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     """Autograd itself sums the bias's gradient down to its shape."""
     (memory,), (storage, turned), grad_x = ctx.saved_tensors, described(ctx.description), None
     if ctx.needs_input_grad[0]:
-        grad_x = operator(grad, memory, description_of(storage, not turned), None, None, ctx.precision, ctx.invariant)
-    return grad_x, None, None, grad if ctx.needs_input_grad[3] else None, None, None, None
+        transpose = description_of(storage, not turned)
+        grad_x = operator(grad.to(ctx.dtype), memory, transpose, None, None, ctx.precision, ctx.invariant, False)
+    return grad_x, None, None, grad if ctx.needs_input_grad[3] else None, None, None, None, None
 
 
 def _batched(

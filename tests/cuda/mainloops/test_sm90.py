@@ -117,6 +117,26 @@ def test_tma_reads_across_adjacent_images(
     np.testing.assert_array_equal(ag.conv(x, w, **keywords).cpu(), expected)
 
 
+@pytest.mark.parametrize("dtype", ["f32", "f64", "complex64"])
+@pytest.mark.parametrize(("images", "filters"), [(8, 8), (24, 40), (64, 136)])
+def test_wide_types_are_read_across_in_every_usual_tile(hopper, dtype, images, filters):
+    x, w = (each.swapaxes(0, -1) for each in drawn(dtype, (5, 13, 11, images), (5, 13, 11, filters)))
+    expected = correlate(x, w, (1, 1), [(1, 1)] * 2, (1, 1))
+    x, w = (pytest.importorskip("torch").from_numpy(each).cuda() for each in (x, w))
+    problem, request = ag.plan(ag.conv, x, w, padding=1).problem, ag.Config(mainloop="sm90", repack=(False, False))
+    valid = [each.config for each in ag.CollectiveBuilder(hopper.target).candidates(problem, request) if each.score]
+    for config in list({(each.tile, each.swap): each for each in valid}.values())[:5]:
+        assert config.loaders == ("tma", "tma")
+        np.testing.assert_array_equal(ag.conv(x, w, padding=1, config=config).cpu(), expected, str(config))
+
+
+def test_a_loader_that_cannot_read_its_operand_is_refused_before_it_is_scored():
+    x, w = ag.TensorSpec((2, 64, 14, 14), "f32"), ag.TensorSpec((64, 64, 3, 3), "f32")
+    config = ag.Config(mainloop="sm90", repack=(False, True), loaders=("cp_async", "tma"), swap=False, split_k=1)
+    with pytest.raises(ag.ConfigError, match="lines contiguous"):
+        ag.plan(ag.conv, x, w, channel_axis=1, config=config, target="sm90")
+
+
 @pytest.mark.parametrize("dtype", ["f32", "f64", "complex64", "complex128"])
 @pytest.mark.parametrize(("rows", "cols", "order"), [(16, 8, "C"), (32, 24, "F")])
 def test_the_warps_of_a_low_tile_share_k(hopper, dtype, rows, cols, order):

@@ -124,6 +124,8 @@ def test_a_border_takes_one_kernel_and_no_copy(target):
         ({"channel_axis": -1, "image": ones(4, 4, 3), "bias": ones(4)}, "one for each of the 3"),
         ({"fillvalue": [1, 2]}, "a single number"),
         ({"fillvalue": "1"}, "must be a number"),
+        ({"fillvalue": 10**400}, "larger than any type"),
+        ({"mode": ones(2)}, "there is no mode"),
         ({"fillvalue": 1j}, "are real"),
         ({"fillvalue": 0.5, "image": [[1]], "kernel": [[1, 2]]}, "int64, the type of the product, cannot hold"),
         ({"fillvalue": np.nan, "image": [[1]], "kernel": [[1, 2]]}, "cannot hold"),

@@ -162,3 +162,10 @@ def test_a_state_dict_holds_every_part_of_an_assigned_weight(model, where, eleme
     saved, loaded = layer(0), layer(1)
     loaded.load_state_dict(saved.state_dict())
     assert loaded.weight.__getstate__() == saved.weight.__getstate__()
+
+
+def test_sums_are_scaled_before_they_are_rounded_when_there_is_a_gradient():
+    b, a = ag.quantize(torch.full((8, 128), 32.0), "int4").T, torch.full((2, 128), 32.0).half().requires_grad_()
+    found = gemm(a, b, alpha=1 / 128, bias=torch.ones(8))
+    torch.testing.assert_close(found, torch.full((2, 8), 1025.0).half())
+    torch.testing.assert_close(torch.autograd.grad(found.sum(), a)[0], torch.full((2, 128), 2.0).half())
