@@ -164,6 +164,7 @@ def convolutions(device: ag.Device) -> Iterator[Job]:
         yield cases.layer_with_channels_first, "f32", depthwise, (1, 9, 9, 20), (20, 3, 3, 1)
     if is_hopper(device):
         yield cases.layer, "f32", {"loaders": ("tma", "tma")}, (1, 1100, 96), (16, 3, 96)
+        yield from ((cases.weight_gradient, dtype) for dtype in ("f16", "f32"))
 
 
 FEATURES: dict[str, Callable[[ag.Device], Iterator[Job]]] = {

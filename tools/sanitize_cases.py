@@ -281,6 +281,18 @@ def layer_with_channels_first(device: ag.Device, dtype: str, config: Fields, x_s
     assert_array_equal(ag.conv(x, w, padding=1, groups=groups, channel_axis=1, **on(device, config)), expected)
 
 
+def weight_gradient(device: ag.Device, dtype: str) -> None:
+    """A convolution whose images are adjacent in memory."""
+    x, w = integers(dtype, (3, 9, 7, 32), (3, 9, 7, 24))
+    expected = correlate(x.swapaxes(0, -1), w.swapaxes(0, -1), (1, 1), [(1, 1)] * 2, (1, 1))
+    held = [ag.to_device(each, device) for each in (x, w)]
+    turned = [
+        ag.from_pointer(each.address, view.shape, each.dtype, byte_strides=view.strides, device=device)
+        for each, view in zip(held, (x.swapaxes(0, -1), w.swapaxes(0, -1)), strict=True)
+    ]
+    assert_array_equal(ag.conv(*turned, padding=1, config=ag.Config(repack=(False, False))).numpy(), expected)
+
+
 PAD_MODES: Any = {"fill": "constant", "wrap": "wrap", "symm": "symmetric", "nearest": "edge", "mirror": "reflect"}
 """NumPy's name for each boundary."""
 
