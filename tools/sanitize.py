@@ -193,8 +193,8 @@ def sweep(name: str, features: list[str], part: int = 0, parts: int = 1, threads
     return passed == len(jobs)
 
 
-def start_parts(parts: int, *wrapper: str) -> list[subprocess.Popen[bytes]]:
-    command = [*wrapper, sys.executable, __file__, "cuda:0", "--part"]
+def start_parts(parts: int, features: list[str], *wrapper: str) -> list[subprocess.Popen[bytes]]:
+    command = [*wrapper, sys.executable, __file__, "cuda:0", *features, "--part"]
     return [subprocess.Popen([*command, str(part), str(parts)]) for part in range(parts)]
 
 
@@ -203,8 +203,9 @@ def under_compute_sanitizer() -> bool:
     cores = min(16, len(os.sched_getaffinity(0)))
     passed = sweep("cuda:0", [], threads=cores)
     wrapper = "compute-sanitizer", "--error-exitcode=1", "--print-limit=10", "--show-backtrace=no"
-    runs = start_parts(max(1, cores // 4), *wrapper, "--tool=memcheck")
-    runs += start_parts(max(1, cores // 2), *wrapper, "--tool=racecheck")
+    runs = start_parts(max(1, cores // 4), list(FEATURES), *wrapper, "--tool=memcheck")
+    # Racecheck is unreliable while several threads launch. It watches only kernels, and `callers` adds none of its own.
+    runs += start_parts(max(1, cores // 2), [x for x in FEATURES if x != "callers"], *wrapper, "--tool=racecheck")
     passed &= {run.wait() for run in runs} == {0}
     print("memcheck and racecheck found nothing" if passed else "a sweep failed")
     return passed

@@ -99,7 +99,8 @@ def soak(device: ag.Device, names: list[str], calls: int) -> list[Held]:
                 m, n, k = generator.integers((12, 2, 2), (512, 10, 10)).tolist()
                 for _ in range(REPEATS):
                     found = OPERATIONS[name](libraries[turn % 2], m, 8 * n, 8 * k, device)
-                assert abs(float(found.min()) / (8 * k) - 1) < 1e-3, (name, m, 8 * n, 8 * k)
+                lowest = found.numpy().min() if isinstance(found, ag.Array) else found.min()
+                assert abs(float(lowest) / (8 * k) - 1) < 1e-3, (name, m, 8 * n, 8 * k)
         samples.append(Held.now(device))
         print(f"{len(samples) * rounds * REPEATS * len(names):7} calls: {samples[-1]}", flush=True)
     return samples
