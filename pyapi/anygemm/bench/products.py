@@ -18,6 +18,8 @@ from .contest import Arena, Contest, Run, Specs, Workload, installed, transposed
 
 LAYOUTS = {"nn": "A @ B", "nt": "A @ B.T", "tn": "A.T @ B", "tt": "A.T @ B.T"}
 EPILOGUES = ("gelu_tanh", "regions")
+_INSTRUCTIONS = {BF16: {"avx512_bf16", "bf16"}, I8: {"avx512_vnni", "avx_vnni", "asimddp"}}
+"""The CPU features for each type. Without one, PyTorch's large products can take hours."""
 _WITHOUT_BLAS_FLOPS = 2**30
 """The largest product that NumPy is given in a type that BLAS lacks. Its plain loops would take minutes for more."""
 
@@ -112,7 +114,9 @@ class _Operands:
             yield "anygemm f32", partial(gemm, a.astype(np.float32), b.astype(np.float32), **self.ours.keywords)
             if work.flops <= _WITHOUT_BLAS_FLOPS and work.dtype.size > 1:
                 yield "NumPy", self._numpy
-            if (torch := self.arena.torch) and work.batch == 1 and not work.epilogue:
+            has_instruction = not _INSTRUCTIONS.get(work.dtype, set()).isdisjoint(self.arena.device.target.features)
+            is_quick = has_instruction or work.flops <= _WITHOUT_BLAS_FLOPS
+            if (torch := self.arena.torch) and is_quick and work.batch == 1 and not work.epilogue:
                 if work.dtype is BF16:
                     yield (
                         "PyTorch",
