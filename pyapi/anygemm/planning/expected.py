@@ -120,8 +120,7 @@ def _check_list(planned: Layouts, found: Layouts) -> None:
         if ours != theirs and len(found.rows) == len(planned.rows):
             error = ShapeError if ours and theirs and ours.encoding == theirs.encoding else ArgumentTypeError
             raise error(
-                f"{found.entry(at)} is {theirs or 'not quantised'}, but the plan's is {ours or 'not'}; "
-                "make a new plan"
+                f"{found.entry(at)} is {theirs or 'not quantised'}, but the plan's is {ours or 'not'}; make a new plan"
             )
     if found.dtype is not planned.dtype:
         raise ArgumentTypeError(
